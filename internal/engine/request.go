@@ -1,0 +1,72 @@
+package engine
+
+import (
+	"errors"
+	"time"
+
+	"lathe/internal/sample"
+)
+
+// Request asks for one reply. The engine keeps its slices until the stream ends, and never
+// changes them.
+type Request struct {
+	Prompt []int32
+	// MaxTokens bounds the reply. Zero generates nothing, which is useful with ScorePrompt.
+	MaxTokens int
+	Sampling  sample.Params
+	// Allowed, if not empty, lists the only tokens that may be chosen.
+	Allowed []int32
+	// Logprobs asks for each token's log-probability and for its Top likeliest alternatives.
+	Logprobs bool
+	Top      int
+	// ScorePrompt asks for the same of every prompt token but the first. It implies Logprobs.
+	ScorePrompt bool
+	// Salt confines prefix reuse to requests with the same salt.
+	Salt string
+}
+
+// Token is one position of a prompt or reply. Logprob and Top are set only if asked for.
+type Token struct {
+	ID      int32
+	Logprob float32
+	Top     []sample.Scored // likeliest first
+}
+
+// Finish says why a reply ended.
+type Finish uint8
+
+// The ways a reply ends.
+const (
+	Unfinished   Finish = iota
+	FinishStop          // its last token is one of Sampling.Ends
+	FinishLength        // it has MaxTokens tokens
+)
+
+// Update is what a request has gained since its last update. The caller owns the slices.
+type Update struct {
+	// Prompt continues the scores of Request.Prompt[1:]. All of them arrive before, or with, the
+	// first token of the reply.
+	Prompt []Token
+	Tokens []Token
+	Finish Finish
+	// Cached counts the prompt tokens that were reused instead of computed.
+	Cached int
+	// Started is when the request left the queue.
+	Started time.Time
+}
+
+// Stats is a snapshot of the engine. Counters cover its whole life.
+type Stats struct {
+	Running, Waiting int
+	// Pages is the size of the cache, and HeldPages the part that running requests hold.
+	Pages, HeldPages int
+	// PrefixQueries counts the prompt tokens looked up in the cache, and PrefixHits those found.
+	PrefixQueries, PrefixHits int64
+	Preemptions               int64
+}
+
+// ErrInvalid marks an error caused by the request rather than by the engine.
+var ErrInvalid = errors.New("invalid request")
+
+// ErrStopped is the error of every request once the engine has been shut down.
+var ErrStopped = errors.New("the engine has stopped")

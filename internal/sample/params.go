@@ -1,0 +1,48 @@
+package sample
+
+// Params say how a sequence chooses its tokens. The zero value is greedy, and the zero value of
+// each field turns it off. Fields apply in the order they are listed.
+type Params struct {
+	// Bias is added to the logits of the tokens it lists.
+	Bias []Bias
+	// RepetitionPenalty divides the positive logits, and multiplies the negative ones, of tokens
+	// in the prompt or the reply.
+	RepetitionPenalty float32
+	// FrequencyPenalty is subtracted once for every time a token stands in the reply.
+	FrequencyPenalty float32
+	// PresencePenalty is subtracted from every token that stands in the reply.
+	PresencePenalty float32
+	// Ends are the tokens that end the reply. None is chosen until the reply has MinTokens.
+	Ends      []int32
+	MinTokens int
+
+	// Temperature divides the logits. Zero chooses the likeliest token.
+	Temperature float32
+	// MinP drops tokens less likely than this share of the likeliest one.
+	MinP float32
+	// TopK keeps this many of the likeliest tokens. Of equals, the lower id comes first.
+	TopK int
+	// TopP keeps the fewest likeliest tokens that hold this share of the remaining probability.
+	TopP float32
+
+	// Seed and Choice, with the position and the token, fix the noise. Choice numbers the replies
+	// to one request.
+	Seed   uint64
+	Choice uint32
+}
+
+// Bias shifts one token's logit.
+type Bias struct {
+	Token int32
+	Value float32
+}
+
+// Scored is a token with its log-probability under the model's own distribution: before bias,
+// penalties, temperature and filters.
+type Scored struct {
+	Token   int32
+	Logprob float32
+}
+
+// MaxTop is the most alternatives that can be reported at one position.
+const MaxTop = 20

@@ -1,0 +1,50 @@
+// Package testenv finds what tests need from outside the repository. A missing need skips the
+// test on a user's machine and fails it in CI, so CI never passes by skipping.
+package testenv
+
+import (
+	"cmp"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"testing"
+)
+
+// Need ends the test if err says that the thing it names is missing.
+func Need(t testing.TB, what string, err error) {
+	t.Helper()
+	if err == nil {
+		return
+	}
+	if os.Getenv("CI") != "" {
+		t.Fatalf("needs %s: %v", what, err)
+	}
+	t.Skipf("needs %s: %v", what, err)
+}
+
+// Root returns the repository's top folder.
+func Root() string {
+	_, file, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(file), "..", "..")
+}
+
+// Python returns a command that runs, in the top folder, the interpreter that scripts/test set up.
+func Python(t testing.TB, args ...string) *exec.Cmd {
+	t.Helper()
+	python, err := exec.LookPath(filepath.Join(Root(), ".venv", "bin", "python"))
+	Need(t, "the Python environment that scripts/test creates", err)
+	cmd := exec.CommandContext(t.Context(), python, args...)
+	cmd.Dir = Root()
+	return cmd
+}
+
+// Data returns the path of a third party's test file. Such files live outside the repository,
+// in the folder that LATHE_TEST_DATA names.
+func Data(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(cmp.Or(os.Getenv("LATHE_TEST_DATA"), filepath.Join(Root(), "..", "shared")), name)
+	_, err := os.Stat(path)
+	Need(t, name+" under LATHE_TEST_DATA", err)
+	return path
+}
