@@ -1,0 +1,41 @@
+// Package chat owns the one conversation type and turns it into a prompt with the checkpoint's
+// own Jinja template. The prompt equals, byte for byte, what transformers renders. Text from a
+// client is only ever data, and a template is untrusted code.
+package chat
+
+import (
+	"encoding/json"
+	"time"
+)
+
+// Conversation is what every wire dialect translates its request to.
+type Conversation struct {
+	Messages  []Message
+	Tools     []json.RawMessage // each in OpenAI's chat form
+	Documents []json.RawMessage
+}
+
+// Message is one turn.
+type Message struct {
+	Role       string
+	Content    string
+	Reasoning  string
+	Name       string
+	ToolCalls  []ToolCall
+	ToolCallID string
+}
+
+// ToolCall is an assistant's request to run a tool.
+type ToolCall struct {
+	ID, Name string
+	// Arguments is JSON text. Templates get it as an object when it parses as one.
+	Arguments string
+}
+
+// Options says how one conversation is rendered.
+type Options struct {
+	AddGenerationPrompt  bool
+	ContinueFinalMessage bool
+	Variables            map[string]json.RawMessage // chat_template_kwargs
+	Now                  time.Time                  // zero means the clock
+}
