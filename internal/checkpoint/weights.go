@@ -1,0 +1,111 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+)
+
+// Weights is a checkpoint's tensors, still on disk. The caller closes it after loading them.
+type Weights struct {
+	tensors map[string]*Tensor
+	files   []*os.File
+}
+
+// Weights opens model.safetensors or, as transformers does when that is absent, every shard of
+// the index. It reads and checks headers only.
+func (c *Checkpoint) Weights() (*Weights, error) {
+	w := &Weights{tensors: map[string]*Tensor{}}
+	_, err := w.addFile(c, WeightsFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = w.addShards(c)
+	}
+	if err != nil {
+		w.Close()
+		return nil, err
+	}
+	return w, nil
+}
+
+// Tensor finds a tensor by its name on disk.
+func (w *Weights) Tensor(name string) (*Tensor, bool) {
+	t, ok := w.tensors[name]
+	return t, ok
+}
+
+// Names returns every tensor's name, sorted.
+func (w *Weights) Names() []string {
+	return slices.Sorted(maps.Keys(w.tensors))
+}
+
+// Close releases the files. Tensors cannot be read afterwards.
+func (w *Weights) Close() error {
+	var err error
+	for _, f := range w.files {
+		err = errors.Join(err, f.Close())
+	}
+	w.files = nil
+	return err
+}
+
+func (w *Weights) addFile(c *Checkpoint, name string) ([]*Tensor, error) {
+	f, size, err := openFile(c.path(name))
+	if err != nil {
+		return nil, err
+	}
+	w.files = append(w.files, f)
+	tensors, err := readHeader(f, size)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w: download the file again", f.Name(), err)
+	}
+	for _, t := range tensors {
+		t.File = name
+		w.tensors[t.Name] = t
+	}
+	return tensors, nil
+}
+
+// addShards holds the index and the shards to each other, in both directions. That also rules
+// out a tensor stored twice, since the index gives it one home.
+func (w *Weights) addShards(c *Checkpoint) error {
+	const remedy = "the files come from different versions of the model, so download them again together"
+	homes, err := readIndex(c.path(IndexFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return ExplainNoWeights(c.Dir, c.list())
+	}
+	if err != nil {
+		return err
+	}
+	shards := homes.shards()
+	var missing []string
+	for _, shard := range shards {
+		tensors, err := w.addFile(c, shard)
+		if errors.Is(err, fs.ErrNotExist) {
+			missing = append(missing, shard)
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		for _, t := range tensors {
+			if home, ok := homes[t.Name]; !ok {
+				return fmt.Errorf("%s holds tensor %q, which %s does not list: %s", c.path(shard), t.Name, IndexFile, remedy)
+			} else if home != shard {
+				return fmt.Errorf("%s holds tensor %q, which %s places in %s: %s", c.path(shard), t.Name, IndexFile, home, remedy)
+			}
+		}
+	}
+	if len(missing) > 0 {
+		return fmt.Errorf("%s is missing (%d of %d shards are there): finish the download",
+			c.path(missing[0]), len(shards)-len(missing), len(shards))
+	}
+	for _, name := range slices.Sorted(maps.Keys(homes)) {
+		if w.tensors[name] == nil {
+			return fmt.Errorf("%s lacks tensor %q, which %s places there: %s", c.path(homes[name]), name, IndexFile, remedy)
+		}
+	}
+	return nil
+}
