@@ -1,0 +1,153 @@
+package tokenizer
+
+import (
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// addedToken is an entry of added_tokens: a string that is cut out of the text before merging.
+type addedToken struct {
+	Content    string `json:"content"`
+	Special    bool   `json:"special"`     // Decode may skip it
+	Normalized bool   `json:"normalized"`  // matched after normalizing, not before
+	SingleWord bool   `json:"single_word"` // not matched next to a word character
+	LeftStrip  bool   `json:"lstrip"`      // takes the white space before it
+	RightStrip bool   `json:"rstrip"`      // takes the white space after it
+
+	id int32
+}
+
+// addedTokens indexes the added tokens. The zero value has none.
+type addedTokens struct {
+	raw, normalized matcher
+	byContent       map[string]int32
+	byID            map[int32]decodedToken
+	size, longest   int
+}
+
+type decodedToken struct {
+	bytes   []byte
+	special bool
+}
+
+// newAddedTokens numbers tokens as the library does, which ignores the ids in the file: a token
+// keeps its id in the vocabulary if it has one, and the others follow the vocabulary in order.
+func newAddedTokens(tokens []addedToken, vocab *vocabulary, normalize normalizer) addedTokens {
+	a := addedTokens{byContent: map[string]int32{}, byID: map[int32]decodedToken{}}
+	next := int32(vocab.count)
+	for _, token := range tokens {
+		if token.Content == "" {
+			continue
+		}
+		var known bool
+		if token.id, known = a.byContent[token.Content]; !known {
+			token.id, known = vocab.findSpelled(token.Content)
+		}
+		if !known {
+			token.id = next
+			next++
+		}
+		text, m := token.Content, &a.raw
+		if token.Normalized {
+			text, m = normalize.apply(text), &a.normalized
+		}
+		m.add(text, &token)
+		// The library decodes the normalized text, through the alphabet like any token, and then
+		// fails to recognise it as special if normalizing changed it.
+		bytes, _ := unspell(nil, text)
+		a.byID[token.id] = decodedToken{bytes, token.Special && text == token.Content}
+		a.byContent[token.Content] = token.id
+		a.size = max(a.size, int(token.id)+1)
+		a.longest = max(a.longest, len(text), len(token.Content))
+	}
+	return a
+}
+
+// matcher finds added tokens in text with a trie. The zero value finds none.
+type matcher struct {
+	starts [256]bool // by a token's first byte, so that most text never touches the trie
+	edges  map[edge]int32
+	tokens map[int32]*addedToken // by the node where each ends
+}
+
+// edge leaves a node of the trie, whose root is node 0.
+type edge struct {
+	node int32
+	b    byte
+}
+
+func (m *matcher) add(text string, token *addedToken) {
+	if m.edges == nil {
+		m.edges, m.tokens = map[edge]int32{}, map[int32]*addedToken{}
+	}
+	m.starts[text[0]] = true
+	var node int32
+	for i := range len(text) {
+		e := edge{node, text[i]}
+		if m.edges[e] == 0 {
+			m.edges[e] = int32(len(m.edges) + 1)
+		}
+		node = m.edges[e]
+	}
+	m.tokens[node] = token
+}
+
+// find returns the leftmost token at or after from, the longest of those that start there, or nil.
+func (m *matcher) find(text string, from int) (token *addedToken, start, end int) {
+	if m.edges == nil {
+		return nil, 0, 0
+	}
+	for start = from; start < len(text); start++ {
+		if !m.starts[text[start]] {
+			continue
+		}
+		var node int32
+		for i := start; i < len(text); i++ {
+			if node = m.edges[edge{node, text[i]}]; node == 0 {
+				break
+			}
+			if found := m.tokens[node]; found != nil {
+				token, end = found, i+1
+			}
+		}
+		if token != nil {
+			break
+		}
+	}
+	return token, start, end
+}
+
+// split passes, in order, each token's id to emit and each non-empty stretch between to plain.
+func (m *matcher) split(text string, emit func(int32), plain func(string)) {
+	done := 0
+	// As in the library, the search resumes where a match ends, not after the spaces it strips.
+	for token, start, end := m.find(text, 0); token != nil; token, start, end = m.find(text, end) {
+		if token.SingleWord && touchesWord(text, start, end) {
+			continue
+		}
+		before := text[done:max(done, start)]
+		if token.LeftStrip {
+			before = strings.TrimRightFunc(before, unicode.IsSpace)
+		}
+		if before != "" {
+			plain(before)
+		}
+		emit(token.id)
+		if token.RightStrip {
+			done = len(text) - len(strings.TrimLeftFunc(text[max(done, end):], unicode.IsSpace))
+		} else {
+			done = end
+		}
+	}
+	if done < len(text) {
+		plain(text[done:])
+	}
+}
+
+func touchesWord(text string, start, end int) bool {
+	// At either end of the text these are U+FFFD, which is no word character.
+	before, _ := utf8.DecodeLastRuneInString(text[:start])
+	after, _ := utf8.DecodeRuneInString(text[end:])
+	return isWord(before) || isWord(after)
+}

@@ -1,0 +1,119 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"unsafe"
+
+	"github.com/tidwall/gjson"
+)
+
+// Parse reads the contents of a tokenizer.json, and keeps no reference to them. An error names the
+// part of the file that is malformed or not implemented.
+//
+// The file's "truncation" and "padding" are left over from training. As in transformers, which
+// turns both off unless a call asks for them, they have no effect.
+func Parse(tokenizerJSON []byte) (*Tokenizer, error) {
+	// gjson walks the vocabulary and the merges where they lie. encoding/json would first build
+	// half a million strings, so it reads only the small sections, and words the syntax errors.
+	text := unsafe.String(unsafe.SliceData(tokenizerJSON), len(tokenizerJSON))
+	if !gjson.Valid(text) {
+		return nil, fmt.Errorf("not valid JSON: %w", json.Unmarshal(tokenizerJSON, new(struct{})))
+	}
+	file := gjson.Parse(text).Map()
+	section := func(name string) json.RawMessage { return json.RawMessage(file[name].Raw) }
+
+	var t Tokenizer
+	var err error
+	if t.bpe, err = parseModel(file["model"]); err != nil {
+		return nil, fmt.Errorf("model: %w", err)
+	}
+	t.vocab = t.bpe.vocab
+	if t.normalize, err = parseNormalizer(section("normalizer")); err != nil {
+		return nil, fmt.Errorf("normalizer: %w", err)
+	}
+	if t.splitters, err = parseSplitters(section("pre_tokenizer")); err != nil {
+		return nil, fmt.Errorf("pre_tokenizer: %w", err)
+	}
+	if err = checkDecoder(section("decoder")); err != nil {
+		return nil, fmt.Errorf("decoder: %w", err)
+	}
+	var added []addedToken
+	if err = unmarshalOptional(section("added_tokens"), &added); err != nil {
+		return nil, fmt.Errorf("added_tokens: %w", err)
+	}
+	t.added = newAddedTokens(added, t.vocab, t.normalize)
+	if t.template, err = parseTemplate(section("post_processor")); err != nil {
+		return nil, fmt.Errorf("post_processor: %w", err)
+	}
+	for _, id := range slices.Concat(t.template.before, t.template.after) {
+		if t.Bytes(id) == nil {
+			return nil, fmt.Errorf("post_processor: no token has the id %d", id)
+		}
+	}
+	return &t, nil
+}
+
+func checkDecoder(raw json.RawMessage) error {
+	steps, err := flatten[struct{}](raw, "decoders")
+	if err != nil {
+		return err
+	}
+	for _, step := range steps {
+		if step.kind != "ByteLevel" {
+			return unsupported("type %q", step.kind)
+		}
+	}
+	if len(steps) != 1 {
+		return unsupported("anything but one ByteLevel step")
+	}
+	return nil
+}
+
+// step is one component of a section, such as a normalizer.
+type step[Options any] struct {
+	kind    string
+	options Options
+}
+
+// flatten lists a section's components in order. A Sequence holds others, in the field that list names.
+func flatten[Options any](raw json.RawMessage, list string) ([]step[Options], error) {
+	var fields map[string]json.RawMessage
+	if err := unmarshalOptional(raw, &fields); err != nil || fields == nil {
+		return nil, err
+	}
+	var s step[Options]
+	if json.Unmarshal(fields["type"], &s.kind) != nil {
+		return nil, errors.New(`a component has no "type"`)
+	}
+	if s.kind != "Sequence" {
+		err := json.Unmarshal(raw, &s.options)
+		return []step[Options]{s}, err
+	}
+	var children []json.RawMessage
+	if json.Unmarshal(fields[list], &children) != nil {
+		return nil, fmt.Errorf("a Sequence has no list of %q", list)
+	}
+	var steps []step[Options]
+	for _, child := range children {
+		more, err := flatten[Options](child, list)
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, more...)
+	}
+	return steps, nil
+}
+
+func unmarshalOptional(raw json.RawMessage, into any) error {
+	if len(raw) == 0 {
+		return nil
+	}
+	return json.Unmarshal(raw, into)
+}
+
+func unsupported(format string, args ...any) error {
+	return fmt.Errorf("%s is not implemented", fmt.Sprintf(format, args...))
+}

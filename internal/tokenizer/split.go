@@ -1,0 +1,101 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"regexp"
+	"unicode/utf8"
+)
+
+// splitter is one pre-tokenizer: it passes the pieces of text to emit in order, none of them empty.
+type splitter func(text string, emit func(string))
+
+// gpt2Pattern is the split that ByteLevel has built in.
+const gpt2Pattern = `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`
+
+type splitOptions struct {
+	// ByteLevel
+	AddPrefixSpace bool  `json:"add_prefix_space"`
+	UseRegex       *bool `json:"use_regex"` // true if absent
+
+	// Digits
+	IndividualDigits bool `json:"individual_digits"`
+
+	// Split
+	Pattern  struct{ Regex, String string } `json:"pattern"`
+	Behavior string                         `json:"behavior"`
+	Invert   bool                           `json:"invert"`
+}
+
+func parseSplitters(raw json.RawMessage) ([]splitter, error) {
+	steps, err := flatten[splitOptions](raw, "pretokenizers")
+	if err != nil {
+		return nil, err
+	}
+	var splitters []splitter
+	for i, step := range steps {
+		switch o := step.options; step.kind {
+		case "Digits":
+			splitters = append(splitters, splitDigits(o.IndividualDigits))
+		case "Split":
+			s, err := parseSplit(o)
+			if err != nil {
+				return nil, err
+			}
+			splitters = append(splitters, s)
+		case "ByteLevel":
+			// A later step would see the text respelled in the alphabet, which is never done here.
+			if i+1 < len(steps) {
+				return nil, unsupported("%q after ByteLevel", steps[i+1].kind)
+			}
+			if o.AddPrefixSpace {
+				splitters = append(splitters, addPrefixSpace)
+			}
+			if o.UseRegex != nil && !*o.UseRegex {
+				return splitters, nil
+			}
+			s, err := splitPattern(gpt2Pattern, true, true)
+			return append(splitters, s), err
+		default:
+			return nil, unsupported("type %q", step.kind)
+		}
+	}
+	return nil, unsupported("a tokenizer without a ByteLevel step")
+}
+
+func parseSplit(o splitOptions) (splitter, error) {
+	expr := o.Pattern.Regex
+	if expr == "" {
+		expr = regexp.QuoteMeta(o.Pattern.String)
+	}
+	switch o.Behavior {
+	case "Isolated":
+		return splitPattern(expr, true, true)
+	case "Removed":
+		return splitPattern(expr, o.Invert, !o.Invert)
+	default:
+		return nil, unsupported("Split with behavior %q", o.Behavior)
+	}
+}
+
+func addPrefixSpace(text string, emit func(string)) {
+	if text[0] != ' ' {
+		text = " " + text
+	}
+	emit(text)
+}
+
+// splitDigits cuts between numbers and other characters, and if individual between numbers too.
+func splitDigits(individual bool) splitter {
+	return func(text string, emit func(string)) {
+		start, afterNumber := 0, false
+		for i, r := range text {
+			number := '0' <= r && r <= '9' || r >= utf8.RuneSelf && isNumber(r)
+			if i > start && (number != afterNumber || number && individual) {
+				emit(text[start:i])
+				start = i
+			}
+			afterNumber = number
+		}
+		emit(text[start:])
+	}
+}

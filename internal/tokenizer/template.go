@@ -1,0 +1,61 @@
+package tokenizer
+
+import (
+	"encoding/json"
+	"fmt"
+)
+
+// template is the post-processor: the ids put around a text, such as Llama's <|begin_of_text|>.
+type template struct{ before, after []int32 }
+
+type templateOptions struct {
+	// Single is the form for one text. Its sibling, for a pair of texts, has no use in generation.
+	Single []struct {
+		SpecialToken, Sequence *struct{ ID string }
+	} `json:"single"`
+	SpecialTokens map[string]struct{ IDs []int32 } `json:"special_tokens"`
+}
+
+func parseTemplate(raw json.RawMessage) (template, error) {
+	steps, err := flatten[templateOptions](raw, "processors")
+	if err != nil {
+		return template{}, err
+	}
+	var t template
+	seen := false
+	for _, step := range steps {
+		switch {
+		case step.kind == "ByteLevel": // It changes only offsets.
+		case step.kind != "TemplateProcessing":
+			return t, unsupported("type %q", step.kind)
+		case seen:
+			return t, unsupported("a second TemplateProcessing")
+		default:
+			seen = true
+			if t, err = step.options.template(); err != nil {
+				return t, err
+			}
+		}
+	}
+	return t, nil
+}
+
+func (o templateOptions) template() (template, error) {
+	var t template
+	side, texts := &t.before, ""
+	for _, piece := range o.Single {
+		if piece.Sequence != nil {
+			side, texts = &t.after, texts+piece.Sequence.ID
+		} else if piece.SpecialToken != nil {
+			token, ok := o.SpecialTokens[piece.SpecialToken.ID]
+			if !ok {
+				return t, fmt.Errorf("%q is missing from special_tokens", piece.SpecialToken.ID)
+			}
+			*side = append(*side, token.IDs...)
+		}
+	}
+	if texts != "A" {
+		return t, unsupported("a template that does not hold the text exactly once")
+	}
+	return t, nil
+}

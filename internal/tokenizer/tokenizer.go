@@ -1,0 +1,90 @@
+// Package tokenizer turns text into token ids and back, by the byte-level BPE that a checkpoint's
+// tokenizer.json describes. It knows nothing of models, chat formats or the engine.
+//
+// Hugging Face's tokenizers library is the specification, quirks included, because its ids are the
+// ones a model was trained on. A file whose ids this package cannot reproduce is refused by Parse.
+// Text passes through these stages, one file each:
+//
+//	added tokens → normalize → added tokens again → split into words → merge → template
+//
+// Under the supported families' patterns, time and memory are linear in the text, whatever it holds.
+package tokenizer
+
+import "unicode/utf8"
+
+// Tokenizer is safe for concurrent use.
+type Tokenizer struct {
+	vocab     *vocabulary
+	added     addedTokens
+	normalize normalizer
+	splitters []splitter
+	bpe       *bpe
+	template  template
+}
+
+// Bytewise returns a tokenizer whose ids are the 256 byte values, for models that come without one.
+func Bytewise() *Tokenizer {
+	vocab := newVocabulary(256)
+	for b := range 256 {
+		vocab.add(int32(b), []byte{byte(b)})
+	}
+	return &Tokenizer{vocab: vocab, bpe: newBPE(vocab, nil, false)}
+}
+
+// Encode returns the ids of text. Added tokens in the text are always recognised; addSpecial also
+// puts the post-processor's tokens around it. Invalid UTF-8 is read as U+FFFD.
+func (t *Tokenizer) Encode(text string, addSpecial bool) []int32 {
+	if !utf8.ValidString(text) {
+		text = validString([]byte(text))
+	}
+	ids := make([]int32, 0, len(text)/4+4) // English and code take about four bytes a token.
+	if addSpecial {
+		ids = append(ids, t.template.before...)
+	}
+
+	// Each stage hands its pieces straight to the next, so no list of words is ever built.
+	m := merger{bpe: t.bpe}
+	emit := func(id int32) { ids = append(ids, id) }
+	plain := func(word string) { ids = m.appendWord(ids, word) }
+	for i := len(t.splitters) - 1; i >= 0; i-- {
+		split, next := t.splitters[i], plain
+		plain = func(piece string) { split(piece, next) }
+	}
+	t.added.raw.split(text, emit, func(piece string) {
+		t.added.normalized.split(t.normalize.apply(piece), emit, plain)
+	})
+
+	if addSpecial {
+		ids = append(ids, t.template.after...)
+	}
+	return ids
+}
+
+// Bytes returns what a token decodes to, which may be part of a character, or nil if id has no
+// token. The caller must not change the result.
+func (t *Tokenizer) Bytes(id int32) []byte {
+	if token, ok := t.added.byID[id]; ok {
+		return token.bytes
+	}
+	return t.vocab.bytes(id)
+}
+
+// ID finds a token by its spelling in tokenizer.json, such as "<|im_end|>" or "Ġthe".
+func (t *Tokenizer) ID(token string) (int32, bool) {
+	if id, ok := t.added.byContent[token]; ok {
+		return id, true
+	}
+	return t.vocab.findSpelled(token)
+}
+
+// Size returns the largest id plus one. A model's embedding table is often padded beyond it.
+func (t *Tokenizer) Size() int {
+	return max(t.vocab.size(), t.added.size)
+}
+
+// MaxTokenBytes returns the length of the longest token, so that text too long for a context can
+// be refused without encoding it. A token covers more input than this only where the tokenizer
+// discards some: by normalizing, by stripping spaces or by lacking a token for a byte.
+func (t *Tokenizer) MaxTokenBytes() int {
+	return max(t.vocab.longest, t.added.longest)
+}
