@@ -1,0 +1,100 @@
+// Package arith defines the arithmetic that every back end must reproduce: the stored number
+// formats, one fused multiply-add, one exp, one log and one order of summation.
+//
+// Go may fuse x*y+z on some processors and not on others. So wherever bits matter, a product that
+// feeds a sum is either passed to FMA or rounded by an explicit conversion, which forbids fusing.
+package arith
+
+import "math"
+
+// FMA returns a*b+c, rounded once.
+func FMA(a, b, c float32) float32 {
+	// The product is exact in float64. Rounding the sum a second time, to float32, goes wrong only
+	// if the first rounding landed midway between two float32s, which needs these bits clear.
+	sum := float64(a)*float64(b) + float64(c)
+	if math.Float64bits(sum)<<36 != 0 {
+		return float32(sum)
+	}
+	return roundOnce(float64(a)*float64(b), float64(c))
+}
+
+// roundOnce returns x+y rounded to float32, given that their float64 sum ends in zero bits. It
+// moves that sum one step towards the exact one, which breaks a false tie the right way.
+func roundOnce(x, y float64) float32 {
+	sum := x + y
+	part := sum - x
+	switch lost := (x - (sum - part)) + (y - part); {
+	case lost > 0:
+		sum = math.Nextafter(sum, math.Inf(1))
+	case lost < 0:
+		sum = math.Nextafter(sum, math.Inf(-1))
+	}
+	return float32(sum)
+}
+
+// The constants of Exp, which the kernel generator shares.
+const (
+	ExpMin     = -87     // below it the result would be subnormal, and is zero
+	ExpMax     = 88      // larger arguments are clamped to it
+	ExpRounder = 3 << 22 // adding it rounds to an integer, left in the low bits
+	Ln2High    = 0x1.62e4p-1
+	Ln2Low     = math.Ln2 - Ln2High
+)
+
+// ExpSeries is the Taylor series of exp, highest power first.
+var ExpSeries = [...]float32{1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1, 1}
+
+// Exp returns e**x to within one unit in the last place, for x from ExpMin to ExpMax.
+func Exp(x float32) float32 {
+	switch {
+	case x < ExpMin:
+		return 0
+	case x == 0:
+		return 1
+	case x > ExpMax:
+		x = ExpMax
+	}
+	rounded := FMA(x, math.Log2E, ExpRounder)
+	n := rounded - ExpRounder
+	r := FMA(n, -Ln2Low, FMA(n, -Ln2High, x))
+	p := ExpSeries[0]
+	for _, c := range ExpSeries[1:] {
+		p = FMA(p, r, c)
+	}
+	return float32(p * math.Float32frombits((math.Float32bits(rounded)+127)<<23))
+}
+
+// Log returns the natural logarithm of a positive x, with a relative error below 1e-10. It works
+// in float64 because sampling noise needs the logarithm of numbers very close to one.
+func Log(x float64) float64 {
+	m, e := math.Frexp(x)
+	if m < math.Sqrt2/2 {
+		m, e = m+m, e-1
+	}
+	s := (m - 1) / (m + 1) // log m = 2 atanh s
+	p := 2. / 11
+	for _, c := range [...]float64{2. / 9, 2. / 7, 2. / 5, 2. / 3, 2} {
+		p = math.FMA(p, s*s, c)
+	}
+	return math.FMA(float64(e), math.Ln2, p*s)
+}
+
+// SwiGLU returns SiLU(gate) * up.
+func SwiGLU(gate, up float32) float32 {
+	return float32(gate / (1 + Exp(-gate)) * up)
+}
+
+// InverseRMS returns the factor that normalises n numbers with the given sum of squares.
+func InverseRMS(squares float32, n int, eps float32) float32 {
+	return 1 / float32(math.Sqrt(float64(squares/float32(n)+eps)))
+}
+
+// Rotate turns the point (x, y).
+func Rotate(x, y, cos, sin float32) (float32, float32) {
+	return FMA(x, cos, -(y * sin)), FMA(y, cos, x*sin)
+}
+
+// Blend returns x*a + y*b.
+func Blend(x, a, y, b float32) float32 {
+	return FMA(y, b, x*a)
+}

@@ -1,0 +1,31 @@
+// Package backend defines what the engine needs from a device.
+package backend
+
+import (
+	"lathe/internal/arith"
+	"lathe/internal/graph"
+)
+
+// Limits size everything that a back end allocates when it compiles a program.
+type Limits struct {
+	Rows    int // in a batch, drafts included
+	Outputs int // output rows in a batch
+	Slots   int
+	Pages   int
+	// Cache is the format of the attention cache: BF16 or F32.
+	Cache arith.Format
+}
+
+// Executor replays a compiled program. One goroutine uses it.
+type Executor interface {
+	// Depth returns how many batches the engine should keep submitted: one where planning and
+	// running share processors, two where the host can plan while the device runs. Any number works.
+	Depth() int
+	// Submit queues a batch, which belongs to the executor until Wait has returned for it. Batches
+	// take effect in order.
+	Submit(b *graph.Batch)
+	// Wait returns once the oldest queued batch has its results. After an error only Close is valid.
+	Wait() error
+	// Close frees the device's memory and threads.
+	Close()
+}

@@ -1,0 +1,78 @@
+package graph
+
+import "lathe/internal/sample"
+
+// Batch is one step's work: prefill, decode and verification as rows of one ragged batch.
+//
+// A running sequence lives in a slot on the device, which holds its tokens, its page table and how
+// many of its tokens have been computed. A batch says only how to advance each slot, and the
+// device appends what it samples. So a step can be planned before the previous one's tokens, or
+// even their number, are known.
+type Batch struct {
+	// Copies happen first, in order.
+	Copies []Copy
+	Seqs   []Seq
+	// Results has an entry for each output row, in the order of Seqs. The back end fills it.
+	Results []Result
+}
+
+// Copy duplicates the state in one page.
+type Copy struct{ From, To int32 }
+
+// Seq advances one slot.
+type Seq struct {
+	Slot int
+	// Open, if set, puts a new sequence in the slot first.
+	Open *Open
+	// Pages replace the slot's page table from index PagesFrom on.
+	PagesFrom int
+	Pages     []int32
+
+	// Rows is how many of the slot's tokens to compute, from the first that has not been.
+	Rows int
+	// Outputs is how many of those rows, counting from the last, give a result. If the slot already
+	// holds the next token, the result scores it. Otherwise it samples that token.
+	Outputs int
+	// Drafts guess the tokens after the slot's last. Each adds a row and an output row, whose result
+	// stands only if every draft up to it was what the model sampled there.
+	Drafts []int32
+	// Masks, if not empty, has an entry for each output row: nil, or the tokens it may sample.
+	Masks []sample.Mask
+
+	// Embeddings, if not empty, has an entry for each of Rows: nil, or what replaces its token's.
+	Embeddings [][]float32
+	// Positions, if not empty, has an entry for each of Rows. Without one, a row stands at its index
+	// in the sequence plus Shift, on every axis.
+	Positions []Position
+	Shift     int32
+
+	// Yield is how many of the sequence's results stand. The back end sets it.
+	Yield int
+}
+
+// OutputRows returns the number of entries that the sequence has in Batch.Results.
+func (s *Seq) OutputRows() int { return s.Outputs + len(s.Drafts) }
+
+// Open is a sequence as it enters a slot.
+type Open struct {
+	Tokens []int32
+	// Computed is how many of Tokens already have their state in the pages.
+	Computed int
+	// Prompt is how many of Tokens the request gave. The rest are the reply so far.
+	Prompt int
+	// Limit is the most tokens the slot will hold.
+	Limit    int
+	Sampling sample.Params
+	// Logprobs asks for each result's log-probability, with Top alternatives.
+	Logprobs bool
+	Top      int
+}
+
+// Position locates a row for rotary embeddings: in time, height and width.
+type Position [3]int32
+
+// Result is the token after an output row. Token is sample.None if no logit there is finite.
+type Result struct {
+	sample.Scored
+	Top [sample.MaxTop]sample.Scored
+}

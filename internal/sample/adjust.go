@@ -1,0 +1,77 @@
+package sample
+
+import (
+	"math"
+
+	"lathe/internal/arith"
+)
+
+// Mask is a set of tokens: bit t%32 of word t/32 stands for token t.
+type Mask []uint32
+
+// NewMask returns the set of the given tokens.
+func NewMask(vocab int, tokens []int32) Mask {
+	m := make(Mask, (vocab+31)/32)
+	for _, t := range tokens {
+		m[t/32] |= 1 << (t % 32)
+	}
+	return m
+}
+
+// adjust returns the logits after bias, penalties and masks. It leaves its argument alone.
+func (s *Sampler) adjust(logits []float32, p *Params, at Context) []float32 {
+	reply := at.Tokens[at.Prompt:]
+	repetition := p.RepetitionPenalty != 0 && p.RepetitionPenalty != 1
+	frequency := p.FrequencyPenalty != 0 || p.PresencePenalty != 0
+	tooShort := len(reply) < p.MinTokens
+	if len(p.Bias) == 0 && !repetition && !frequency && !tooShort && at.Mask == nil {
+		return logits
+	}
+
+	x := s.adjusted
+	copy(x, logits)
+	for _, b := range p.Bias {
+		x[b.Token] += b.Value
+	}
+	if repetition {
+		s.eachDistinct(at.Tokens, func(t, _ int32) {
+			if x[t] > 0 {
+				x[t] /= p.RepetitionPenalty
+			} else {
+				x[t] *= p.RepetitionPenalty
+			}
+			x[t] = min(max(x[t], -math.MaxFloat32), math.MaxFloat32) // however extreme the penalty
+		})
+	}
+	if frequency {
+		s.eachDistinct(reply, func(t, count int32) {
+			x[t] -= arith.FMA(p.FrequencyPenalty, float32(count), p.PresencePenalty)
+		})
+	}
+	if tooShort {
+		for _, t := range p.Ends {
+			x[t] = arith.NegInf
+		}
+	}
+	if at.Mask != nil {
+		for t := range x {
+			if at.Mask[t/32]>>(t%32)&1 == 0 {
+				x[t] = arith.NegInf
+			}
+		}
+	}
+	return x
+}
+
+// eachDistinct calls f once for each distinct token, with the number of times it occurs.
+func (s *Sampler) eachDistinct(tokens []int32, f func(token, count int32)) {
+	for _, t := range tokens {
+		s.counts[t]++
+	}
+	for _, t := range tokens {
+		if count := s.counts[t]; count > 0 {
+			s.counts[t] = 0
+			f(t, count)
+		}
+	}
+}
