@@ -3,11 +3,22 @@ package tokenizer
 import (
 	"encoding/json"
 	"regexp"
+	"slices"
 	"unicode/utf8"
 )
 
 // splitter is one pre-tokenizer: it passes the pieces of text to emit in order, none of them empty.
 type splitter func(text string, emit func(string))
+
+// chain returns a function that runs a text through the splitters and passes the words to emit.
+// Each stage hands its pieces straight to the next, so no list of words is ever built.
+func chain(splitters []splitter, emit func(string)) func(string) {
+	for _, split := range slices.Backward(splitters) {
+		next := emit
+		emit = func(piece string) { split(piece, next) }
+	}
+	return emit
+}
 
 // gpt2Pattern is the split that ByteLevel has built in.
 const gpt2Pattern = `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`

@@ -42,14 +42,9 @@ func (t *Tokenizer) Encode(text string, addSpecial bool) []int32 {
 		ids = append(ids, t.template.before...)
 	}
 
-	// Each stage hands its pieces straight to the next, so no list of words is ever built.
 	m := merger{bpe: t.bpe}
 	emit := func(id int32) { ids = append(ids, id) }
-	plain := func(word string) { ids = m.appendWord(ids, word) }
-	for i := len(t.splitters) - 1; i >= 0; i-- {
-		split, next := t.splitters[i], plain
-		plain = func(piece string) { split(piece, next) }
-	}
+	plain := chain(t.splitters, func(word string) { ids = m.appendWord(ids, word) })
 	t.added.raw.split(text, emit, func(piece string) {
 		t.added.normalized.split(t.normalize.apply(piece), emit, plain)
 	})

@@ -8,7 +8,7 @@ import (
 )
 
 // The library's parts each carry their own version of Unicode, and Go 1.26 has a fourth, 15.
-// The tests compare every code point, so they show when either side moves.
+// The tests compare every character, so they show when either side moves.
 var (
 	normalizerRepertoire = rangetable.Assigned("9.0.0")
 	patternRepertoire    = rangetable.Assigned("16.0.0")

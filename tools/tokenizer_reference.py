@@ -1,0 +1,260 @@
+"""Prints, as JSON, tokenizer files and what the tokenizers library does with them.
+
+internal/tokenizer's tests run this and compare. SmolLM2's and GPT-2's files are the published
+ones. The other families get a small vocabulary trained here under their published pipeline.
+"""
+
+import json
+import random
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizer_texts as texts
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, pre_tokenizers, trainers
+
+Json = dict[str, Any]
+
+EXIT_NO_DOWNLOAD = 3
+PUBLISHED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN2 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+QWEN35 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
+LLAMA3 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+
+
+def byte_level(*, prefix_space: bool = False, regex: bool = False) -> Json:
+    return {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False, "use_regex": regex}
+
+
+def split(pattern: str, *, kind: str = "Regex", behavior: str = "Isolated", invert: bool = False) -> Json:
+    return {"type": "Split", "pattern": {kind: pattern}, "behavior": behavior, "invert": invert}
+
+
+def digits(*, individual: bool) -> Json:
+    return {"type": "Digits", "individual_digits": individual}
+
+
+def added(content: str, *flags: str) -> Json:
+    names = ["special", "normalized", "single_word", "lstrip", "rstrip"]
+    return {"id": 0, "content": content} | {name: name in flags for name in names}
+
+
+def pipeline(*steps: Json, normalizer: str | None = None, tokens: Sequence[Json] = ()) -> Json:
+    """Returns a file with a token for each byte and no merges."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    last = [] if steps and steps[-1]["type"] == "ByteLevel" else [byte_level()]
+    return {
+        "added_tokens": list(tokens),
+        "normalizer": normalizer and {"type": normalizer},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, *last]},
+        "decoder": byte_level(),
+        "model": {"type": "BPE", "vocab": {c: i for i, c in enumerate(alphabet)}, "merges": []},
+    }
+
+
+def load(file: Json) -> Tokenizer:
+    tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(file))
+    return tokenizer
+
+
+def train(file: Json) -> Json:
+    """Gives a file 3,000 tokens, and every way of merging two into a third as tiktoken's converts have."""
+    tokenizer = load(file | {"added_tokens": []})
+    trainer = trainers.BpeTrainer(
+        vocab_size=3000, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(texts.varied(0, 2000, ["<|tool_call|>"]), trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    vocab = model["vocab"]
+    cuts = [[token[:i], token[i:]] for token in sorted(vocab, key=vocab.get) for i in range(1, len(token))]
+    model["merges"] = [[left, right] for left, right in cuts if left in vocab and right in vocab]
+    # No merge reaches some of the tokens, so that ignore_merges makes a difference.
+    model["merges"] = [m for m in model["merges"] if vocab[m[0] + m[1]] % 20 != 0]
+    return file | {"model": model}
+
+
+def with_template(file: Json, before: Sequence[str], after: Sequence[str] = ()) -> Json:
+    ids = load(file).get_vocab()
+    single = [
+        {"Sequence": {"id": "A", "type_id": 0}}
+        if name is None
+        else {"SpecialToken": {"id": name, "type_id": 0}}
+        for name in [*before, None, *after]
+    ]
+    template = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in [*before, *after]},
+    }
+    return file | {"post_processor": {"type": "Sequence", "processors": [byte_level(), template]}}
+
+
+def family(name: str) -> Json:
+    if name in PUBLISHED:
+        try:
+            path = hf_hub_download(PUBLISHED[name], "tokenizer.json")
+        except Exception as error:  # The client has no one class for "could not download".
+            print(error, file=sys.stderr)
+            sys.exit(EXIT_NO_DOWNLOAD)
+        published: Json = json.loads(Path(path).read_bytes())
+        return published
+    chat = [added(t) for t in ["<think>", "</think>", "<tool_call>", "</tool_call>"]]
+    if name in ("qwen2", "qwen3.5"):
+        tokens = [added(t, "special") for t in ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]] + chat
+        file = train(pipeline(split(QWEN2 if name == "qwen2" else QWEN35), normalizer="NFC", tokens=tokens))
+        if name == "qwen2":  # It predates merges as pairs.
+            file["model"]["merges"] = [" ".join(m) for m in file["model"]["merges"]]
+        return file | {"post_processor": byte_level()}
+    if name == "glm":
+        first, rest = ["[gMASK]", "<sop>"], ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+        tokens = [added(t, "special") for t in first + rest] + chat + [added("/nothink")]
+    else:
+        first, rest = ["<|begin_of_text|>"], [f"<|reserved_special_token_{i}|>" for i in range(12)]
+        tokens = [added(t, "special") for t in [*first, "<|start_header_id|>", "<|eot_id|>", *rest]]
+    file = train(pipeline(split(LLAMA3), tokens=tokens))
+    file["model"]["ignore_merges"] = True
+    return with_template(file, first)
+
+
+def words(tokenizer: Tokenizer, text: str) -> Json:
+    """Records the stages before merging, whose faults a small vocabulary could hide."""
+    normalized = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
+    pieces = tokenizer.pre_tokenizer.pre_tokenize_str(normalized) if normalized else []
+    return {"text": text, "normalized": normalized, "lengths": [len(piece) for piece, _ in pieces]}
+
+
+def compare(name: str, file: Json, count: int) -> Json:
+    """Records every stage on varied texts, and the decoding of their ids and of random ones."""
+    tokenizer = load(file)
+    cases = texts.varied(1, count, [token["content"] for token in file["added_tokens"]] or ["<none>"])
+    encodings: list[Json] = [
+        {
+            "text": text,
+            "special": i % 2 == 0,
+            "ids": tokenizer.encode(text, add_special_tokens=i % 2 == 0).ids,
+        }
+        for i, text in enumerate(cases)
+    ]
+    vocab = tokenizer.get_vocab()
+    size = max(vocab.values()) + 1
+    rng = random.Random(2)
+    # Low ids are mostly single bytes, and high ones added tokens or beyond the vocabulary.
+    pools = [range(256), range(256), range(size), range(size - 20, size + 5)]
+    noise = [[rng.choice(rng.choice(pools)) for _ in range(rng.randint(1, 12))] for _ in range(count // 4)]
+    return {
+        "name": name,
+        "file": file,
+        "vocab": vocab,
+        "words": [words(tokenizer, text) for text in cases],
+        "encodings": encodings,
+        "decodings": [
+            {"ids": ids, "text": tokenizer.decode(ids, False), "skipped": tokenizer.decode(ids, True)}
+            for ids in [*(e["ids"] for e in encodings), *noise]
+        ],
+    }
+
+
+def options() -> Iterator[Json]:
+    """Covers the options that no family above uses."""
+    tokens = [
+        added("<l>", "lstrip", "special"),
+        added("<r>", "rstrip"),
+        added("<lr>", "lstrip", "rstrip", "normalized"),
+        added("<l>>"),
+        added("word", "single_word"),
+        added("wordy", "single_word", "normalized"),
+        added("ord"),
+        added("e\u0301t", "normalized", "special"),
+        added("ﬁn", "normalized"),
+        added("café"),
+        added("<｜end▁here｜>", "special"),
+        added("\t\t"),
+        added("q"),
+        added("<r>", "rstrip"),
+    ]
+    model = train(pipeline(byte_level(regex=True)))["model"]
+    model["vocab"]["<｜end▁here｜>"] = len(model["vocab"])
+    cased = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}]+(?i:'s|'[dm])?|\d{1,3}|\s+(?!\S)"
+    both = {"type": "Sequence", "normalizers": [{"type": "NFKD"}, {"type": "NFC"}]}
+    files = {
+        "prefix space": pipeline(byte_level(prefix_space=True, regex=True), normalizer="NFC"),
+        "no split": pipeline(normalizer="NFKC"),
+        "digit runs": pipeline(digits(individual=False), byte_level(prefix_space=True), normalizer="NFD"),
+        "matches kept": pipeline(split(cased, behavior="Removed", invert=True), normalizer="NFKD"),
+        "matches removed": pipeline(split(". ", kind="String", behavior="Removed")) | {"normalizer": both},
+        "several splits": pipeline(
+            split(r"\p{N}{1,3}"), split("[一-龥]+", invert=True), split(r"[\p{P}\p{S}]*")
+        ),
+    }
+    for name, file in files.items():
+        file = with_template(file | {"model": model, "added_tokens": tokens}, ["<l>"], ["<r>", "q"])
+        yield compare(name, file, 1500)
+
+
+def unicode() -> Iterator[Json]:
+    """Checks the category and the normal forms of every character."""
+    everything = texts.code_points()
+    classes = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp"
+    # Five splits tell all the categories apart: each joins those whose number has one bit set.
+    steps = {"digits": digits(individual=True), "spaces": split(r"\s+")}
+    for bit in range(5):
+        members = "".join(rf"\p{{{c}}}" for i, c in enumerate(classes.split(), 1) if i >> bit & 1)
+        steps[f"categories {bit}"] = split(f"[{members}]+")
+    for name, step in steps.items():
+        file = pipeline(step)
+        yield {"name": name, "file": file, "words": [words(load(file), everything)]}
+
+    # Each character by itself, in pieces, and between marks that it may reorder or compose with.
+    probes = [
+        f"{c} {unicodedata.normalize('NFD', c)} \u0345{c}\u0334\u0301"
+        if unicodedata.decomposition(c) or unicodedata.category(c)[0] == "M" or "가" <= c <= "힣"
+        else f"{c}\u0301"
+        for c in everything
+        if c < "\U00020000" or unicodedata.decomposition(c)
+    ]
+    lines = [" ".join(probes[i : i + 16]) for i in range(0, len(probes), 16)]
+    for form in ["NFC", "NFD", "NFKC", "NFKD"]:
+        file = pipeline(normalizer=form)
+        tokenizer = load(file)
+        yield {"name": form, "file": file, "words": [words(tokenizer, line) for line in lines]}
+
+
+def megabytes() -> Iterator[Json]:
+    """Tries each awkward megabyte where it is hardest; the library takes a second over each."""
+    kinds = {
+        "qwen3.5": ["marks", "blank lines"],
+        "llama3": ["spaces", "newlines"],
+        "gpt2": ["word", "letter", "digits"],
+    }
+    for name in kinds:
+        file = family(name)
+        tokenizer = load(file)
+        cases = [texts.megabyte(kind) for kind in kinds[name]]
+        encodings = [{"text": text, "special": True, "ids": tokenizer.encode(text).ids} for text in cases]
+        yield {"name": name, "file": file, "encodings": encodings}
+
+
+def main() -> None:
+    groups = {"options": options, "unicode": unicode, "megabytes": megabytes}
+    families = ["qwen2", "qwen3.5", "glm", "llama3", *PUBLISHED]
+    match sys.argv[1:]:
+        case [name] if name in groups:
+            suites = list(groups[name]())
+        case [name] if name in families:
+            suites = [compare(name, family(name), 10_000)]
+        case ["file", name] if name in families:
+            suites = [{"name": name, "file": family(name)}]
+        case _:
+            sys.exit(f"usage: {sys.argv[0]} {' | '.join(groups)} | [file] {{{','.join(families)}}}")
+    sys.stdout.buffer.write(json.dumps(suites, ensure_ascii=False).encode())
+
+
+if __name__ == "__main__":
+    main()
