@@ -1,0 +1,168 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	// hurriedTimeout is how long a cached model waits for the Hub: a third of the 3 s in which
+	// the server should be ready.
+	hurriedTimeout  = time.Second
+	maxListingBytes = 64 << 20
+	maxRedirects    = 10
+)
+
+// client asks the Hub about one repository.
+type client struct {
+	env   *environment
+	model string
+	http  *http.Client
+	out   *console
+}
+
+// remoteFile is a file of one commit. Its etag is safe to use as a file name.
+type remoteFile struct {
+	name, url, etag string
+	size            int64
+}
+
+func newClient(env *environment, model string, out *console) *client {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	// HTTP/2 would put every shard, and every retry after a stall, on one connection.
+	transport.Protocols = new(http.Protocols)
+	transport.Protocols.SetHTTP1(true)
+	transport.TLSClientConfig = nil // the clone's offers HTTP/2
+	transport.MaxIdleConnsPerHost = parallelQuestions
+	return &client{env: env, model: model, out: out, http: &http.Client{
+		Transport: authorizer{transport, env},
+		CheckRedirect: func(req *http.Request, via []*http.Request) error {
+			// The Hub describes a large file in the redirect itself; its store need not be asked.
+			if req.Method == http.MethodHead && req.Response.Header.Get("X-Linked-Size") != "" {
+				return http.ErrUseLastResponse
+			}
+			if len(via) >= maxRedirects {
+				return errors.New("too many redirects")
+			}
+			return nil
+		},
+	}}
+}
+
+// authorizer adds the token hop by hop. Set on the request instead, net/http would forward it to
+// subdomains and other ports, and the Hub's file stores are subdomains.
+type authorizer struct {
+	*http.Transport
+	env *environment
+}
+
+func (a authorizer) RoundTrip(req *http.Request) (*http.Response, error) {
+	if a.env.token != "" && sameOrigin(req.URL, a.env.endpoint) {
+		req = req.Clone(req.Context())
+		req.Header.Set("Authorization", "Bearer "+a.env.token)
+	}
+	return a.Transport.RoundTrip(req)
+}
+
+func sameOrigin(a, b *url.URL) bool {
+	return a.Scheme == b.Scheme && strings.EqualFold(a.Host, b.Host)
+}
+
+// send makes one request, for the bytes from offset on. It returns a response only for success.
+func (c *client) send(ctx context.Context, method, address string, offset int64) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, address, nil)
+	if err != nil {
+		return nil, c.networkFault(ctx, err)
+	}
+	req.Header.Set("User-Agent", "lathe")
+	req.Header.Set("Accept-Encoding", "identity") // sizes and ranges must count the file's own bytes
+	if offset > 0 {
+		req.Header.Set("Range", fmt.Sprintf("bytes=%d-", offset))
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, c.networkFault(ctx, err)
+	}
+	if resp.StatusCode >= http.StatusBadRequest {
+		defer resp.Body.Close()
+		return nil, c.statusFault(resp)
+	}
+	return resp, nil
+}
+
+// ask makes a small request and hands the answer to read. With hurry it tries once, briefly.
+func (c *client) ask(ctx context.Context, method, address string, hurry bool, read func(*http.Response, []byte) error) error {
+	limit := c.env.answerTimeout
+	if hurry {
+		limit = min(limit, hurriedTimeout)
+	}
+	try := func() (bool, error) {
+		ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer within %v", limit))
+		defer cancel()
+		resp, err := c.send(ctx, method, address, 0)
+		if err != nil {
+			return false, err
+		}
+		defer resp.Body.Close()
+		body, err := io.ReadAll(io.LimitReader(resp.Body, maxListingBytes))
+		if err != nil {
+			return false, c.networkFault(ctx, err)
+		}
+		return false, read(resp, body)
+	}
+	if hurry {
+		_, err := try()
+		return err
+	}
+	return retry(ctx, c.out, try)
+}
+
+// list returns the commit that revision stands for, and the names of its files.
+func (c *client) list(ctx context.Context, revision string, hurry bool) (commit string, files []string, err error) {
+	address := fmt.Sprintf("%s/api/models/%s/revision/%s", c.env.endpoint, c.model, url.PathEscape(revision))
+	err = c.ask(ctx, http.MethodGet, address, hurry, func(_ *http.Response, body []byte) error {
+		var info struct {
+			SHA      string
+			Siblings []struct{ RFilename string }
+		}
+		if json.Unmarshal(body, &info) != nil || !commitHash.MatchString(info.SHA) || len(info.Siblings) == 0 {
+			return c.strangeAnswer("no commit and file list for " + c.model)
+		}
+		commit = info.SHA
+		for _, s := range info.Siblings {
+			files = append(files, s.RFilename)
+		}
+		return nil
+	})
+	return commit, files, err
+}
+
+// describe asks by commit, never by branch, so a push during the download cannot mix two versions.
+func (c *client) describe(ctx context.Context, commit, name string, hurry bool) (remoteFile, error) {
+	escaped := (&url.URL{Path: name}).EscapedPath()
+	f := remoteFile{name: name, url: fmt.Sprintf("%s/%s/resolve/%s/%s", c.env.endpoint, c.model, commit, escaped)}
+	err := c.ask(ctx, http.MethodHead, f.url, hurry, func(resp *http.Response, _ []byte) error {
+		// The earliest hop that names the content wins: a store's own ETag is not the Hub's.
+		f.etag = resp.Header.Get("ETag")
+		for hop := resp; hop != nil; hop = hop.Request.Response {
+			f.etag = cmp.Or(hop.Header.Get("X-Linked-Etag"), f.etag)
+		}
+		f.etag = strings.Trim(strings.TrimPrefix(f.etag, "W/"), `"`)
+		var err error
+		f.size, err = strconv.ParseInt(cmp.Or(resp.Header.Get("X-Linked-Size"), resp.Header.Get("Content-Length")), 10, 56)
+		if err != nil || f.size < 0 || !blobName.MatchString(f.etag) {
+			return c.strangeAnswer(fmt.Sprintf("no usable size and ETag for %q", name))
+		}
+		return nil
+	})
+	return f, err
+}

@@ -1,0 +1,128 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// fault is a failure on the Hub's side, or on the way there, worded for the user.
+type fault struct {
+	cause, remedy string
+	transient     bool          // another attempt may succeed
+	wait          time.Duration // how long the server asked us to stay away
+	unknownRepo   bool
+}
+
+func (f *fault) Error() string { return f.cause + ": " + f.remedy }
+
+const checkNetwork = "check the network, HTTPS_PROXY and HF_ENDPOINT"
+
+func (c *client) networkFault(ctx context.Context, err error) *fault {
+	host := c.env.endpoint.Host
+	// Only the host is shown: the rest of a redirect's address is a signed credential.
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		err = failed.Err
+		if u, err := url.Parse(failed.URL); err == nil {
+			host = cmp.Or(u.Host, host)
+		}
+	}
+	f := &fault{
+		cause:  c.redact(fmt.Sprintf("the connection to %s for %s failed (%v)", host, c.model, cmp.Or(context.Cause(ctx), err))),
+		remedy: checkNetwork + ", then start again; a download resumes", transient: true,
+	}
+	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		f.remedy, f.transient = "install the system's CA certificates, and your proxy's if there is one", false
+	}
+	return f
+}
+
+func (c *client) strangeAnswer(what string) *fault {
+	return &fault{cause: fmt.Sprintf("%s sent %s", c.env.endpoint.Host, what), remedy: checkNetwork}
+}
+
+func (c *client) statusFault(resp *http.Response) *fault {
+	status, code, message := resp.StatusCode, resp.Header.Get("X-Error-Code"), resp.Header.Get("X-Error-Message")
+	host := resp.Request.URL.Host
+	f := &fault{cause: fmt.Sprintf("%s answered %d %s for %s", host, status, http.StatusText(status), c.model)}
+	if message != "" {
+		f.cause += fmt.Sprintf(" (%q)", c.redact(message))
+	}
+	switch {
+	case status == http.StatusTooManyRequests:
+		f.transient, f.wait = true, requestedWait(resp.Header)
+		f.cause, f.remedy = host+" is limiting the rate of your requests", "try again later"
+		if f.wait > 0 {
+			f.remedy = fmt.Sprintf("try again in %v", f.wait)
+		}
+		if c.env.token == "" {
+			f.remedy += ", or set HF_TOKEN for a higher limit"
+		}
+	case status >= http.StatusInternalServerError || status == http.StatusRequestTimeout:
+		f.transient, f.wait, f.remedy = true, requestedWait(resp.Header), "try again later; a download resumes"
+	case code == "GatedRepo":
+		f.cause = c.model + " is gated"
+		f.remedy = fmt.Sprintf("request access at https://huggingface.co/%s, then %s", c.model, c.tokenAdvice())
+	case !sameOrigin(resp.Request.URL, c.env.endpoint):
+		// A store's signed address can expire, and every attempt is given a new one.
+		f.transient, f.remedy = true, "check that your network lets you reach that host"
+	case code == "RevisionNotFound":
+		f.cause, f.remedy = c.model+" has no such revision", "give one of its branches, tags or commits"
+	case status == http.StatusUnauthorized && c.env.token != "" && code != "RepoNotFound":
+		f.cause = fmt.Sprintf("%s rejected the token in %s", host, c.env.tokenSource)
+		f.remedy = "replace it with one from https://huggingface.co/settings/tokens, or remove it for a public model"
+	case code == "EntryNotFound" || (status == http.StatusNotFound && code == "" && strings.Contains(resp.Request.URL.Path, "/resolve/")):
+		f.cause = c.redact(fmt.Sprintf("%s lists %s but does not serve it", host, resp.Request.URL.EscapedPath()))
+		f.remedy = "try again later, or with another HF_ENDPOINT"
+	case status == http.StatusUnauthorized || status == http.StatusNotFound:
+		// The Hub does not reveal whether a private repository exists.
+		f.unknownRepo = true
+		f.cause = fmt.Sprintf("%s is neither a folder nor a model that %s shows you", c.model, host)
+		f.remedy = "check the spelling; if it is private, " + c.tokenAdvice()
+	default:
+		f.remedy = "check that the model is available there, and " + c.tokenAdvice()
+	}
+	return f
+}
+
+func (c *client) tokenAdvice() string {
+	if c.env.token != "" {
+		return fmt.Sprintf("make sure that the token in %s may read it", c.env.tokenSource)
+	}
+	advice := "set HF_TOKEN to a token that may read it"
+	if c.env.tokenErr != nil {
+		advice += fmt.Sprintf(" (none was sent: %v)", c.env.tokenErr)
+	}
+	return advice
+}
+
+// redact guards against a server that repeats the token back.
+func (c *client) redact(text string) string {
+	if c.env.token == "" {
+		return text
+	}
+	return strings.ReplaceAll(text, c.env.token, "[token]")
+}
+
+// The Hub's RateLimit header reads "api";r=0;t=55, where t is the seconds until the limit resets.
+var rateLimitReset = regexp.MustCompile(`;\s*t\s*=\s*(\d+)`)
+
+func requestedWait(h http.Header) time.Duration {
+	value := h.Get("Retry-After")
+	if date, err := http.ParseTime(value); err == nil {
+		return max(time.Until(date).Round(time.Second), 0)
+	}
+	if m := rateLimitReset.FindStringSubmatch(h.Get("RateLimit")); value == "" && m != nil {
+		value = m[1]
+	}
+	seconds, _ := strconv.ParseUint(value, 10, 31)
+	return time.Duration(seconds) * time.Second
+}
