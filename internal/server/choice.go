@@ -1,0 +1,107 @@
+package server
+
+import (
+	"slices"
+	"unicode/utf8"
+
+	"lathe/internal/engine"
+	"lathe/internal/tokenizer"
+)
+
+// usage counts tokens.
+type usage struct{ prompt, cached, reply int }
+
+// delta is what one choice has gained. Its tokens may run ahead of its text, which waits for the
+// rest of a character and for a stop string to be ruled out.
+type delta struct {
+	choice int  // its prompt's index times n, plus its index among that prompt's replies
+	first  bool // the choice has had no delta before
+	// scores holds, in the first delta, the scores of all prompt tokens but the first.
+	scores []engine.Token
+
+	text    string
+	tokens  []engine.Token
+	offsets []int // where each token starts in the choice's text, in characters
+
+	finish engine.Finish
+	stop   string // the stop string that ended the choice, if one did
+	usage  usage  // of this choice so far
+}
+
+// choice turns one engine request's updates into deltas. It works token by token, so the way they
+// are grouped into updates cannot change the result.
+type choice struct {
+	job     *job
+	decoder *tokenizer.Stream
+	filter  stopFilter
+	chars   int   // decoded so far
+	delta   delta // the latest
+	begun   bool
+	text    []byte // scratch
+}
+
+func newChoice(j *job, index int, t *tokenizer.Tokenizer) choice {
+	return choice{
+		job:     j,
+		decoder: t.NewStream(j.skipSpecial),
+		filter:  newStopFilter(j.stops, j.includeStop),
+		delta:   delta{choice: index, usage: usage{prompt: len(j.prompt(index).ids)}},
+	}
+}
+
+func (c *choice) finished() bool { return c.delta.finish != engine.Unfinished }
+
+// advance returns the delta for u, which is valid until the next call, or nil if the reply has not
+// begun.
+func (c *choice) advance(u engine.Update) *delta {
+	d := &c.delta
+	if c.begun {
+		d.scores = nil
+	}
+	d.scores = append(d.scores, u.Prompt...)
+	d.usage.cached = max(d.usage.cached, u.Cached)
+	if len(u.Tokens) == 0 && u.Finish == engine.Unfinished {
+		return nil
+	}
+	d.first, c.begun = !c.begun, true
+
+	c.text, d.offsets = c.text[:0], d.offsets[:0]
+	for i, t := range u.Tokens {
+		d.usage.reply++
+		d.offsets = append(d.offsets, c.chars)
+		if ends := u.Finish == engine.FinishStop && i == len(u.Tokens)-1; !ends || c.job.includeStop {
+			c.write(c.decoder.Add(t.ID))
+		}
+		if d.stop != "" {
+			break
+		}
+	}
+	if d.stop == "" && u.Finish != engine.Unfinished {
+		c.write(c.decoder.Flush())
+		c.text = append(c.text, c.filter.held...)
+	}
+	d.text, d.tokens, d.finish = string(c.text), u.Tokens[:len(d.offsets)], u.Finish
+	if d.stop != "" {
+		d.finish = engine.FinishStop
+	}
+	return d
+}
+
+func (c *choice) write(text string) {
+	c.chars += utf8.RuneCountInString(text)
+	text, c.delta.stop = c.filter.add(text, c.delta.usage.reply > c.job.request.Sampling.MinTokens)
+	c.text = append(c.text, text...)
+}
+
+// stopToken returns the token that ended the choice, unless that was the model's own end of
+// sequence or no token at all.
+func (m *served) stopToken(d *delta) (int32, bool) {
+	if d.finish != engine.FinishStop || d.stop != "" || len(d.tokens) == 0 {
+		return 0, false
+	}
+	id := d.tokens[len(d.tokens)-1].ID
+	return id, !slices.Contains(m.Defaults.Ends, id)
+}
+
+// finishReasons are the names that replies and metrics give to the ways a choice ends.
+var finishReasons = [...]string{engine.FinishStop: "stop", engine.FinishLength: "length"}

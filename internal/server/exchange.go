@@ -1,0 +1,117 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+)
+
+// exchange is one request and the writing of its reply.
+type exchange struct {
+	server  *Server
+	model   *served // nil until the server is ready
+	r       *http.Request
+	w       http.ResponseWriter
+	control *http.ResponseController
+	arrived time.Time
+
+	streaming bool // the status has been sent, and only events may follow
+	out       bytes.Buffer
+	encoder   *json.Encoder // appends to out
+}
+
+func (s *Server) newExchange(w http.ResponseWriter, r *http.Request) *exchange {
+	x := &exchange{
+		server: s, model: s.model.Load(),
+		r: r, w: w, control: http.NewResponseController(w), arrived: time.Now(),
+	}
+	x.encoder = json.NewEncoder(&x.out)
+	x.encoder.SetEscapeHTML(false)
+	return x
+}
+
+// reply sends v as the whole response.
+func (x *exchange) reply(status int, v any) error {
+	x.out.Reset()
+	if err := x.encoder.Encode(v); err != nil {
+		return err
+	}
+	x.w.Header().Set("Content-Type", "application/json")
+	x.w.Header().Set("Content-Length", strconv.Itoa(x.out.Len()))
+	x.w.WriteHeader(status)
+	return x.flush()
+}
+
+// event sends v as a server-sent event.
+func (x *exchange) event(v any) error {
+	x.beginEvent()
+	if err := x.encoder.Encode(v); err != nil {
+		return err
+	}
+	x.out.WriteByte('\n')
+	return x.flush()
+}
+
+// textEvent sends an event whose data is not JSON.
+func (x *exchange) textEvent(data string) error {
+	x.beginEvent()
+	x.out.WriteString(data + "\n\n")
+	return x.flush()
+}
+
+func (x *exchange) beginEvent() {
+	if !x.streaming {
+		x.streaming = true
+		x.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
+		x.w.Header().Set("Cache-Control", "no-cache")
+		x.w.Header().Set("X-Accel-Buffering", "no") // or nginx holds events back
+	}
+	x.out.Reset()
+	x.out.WriteString("data: ")
+}
+
+// flush sends out. Each piece has its own deadline, which drops a client that has stopped reading
+// but not one that reads a long reply slowly.
+func (x *exchange) flush() error {
+	for piece := range slices.Chunk(x.out.Bytes(), 64<<10) {
+		x.limitWrite()
+		if _, err := x.w.Write(piece); err != nil {
+			return errGone
+		}
+	}
+	if err := x.control.Flush(); err != nil && !errors.Is(err, http.ErrNotSupported) {
+		return errGone
+	}
+	return nil
+}
+
+func (x *exchange) limitWrite() {
+	// Only a writer without a connection has no deadlines, and a broken one fails the next write.
+	_ = x.control.SetWriteDeadline(time.Now().Add(x.server.timeouts.write))
+}
+
+// fail ends the exchange with err.
+func (x *exchange) fail(err error) {
+	if errors.Is(err, context.Canceled) && x.r.Context().Err() != nil {
+		err = context.Cause(x.r.Context())
+		if errors.Is(err, context.Canceled) {
+			err = errGone
+		}
+	}
+	if errors.Is(err, errGone) {
+		return
+	}
+	f, fault := classify(err)
+	if fault {
+		x.server.log.Error("request failed", "route", x.r.Pattern, "error", err)
+	} else {
+		// The message is left out, because it may quote the request.
+		x.server.log.Debug("request refused", "route", x.r.Pattern, "status", f.status)
+	}
+	sendOpenAIError(x, f)
+}

@@ -1,0 +1,54 @@
+package server
+
+import "time"
+
+// Limits on one request. docs/api.md lists them for users.
+const (
+	maxHeaderBytes = 64 << 10
+	// A million tokens take about 7 MB as ids, and about 10 MB as escaped Chinese.
+	maxBodyBytes = 32 << 20
+	maxDepth     = 128
+	// Decoding turns a two-byte array element into a whole Go value, so the size of a body does not
+	// bound its memory. A message takes about 150 bytes; nothing in a request without messages
+	// takes more than 24.
+	maxChatValues  = 1 << 19
+	maxPlainValues = 1 << 22
+
+	maxN       = 128
+	maxChoices = 1024 // n times the number of prompts
+	// maxJobTokens bounds the prompt tokens of all choices together.
+	maxJobTokens = 1 << 24
+	// maxScores bounds the prompt tokens, and their alternatives, that one request has scored.
+	maxScores = 1 << 21
+
+	maxStops     = 64
+	maxStopBytes = 1024
+	maxSaltBytes = 1024
+)
+
+// Limits on all requests together.
+const (
+	// largeBody is the size above which a request waits its turn to be read and tokenized.
+	largeBody = 256 << 10
+	// maxIntakeBytes bounds the large bodies that are in memory at once.
+	maxIntakeBytes = 4 * maxBodyBytes
+)
+
+type timeouts struct {
+	header  time.Duration // to read the headers
+	request time.Duration // to read the headers and the body
+	turn    time.Duration // for a large body to wait for its turn
+	write   time.Duration // for the client to take the next piece of a reply
+	idle    time.Duration // between the requests of a connection
+	drain   time.Duration // for open requests to finish at shutdown
+}
+
+var defaultTimeouts = timeouts{
+	header:  10 * time.Second,
+	request: 2 * time.Minute,
+	turn:    time.Minute,
+	write:   time.Minute,
+	// Longer than clients keep theirs (Go: 90 s), so that none reuses a connection as it closes.
+	idle:  2 * time.Minute,
+	drain: 5 * time.Second,
+}

@@ -1,0 +1,165 @@
+package server
+
+import (
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"lathe/internal/engine"
+)
+
+// metrics have vLLM's names, labels and bucket bounds, so that its dashboards and routers work
+// unchanged. As there, each choice counts as a request.
+type metrics struct {
+	handler http.Handler
+
+	promptTokens, replyTokens prometheus.Counter
+	finished                  *prometheus.CounterVec
+
+	firstToken, interToken, perToken prometheus.Histogram
+	total, queue, prefill, decode    prometheus.Histogram
+	promptSize, replySize            prometheus.Histogram
+}
+
+func newMetrics(m Model) *metrics {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"model_name": m.Names[0], "engine": "0"}, registry)
+	labelled.MustRegister(engineCollector{m.Engine, m.PageTokens})
+
+	factory := promauto.With(labelled)
+	counter := func(name, help string) prometheus.Counter {
+		return factory.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
+	}
+	histogram := func(name, help string, buckets []float64) prometheus.Histogram {
+		return factory.NewHistogram(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets})
+	}
+	first := []float64{.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560}
+	token := []float64{.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5, 5, 7.5, 10, 20, 40, 80}
+	phase := []float64{.3, .5, .8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680}
+	var sizes []float64
+	for decade := 1; decade <= m.MaxLen; decade *= 10 {
+		for _, size := range []int{decade, 2 * decade, 5 * decade} {
+			if size <= m.MaxLen {
+				sizes = append(sizes, float64(size))
+			}
+		}
+	}
+
+	finished := factory.NewCounterVec(prometheus.CounterOpts{
+		Name: "vllm:request_success_total", Help: "Requests that have ended, by reason.",
+	}, []string{"finished_reason"})
+	// A series that first appears at one hides that increase from rate().
+	for _, reason := range []string{"stop", "length", "abort", "error"} {
+		finished.WithLabelValues(reason)
+	}
+	return &metrics{
+		handler:      promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
+		finished:     finished,
+		promptTokens: counter("vllm:prompt_tokens_total", "Prompt tokens, computed or reused."),
+		replyTokens:  counter("vllm:generation_tokens_total", "Reply tokens."),
+		firstToken:   histogram("vllm:time_to_first_token_seconds", "Time from arrival to the first token.", first),
+		interToken:   histogram("vllm:inter_token_latency_seconds", "Time between the updates of a reply.", token),
+		perToken:     histogram("vllm:request_time_per_output_token_seconds", "A reply's mean time per token after the first.", token),
+		total:        histogram("vllm:e2e_request_latency_seconds", "Time from arrival to the last token.", phase),
+		queue:        histogram("vllm:request_queue_time_seconds", "Time in the engine's queue.", phase),
+		prefill:      histogram("vllm:request_prefill_time_seconds", "Time from leaving the queue to the first token.", phase),
+		decode:       histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
+		promptSize:   histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
+		replySize:    histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
+	}
+}
+
+func scrape(x *exchange) error {
+	x.limitWrite()
+	x.model.metrics.handler.ServeHTTP(x.w, x.r)
+	return nil
+}
+
+// abandon counts choices that will never finish.
+func (m *metrics) abandon(choices int, cancelled bool) {
+	reason := "error"
+	if cancelled {
+		reason = "abort"
+	}
+	m.finished.WithLabelValues(reason).Add(float64(choices))
+}
+
+// stopwatch records the life of one choice.
+type stopwatch struct {
+	metrics                               *metrics
+	arrived, queued, started, first, last time.Time
+}
+
+func (m *metrics) start(arrived time.Time) stopwatch {
+	return stopwatch{metrics: m, arrived: arrived, queued: time.Now()}
+}
+
+// observe takes an update's Started, and its delta if it made one.
+func (w *stopwatch) observe(started time.Time, d *delta) {
+	if w.started.IsZero() {
+		w.started = started
+	}
+	if d == nil {
+		return
+	}
+	m, now := w.metrics, time.Now()
+	if d.first {
+		w.first = now
+		m.promptTokens.Add(float64(d.usage.prompt))
+	}
+	if len(d.tokens) > 0 {
+		m.replyTokens.Add(float64(len(d.tokens)))
+		if d.first {
+			m.firstToken.Observe(now.Sub(w.arrived).Seconds())
+		} else {
+			m.interToken.Observe(now.Sub(w.last).Seconds())
+		}
+		w.last = now
+	}
+	if d.finish == engine.Unfinished {
+		return
+	}
+	m.finished.WithLabelValues(finishReasons[d.finish]).Inc()
+	m.promptSize.Observe(float64(d.usage.prompt))
+	m.replySize.Observe(float64(d.usage.reply))
+	m.total.Observe(now.Sub(w.arrived).Seconds())
+	if !w.started.IsZero() {
+		m.queue.Observe(w.started.Sub(w.queued).Seconds())
+		m.prefill.Observe(w.first.Sub(w.started).Seconds())
+	}
+	decode := now.Sub(w.first).Seconds()
+	m.decode.Observe(decode)
+	if d.usage.reply > 1 {
+		m.perToken.Observe(decode / float64(d.usage.reply-1))
+	}
+}
+
+// engineCollector reports one snapshot of the engine per scrape, so its figures agree.
+type engineCollector struct {
+	engine     Engine
+	pageTokens int
+}
+
+func (c engineCollector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
+
+func (c engineCollector) Collect(out chan<- prometheus.Metric) {
+	report := func(kind prometheus.ValueType, name, help string, value float64) {
+		out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, nil), kind, value)
+	}
+	const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
+	s := c.engine.Stats()
+	report(gauge, "vllm:num_requests_running", "Requests in the running batch.", float64(s.Running))
+	report(gauge, "vllm:num_requests_waiting", "Requests in the queue.", float64(s.Waiting))
+	report(gauge, "vllm:kv_cache_usage_perc", "Share of the cache that running requests hold, from 0 to 1.", float64(s.HeldPages)/float64(max(s.Pages, 1)))
+	report(counter, "vllm:prefix_cache_queries_total", "Prompt tokens looked up in the cache.", float64(s.PrefixQueries))
+	report(counter, "vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", float64(s.PrefixHits))
+	report(counter, "vllm:num_preemptions_total", "Times a request gave up its cache to another.", float64(s.Preemptions))
+	info := prometheus.NewDesc("vllm:cache_config_info", "Tokens in a page of the cache, and pages in all.", []string{"block_size", "num_gpu_blocks"}, nil)
+	out <- prometheus.MustNewConstMetric(info, gauge, 1, strconv.Itoa(c.pageTokens), strconv.Itoa(s.Pages))
+}

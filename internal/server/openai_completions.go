@@ -1,0 +1,176 @@
+package server
+
+import (
+	"bytes"
+	"strings"
+	"unicode/utf8"
+
+	"lathe/internal/sample"
+)
+
+// defaultCompletionTokens is OpenAI's default for max_tokens in a plain completion.
+const defaultCompletionTokens = 16
+
+type completionRequest struct {
+	openAIOptions
+	Prompt     promptList `json:"prompt"`
+	Logprobs   *int       `json:"logprobs"`
+	AddSpecial *bool      `json:"add_special_tokens"`
+}
+
+// promptList holds prompts as texts or as ids, never both.
+type promptList struct {
+	texts []string
+	ids   []tokenIDs
+}
+
+func (promptList) forms() string {
+	return "a string, an array of token ids, or an array of either"
+}
+
+func (p *promptList) UnmarshalJSON(data []byte) error {
+	*p = promptList{}
+	if data[0] == 'n' {
+		return nil
+	}
+	if data[0] != '[' {
+		p.texts = make([]string, 1)
+		return decodeAs[promptList](data, &p.texts[0])
+	}
+	switch bytes.TrimSpace(data[1:])[0] {
+	case '"', ']':
+		return decodeAs[promptList](data, &p.texts)
+	case '[':
+		return decodeAs[promptList](data, &p.ids)
+	default:
+		p.ids = make([]tokenIDs, 1)
+		return decodeAs[promptList](data, &p.ids[0])
+	}
+}
+
+type completionCall struct {
+	*openAICall
+	echoes []echo // one for each prompt, if asked for
+}
+
+// echo is a prompt as the reply repeats it.
+type echo struct {
+	text    string
+	chars   int
+	offsets []int // where each token starts in text, in characters; only with logprobs
+}
+
+func completions(x *exchange) error {
+	c, err := receive(x, prepareCompletion)
+	if err != nil {
+		return err
+	}
+	return c.answer(x, "cmpl-", "text_completion", c.add)
+}
+
+func prepareCompletion(m *served, body []byte) (*completionCall, error) {
+	var r completionRequest
+	if err := decodeOpenAI(body, maxPlainValues, &r); err != nil {
+		return nil, err
+	}
+	call, err := r.newCall(m)
+	if err != nil {
+		return nil, err
+	}
+	if err := within("logprobs", r.Logprobs, 0, sample.MaxTop); err != nil {
+		return nil, err
+	}
+	if r.Logprobs != nil {
+		call.wantLogprobs(*r.Logprobs)
+		call.request.ScorePrompt = call.request.ScorePrompt || r.Echo
+	}
+	limit, err := r.limit(defaultCompletionTokens)
+	if err != nil {
+		return nil, err
+	}
+	switch count := len(r.Prompt.texts) + len(r.Prompt.ids); {
+	case count == 0:
+		return nil, invalid("prompt", "is required")
+	case count*call.n > maxChoices:
+		return nil, invalid("prompt", "times n may come to at most %d choices", maxChoices)
+	}
+
+	for _, ids := range r.Prompt.ids {
+		if err := call.addPrompt("prompt", ids, limit); err != nil {
+			return nil, err
+		}
+	}
+	for _, text := range r.Prompt.texts {
+		ids, err := m.encode("prompt", text, valueOr(r.AddSpecial, true))
+		if err != nil {
+			return nil, err
+		}
+		if err := call.addPrompt("prompt", ids, limit); err != nil {
+			return nil, err
+		}
+	}
+	c := &completionCall{openAICall: call}
+	if r.Echo {
+		err = c.prepareEchoes(r.Prompt.texts)
+	}
+	return c, err
+}
+
+// prepareEchoes takes the prompts' texts, or nil if they came as ids.
+func (c *completionCall) prepareEchoes(texts []string) error {
+	size := 0
+	for i, p := range c.prompts {
+		if size += c.n * c.model.textBytes(p.ids); size > maxBodyBytes {
+			return errEchoSize
+		}
+		decoded := c.model.Tokenizer.Decode(p.ids, false)
+		e := echo{text: decoded}
+		if texts != nil {
+			e.text = texts[i]
+		}
+		e.chars = utf8.RuneCountInString(e.text)
+		if c.logprobs {
+			// Tokens that the tokenizer put before the text take no room in it.
+			at := -utf8.RuneCountInString(decoded[:max(0, strings.Index(decoded, e.text))])
+			decoder := c.model.Tokenizer.NewStream(false)
+			for _, id := range p.ids {
+				e.offsets = append(e.offsets, min(max(at, 0), e.chars))
+				at += utf8.RuneCountInString(decoder.Add(id))
+			}
+		}
+		c.echoes = append(c.echoes, e)
+	}
+	return nil
+}
+
+type completionChoice struct {
+	choiceReport
+	Text     string        `json:"text"`
+	Logprobs *textLogprobs `json:"logprobs"`
+	promptReport
+}
+
+func (c *completionCall) add(e *envelope, d *delta) {
+	choice := &completionChoice{choiceReport: c.reportChoice(d), Text: d.text, promptReport: c.reportPrompt(d)}
+	e.Choices = append(e.Choices, choice)
+	var before echo
+	if c.echoes != nil {
+		before = c.echoes[d.choice/c.n]
+	}
+	if d.first {
+		choice.Text = before.text + d.text
+	}
+	if !c.logprobs {
+		return
+	}
+	choice.Logprobs = newTextLogprobs()
+	if d.first && c.echoes != nil {
+		choice.Logprobs.add(c.tokenName(c.prompt(d.choice).ids[0]), nil, nil, 0)
+		for i, t := range d.scores {
+			c.addScored(choice.Logprobs, t, before.offsets[i+1])
+		}
+	}
+	for i, t := range d.tokens {
+		c.addScored(choice.Logprobs, t, before.chars+d.offsets[i])
+	}
+}

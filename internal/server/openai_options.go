@@ -1,0 +1,199 @@
+package server
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"lathe/internal/engine"
+	"lathe/internal/sample"
+)
+
+// openAIOptions are the fields that chat and plain completions share. A pointer marks a field
+// whose default is not its zero value.
+type openAIOptions struct {
+	Model     string `json:"model"`
+	N         *int   `json:"n"`
+	MaxTokens *int   `json:"max_tokens"`
+	// MaxCompletionTokens overrides MaxTokens.
+	MaxCompletionTokens *int `json:"max_completion_tokens"`
+	MinTokens           int  `json:"min_tokens"`
+
+	Temperature       *float64          `json:"temperature"`
+	TopK              *int              `json:"top_k"`
+	TopP              *float64          `json:"top_p"`
+	MinP              *float64          `json:"min_p"`
+	RepetitionPenalty *float64          `json:"repetition_penalty"`
+	FrequencyPenalty  float64           `json:"frequency_penalty"`
+	PresencePenalty   float64           `json:"presence_penalty"`
+	LogitBias         map[int32]float64 `json:"logit_bias"`
+	AllowedTokenIDs   tokenIDs          `json:"allowed_token_ids"`
+	Seed              *int64            `json:"seed"`
+
+	Stop         stopList `json:"stop"`
+	StopTokenIDs tokenIDs `json:"stop_token_ids"`
+	IgnoreEOS    bool     `json:"ignore_eos"`
+	IncludeStop  bool     `json:"include_stop_str_in_output"`
+	SkipSpecial  *bool    `json:"skip_special_tokens"`
+
+	Echo           bool   `json:"echo"`
+	PromptLogprobs *int   `json:"prompt_logprobs"`
+	ReturnTokenIDs bool   `json:"return_token_ids"`
+	TokensAsIDs    bool   `json:"return_tokens_as_token_ids"`
+	CacheSalt      string `json:"cache_salt"`
+
+	Stream        bool `json:"stream"`
+	StreamOptions struct {
+		IncludeUsage    bool `json:"include_usage"`
+		ContinuousUsage bool `json:"continuous_usage_stats"`
+	} `json:"stream_options"`
+}
+
+type stopList []string
+
+func (stopList) forms() string { return "a string or an array of strings" }
+
+func (s *stopList) UnmarshalJSON(data []byte) error {
+	if data[0] == '"' {
+		*s = make(stopList, 1)
+		return decodeAs[stopList](data, &(*s)[0])
+	}
+	return decodeAs[stopList](data, (*[]string)(s))
+}
+
+// newCall checks the options and translates them. The call still lacks its prompts.
+func (o *openAIOptions) newCall(m *served) (*openAICall, error) {
+	if err := o.check(m); err != nil {
+		return nil, err
+	}
+	c := &openAICall{
+		model: m,
+		job: job{
+			n: valueOr(o.N, 1),
+			request: engine.Request{
+				Sampling:    o.sampling(m),
+				Allowed:     sortedSet(o.AllowedTokenIDs),
+				ScorePrompt: o.PromptLogprobs != nil,
+				Top:         valueOr(o.PromptLogprobs, 0),
+				Salt:        o.CacheSalt,
+			},
+			includeStop: o.IncludeStop,
+			skipSpecial: valueOr(o.SkipSpecial, true),
+		},
+		stream:         o.Stream,
+		finalUsage:     o.StreamOptions.IncludeUsage,
+		runningUsage:   o.StreamOptions.IncludeUsage && o.StreamOptions.ContinuousUsage,
+		returnIDs:      o.ReturnTokenIDs,
+		tokensAsIDs:    o.TokensAsIDs,
+		promptLogprobs: o.PromptLogprobs != nil,
+		promptTop:      valueOr(o.PromptLogprobs, 0),
+	}
+	for _, stop := range o.Stop {
+		c.stops = append(c.stops, newStopString(stop))
+	}
+	r := &c.request
+	continues := func(id int32) bool {
+		_, ends := slices.BinarySearch(r.Sampling.Ends, id)
+		return !ends
+	}
+	if o.MinTokens > 0 && len(r.Allowed) > 0 && !slices.ContainsFunc(r.Allowed, continues) {
+		return nil, invalid("min_tokens", "cannot be met: every one of allowed_token_ids ends the reply")
+	}
+	return c, nil
+}
+
+func (o *openAIOptions) check(m *served) error {
+	err := cmp.Or(
+		m.checkName(o.Model),
+		within("n", o.N, 1, maxN),
+		within("min_tokens", &o.MinTokens, 0, m.MaxLen),
+		within("temperature", o.Temperature, 0, 2),
+		within("top_k", o.TopK, -1, math.MaxInt),
+		within("top_p", o.TopP, 0, 1),
+		within("min_p", o.MinP, 0, 1),
+		// Far outside these bounds, a penalised logit overflows.
+		within("repetition_penalty", o.RepetitionPenalty, 0.001, 1000),
+		within("frequency_penalty", &o.FrequencyPenalty, -2, 2),
+		within("presence_penalty", &o.PresencePenalty, -2, 2),
+		within("prompt_logprobs", o.PromptLogprobs, 0, sample.MaxTop),
+		m.checkIDs("logit_bias", slices.Collect(maps.Keys(o.LogitBias))),
+		m.checkIDs("allowed_token_ids", o.AllowedTokenIDs),
+		m.checkIDs("stop_token_ids", o.StopTokenIDs),
+	)
+	switch {
+	case err != nil:
+		return err
+	case o.AllowedTokenIDs != nil && len(o.AllowedTokenIDs) == 0:
+		return invalid("allowed_token_ids", "must not be empty")
+	case len(o.Stop) > maxStops:
+		return invalid("stop", "may hold at most %d strings", maxStops)
+	case slices.ContainsFunc(o.Stop, func(s string) bool { return s == "" || len(s) > maxStopBytes }):
+		return invalid("stop", "must hold strings of 1 to %d bytes", maxStopBytes)
+	case len(o.CacheSalt) > maxSaltBytes:
+		return invalid("cache_salt", "may have at most %d bytes", maxSaltBytes)
+	case o.Stream && o.PromptLogprobs != nil:
+		return invalid("prompt_logprobs", "cannot be streamed")
+	}
+	return nil
+}
+
+func (o *openAIOptions) sampling(m *served) sample.Params {
+	d := m.Defaults
+	p := sample.Params{
+		RepetitionPenalty: float32(valueOr(o.RepetitionPenalty, float64(d.RepetitionPenalty))),
+		FrequencyPenalty:  float32(o.FrequencyPenalty),
+		PresencePenalty:   float32(o.PresencePenalty),
+		MinTokens:         o.MinTokens,
+		Temperature:       float32(valueOr(o.Temperature, float64(d.Temperature))),
+		MinP:              float32(valueOr(o.MinP, float64(d.MinP))),
+		TopK:              min(max(valueOr(o.TopK, d.TopK), 0), m.Vocab),
+		TopP:              float32(valueOr(o.TopP, float64(d.TopP))),
+		Seed:              rand.Uint64(),
+	}
+	// Dividing by less could overflow, and all but always picks the likeliest token anyway.
+	if p.Temperature < 1e-5 {
+		p.Temperature = 0
+	}
+	// A top_p of zero keeps one token, but to the sampler zero means no filter.
+	if o.TopP != nil && p.TopP == 0 {
+		p.TopK = 1
+	}
+	// To vLLM and llama.cpp, and so to their clients, -1 means unseeded.
+	if seed := valueOr(o.Seed, -1); seed != -1 {
+		p.Seed = uint64(seed)
+	}
+	for _, id := range slices.Sorted(maps.Keys(o.LogitBias)) {
+		p.Bias = append(p.Bias, sample.Bias{Token: id, Value: float32(min(max(o.LogitBias[id], -100), 100))})
+	}
+	if o.IgnoreEOS {
+		d.Ends = nil
+	}
+	p.Ends = sortedSet(slices.Concat(d.Ends, o.StopTokenIDs))
+	return p
+}
+
+// limit returns the reply limit that was asked for, or else fallback.
+func (o *openAIOptions) limit(fallback int) (replyLimit, error) {
+	var l replyLimit
+	switch {
+	case o.MaxCompletionTokens != nil:
+		l = replyLimit{*o.MaxCompletionTokens, "max_completion_tokens"}
+	case o.MaxTokens != nil:
+		l = replyLimit{*o.MaxTokens, "max_tokens"}
+	default:
+		return replyLimit{tokens: fallback}, nil
+	}
+	if l.tokens < 0 || l.tokens == 0 && !o.Echo && o.PromptLogprobs == nil {
+		return l, invalid(l.param, "must be at least 1, or 0 with echo or prompt_logprobs")
+	}
+	return l, nil
+}
+
+// sortedSet returns each of ids once, which bounds the list by the vocabulary. It keeps nothing of
+// a longer list's memory.
+func sortedSet(ids []int32) []int32 {
+	slices.Sort(ids)
+	return slices.Clone(slices.Compact(ids))
+}

@@ -1,0 +1,78 @@
+package server
+
+// stopString is a stop string prepared for Knuth-Morris-Pratt matching, which costs the same per
+// byte of reply however long the string is.
+type stopString struct {
+	text string
+	// border[i] is the length of the longest proper prefix of text[:i+1] that also ends it.
+	border []int
+}
+
+func newStopString(text string) stopString {
+	s := stopString{text, make([]int, len(text))}
+	for i := 1; i < len(text); i++ {
+		s.border[i] = s.advance(s.border[i-1], text[i])
+	}
+	return s
+}
+
+// advance returns how much of the string is matched once b follows a match of the given length.
+func (s *stopString) advance(matched int, b byte) int {
+	if matched == len(s.text) {
+		matched = s.border[matched-1]
+	}
+	for matched > 0 && s.text[matched] != b {
+		matched = s.border[matched-1]
+	}
+	if s.text[matched] == b {
+		matched++
+	}
+	return matched
+}
+
+// stopFilter passes text through, up to the stop string that is completed first (of two that end
+// together, the longer). It holds back only what could still become one. A stop string starts and
+// ends with a whole character, so the filter never splits one.
+type stopFilter struct {
+	stops   []stopString
+	include bool  // pass the stop string through as well
+	matched []int // for each of stops
+	held    string
+}
+
+func newStopFilter(stops []stopString, include bool) stopFilter {
+	return stopFilter{stops: stops, include: include, matched: make([]int, len(stops))}
+}
+
+// add returns the text that is now safe to send, and the stop string that ended it, if one did.
+// Unless armed, it lets a completed stop string pass.
+func (f *stopFilter) add(text string, armed bool) (safe, stop string) {
+	if len(f.stops) == 0 {
+		return text, ""
+	}
+	start := len(f.held)
+	text, f.held = f.held+text, ""
+	for i := start; i < len(text); i++ {
+		for k := range f.stops {
+			s := &f.stops[k]
+			f.matched[k] = s.advance(f.matched[k], text[i])
+			if armed && f.matched[k] == len(s.text) && len(s.text) > len(stop) {
+				stop = s.text
+			}
+		}
+		switch {
+		case stop != "" && f.include:
+			return text[:i+1], stop
+		case stop != "":
+			return text[:i+1-len(stop)], stop
+		}
+	}
+	cut := len(text)
+	if !f.include {
+		for _, n := range f.matched {
+			cut = min(cut, len(text)-n)
+		}
+	}
+	f.held = text[cut:]
+	return text[:cut], ""
+}
