@@ -19,7 +19,7 @@ type Conversation struct {
 type Message struct {
 	Role       string
 	Content    string
-	Reasoning  string
+	Reasoning  string // reasoning_content to a template
 	Name       string
 	ToolCalls  []ToolCall
 	ToolCallID string
@@ -28,14 +28,16 @@ type Message struct {
 // ToolCall is an assistant's request to run a tool.
 type ToolCall struct {
 	ID, Name string
-	// Arguments is JSON text. Templates get it as an object when it parses as one.
+	// Arguments is JSON text. Templates get it as an object when it parses as one, and as an
+	// empty object when it is empty. Other text is passed as it is or, to a template that fails on
+	// that, as {"arguments": text}.
 	Arguments string
 }
 
 // Options says how one conversation is rendered.
 type Options struct {
 	AddGenerationPrompt  bool
-	ContinueFinalMessage bool
+	ContinueFinalMessage bool                       // end the prompt inside the last message
 	Variables            map[string]json.RawMessage // chat_template_kwargs
 	Now                  time.Time                  // zero means the clock
 }

@@ -1,14 +1,81 @@
 package chat
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
 
-// Template is a checkpoint's chat template.
-type Template struct{}
+	"lathe/internal/chat/jinja"
+)
 
-// NewTemplate compiles source.
-func NewTemplate(_ string, _ map[string]string) (*Template, error) { return &Template{}, nil }
+// Template is a checkpoint's chat template. It is safe for concurrent use.
+type Template struct {
+	compiled      *jinja.Template
+	specialTokens map[string]string
+}
 
-// Render returns the prompt for c.
-func (t *Template) Render(_ Conversation, _ Options) (string, error) {
-	return "", errors.New("chat templates are not implemented yet")
+// NewTemplate compiles source. specialTokens holds variables such as bos_token and eos_token.
+func NewTemplate(source string, specialTokens map[string]string) (*Template, error) {
+	compiled, err := jinja.Compile(source)
+	if err != nil {
+		return nil, fmt.Errorf("chat template: %w", err)
+	}
+	return &Template{compiled: compiled, specialTokens: maps.Clone(specialTokens)}, nil
+}
+
+// Render returns the prompt for c. An error's text is fit to show to the client.
+func (t *Template) Render(c Conversation, o Options) (string, error) {
+	if len(c.Messages) == 0 {
+		return "", errors.New("the conversation has no messages")
+	}
+	if !o.ContinueFinalMessage {
+		return t.render(c, o)
+	}
+	if o.AddGenerationPrompt {
+		return "", errors.New("continue_final_message and add_generation_prompt cannot both be true")
+	}
+	c.Messages = slices.Clone(c.Messages)
+	last := &c.Messages[len(c.Messages)-1]
+	content := last.Content
+	last.Content += endMarker + " "
+	prompt, err := t.render(c, o)
+	if err != nil {
+		return "", err
+	}
+	return cutAtMarker(prompt, content)
+}
+
+func (t *Template) render(c Conversation, o Options) (string, error) {
+	in, err := newInput(c, o, t.specialTokens)
+	if err != nil {
+		return "", err
+	}
+	prompt, err := t.compiled.Render(in.Input)
+	if err != nil && len(in.malformed) > 0 && !errors.Is(err, jinja.ErrLimit) {
+		// Models do write broken arguments, and clients send them back in every later turn.
+		in.wrapMalformedArguments()
+		prompt, err = t.compiled.Render(in.Input)
+	}
+	if err != nil {
+		return "", fmt.Errorf("chat template: %w", err)
+	}
+	return prompt, nil
+}
+
+// endMarker finds the end of the final message in the prompt. It is the word that transformers
+// uses, so that a template which measures or searches the message sees the same text.
+const endMarker = "CONTINUE_FINAL_MESSAGE_TAG"
+
+func cutAtMarker(prompt, content string) (string, error) {
+	at := strings.LastIndex(prompt, endMarker)
+	if at < 0 || !strings.Contains(prompt, strings.TrimFunc(content, jinja.IsSpace)) {
+		return "", errors.New("continue_final_message is set, but the chat template drops or changes the final message")
+	}
+	if strings.HasPrefix(prompt[at+len(endMarker):], " ") {
+		return prompt[:at], nil
+	}
+	// The template trims messages, so it would have trimmed this one's end too.
+	return strings.TrimRightFunc(prompt[:at], jinja.IsSpace), nil
 }

@@ -1,0 +1,137 @@
+package chat
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"time"
+
+	"lathe/internal/chat/jinja"
+)
+
+// messageOverhead stands for a message's role and keys in the size of the input.
+const messageOverhead = 64
+
+// input is a conversation in the shape in which transformers gives it to a template.
+type input struct {
+	jinja.Input
+	malformed []malformedCall
+}
+
+type malformedCall struct {
+	function  jinja.Dict
+	arguments string
+}
+
+func newInput(c Conversation, o Options, specialTokens map[string]string) (*input, error) {
+	in := &input{Input: jinja.Input{Now: o.Now}}
+	if in.Now.IsZero() {
+		in.Now = time.Now()
+	}
+	tools, err := in.objects("tools", c.Tools)
+	if err != nil {
+		return nil, err
+	}
+	documents, err := in.objects("documents", c.Documents)
+	if err != nil {
+		return nil, err
+	}
+	messages := make(jinja.List, len(c.Messages))
+	for i, m := range c.Messages {
+		messages[i] = in.message(m)
+	}
+	in.Variables = map[string]any{
+		"messages": messages, "tools": tools, "documents": documents, "add_generation_prompt": o.AddGenerationPrompt,
+	}
+	for name, text := range o.Variables {
+		if _, taken := in.Variables[name]; taken {
+			return nil, fmt.Errorf("chat_template_kwargs cannot set %q; use the request's own field", name)
+		}
+		in.Bytes += len(text)
+		if in.Variables[name], err = jinja.FromJSON(text); err != nil {
+			return nil, fmt.Errorf("chat_template_kwargs.%s: %w", name, err)
+		}
+	}
+	for name, token := range specialTokens {
+		if _, taken := in.Variables[name]; !taken {
+			in.Variables[name] = token
+		}
+	}
+	return in, nil
+}
+
+// objects gives None for an empty list, because templates test `tools is not none`.
+func (in *input) objects(field string, texts []json.RawMessage) (any, error) {
+	if len(texts) == 0 {
+		return jinja.None, nil
+	}
+	list := make(jinja.List, len(texts))
+	for i, text := range texts {
+		in.Bytes += len(text)
+		value, err := jinja.FromJSON(text)
+		if err != nil {
+			return nil, fmt.Errorf("%s[%d]: %w", field, i, err)
+		}
+		if _, ok := value.(jinja.Dict); !ok {
+			return nil, fmt.Errorf("%s[%d]: not a JSON object", field, i)
+		}
+		list[i] = value
+	}
+	return list, nil
+}
+
+// message leaves out the optional fields that are empty, because templates test for their keys.
+func (in *input) message(m Message) jinja.Dict {
+	in.Bytes += messageOverhead + len(m.Content)
+	d := jinja.Dict{}
+	d.Set("role", m.Role)
+	d.Set("content", m.Content)
+	in.setOptional(d, "reasoning_content", m.Reasoning)
+	in.setOptional(d, "name", m.Name)
+	in.setOptional(d, "tool_call_id", m.ToolCallID)
+	if len(m.ToolCalls) > 0 {
+		calls := make(jinja.List, len(m.ToolCalls))
+		for i, call := range m.ToolCalls {
+			calls[i] = in.toolCall(call)
+		}
+		d.Set("tool_calls", calls)
+	}
+	return d
+}
+
+func (in *input) setOptional(d jinja.Dict, key, text string) {
+	if text != "" {
+		in.Bytes += len(text)
+		d.Set(key, text)
+	}
+}
+
+func (in *input) toolCall(call ToolCall) jinja.Dict {
+	in.Bytes += messageOverhead + len(call.Name) + len(call.Arguments)
+	function := jinja.Dict{}
+	function.Set("name", call.Name)
+	value, _ := jinja.FromJSON([]byte(call.Arguments)) // an error leaves no object, which is handled below
+	switch arguments, ok := value.(jinja.Dict); {
+	case ok:
+		function.Set("arguments", arguments)
+	case strings.TrimSpace(call.Arguments) == "":
+		function.Set("arguments", jinja.Dict{})
+	default:
+		function.Set("arguments", call.Arguments)
+		in.malformed = append(in.malformed, malformedCall{function, call.Arguments})
+	}
+	d := jinja.Dict{}
+	in.setOptional(d, "id", call.ID)
+	d.Set("type", "function")
+	d.Set("function", function)
+	return d
+}
+
+// wrapMalformedArguments makes every call's arguments an object, without losing their text.
+func (in *input) wrapMalformedArguments() {
+	for _, call := range in.malformed {
+		wrapped := jinja.Dict{}
+		wrapped.Set("arguments", call.arguments)
+		call.function.Set("arguments", wrapped)
+	}
+}

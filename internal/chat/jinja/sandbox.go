@@ -1,0 +1,126 @@
+package jinja
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/nikolalohinski/gonja/v2/loaders"
+)
+
+const (
+	maxSourceBytes = 1 << 20 // published templates reach 20 KB
+	maxRenderTime  = 5 * time.Second
+	maxRange       = 100_000 // as in Jinja2's sandbox
+
+	// maxDepth bounds the nesting of tags, expressions, calls and data, each on its own, because
+	// Go cannot recover from a stack overflow.
+	maxDepth = 256
+
+	// A render may build baseBytes of strings and lists, and bytesPerInputByte more for each byte
+	// of its input. Garbage counts too, so this is well above what stays alive.
+	baseBytes         = 256 << 20
+	bytesPerInputByte = 32
+
+	// Approximate sizes, with the boxed value.
+	itemBytes     = 32
+	entryBytes    = 96
+	dictBytes     = 384
+	loopItemBytes = 96
+)
+
+// ErrLimit marks a render that was stopped for its use of time, memory or stack.
+var ErrLimit = errors.New("limit exceeded")
+
+// RaisedError is the text that a template passed to raise_exception.
+type RaisedError string
+
+func (e RaisedError) Error() string { return string(e) }
+
+// failure unwinds to catch. Errors travel as panics because gonja drops a returned error in some
+// places (a loop's condition) and buries its text in others.
+type failure struct{ error }
+
+func fail(format string, a ...any) failure { return failure{fmt.Errorf(format, a...)} }
+
+// catch also stops gonja's own panics, which malformed templates can cause.
+func catch(err *error, line *int) {
+	switch r := recover().(type) {
+	case nil:
+	case RaisedError:
+		*err = r
+	case failure:
+		*err = fmt.Errorf("line %d: %w", *line, r.error)
+	default:
+		*err = fmt.Errorf("line %d: internal error: %v", *line, r)
+	}
+}
+
+// sandbox is one render's allowance. It is also that render's loader, which has no files.
+type sandbox struct {
+	now       time.Time
+	timeout   time.Duration
+	late      atomic.Bool
+	bytesLeft int
+	loopBytes int // held by the loops now running, and returned as they end
+	calls     int
+	line      int
+}
+
+// step must be called by anything that can repeat more often than its operands are long.
+func (s *sandbox) step() {
+	if s.late.Load() {
+		panic(fail("%w: rendering took over %v", ErrLimit, s.timeout))
+	}
+}
+
+// descend is step for recursion.
+func (s *sandbox) descend(depth int) {
+	s.step()
+	checkDepth(depth)
+}
+
+func checkDepth(depth int) {
+	if depth > maxDepth {
+		panic(fail("%w: nested over %d deep", ErrLimit, maxDepth))
+	}
+}
+
+// spend must be called before allocating count things of size bytes.
+func (s *sandbox) spend(count, size int) {
+	s.step()
+	if size > 0 && count > (s.bytesLeft-s.loopBytes)/size {
+		panic(fail("%w: rendering needs too much memory", ErrLimit))
+	}
+	s.bytesLeft -= count * size
+}
+
+func (s *sandbox) newList(capacity int) List {
+	s.spend(capacity+1, itemBytes)
+	return make(List, 0, capacity)
+}
+
+func (s *sandbox) newDict(capacity int) Dict {
+	s.spend(1, dictBytes+capacity*entryBytes)
+	return make(Dict, capacity)
+}
+
+// builder is a strings.Builder that pays for what it holds.
+type builder struct {
+	s   *sandbox
+	out strings.Builder
+}
+
+func (b *builder) add(parts ...string) {
+	for _, part := range parts {
+		b.s.spend(len(part), 1)
+		b.out.WriteString(part)
+	}
+}
+
+func (s *sandbox) Read(string) (io.Reader, error)         { return strings.NewReader(""), nil }
+func (s *sandbox) Resolve(name string) (string, error)    { return name, nil }
+func (s *sandbox) Inherit(string) (loaders.Loader, error) { return s, nil }
