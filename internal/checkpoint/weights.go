@@ -59,7 +59,7 @@ func (w *Weights) addFile(c *Checkpoint, name string) ([]*Tensor, error) {
 	w.files = append(w.files, f)
 	tensors, err := readHeader(f, size)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w: download the file again", f.Name(), err)
+		return nil, fmt.Errorf("%s: %w: delete the file and download it again", f.Name(), err)
 	}
 	for _, t := range tensors {
 		t.File = name
