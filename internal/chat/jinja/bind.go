@@ -102,6 +102,8 @@ func (b *binder) statements(list []nodes.Node) {
 }
 
 func (b *binder) bodies(bodies ...*nodes.Wrapper) {
+	b.depth++
+	defer func() { b.depth-- }()
 	for _, body := range bodies {
 		if body != nil {
 			b.statements(body.Nodes)
@@ -126,7 +128,7 @@ func (b *binder) tag(tag nodes.ControlStructure) nodes.ControlStructure {
 			return s.loopItems(v, t.Value != "")
 		}, b.expression(t.ObjectEvaluator))
 		if t.IfCondition != nil {
-			t.IfCondition = b.expression(t.IfCondition)
+			t.IfCondition = b.apply(func(_ *sandbox, v any, _ []any) any { return truthy(v) }, b.expression(t.IfCondition))
 		}
 		b.bodies(t.BodyWrapper, t.EmptyWrapper)
 		return forTag{t}
@@ -135,6 +137,7 @@ func (b *binder) tag(tag nodes.ControlStructure) nodes.ControlStructure {
 			parameter.Value = b.expression(parameter.Value)
 		}
 		b.bodies(t.Wrapper)
+		return macroTag{t, b.depth + 1}
 	case *builtin.BreakControlStructure, *builtin.ContinueControlStructure:
 	default:
 		panic(fail("unsupported tag %s", tag))

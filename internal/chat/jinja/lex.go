@@ -52,7 +52,9 @@ func lex(source string, line *int) []*tokens.Token {
 				// The parser interprets backslashes once more.
 				end.Val = strings.ReplaceAll(unescape(source[end.Pos+1:][:len(end.Val)]), `\`, `\\`)
 			}
-			inside = append(inside, end)
+			if inside = append(inside, end); len(inside) > maxTagTokens {
+				panic(fail("%w: a tag has over %d tokens", ErrLimit, maxTagTokens))
+			}
 		}
 		closer = end.Val
 		// Without their signs, the parser does no trimming of its own.

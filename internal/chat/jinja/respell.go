@@ -47,7 +47,6 @@ func respell(in []*tokens.Token, isLoop bool) []*tokens.Token {
 			if end := bareArgumentEnd(in, i+1); end > i+1 {
 				emit(tokens.LeftParenthesis, "(", t)
 				closeAt[end-1]++
-				checkDepth(len(closeAt))
 			}
 		case t.Type == tokens.String && typeAt(in, i+1) == tokens.String:
 			in[i+1].Val = t.Val + in[i+1].Val
@@ -58,7 +57,6 @@ func respell(in []*tokens.Token, isLoop bool) []*tokens.Token {
 		for range closeAt[i] {
 			emit(tokens.RightParenthesis, ")", in[i])
 		}
-		delete(closeAt, i)
 	}
 	return out
 }

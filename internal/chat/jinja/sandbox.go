@@ -13,10 +13,11 @@ import (
 
 const (
 	maxSourceBytes = 1 << 20 // published templates reach 20 KB
+	maxTagTokens   = 4096    // gonja matches a macro's keywords in quadratic time
 	maxRenderTime  = 5 * time.Second
 	maxRange       = 100_000 // as in Jinja2's sandbox
 
-	// maxDepth bounds the nesting of tags, expressions, calls and data, each on its own, because
+	// maxDepth bounds the nesting of syntax, of calls and of data, each on its own, because
 	// Go cannot recover from a stack overflow.
 	maxDepth = 256
 
@@ -30,6 +31,7 @@ const (
 	entryBytes    = 96
 	dictBytes     = 384
 	loopItemBytes = 96
+	scopeBytes    = 1024
 )
 
 // ErrLimit marks a render that was stopped for its use of time, memory or stack.

@@ -131,7 +131,7 @@ func (t *valueTag) Execute(r *exec.Renderer, _ *nodes.ControlStructureBlock) err
 	}
 	value := fromGonja(scope.Eval(t.value))
 	s, variables := r.Loader.(*sandbox), r.Environment.Context
-	s.step()
+	s.spend(len(t.targets), entryBytes)
 	switch {
 	case len(t.targets) == 0:
 		_, err := io.WriteString(r.Output, s.print(value))
@@ -159,6 +159,7 @@ type ifTag struct{ *builtin.IfControlStructure }
 
 func (t ifTag) Execute(r *exec.Renderer, _ *nodes.ControlStructureBlock) error {
 	for i, branch := range t.Wrappers {
+		r.Loader.(*sandbox).step()
 		if i == len(t.Conditions) || truthy(fromGonja(r.Eval(t.Conditions[i]))) {
 			return nodes.Walk(r, branch)
 		}
@@ -173,4 +174,15 @@ func (t forTag) Execute(r *exec.Renderer, block *nodes.ControlStructureBlock) er
 	s := r.Loader.(*sandbox)
 	defer func(held int) { s.loopBytes = held }(s.loopBytes)
 	return t.ForControlStructure.Execute(r, block)
+}
+
+// macroTag pays for the enclosing scopes, which a macro keeps alive.
+type macroTag struct {
+	*builtin.MacroControlStructure
+	scopes int
+}
+
+func (t macroTag) Execute(r *exec.Renderer, block *nodes.ControlStructureBlock) error {
+	r.Loader.(*sandbox).spend(t.scopes, scopeBytes)
+	return t.MacroControlStructure.Execute(r, block)
 }
