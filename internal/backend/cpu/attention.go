@@ -1,0 +1,149 @@
+package cpu
+
+import (
+	"lathe/internal/arith"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// Within a page a head has its keys as one panel, [dim][token], then its values as panels of
+// [token][16 dims]. This relies on a page having as many tokens as a panel has outputs.
+var _ [0]struct{} = [graph.PageTokens - kernel.Width]struct{}{}
+
+// blockQueries is about how many queries pass over a span while it is in the core's cache.
+const blockQueries = 8 * kernel.TileRows
+
+func keyBytes(dim int, f arith.Format) int { return dim * graph.PageTokens * f.Size() }
+
+func headBytes(dim int, f arith.Format) int { return keyBytes(dim, f) + keyBytes(kernel.Pad(dim), f) }
+
+// cacheWrite returns the function that rounds one row's keys and values into its page.
+func (e *executor) cacheWrite(op *graph.Attention) func(r int) {
+	format, dim := e.limits.Cache, op.Dim()
+	return func(r int) {
+		row := &e.slots.Rows[r]
+		state := e.page(row.Pages[row.Index/graph.PageTokens])[e.stateAt[op.Cache.ID]:]
+		k, v, token := e.row(op.K, r), e.row(op.V, r), row.Index%graph.PageTokens
+		for h := range op.Cache.Heads {
+			head := state[h*headBytes(dim, format):]
+			kernel.StoreKey(head, format, token, k[h*dim:][:dim])
+			kernel.StoreValue(head[keyBytes(dim, format):], format, token, v[h*dim:][:dim])
+		}
+	}
+}
+
+// An attentionStage has a task for each block of a sequence's rows and each key head.
+type attentionStage struct {
+	e         *executor
+	op        *graph.Attention
+	blockRows int
+	blocks    []block
+}
+
+type block struct{ first, rows int }
+
+func (e *executor) newAttention(op *graph.Attention) *attentionStage {
+	s := &attentionStage{e: e, op: op, blockRows: max(1, blockQueries/op.Group())}
+	s.blocks = make([]block, 0, e.limits.Rows/s.blockRows+e.limits.Slots)
+	queries, dim := s.blockRows*op.Group(), stride(op.Dim())
+	floats := (2*queries+kernel.TileRows)*dim + kernel.TileRows*stride(graph.SpanTokens)
+	for _, w := range e.pool.workers {
+		w.scratch = make([]float32, max(len(w.scratch), floats))
+		w.totals = make([]arith.Softmax, max(len(w.totals), queries))
+	}
+	return s
+}
+
+func (s *attentionStage) prepare() int {
+	s.blocks = s.blocks[:0]
+	for _, run := range s.e.slots.Runs {
+		for r := 0; r < run.Rows; r += s.blockRows {
+			s.blocks = append(s.blocks, block{run.First + r, min(s.blockRows, run.Rows-r)})
+		}
+	}
+	return len(s.blocks) * s.op.Cache.Heads
+}
+
+// attend is one task. Its queries are ordered by row, then by head within the group.
+type attend struct {
+	isa            kernel.ISA
+	scale          float32
+	dim, group     int
+	index          int // of the first row in its sequence
+	queries, out   kernel.Rows
+	totals         []arith.Softmax
+	weights, mixed kernel.Rows // of one tile over one span
+	keys, values   kernel.Paged
+	spanStart      int
+}
+
+func (s *attentionStage) run(w *worker, task int) {
+	e, op, dim, group := s.e, s.op, s.op.Dim(), s.op.Group()
+	// A chunk's last blocks see the longest context, so they start first.
+	b, head := s.blocks[len(s.blocks)-1-task%len(s.blocks)], task/len(s.blocks)
+	first, n := &e.slots.Rows[b.first], b.rows*group
+
+	scratch := w.scratch
+	carve := func(rows, width int) (m kernel.Rows) {
+		m, scratch = kernel.Rows{Data: scratch, Stride: stride(width), N: rows}, scratch[rows*stride(width):]
+		return m
+	}
+	a := attend{isa: e.isa, scale: op.Scale, dim: dim, group: group, index: first.Index, totals: w.totals,
+		queries: carve(n, dim), out: carve(n, dim),
+		weights: carve(kernel.TileRows, graph.SpanTokens), mixed: carve(kernel.TileRows, dim)}
+	a.keys = kernel.Paged{Format: e.limits.Cache, PageStride: e.pageBytes, Dim: dim,
+		Data: e.cache[e.stateAt[op.Cache.ID]+head*headBytes(dim, e.limits.Cache):]}
+	a.values = a.keys
+	a.values.Data = a.keys.Data[keyBytes(dim, e.limits.Cache):]
+
+	headOf := func(v *graph.Value, q int) []float32 {
+		return e.row(v, b.first+q/group)[(head*group+q%group)*dim:][:dim]
+	}
+	for q := range n {
+		copy(a.queries.Row(q, dim), headOf(op.Q, q))
+		clear(a.out.Row(q, dim))
+		a.totals[q] = arith.Softmax{Max: arith.NegInf}
+	}
+	for a.spanStart = 0; a.spanStart < first.Index+b.rows; a.spanStart += graph.SpanTokens {
+		// Rows that stand before the span do not see it.
+		for q, tile := max(0, a.spanStart-first.Index)*group, 0; q < n; q += tile {
+			tile = kernel.NextTile(n - q)
+			a.tile(q, tile, first.Pages[a.spanStart/graph.PageTokens:])
+		}
+	}
+	for q := range n {
+		dst, factor := headOf(op.Out, q), 1/a.totals[q].Sum
+		for d, v := range a.out.Row(q, dim) {
+			dst[d] = v * factor
+		}
+	}
+}
+
+// visible returns how many of the span's tokens query q sees.
+func (a *attend) visible(q int) int {
+	return min(a.index+q/a.group+1-a.spanStart, graph.SpanTokens)
+}
+
+// tile merges the current span into n queries from the given one. A token that only the later of
+// them see gets weight zero from the others, which leaves their sums as they would be without it.
+func (a *attend) tile(first, n int, pages []int32) {
+	tokens := a.visible(first + n - 1)
+	padded := kernel.Pad(tokens)
+	a.keys.Pages, a.values.Pages = pages[:padded/graph.PageTokens], pages
+	a.isa.Scores(a.weights, a.queries.Slice(first, first+n), a.keys)
+
+	var parts [kernel.TileRows]arith.Softmax
+	for r := range n {
+		weights := a.weights.Row(r, padded)
+		for t := a.visible(first + r); t < padded; t++ {
+			weights[t] = arith.NegInf
+		}
+		parts[r].Max = a.isa.Max(weights)
+		parts[r].Sum = a.isa.ExpSum(weights, weights, parts[r].Max, a.scale)
+	}
+	a.isa.Mix(a.mixed, a.weights.Slice(0, n), a.values, tokens)
+	for r := range n {
+		old, added := a.totals[first+r].Merge(parts[r], a.scale)
+		a.isa.Blend(a.out.Row(first+r, a.dim), old, a.mixed.Row(r, a.dim), added)
+	}
+}

@@ -1,0 +1,121 @@
+// Package cpu runs programs on the host's cores, with the same bits as the reference back end.
+//
+// Compile packs the weights, plans memory and cuts the program into stages. A stage is a set of
+// independent tasks, and threads meet only between stages. A step allocates nothing.
+package cpu
+
+import (
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/host"
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+)
+
+// Options change how fast a program runs, never what it computes.
+type Options struct {
+	Threads int
+	ISA     kernel.ISA
+}
+
+type executor struct {
+	host.Queue
+	isa    kernel.ISA
+	limits backend.Limits
+	slots  *host.Slots
+	stages []stage
+	pool   *pool
+
+	mappings [][]byte
+	matrices map[*graph.Weight]kernel.Panels
+	vectors  map[*graph.Weight][]float32
+	values   []kernel.Rows // by value; N is not set
+	angles   map[*graph.Rope]kernel.Rows
+
+	cache     []byte
+	pageBytes int
+	stateAt   []int // by state, its offset in a page
+}
+
+// A worker is one thread's private memory.
+type worker struct {
+	sleeper
+	sampler *sample.Sampler
+	scratch []float32
+	totals  []arith.Softmax
+}
+
+// Compile loads the program's weights and returns an executor for it.
+func Compile(p *graph.Program, limits backend.Limits, o Options) (backend.Executor, error) {
+	e := &executor{isa: o.ISA, limits: limits, slots: host.NewSlots(limits), angles: map[*graph.Rope]kernel.Rows{}}
+	workers := make([]*worker, o.Threads)
+	for i := range workers {
+		workers[i] = &worker{sampler: sample.New(p.Vocab(), o.ISA)}
+	}
+	e.pool = newPool(workers)
+
+	stages := split(p.Ops)
+	err := e.allocate(p, stages)
+	if err == nil {
+		err = e.load(p, o.Threads)
+	}
+	if err != nil {
+		e.Close()
+		return nil, err
+	}
+	for _, ops := range stages {
+		e.bind(ops)
+	}
+	return e, nil
+}
+
+func (e *executor) allocate(p *graph.Program, stages [][]graph.Op) error {
+	offsets, floats := planActivations(p, stages, e.limits)
+	memory, err := e.reserve(4 * floats)
+	if err != nil {
+		return err
+	}
+	for _, v := range p.Values {
+		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
+	}
+	e.stateAt, e.pageBytes = planPage(p, e.limits)
+	e.cache, err = e.reserve(e.limits.Pages * e.pageBytes)
+	return err
+}
+
+func (e *executor) Wait() error {
+	b := e.Next()
+	for _, c := range b.Copies {
+		copy(e.page(c.To), e.page(c.From))
+	}
+	e.slots.Begin(b)
+	for _, s := range e.stages {
+		if tasks := s.prepare(); tasks > 0 {
+			e.pool.run(s, tasks)
+		}
+	}
+	return nil
+}
+
+func (e *executor) Close() {
+	e.pool.close()
+	for _, memory := range e.mappings {
+		unmapMemory(memory)
+	}
+	e.mappings = nil
+}
+
+func (e *executor) page(n int32) []byte { return e.cache[int(n)*e.pageBytes:][:e.pageBytes] }
+
+// rows returns how many rows a value has in this step.
+func (e *executor) rows(v *graph.Value) int {
+	if v.Selected {
+		return len(e.slots.Outputs)
+	}
+	return len(e.slots.Rows)
+}
+
+func (e *executor) row(v *graph.Value, r int) []float32 { return e.values[v.ID].Row(r, v.Width) }
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }

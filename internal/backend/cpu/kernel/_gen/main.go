@@ -1,0 +1,25 @@
+// Command _gen writes the AVX2 kernels. It is a module of its own to keep avo out of the product.
+package main
+
+import (
+	"flag"
+	"log"
+	"os"
+
+	. "github.com/mmcloughlin/avo/build"
+)
+
+const buildTag = "!purego"
+
+func main() {
+	table := flag.String("tiles", "", "Go file for the table of tiles")
+	flag.Parse()
+
+	ConstraintExpr(buildTag)
+	source := tiles()
+	vectors()
+	Generate()
+	if err := os.WriteFile(*table, source, 0o644); err != nil {
+		log.Fatal(err)
+	}
+}

@@ -1,0 +1,184 @@
+package main
+
+import (
+	"math"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+
+	"lathe/internal/arith"
+)
+
+// vectors emits the elementwise kernels and reductions. Their slices have one length, a positive
+// multiple of 16, and their arithmetic follows package arith step by step.
+func vectors() {
+	function("addAVX2", "func(dst, a, b []float32)")
+	each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
+		v := load(m[1])
+		VADDPS(m[2], v, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
+	function("swigluAVX2", "func(dst, gate, up []float32)")
+	each([]string{"dst", "gate", "up"}, func(_ int, m []Mem) {
+		gate, v := load(m[1]), YMM()
+		VXORPS(splatBits(1<<31), gate, v)
+		v = exp(v)
+		VADDPS(splat(1), v, v)
+		VDIVPS(v, gate, v)
+		VMULPS(m[2], v, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
+	function("scaleAVX2", "func(dst, x, scale []float32, factor float32)")
+	factor := broadcast("factor")
+	each([]string{"dst", "x", "scale"}, func(_ int, m []Mem) {
+		v := YMM()
+		VMULPS(m[1], factor, v)
+		VMULPS(m[2], v, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
+	function("blendAVX2", "func(x, y []float32, a, b float32)")
+	a, b := broadcast("a"), broadcast("b")
+	each([]string{"x", "y"}, func(_ int, m []Mem) {
+		v := YMM()
+		VMULPS(m[0], a, v)
+		VFMADD231PS(m[1], b, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
+	function("rotateAVX2", "func(x, y, cos, sin []float32)")
+	each([]string{"x", "y", "cos", "sin"}, func(_ int, m []Mem) {
+		x, y, newX, newY := load(m[0]), load(m[1]), YMM(), YMM()
+		VMULPS(m[3], y, newX)
+		VFMSUB231PS(m[2], x, newX)
+		VMULPS(m[3], x, newY)
+		VFMADD231PS(m[2], y, newY)
+		VMOVUPS(newX, m[0])
+		VMOVUPS(newY, m[1])
+	})
+	end()
+
+	reductions()
+}
+
+func reductions() {
+	function("maxAVX2", "func(x []float32) float32")
+	tops := [2]reg.VecVirtual{load(splat(arith.NegInf)), load(splat(arith.NegInf))}
+	each([]string{"x"}, func(half int, m []Mem) {
+		VMAXPS(tops[half], load(m[0]), tops[half]) // on NaN, keeps the operand written first
+	})
+	top, other := tops[0].AsX(), XMM()
+	VMAXPS(tops[1], tops[0], tops[0])
+	VEXTRACTF128(Imm(1), tops[0], other)
+	VMAXPS(other, top, top)
+	for _, swap := range []uint64{0b01_00_11_10, 0b10_11_00_01} {
+		VPERMILPS(Imm(swap), top, other)
+		VMAXPS(other, top, top)
+	}
+	result, err := ReturnIndex(0).Resolve()
+	if err != nil {
+		panic(err)
+	}
+	VMOVSS(top, result.Addr)
+	end()
+
+	function("addSquaresAVX2", "func(x []float32, lanes *[16]float32)")
+	sum([]string{"x"}, func(lanes reg.VecVirtual, m []Mem) {
+		v := load(m[0])
+		VFMADD231PS(v, v, lanes)
+	})
+
+	function("addExpsAVX2", "func(dst, x []float32, shift, scale float32, lanes *[16]float32)")
+	shift, scale := broadcast("shift"), broadcast("scale")
+	sum([]string{"dst", "x"}, func(lanes reg.VecVirtual, m []Mem) {
+		v := load(m[1])
+		VSUBPS(shift, v, v)
+		VMULPS(scale, v, v)
+		v = exp(v)
+		VMOVUPS(v, m[0])
+		VADDPS(v, lanes, lanes)
+	})
+}
+
+// exp is arith.Exp. It overwrites x.
+func exp(x reg.VecVirtual) reg.VecVirtual {
+	const notLess = 5 // true for NaN, which must pass through
+	keep, n := YMM(), YMM()
+	VCMPPS(Imm(notLess), splat(arith.ExpMin), x, keep)
+	VMINPS(x, load(splat(arith.ExpMax)), x)
+
+	rounded := load(splat(arith.ExpRounder))
+	VFMADD231PS(splat(math.Log2E), x, rounded)
+	VSUBPS(splat(arith.ExpRounder), rounded, n)
+	VFMADD231PS(splat(-arith.Ln2High), n, x)
+	VFMADD231PS(splat(-arith.Ln2Low), n, x)
+	p := load(splat(arith.ExpSeries[0]))
+	for _, c := range arith.ExpSeries[1:] {
+		VFMADD213PS(splat(c), x, p)
+	}
+	VPADDD(splatBits(127), rounded, rounded)
+	VPSLLD(Imm(23), rounded, rounded)
+	VMULPS(rounded, p, p)
+	VANDPS(keep, p, p)
+	return p
+}
+
+// sum emits a function body that adds to the 16 lanes of its last argument.
+func sum(slices []string, body func(lanes reg.VecVirtual, m []Mem)) {
+	at := Mem{Base: Load(Param("lanes"), GP64())}
+	lanes := [2]reg.VecVirtual{load(at), load(at.Offset(32))}
+	each(slices, func(half int, m []Mem) { body(lanes[half], m) })
+	VMOVUPS(lanes[0], at)
+	VMOVUPS(lanes[1], at.Offset(32))
+	end()
+}
+
+// each emits a loop over the named slices, 16 elements a turn, with body run for each half.
+func each(slices []string, body func(half int, m []Mem)) {
+	n, i := Load(Param(slices[0]).Len(), GP64()), GP64()
+	var bases []reg.Register
+	for _, name := range slices {
+		bases = append(bases, Load(Param(name).Base(), GP64()))
+	}
+	XORQ(i, i)
+	Label("loop")
+	for half := range 2 {
+		var m []Mem
+		for _, base := range bases {
+			m = append(m, Mem{Base: base, Index: i, Scale: 4, Disp: 32 * half})
+		}
+		body(half, m)
+	}
+	ADDQ(Imm(16), i)
+	CMPQ(i, n)
+	JLT(LabelRef("loop"))
+}
+
+func function(name, signature string) {
+	TEXT(name, NOSPLIT, signature)
+	Pragma("noescape")
+}
+
+func end() {
+	VZEROUPPER()
+	RET()
+}
+
+func load(m Mem) reg.VecVirtual {
+	v := YMM()
+	VMOVUPS(m, v)
+	return v
+}
+
+func broadcast(name string) reg.VecVirtual {
+	v := YMM()
+	VBROADCASTSS(argument(name), v)
+	return v
+}

@@ -1,0 +1,28 @@
+// Package kernel holds the CPU's inner loops: generated assembly, and for each kernel a plain Go
+// twin with the same bits.
+//
+// Every matrix product runs on panels. A panel is 16 outputs, stored as one row of 16 numbers for
+// each input, and each output is one chain of fused multiply-adds over the inputs in order. Vectors
+// run across outputs, so tile shape, thread count and register width cannot change a result.
+package kernel
+
+//go:generate go run -C _gen . -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernel -tiles ../tiles_amd64.go
+
+// ISA is an instruction set. Its methods are the kernels.
+type ISA uint8
+
+// The instruction sets.
+const (
+	Plain ISA = iota
+	AVX2
+)
+
+func (isa ISA) String() string { return [...]string{"plain Go", "AVX2+FMA"}[isa] }
+
+// Available lists the instruction sets that this processor runs, fastest first.
+func Available() []ISA {
+	if hasAVX2 {
+		return []ISA{AVX2, Plain}
+	}
+	return []ISA{Plain}
+}

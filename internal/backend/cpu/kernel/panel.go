@@ -1,0 +1,94 @@
+package kernel
+
+import (
+	"encoding/binary"
+
+	"lathe/internal/arith"
+)
+
+// Width is the number of outputs in a panel.
+const Width = 16
+
+// Pad rounds n up to whole panels.
+func Pad(n int) int { return (n + Width - 1) / Width * Width }
+
+// Lane returns where in a panel's row output j is stored. BF16 keeps outputs j and j+8 in one
+// 32-bit word, so that a shift widens the first eight and a mask the rest.
+func Lane(f arith.Format, j int) int {
+	if f == arith.BF16 {
+		return j%8*2 + j/8
+	}
+	return j
+}
+
+// Panels is a matrix as consecutive panels. Outputs past the last real one are zero.
+type Panels struct {
+	Data   []byte
+	Format arith.Format
+	Inputs int
+}
+
+// PanelBytes returns the size of one panel.
+func (p Panels) PanelBytes() int { return p.Inputs * Width * p.Format.Size() }
+
+// Len returns the number of panels.
+func (p Panels) Len() int { return len(p.Data) / p.PanelBytes() }
+
+// Slice returns panels [from, to).
+func (p Panels) Slice(from, to int) Panels {
+	p.Data = p.Data[from*p.PanelBytes() : to*p.PanelBytes()]
+	return p
+}
+
+// Pack fills the panels from a row-major matrix of the same format and size.
+func (p Panels) Pack(src []byte) {
+	size, row := p.Format.Size(), p.Inputs*p.Format.Size()
+	for at := 0; at < len(p.Data); at += p.PanelBytes() {
+		dst, src := p.Data[at:], src[at:]
+		for j := range Width / 2 {
+			if size == 4 {
+				packWords(dst[4*j:], src[j*row:][:row])
+				packWords(dst[4*(j+8):], src[(j+8)*row:][:row])
+				continue
+			}
+			low, high := j, j+8
+			if p.Format == arith.F16 {
+				low, high = 2*j, 2*j+1
+			}
+			packPairs(dst[4*j:], src[low*row:][:row], src[high*row:][:row])
+		}
+	}
+}
+
+func packWords(dst, src []byte) {
+	for i := 0; i < len(src); i += 4 {
+		binary.LittleEndian.PutUint32(dst[i*Width:], binary.LittleEndian.Uint32(src[i:]))
+	}
+}
+
+// packPairs fills one 32-bit column of a panel from two rows of 16-bit numbers. It is most of the
+// start-up time, so it takes four inputs at once.
+func packPairs(dst, low, high []byte) {
+	const even = 0x0000ffff_0000ffff
+	le, i := binary.LittleEndian, 0
+	for ; i+8 <= len(low); i += 8 {
+		a, b := le.Uint64(low[i:i+8]), le.Uint64(high[i:i+8])
+		evens, odds := a&even|b&even<<16, a>>16&even|b&^even
+		rows := (*[100]byte)(dst[i*Width:])
+		le.PutUint32(rows[0:], uint32(evens))
+		le.PutUint32(rows[32:], uint32(odds))
+		le.PutUint32(rows[64:], uint32(evens>>32))
+		le.PutUint32(rows[96:], uint32(odds>>32))
+	}
+	for ; i < len(low); i += 2 {
+		le.PutUint32(dst[i*Width:], uint32(le.Uint16(low[i:]))|uint32(le.Uint16(high[i:]))<<16)
+	}
+}
+
+// Output widens the weights of one output, as an embedding lookup needs.
+func (p Panels) Output(dst []float32, output int) {
+	panel, lane := p.Data[output/Width*p.PanelBytes():], Lane(p.Format, output%Width)
+	for i := range dst[:p.Inputs] {
+		dst[i] = p.Format.Load(panel, i*Width+lane)
+	}
+}

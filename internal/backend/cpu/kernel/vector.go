@@ -1,0 +1,96 @@
+package kernel
+
+import "lathe/internal/arith"
+
+// Each kernel here gives its first elements to assembly and the rest to the plain Go twin. Under
+// Plain, the rest is everything.
+
+// head returns how many of n elements assembly takes.
+func (isa ISA) head(n int) int {
+	if isa == Plain {
+		return 0
+	}
+	return n &^ (Width - 1)
+}
+
+// Add sets dst to a + b.
+func (isa ISA) Add(dst, a, b []float32) {
+	n := isa.head(len(dst))
+	if n > 0 {
+		addAVX2(dst[:n], a[:n], b[:n])
+	}
+	for i := n; i < len(dst); i++ {
+		dst[i] = a[i] + b[i]
+	}
+}
+
+// SwiGLU sets dst to SiLU(gate) * up.
+func (isa ISA) SwiGLU(dst, gate, up []float32) {
+	n := isa.head(len(dst))
+	if n > 0 {
+		swigluAVX2(dst[:n], gate[:n], up[:n])
+	}
+	for i := n; i < len(dst); i++ {
+		dst[i] = arith.SwiGLU(gate[i], up[i])
+	}
+}
+
+// Norm sets dst to the RMSNorm of x.
+func (isa ISA) Norm(dst, x, scale []float32, eps float32) {
+	var lanes arith.Lanes
+	n := isa.head(len(x))
+	if n > 0 {
+		addSquaresAVX2(x[:n], (*[Width]float32)(&lanes))
+	}
+	lanes.AddSquares(x[n:])
+	factor := arith.InverseRMS(lanes.Sum(), len(x), eps)
+	if n > 0 {
+		scaleAVX2(dst[:n], x[:n], scale[:n], factor)
+	}
+	for i := n; i < len(x); i++ {
+		dst[i] = x[i] * factor * scale[i]
+	}
+}
+
+// Rotate turns each point (x[i], y[i]) in place.
+func (isa ISA) Rotate(x, y, cos, sin []float32) {
+	n := isa.head(len(x))
+	if n > 0 {
+		rotateAVX2(x[:n], y[:n], cos[:n], sin[:n])
+	}
+	for i := n; i < len(x); i++ {
+		x[i], y[i] = arith.Rotate(x[i], y[i], cos[i], sin[i])
+	}
+}
+
+// Blend sets x to x*a + y*b.
+func (isa ISA) Blend(x []float32, a float32, y []float32, b float32) {
+	n := isa.head(len(x))
+	if n > 0 {
+		blendAVX2(x[:n], y[:n], a, b)
+	}
+	for i := n; i < len(x); i++ {
+		x[i] = arith.Blend(x[i], a, y[i], b)
+	}
+}
+
+// Max is arith.Vector's.
+func (isa ISA) Max(x []float32) float32 {
+	n := isa.head(len(x))
+	top := arith.Vector{}.Max(x[n:])
+	if n > 0 {
+		top = max(top, maxAVX2(x[:n])+0)
+	}
+	return top
+}
+
+// ExpSum is arith.Vector's.
+func (isa ISA) ExpSum(dst, x []float32, shift, scale float32) float32 {
+	var lanes arith.Lanes
+	n := isa.head(len(x))
+	if n > 0 {
+		addExpsAVX2(dst[:n], x[:n], shift, scale, (*[Width]float32)(&lanes))
+	}
+	lanes.AddExps(dst[n:], x[n:], shift, scale)
+	return lanes.Sum()
+}

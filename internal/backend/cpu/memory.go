@@ -1,0 +1,96 @@
+package cpu
+
+import (
+	"fmt"
+	"slices"
+	"unsafe"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// Footprint returns the bytes that Compile reserves: for the weights, for a step's activations, and
+// for each cache page. Only the parts that have been used become resident.
+func Footprint(p *graph.Program, limits backend.Limits) (weights, activations, page int) {
+	_, floats := planActivations(p, split(p.Ops), limits)
+	_, page = planPage(p, limits)
+	return packedBytes(p), 4 * floats, page
+}
+
+// reserve maps zeroed memory outside Go's heap, where the collector would count it as live data
+// and let as much garbage again pile up. It stays until Close.
+func (e *executor) reserve(size int) ([]byte, error) {
+	memory, err := mapMemory(size)
+	if err != nil {
+		return nil, fmt.Errorf("reserving %d bytes of memory: %w", size, err)
+	}
+	e.mappings = append(e.mappings, memory)
+	return memory, nil
+}
+
+func asFloats(b []byte) []float32 {
+	return unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4)
+}
+
+// stride returns the distance between a value's rows. The extra cache line keeps the rows of a tile
+// from competing for one cache set when the width is a power of two.
+func stride(width int) int { return kernel.Pad(width) + kernel.Width }
+
+// planActivations gives each value an offset, in floats. A buffer is reused from the stage after the
+// one that last reads it, since within a stage threads are at different operations.
+func planActivations(p *graph.Program, stages [][]graph.Op, limits backend.Limits) (offsets []int, total int) {
+	size := func(v *graph.Value) int {
+		if v.Selected {
+			return limits.Outputs * stride(v.Width)
+		}
+		return limits.Rows * stride(v.Width)
+	}
+	lastUse := make([]int, len(p.Values))
+	for i, ops := range stages {
+		for _, op := range ops {
+			in, out := op.Operands()
+			for _, v := range append(in, out) {
+				if v != nil {
+					lastUse[v.ID] = i
+				}
+			}
+		}
+	}
+
+	type buffer struct{ offset, size, busyUntil int }
+	var buffers []buffer
+	offsets = make([]int, len(p.Values))
+	for i, ops := range stages {
+		for _, op := range ops {
+			_, out := op.Operands()
+			if out == nil {
+				continue
+			}
+			at := slices.IndexFunc(buffers, func(b buffer) bool { return b.size == size(out) && b.busyUntil < i })
+			if at < 0 {
+				at, buffers = len(buffers), append(buffers, buffer{offset: total, size: size(out)})
+				total += size(out)
+			}
+			offsets[out.ID], buffers[at].busyUntil = buffers[at].offset, lastUse[out.ID]
+		}
+	}
+	return offsets, total
+}
+
+// planPage gives each state an offset within a page. A page holds all layers, so that the memory in
+// use is the pages in use, and a page is copied in one piece.
+func planPage(p *graph.Program, limits backend.Limits) (offsets []int, total int) {
+	head := 0
+	for _, s := range p.States {
+		offsets = append(offsets, total)
+		head = headBytes(s.Width/2, limits.Cache)
+		total += s.Heads * head
+	}
+	// Attention reads one head from many pages. With an odd number of heads from one page to the
+	// next, those reads spread over all cache sets.
+	if head > 0 && total%(2*head) == 0 {
+		total += head
+	}
+	return offsets, total
+}

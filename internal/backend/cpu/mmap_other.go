@@ -1,0 +1,8 @@
+//go:build !linux
+
+package cpu
+
+// Other systems make do with Go's heap.
+func mapMemory(size int) ([]byte, error) { return make([]byte, size), nil }
+
+func unmapMemory([]byte) {}
