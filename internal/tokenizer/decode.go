@@ -1,6 +1,9 @@
 package tokenizer
 
-import "unicode/utf8"
+import (
+	"slices"
+	"unicode/utf8"
+)
 
 // Decode returns the text of ids, with U+FFFD for bytes that are not UTF-8. An id without a token
 // gives nothing.
@@ -43,7 +46,7 @@ func (s *Stream) Add(id int32) string {
 		}
 	}
 	text := validString(bytes[:complete])
-	s.held = append(bytes[:0], bytes[complete:]...)
+	s.held = slices.Delete(bytes, 0, complete)
 	return text
 }
 

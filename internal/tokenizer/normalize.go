@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"encoding/json"
+	"slices"
 	"unicode"
 	"unicode/utf8"
 
@@ -79,7 +80,7 @@ func (f form) apply(text string) string {
 		if f.target != f.decomposed {
 			chars = compose(chars)
 		}
-		out = append(out, text[:start]...)
+		out = append(slices.Grow(out, end), text[:start]...)
 		for _, c := range chars {
 			out = utf8.AppendRune(out, c.r)
 		}
@@ -92,6 +93,7 @@ func (f form) apply(text string) string {
 }
 
 func (f form) decompose(chars []character, text string) []character {
+	chars = slices.Grow(chars, utf8.RuneCountInString(text))
 	var buf []byte
 	for i, r := range text {
 		if !unicode.Is(normalizerRepertoire, r) {
@@ -134,7 +136,7 @@ func sortByClass(marks []character) {
 		next[class] = total
 		total += count
 	}
-	for _, c := range append([]character(nil), marks...) {
+	for _, c := range slices.Clone(marks) {
 		marks[next[c.class]] = c
 		next[c.class]++
 	}
