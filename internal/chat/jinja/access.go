@@ -26,14 +26,26 @@ func (s *sandbox) attribute(v any, name string) any {
 	case *namespace:
 		return value.attributes[name].value
 	case *builtin.LoopInfos:
-		attribute, _ := value.GetAttribute(name)
-		return fromGonja(attribute)
+		return loopAttribute(value, name)
 	}
 	if method == nil {
 		return nil
 	}
 	s.spend(1, itemBytes)
 	return function{method, plain(v)}
+}
+
+func loopAttribute(loop *builtin.LoopInfos, name string) any {
+	switch name {
+	case "depth", "depth0":
+		// Gonja counts enclosing loops; Jinja2 counts only recursion.
+		return choose(name == "depth", 1, 0)
+	case "changed", "Changed":
+		// Gonja would compare the values outside the sandbox.
+		panic(fail("loop.changed is not supported"))
+	}
+	attribute, _ := loop.GetAttribute(name)
+	return fromGonja(attribute)
 }
 
 // item is v[key]: an item if there is one, else a method.

@@ -20,7 +20,7 @@ type binder struct {
 	depth   int
 }
 
-// operation gets its first operand apart from the rest, as a filter does.
+// operation gets its first operand apart from the rest, as a filter does. It must not change rest.
 type operation func(s *sandbox, first any, rest []any) any
 
 // filter registers f and returns the expression that applies it.
@@ -33,16 +33,37 @@ func (b *binder) filter(f exec.FilterFunction, in nodes.Expression, arguments []
 // apply takes operands that are already bound.
 func (b *binder) apply(op operation, first nodes.Expression, rest ...nodes.Expression) nodes.Expression {
 	line := b.line
+	constants, allConstant := literals(rest)
+	if allConstant {
+		rest = nil
+	}
 	return b.filter(func(e *exec.Evaluator, in *exec.Value, arguments *exec.VarArgs) *exec.Value {
 		s := e.Loader.(*sandbox)
 		s.line = line
 		s.step()
-		values := make([]any, len(arguments.Args))
-		for i, argument := range arguments.Args {
-			values[i] = fromGonja(argument)
+		values := constants
+		if !allConstant {
+			values = make([]any, len(arguments.Args))
+			for i, argument := range arguments.Args {
+				values[i] = fromGonja(argument)
+			}
 		}
 		return exec.AsValue(op(s, fromGonja(in), values))
 	}, first, rest)
+}
+
+// literals returns the values of operands if all are string literals, as in m['role']. They are then read
+// once instead of at every use.
+func literals(operands []nodes.Expression) ([]any, bool) {
+	values := make([]any, len(operands))
+	for i, operand := range operands {
+		text, ok := operand.(*nodes.String)
+		if !ok {
+			return nil, false
+		}
+		values[i] = text.Val
+	}
+	return values, true
 }
 
 // fromGonja unwraps a value, and turns those that gonja's macros and loops make into ours.

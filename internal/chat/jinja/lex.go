@@ -41,8 +41,9 @@ func lex(source string, line *int) []*tokens.Token {
 	for !stream.EOF() {
 		t := next()
 		if t.Type == tokens.Data {
-			t.Val = trimText(source, t.Pos, t.Pos+len(t.Val), closer, stream.Current().Val)
-			out = append(out, t)
+			if t.Val = trimText(source, t.Pos, t.Pos+len(t.Val), closer, stream.Current().Val); t.Val != "" {
+				out = append(out, t)
+			}
 			continue
 		}
 		var inside []*tokens.Token

@@ -14,7 +14,7 @@ import (
 const (
 	maxSourceBytes = 1 << 20 // published templates reach 20 KB
 	maxTagTokens   = 4096    // gonja matches a macro's keywords in quadratic time
-	maxRenderTime  = 5 * time.Second
+	maxRenderTime  = 10 * time.Second
 	maxRange       = 100_000 // as in Jinja2's sandbox
 
 	// maxDepth bounds the nesting of syntax, of calls and of data, each on its own, because

@@ -43,6 +43,7 @@ func TestLimits(t *testing.T) {
 		"constant tests":   {times("99999", strings.Repeat("{% if 1 %}{% endif %}", 999)), tooSlow},
 		"forked recursion": {"{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(99) }}", tooSlow},
 		"wide comparison":  {wide + "{{ ns.v == ns.v }}", tooSlow},
+		"loop.changed":     {wide + times("2", "{{ loop.changed(ns.v) }}"), "not supported"},
 		"quadratic strip":  {"{{ ('a' * 999999).strip('b' * 999999 + 'a') }}", tooSlow},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -6,6 +6,11 @@
 // What always holds: values are immutable, except namespaces; data is never parsed as a template;
 // a template reaches no file and no Go method; and whatever it does ends in text or an error
 // within the limits in sandbox.go.
+//
+// What chat templates seldom use is an error, never an approximation: the call and with tags,
+// recursive loops, loops over three or more names, loop.changed, * and ** in calls, format
+// specifications, and the filters missing from filters.go. Lazy objects differ silently: range, a
+// dict's views and filters such as select give lists, which print as lists and are false when empty.
 package jinja
 
 import (
