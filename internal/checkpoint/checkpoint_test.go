@@ -163,7 +163,8 @@ func TestChatTemplatePrecedence(t *testing.T) {
 		want  string
 	}{
 		{files{tokenizerConfigFile: inline}, "inline"},
-		{files{tokenizerConfigFile: inline, legacyTemplateFile: legacy}, "legacy"},
+		{files{tokenizerConfigFile: inline, legacyTemplateFile: legacy}, "inline"},
+		{files{tokenizerConfigFile: "{}", legacyTemplateFile: legacy}, "legacy"},
 		{files{tokenizerConfigFile: inline, legacyTemplateFile: legacy, templateFile: "jinja\n"}, "jinja\n"},
 		{files{tokenizerConfigFile: `{"chat_template": null}`}, ""},
 		{files{tokenizerConfigFile: `{"chat_template": {"rag": "r", "default": "d"}}`}, "d"},

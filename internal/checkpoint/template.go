@@ -12,20 +12,20 @@ import (
 // tokenizerSettings is tokenizer_config.json, or one of the files that override parts of it.
 type tokenizerSettings map[string]json.RawMessage
 
-// readChatTemplate follows transformers' processors: the Jinja file, then the older JSON file,
-// then the tokenizer's settings.
+// readChatTemplate follows transformers' tokenizers: the Jinja file, then the tokenizer's settings.
+// Only its multimodal processors read the older JSON file, so that comes last.
 func (c *Checkpoint) readChatTemplate(settings tokenizerSettings) (string, error) {
 	if text, err := readText(c.path(templateFile)); !errors.Is(err, fs.ErrNotExist) {
 		return string(text), err
+	}
+	if template, err := settings.defaultTemplate(c.path(tokenizerConfigFile)); template != "" || err != nil {
+		return template, err
 	}
 	var legacy tokenizerSettings
 	if _, err := readJSON(c.path(legacyTemplateFile), &legacy); unlessMissing(err) != nil {
 		return "", err
 	}
-	if template, err := legacy.defaultTemplate(c.path(legacyTemplateFile)); template != "" || err != nil {
-		return template, err
-	}
-	return settings.defaultTemplate(c.path(tokenizerConfigFile))
+	return legacy.defaultTemplate(c.path(legacyTemplateFile))
 }
 
 func (s tokenizerSettings) defaultTemplate(path string) (string, error) {
