@@ -2,6 +2,8 @@ package server
 
 import (
 	"bytes"
+	"encoding/json"
+	"reflect"
 	"strings"
 	"unicode/utf8"
 
@@ -39,7 +41,15 @@ func (p *promptList) UnmarshalJSON(data []byte) error {
 	}
 	switch bytes.TrimSpace(data[1:])[0] {
 	case '"', ']':
-		return decodeAs[promptList](data, &p.texts)
+		var texts []*string // or a null would become an empty prompt
+		err := decodeAs[promptList](data, &texts)
+		for _, text := range texts {
+			if text == nil {
+				return &json.UnmarshalTypeError{Value: "null", Type: reflect.TypeFor[promptList]()}
+			}
+			p.texts = append(p.texts, *text)
+		}
+		return err
 	case '[':
 		return decodeAs[promptList](data, &p.ids)
 	default:

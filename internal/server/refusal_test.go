@@ -1,0 +1,214 @@
+package server
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/engine"
+)
+
+// expectError checks the status, the error object, and that its message has the given words.
+func expectError(t testing.TB, status int, body string, wantStatus int, param, words string) {
+	t.Helper()
+	e := gjson.Get(body, "error")
+	if status != wantStatus || e.Get("param").Str != param || !strings.Contains(e.Get("message").Str, words) ||
+		e.Get("type").Str == "" || !e.Get("code").Exists() || !gjson.Valid(body) {
+		t.Errorf("got %d %.500s\nwant %d, param %q, saying %q", status, body, wantStatus, param, words)
+	}
+}
+
+func list(item string, n int) string { return "[" + strings.Repeat(item+",", n-1) + item + "]" }
+
+func TestBadSharedFields(t *testing.T) {
+	e := saying("", eos)
+	r := start(t, e)
+	for _, c := range []struct{ fields, param, words string }{
+		{`"temperature":"hot"`, "temperature", "a number, not string"},
+		{`"temperature":2.5`, "temperature", "between 0 and 2"},
+		{`"temperature":1e999`, "temperature", "a number"},
+		{`"top_p":1.1`, "top_p", "between"},
+		{`"top_k":-2`, "top_k", "between"},
+		{`"top_k":1.5`, "top_k", "an integer"},
+		{`"min_p":-1`, "min_p", "between"},
+		{`"repetition_penalty":0`, "repetition_penalty", "between"},
+		{`"frequency_penalty":3`, "frequency_penalty", "between"},
+		{`"presence_penalty":-3`, "presence_penalty", "between"},
+		{`"n":0`, "n", "between"},
+		{`"n":129`, "n", "between"},
+		{`"seed":9223372036854775808`, "seed", "an integer"},
+		{`"max_tokens":0`, "max_tokens", "at least 1"},
+		{`"max_completion_tokens":-1,"echo":true`, "max_completion_tokens", "at least 1"},
+		{`"max_tokens":199`, "max_tokens", "maximum context length is 200"},
+		{`"max_tokens":9223372036854775807`, "max_tokens", "maximum context length"},
+		{`"min_tokens":5,"max_tokens":4`, "min_tokens", "limit of 4"},
+		{`"min_tokens":1,"allowed_token_ids":[257]`, "min_tokens", "cannot be met"},
+		{`"logit_bias":{"300":1}`, "logit_bias", "0 to 299"},
+		{`"logit_bias":{"cat":1}`, "logit_bias", "token ids"},
+		{`"allowed_token_ids":[]`, "allowed_token_ids", "empty"},
+		{`"allowed_token_ids":[-1]`, "allowed_token_ids", "0 to 299"},
+		{`"stop_token_ids":[1,null]`, "stop_token_ids", "null"},
+		{`"stop_token_ids":[4294967296]`, "stop_token_ids", "token ids"},
+		{`"stop":7`, "stop", "a string or an array of strings"},
+		{`"stop":["a",""]`, "stop", "1 to 1024"},
+		{`"stop":"` + strings.Repeat("a", maxStopBytes+1) + `"`, "stop", "1 to 1024"},
+		{`"stop":` + list(`"a"`, maxStops+1), "stop", "at most 64"},
+		{`"cache_salt":"` + strings.Repeat("a", maxSaltBytes+1) + `"`, "cache_salt", "at most"},
+		{`"stream_options":{"include_usage":1}`, "stream_options.include_usage", "true or false"},
+		{`"prompt_logprobs":21`, "prompt_logprobs", "between"},
+		{`"prompt_logprobs":1`, "prompt_logprobs", "streamed"},
+		{`"response_format":{"type":"json_object"}`, "response_format", "not supported"},
+		{`"tool_choice":"required"`, "tool_choice", "not supported"},
+		{`"tool_choice":{"type":"function","function":{"name":"f"}}`, "tool_choice", "not supported"},
+		{`"structured_outputs":{"regex":"a"}`, "structured_outputs", "not supported"},
+		{`"bad_w\u006frds":["a"]`, "bad_words", "not supported"},
+		{`"suffix":" "`, "suffix", "not supported"},
+		{`"use_beam_search":true`, "use_beam_search", "not supported"},
+		{`"truncate_prompt_tokens":5`, "truncate_prompt_tokens", "not supported"},
+		{`"x":` + strings.Repeat("[", maxDepth) + strings.Repeat("]", maxDepth), "", "levels deep"},
+		{`"x":"` + "\xff" + `"`, "", "UTF-8"},
+		{`"x":`, "", "not valid JSON"},
+		{`"x":1}{"y":2`, "", "not valid JSON"},
+	} {
+		for path, input := range map[string]string{chatPath: hello, textPath: `"prompt":"x"`} {
+			status, body := r.post(path, `{"stream":true,`+input+`,`+c.fields+`}`)
+			expectError(t, status, body, http.StatusBadRequest, c.param, c.words)
+		}
+	}
+	if n := len(e.submitted()); n > 0 {
+		t.Errorf("%d bad requests reached the engine", n)
+	}
+}
+
+func TestBadRequests(t *testing.T) {
+	e := saying("", eos)
+	r := start(t, e)
+	message := func(fields string) string { return `{"messages":[{"role":"user"},{` + fields + `}]}` }
+	for _, c := range []struct {
+		path, body, param, words string
+		status                   int
+	}{
+		{path: textPath, body: ``, words: "JSON object"},
+		{path: textPath, body: `null`, words: "JSON object"},
+		{path: textPath, body: `{}`, param: "prompt", words: "required"},
+		{path: textPath, body: `{"prompt":[ ]}`, param: "prompt", words: "required"},
+		{path: textPath, body: `{"prompt":[[1],[]]}`, param: "prompt", words: "at least one token"},
+		{path: textPath, body: `{"prompt":"","add_special_tokens":false}`, param: "prompt", words: "at least one token"},
+		{path: textPath, body: `{"prompt":["a",null]}`, param: "prompt", words: "null"},
+		{path: textPath, body: `{"prompt":["a",1]}`, param: "prompt", words: "an array of either"},
+		{path: textPath, body: `{"prompt":{}}`, param: "prompt", words: "an array of either"},
+		{path: textPath, body: `{"prompt":[[1],[300]]}`, param: "prompt", words: "0 to 299"},
+		{path: textPath, body: `{"prompt":` + list("1", testMaxLen) + `}`, param: "prompt", words: "has 200"},
+		{path: textPath, body: `{"prompt":"` + strings.Repeat("x", 4<<20) + `"}`, param: "prompt", words: "more than 200"},
+		{path: textPath, body: `{"n":128,"prompt":` + list(`"a"`, 9) + `}`, param: "prompt", words: "1024 choices"},
+		{path: textPath, body: `{"n":128,"prompt_logprobs":20,"prompt":` + list(list("1", 199), 8) + `}`, param: "prompt", words: "too long to score"},
+		{path: textPath, body: `{"prompt":"x","logprobs":21}`, param: "logprobs", words: "between 0 and 20"},
+		{path: textPath, body: `{"prompt":"x","model":"gpt"}`, param: "model", words: "org/tiny", status: 404},
+		{path: chatPath, body: `{"messages":[]}`, param: "messages", words: "at least one"},
+		{path: chatPath, body: `{"messages":"hi"}`, param: "messages", words: "an array"},
+		{path: chatPath, body: `{"messages":` + list("0", maxChatValues) + `}`, words: "JSON values"},
+		{path: chatPath, body: message(`"content":"a"`), param: "messages[1].role", words: "must be system"},
+		{path: chatPath, body: message(`"role":"user","content":5`), param: "messages.content", words: "content parts"},
+		{path: chatPath, body: message(`"role":"user","content":[{"type":"text","text":5}]`), param: "messages.content.text", words: "a string"},
+		{path: chatPath, body: message(`"role":"user","content":[{"type":"text"}]`), param: "messages[1].content", words: "without text"},
+		{path: chatPath, body: message(`"role":"user","content":[{"type":"image_url"}]`), param: "messages[1].content", words: "image_url"},
+		{path: chatPath, body: message(`"role":"assistant","tool_calls":[{}]`), param: "messages[1].tool_calls[0].function.name"},
+		{path: chatPath, body: message(`"role":"assistant","function_call":{}`), param: "messages[1].function_call"},
+		{path: chatPath, body: message(`"role":"user","content":"raise"`), param: "messages", words: "no good"},
+		{path: chatPath, body: message(`"role":"user","content":"` + strings.Repeat("x", 300) + `"`), param: "messages", words: "maximum context"},
+		{path: chatPath, body: `{"tools":[null],` + hello + `}`, param: "tools[0].function.name"},
+		{path: chatPath, body: `{"tools":[{"type":"custom"}],` + hello + `}`, param: "tools[0].type"},
+		{path: chatPath, body: `{"documents":[null],` + hello + `}`, param: "documents[0]"},
+		{path: chatPath, body: `{"top_logprobs":1,` + hello + `}`, param: "top_logprobs", words: "needs logprobs"},
+		{path: chatPath, body: `{"reasoning_effort":"lots",` + hello + `}`, param: "reasoning_effort"},
+		{path: chatPath, body: `{"continue_final_message":true,"add_generation_prompt":true,` + hello + `}`, param: "continue_final_message"},
+		{path: "/tokenize", body: `{}`, param: "prompt", words: "or messages"},
+		{path: "/detokenize", body: `{}`, param: "tokens", words: "required"},
+		{path: "/detokenize", body: `{"tokens":[300]}`, param: "tokens", words: "0 to 299"},
+		{path: "/v1/embeddings", body: `{}`, words: "no route", status: 404},
+		{path: "/health", body: `{}`, words: "takes GET", status: 405},
+	} {
+		status, body := r.post(c.path, c.body)
+		expectError(t, status, body, cmp.Or(c.status, http.StatusBadRequest), c.param, c.words)
+	}
+	status, body := r.get(chatPath)
+	expectError(t, status, body, http.StatusMethodNotAllowed, "", "takes POST")
+	status, body = r.get("/v1/models/gpt")
+	expectError(t, status, body, http.StatusNotFound, "model", "does not exist")
+	if n := len(e.submitted()); n > 0 {
+		t.Errorf("%d bad requests reached the engine", n)
+	}
+
+	status, body = start(t, e, func(_ *Server, m *Model) { m.Template = nil }).post(chatPath, "{"+hello+"}")
+	expectError(t, status, body, http.StatusBadRequest, "messages", "no chat template")
+}
+
+func TestBracketsInStringsDoNotNest(t *testing.T) {
+	start(t, saying("", eos)).ok(textPath, toJSON(object{"prompt": "x", "a": `\`, "b": `"` + strings.Repeat("[", 2*maxDepth)}))
+}
+
+func TestOversizedBody(t *testing.T) {
+	r := start(t, saying("", eos))
+	// A declared size is refused before any of the body is sent.
+	conn := r.dial(fmt.Sprintf("POST %s HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n", textPath, maxBodyBytes+1))
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer response.Body.Close()
+	body, _ := io.ReadAll(response.Body)
+	expectError(t, response.StatusCode, string(body), http.StatusRequestEntityTooLarge, "", "32 MiB")
+
+	undeclared := io.MultiReader(strings.NewReader(strings.Repeat(" ", maxBodyBytes+1)))
+	status, text := r.send(http.MethodPost, textPath, undeclared)
+	expectError(t, status, text, http.StatusRequestEntityTooLarge, "", "32 MiB")
+	if !r.intake.bytes.TryAcquire(maxIntakeBytes) {
+		t.Error("the refused body still counts against the budget")
+	}
+}
+
+func TestPromptsStayOutOfLogs(t *testing.T) {
+	e := saying("", eos)
+	e.refuse = func(engine.Request) error { return io.ErrUnexpectedEOF }
+	r := start(t, e)
+	r.post(textPath, `{"prompt":"secret"}`)
+	r.post(textPath, `{"prompt":"x","model":"secret"}`)
+	r.post(chatPath, `{"messages":[{"role":"secret"}]}`)
+	r.post("/secret", `secret`)
+	if logs := r.logs.String(); strings.Contains(logs, "secret") || strings.Count(logs, "\n") != 4 {
+		t.Errorf("logged:\n%s", logs)
+	}
+}
+
+// FuzzRequests holds every body to a well-formed reply or refusal.
+func FuzzRequests(f *testing.F) {
+	f.Add(`{"prompt":[[1,2],[3]],"n":2,"echo":true,"logprobs":2,"stop":["a"],"logit_bias":{"1":1},"max_tokens":0}`)
+	f.Add(`{"prompt":["é<s>"],"stream":true,"echo":true,"logprobs":0,"stop_token_ids":[97],"suffix":""}`)
+	f.Add(`{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]}],"tools":[{"function":{"name":"f"}}],"tokens":[1]}`)
+	s := New(slog.New(slog.DiscardHandler))
+	m := testModel(f, nil)
+	f.Fuzz(func(t *testing.T, body string) {
+		m.Engine = saying(strings.Repeat("aé", testMaxLen))
+		s.Ready(m)
+		for _, path := range []string{textPath, chatPath, "/tokenize", "/detokenize"} {
+			w := httptest.NewRecorder()
+			s.ServeHTTP(w, httptest.NewRequest(http.MethodPost, path, strings.NewReader(body)))
+			reply := w.Body.String()
+			if strings.HasPrefix(reply, "data: ") {
+				reply = "[" + strings.Join(events(t, reply), ",") + "]"
+			}
+			if !slices.Contains([]int{200, 400, 404}, w.Code) || !gjson.Valid(reply) || gjson.Get(reply, "error").Exists() != (w.Code != 200) {
+				t.Errorf("%s: %d %s", path, w.Code, reply)
+			}
+		}
+	})
+}

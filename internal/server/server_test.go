@@ -1,0 +1,205 @@
+package server
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"lathe/internal/engine"
+)
+
+func TestHealth(t *testing.T) {
+	r := start(t, nil)
+	for _, path := range []string{"/health", "/v1/models", "/metrics"} {
+		status, body := r.get(path)
+		expectError(t, status, body, http.StatusServiceUnavailable, "", "loading")
+	}
+	e := saying("")
+	r.Ready(testModel(t, e))
+	if status, _ := r.get("/health"); status != http.StatusOK {
+		t.Errorf("status %d once ready", status)
+	}
+	e.failure.Store(new(errors.New("out of order")))
+	status, body := r.get("/health")
+	expectError(t, status, body, http.StatusServiceUnavailable, "", "out of order")
+}
+
+func TestEngineRefusalCancelsOtherChoices(t *testing.T) {
+	for refusal, want := range map[error]int{fmt.Errorf("%w: no", engine.ErrInvalid): 400, engine.ErrStopped: 503} {
+		e := saying("")
+		e.refuse = func(r engine.Request) error {
+			if r.Sampling.Choice == 2 {
+				return refusal
+			}
+			return nil
+		}
+		status, body := start(t, e).post(textPath, `{"prompt":"x","n":3,"stream":true}`)
+		expectError(t, status, body, want, "", refusal.Error())
+		eventually(t, "the queued choices are cancelled", func() bool { return e.live.Load() == 0 })
+	}
+}
+
+func TestEngineFault(t *testing.T) {
+	failing := func(text string) *rig {
+		e := saying(text)
+		e.then = func(context.Context) error { return errors.New("device lost") }
+		return start(t, e)
+	}
+	for _, n := range []string{"1", "3"} {
+		status, body := failing("").post(textPath, `{"prompt":"x","stream":true,"n":`+n+`}`)
+		expectError(t, status, body, http.StatusServiceUnavailable, "", "device lost")
+		status, body = failing("ab").post(textPath, `{"prompt":"x","n":`+n+`}`)
+		expectError(t, status, body, http.StatusServiceUnavailable, "", "device lost")
+
+		all := events(t, failing("ab").ok(textPath, `{"prompt":"x","stream":true,"n":`+n+`}`))
+		expect(t, all[0], "choices.0.text", `"a"`)
+		expect(t, all[len(all)-1], "error.message", `"device lost"`, "error.type", `"server_error"`)
+	}
+}
+
+func TestDisconnectCancels(t *testing.T) {
+	for _, said := range []string{"", "ab"} {
+		e := saying(said)
+		r := start(t, e)
+		for _, stream := range []bool{false, true} {
+			for _, n := range []int32{1, 3} {
+				conn := r.dial(rawPost(textPath, toJSON(object{"prompt": "x", "stream": stream, "n": n})))
+				eventually(t, "the request runs", func() bool { return e.live.Load() == n })
+				conn.Close()
+				eventually(t, "it is cancelled", func() bool { return e.live.Load() == 0 })
+			}
+		}
+		eventually(t, "all count as aborted", func() bool {
+			_, text := r.get("/metrics")
+			return strings.Contains(text, `finished_reason="abort",model_name="org/tiny"} 8`+"\n")
+		})
+		if logs := r.logs.String(); logs != "" {
+			t.Errorf("logged a client's leaving: %s", logs)
+		}
+	}
+}
+
+func TestStopStringCancelsOnlyItsChoice(t *testing.T) {
+	e := &scripted{say: func(r engine.Request) []int32 { return bytesOf([]string{"a.b", "ab"}[r.Sampling.Choice]) }}
+	conn := start(t, e).dial(rawPost(textPath, `{"prompt":"x","n":2,"stop":".","stream":true}`))
+	defer conn.Close()
+	eventually(t, "one choice is left", func() bool { return len(e.submitted()) == 2 && e.live.Load() == 1 })
+	time.Sleep(50 * time.Millisecond)
+	if e.live.Load() != 1 {
+		t.Error("the other choice was cancelled too")
+	}
+}
+
+func TestClientThatStopsReadingIsDropped(t *testing.T) {
+	// More events than any socket buffers.
+	e := saying(strings.Repeat("a", 100_000))
+	r := start(t, e, func(s *Server, m *Model) { s.timeouts.write, m.MaxLen = 100*time.Millisecond, 1<<20 })
+	r.dial(rawPost(chatPath, `{"stream":true,"logprobs":true,"top_logprobs":20,`+hello+`}`))
+	eventually(t, "the request is cancelled", func() bool { return len(e.submitted()) == 1 && e.live.Load() == 0 })
+}
+
+func TestSlowSenders(t *testing.T) {
+	const limit = 200 * time.Millisecond
+	e := saying("a")
+	e.then = func(ctx context.Context) error {
+		time.Sleep(3 * limit)
+		return fmt.Errorf("cancelled: %v", ctx.Err() != nil)
+	}
+	r := start(t, e, func(s *Server, _ *Model) {
+		s.timeouts.header, s.timeouts.request, s.timeouts.write = limit, limit, limit
+	})
+	if _, err := io.ReadAll(r.dial("POST /tokenize HTTP/1.1\r\n")); err != nil {
+		t.Errorf("unfinished headers held the connection: %v", err)
+	}
+	reply, _ := io.ReadAll(r.dial(strings.TrimSuffix(rawPost(textPath, `{"prompt":"x"}`), "}")))
+	if !strings.HasPrefix(string(reply), "HTTP/1.1 408") {
+		t.Errorf("an unfinished body got %q", reply)
+	}
+	// None of these limits applies to the time that the engine takes.
+	all := events(t, r.ok(textPath, `{"prompt":"x","stream":true}`))
+	expect(t, all[1], "error.message", `"cancelled: false"`)
+}
+
+func TestLargeBodiesWaitTheirTurn(t *testing.T) {
+	r := start(t, saying("", eos), func(s *Server, _ *Model) { s.timeouts.turn = 50 * time.Millisecond })
+	large := `{"prompt":"x"}` + strings.Repeat(" ", largeBody)
+	r.ok(textPath, large)
+	if !r.intake.bytes.TryAcquire(maxIntakeBytes) {
+		t.Fatal("a finished request still counts against the budget")
+	}
+	r.ok(textPath, `{"prompt":"x"}`)
+	status, body := r.post(textPath, large)
+	expectError(t, status, body, http.StatusServiceUnavailable, "", "large requests")
+	r.intake.bytes.Release(maxIntakeBytes)
+
+	for r.intake.workers.TryAcquire(1) {
+		r.ok(textPath, `{"prompt":"x"}`)
+	}
+	status, body = r.post(textPath, large)
+	expectError(t, status, body, http.StatusServiceUnavailable, "", "large requests")
+}
+
+func TestShutdown(t *testing.T) {
+	r := start(t, saying("a"), func(s *Server, _ *Model) { s.timeouts.drain = 300 * time.Millisecond })
+	response, err := http.ReadResponse(bufio.NewReader(r.dial(rawPost(textPath, `{"prompt":"x","stream":true}`))), nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer response.Body.Close()
+	began := time.Now()
+	if err := r.stop(); err != nil || time.Since(began) < r.timeouts.drain {
+		t.Errorf("Serve returned %v after %v", err, time.Since(began))
+	}
+	stream, _ := io.ReadAll(response.Body)
+	expect(t, events(t, string(stream))[1], "error.message", `"the server is shutting down"`)
+}
+
+func TestMetrics(t *testing.T) {
+	e := saying("abc", eos)
+	e.stats = engine.Stats{Running: 2, Waiting: 3, Pages: 8, HeldPages: 2, PrefixQueries: 50, PrefixHits: 20, Preemptions: 1}
+	r := start(t, e)
+	r.ok(textPath, `{"prompt":"x"}`)
+	r.ok(textPath, `{"prompt":"xy","max_tokens":2,"stream":true}`)
+	_, text := r.get("/metrics")
+	// What is left once the labels that every series has are taken out, wherever they are sorted to.
+	text = regexp.MustCompile(`engine="0",((?:\w+="\w+",)?)model_name="org/tiny",?`).ReplaceAllString(text, "$1")
+	text = strings.NewReplacer("{}", "", ",}", "}").Replace(text)
+	for _, line := range []string{
+		"num_requests_running 2", "num_requests_waiting 3", "kv_cache_usage_perc 0.25",
+		"prefix_cache_queries_total 50", "prefix_cache_hits_total 20", "num_preemptions_total 1",
+		`cache_config_info{block_size="16",num_gpu_blocks="8"} 1`,
+		"prompt_tokens_total 5", "generation_tokens_total 6",
+		`request_success_total{finished_reason="stop"} 1`, `request_success_total{finished_reason="length"} 1`,
+		`request_success_total{finished_reason="error"} 0`,
+		"time_to_first_token_seconds_count 2", "inter_token_latency_seconds_count 4",
+		"request_time_per_output_token_seconds_count 2", "e2e_request_latency_seconds_count 2",
+		"request_queue_time_seconds_count 2", "request_prefill_time_seconds_count 2", "request_decode_time_seconds_count 2",
+		"request_prompt_tokens_sum 5", `request_generation_tokens_bucket{le="2"} 1`,
+	} {
+		if !strings.Contains(text, "\nvllm:"+line+"\n") {
+			t.Errorf("no line vllm:%s", line)
+		}
+	}
+}
+
+// BenchmarkStreams sends one event per token to 1,000 clients, which run in this process too.
+func BenchmarkStreams(b *testing.B) {
+	const streams, tokens = 1000, 150
+	r := start(b, saying(strings.Repeat("a", tokens-1), eos))
+	for b.Loop() {
+		var clients sync.WaitGroup
+		for range streams {
+			clients.Go(func() { r.ok(chatPath, `{"stream":true,`+hello+`}`) })
+		}
+		clients.Wait()
+	}
+	b.ReportMetric(float64(b.N*streams*tokens)/b.Elapsed().Seconds(), "tokens/s")
+}
