@@ -1,5 +1,10 @@
 package sample
 
+import (
+	"errors"
+	"math"
+)
+
 // Params say how a sequence chooses its tokens. The zero value is greedy, and the zero value of
 // each field turns it off. Fields apply in the order they are listed.
 type Params struct {
@@ -46,3 +51,18 @@ type Scored struct {
 
 // MaxTop is the most alternatives that can be reported at one position.
 const MaxTop = 20
+
+// Check refuses values for which the choice is not defined.
+func (p *Params) Check() error {
+	between := func(v, low, high float32) bool { return v >= low && v <= high } // false for NaN
+	const huge = math.MaxFloat32
+	switch {
+	case !between(p.Temperature, 0, huge) || !between(p.RepetitionPenalty, 0, huge):
+		return errors.New("temperature and repetition_penalty must be finite and not negative")
+	case !between(p.TopP, 0, 1) || !between(p.MinP, 0, 1):
+		return errors.New("top_p and min_p must be from 0 to 1")
+	case !between(p.FrequencyPenalty, -huge, huge) || !between(p.PresencePenalty, -huge, huge):
+		return errors.New("frequency_penalty and presence_penalty must be finite")
+	}
+	return nil
+}

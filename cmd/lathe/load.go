@@ -1,0 +1,178 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/capacity"
+	"lathe/internal/chat"
+	"lathe/internal/checkpoint"
+	"lathe/internal/checkpoint/hub"
+	"lathe/internal/engine"
+	"lathe/internal/graph"
+	"lathe/internal/model"
+	"lathe/internal/sample"
+	"lathe/internal/server"
+	"lathe/internal/tokenizer"
+)
+
+// loaded is a model that is ready to serve.
+type loaded struct {
+	server.Model
+	engine   *engine.Engine
+	executor backend.Executor
+	summary  []any // for the log
+}
+
+func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
+
+// load makes every check that can fail before it reads the weights.
+func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, error) {
+	// The config comes first, so that a model that cannot be served is refused before its download.
+	files, m, err := c.open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if c.dummy() {
+		m.Randomize()
+	} else {
+		weights, err := files.Weights()
+		if err != nil {
+			return nil, err
+		}
+		defer weights.Close()
+		if err := m.Bind(weights); err != nil {
+			return nil, err
+		}
+	}
+	config, pageBytes, err := c.fit(m)
+	if err != nil {
+		return nil, err
+	}
+	if c.MaxModelLen == 0 && config.MaxLen < m.MaxLen {
+		log.Warn("the cache cannot hold the model's whole context; serving a shorter one", "context", config.MaxLen, "model_context", m.MaxLen)
+	}
+	l := &loaded{Model: server.Model{Names: c.ServedModelName, Root: c.Model, MaxLen: config.MaxLen,
+		Vocab: m.Program.Vocab(), PageTokens: graph.PageTokens}}
+	if len(l.Names) == 0 {
+		l.Names = []string{c.Model}
+	}
+	if err := c.loadText(files, &l.Model); err != nil {
+		return nil, err
+	}
+	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
+
+	options := cpu.Options{Threads: cmp.Or(int(c.Threads), capacity.Threads()), ISA: kernel.Available()[0]}
+	// Compute threads never yield, so HTTP needs processors of its own.
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), options.Threads+2))
+	if l.executor, err = cpu.Compile(m.Program, config.Limits, options); err != nil {
+		return nil, err
+	}
+	l.engine = engine.New(l.executor, config)
+	l.Engine = l.engine
+	l.summary = []any{
+		"model", l.Names[0], "architecture", m.Type, "weights", c.describeWeights(m.Program),
+		"kernels", fmt.Sprintf("%s, %d threads", options.ISA, options.Threads),
+		"cache", fmt.Sprintf("%s, %d tokens, %s", config.Limits.Cache, config.Limits.Pages*graph.PageTokens,
+			humanize.IBytes(uint64(config.Limits.Pages*pageBytes))),
+		"context", config.MaxLen,
+	}
+	return l, nil
+}
+
+func (c *serveCommand) open(ctx context.Context) (*checkpoint.Checkpoint, *model.Model, error) {
+	dir, err := hub.Resolve(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Progress: os.Stderr})
+	if err != nil {
+		return nil, nil, err
+	}
+	files, err := checkpoint.Open(dir)
+	if err != nil {
+		return nil, nil, err
+	}
+	m, err := model.Build(files.Config)
+	return files, m, err
+}
+
+// fit sizes the engine for this machine.
+func (c *serveCommand) fit(m *model.Model) (config engine.Config, pageBytes int, err error) {
+	rows := int(c.MaxNumBatchedTokens)
+	seqs := min(int(c.MaxNumSeqs), rows)
+	// Scoring a prompt takes an output row for each token, even where few sequences may run.
+	limits := backend.Limits{Rows: rows, Slots: seqs, Outputs: min(max(seqs, 64), rows), Cache: arith.BF16}
+	if c.Dtype == "float32" {
+		limits.Cache = arith.F32
+	}
+	demand := capacity.Demand{ModelLen: m.MaxLen, Seqs: seqs, MaxLen: int(c.MaxModelLen), CacheBytes: int(c.KVCacheMemoryBytes)}
+	demand.Weights, demand.Activations, demand.Page = cpu.Footprint(m.Program, limits)
+	available, err := capacity.Memory()
+	if err != nil {
+		return config, 0, err
+	}
+	plan, err := capacity.Fit(demand, available)
+	limits.Pages = plan.Pages
+	return engine.Config{Program: m.Program, Limits: limits, MaxLen: plan.MaxLen, PrefixCaching: c.EnablePrefixCaching}, demand.Page, err
+}
+
+// loadText fills in the tokenizer, the chat template and the defaults for requests.
+func (c *serveCommand) loadText(files *checkpoint.Checkpoint, m *server.Model) error {
+	switch source, err := files.Tokenizer(); {
+	case errors.Is(err, fs.ErrNotExist) && c.dummy():
+		m.Tokenizer = tokenizer.Bytewise()
+	case err != nil:
+		return err
+	default:
+		if m.Tokenizer, err = tokenizer.Parse(source); err != nil {
+			return err
+		}
+	}
+	if files.ChatTemplate != "" {
+		var err error
+		if m.Template, err = chat.NewTemplate(files.ChatTemplate, files.SpecialTokens); err != nil {
+			return fmt.Errorf("%w; put a corrected chat_template.jinja in the model's folder", err)
+		}
+	}
+
+	g := files.Generation
+	m.MaxNewTokens = or(g.MaxNewTokens, 0)
+	m.Defaults = sample.Params{Temperature: or(g.Temperature, 1), TopK: or(g.TopK, 0), TopP: or(g.TopP, 1),
+		MinP: or(g.MinP, 0), RepetitionPenalty: or(g.RepetitionPenalty, 1), Ends: slices.Clone(g.EOS)}
+	if id, ok := m.Tokenizer.ID(files.SpecialTokens["eos_token"]); ok && !slices.Contains(g.EOS, id) {
+		m.Defaults.Ends = append(m.Defaults.Ends, id)
+	}
+	// An end token that the model cannot produce ends nothing.
+	m.Defaults.Ends = slices.DeleteFunc(m.Defaults.Ends, func(id int32) bool { return id < 0 || int(id) >= m.Vocab })
+	if err := m.Defaults.Check(); err != nil {
+		return fmt.Errorf("generation_config.json: %w", err)
+	}
+	return nil
+}
+
+func (c *serveCommand) describeWeights(p *graph.Program) string {
+	var parts []string
+	for _, format := range arith.Formats {
+		if slices.ContainsFunc(p.Weights, func(w *graph.Weight) bool { return w.Format == format }) {
+			parts = append(parts, format.String())
+		}
+	}
+	if c.dummy() {
+		parts = append(parts, "random")
+	}
+	return strings.Join(append(parts, humanize.IBytes(uint64(p.WeightBytes()))), ", ")
+}
+
+func or[T any](given *T, otherwise T) T { return *cmp.Or(given, &otherwise) }

@@ -1,0 +1,28 @@
+// Command lathe serves language models through the OpenAI API.
+package main
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+)
+
+type commands struct {
+	Serve serveCommand `cmd:"" help:"Serve a model."`
+}
+
+func main() {
+	ctx, restore := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, restore) // a second signal ends the process at once
+
+	command := kong.Parse(&commands{},
+		kong.Name("lathe"),
+		kong.Description("A fast, exact inference server for language models."),
+		kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.Bind(slog.Default()))
+	command.FatalIfErrorf(command.Run())
+}

@@ -1,0 +1,64 @@
+// Package capacity divides a machine's memory between a model and its cache, before anything is
+// allocated.
+package capacity
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/dustin/go-humanize"
+
+	"lathe/internal/cache"
+	"lathe/internal/graph"
+)
+
+// reserve is left for the runtime, the tokenizer and requests.
+const reserve = 200 << 20
+
+// Demand is what a model needs and what the user asked for. Sizes are in bytes.
+type Demand struct {
+	Weights, Activations, Page int
+	// ModelLen is the longest context the model supports, and Seqs how many may run at once.
+	ModelLen, Seqs int
+	// MaxLen and CacheBytes are zero unless the user set them.
+	MaxLen, CacheBytes int
+}
+
+// Plan is a size of cache, and the longest context to serve with it.
+type Plan struct{ Pages, MaxLen int }
+
+// Fit plans within the available bytes. What the user set is honoured or refused, never adjusted.
+func Fit(d Demand, available int) (Plan, error) {
+	if d.MaxLen > d.ModelLen {
+		return Plan{}, fmt.Errorf("--max-model-len %d exceeds the model's context of %d (max_position_embeddings); lower it", d.MaxLen, d.ModelLen)
+	}
+	spare := available - d.Weights - d.Activations - reserve
+	if spare < d.Page {
+		return Plan{}, fmt.Errorf("the model does not fit: it needs %s for weights and %s of working memory, and %s is available; "+
+			"free some memory, lower --max-num-batched-tokens or --max-num-seqs, or use a smaller model",
+			bytes(d.Weights), bytes(d.Activations+reserve+d.Page), bytes(available))
+	}
+	if d.CacheBytes > spare {
+		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes asks for %s, but the model leaves only %s of memory; lower it", bytes(d.CacheBytes), bytes(spare))
+	}
+
+	p := Plan{Pages: d.CacheBytes / d.Page, MaxLen: cmp.Or(d.MaxLen, d.ModelLen)}
+	context := cache.PagesFor(p.MaxLen)
+	switch {
+	case d.CacheBytes == 0:
+		// Other programs keep half, unless one whole context needs more.
+		p.Pages = min(max(spare/2/d.Page, context), spare/d.Page, d.Seqs*context)
+	case p.Pages == 0:
+		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes %d is less than one page of this model's cache, %d bytes; raise it", d.CacheBytes, d.Page)
+	}
+	if p.Pages < context {
+		if d.MaxLen != 0 {
+			return Plan{}, fmt.Errorf("--max-model-len %d needs %s of cache, and there is %s; lower it to %d, or give the cache more memory",
+				d.MaxLen, bytes(context*d.Page), bytes(p.Pages*d.Page), p.Pages*graph.PageTokens)
+		}
+		p.MaxLen = p.Pages * graph.PageTokens
+	}
+	return p, nil
+}
+
+func bytes(n int) string { return humanize.IBytes(uint64(n)) }

@@ -1,0 +1,222 @@
+// Package engine is the step loop: schedule, run, emit. It speaks token ids, and knows no text
+// format, model or device.
+//
+// One goroutine owns the scheduler and the executor. Requests and cancellations reach it through
+// an inbox between steps, and it never waits for a reader.
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"sync"
+	"time"
+
+	"lathe/internal/backend"
+	"lathe/internal/graph"
+	"lathe/internal/sched"
+)
+
+// Config describes what an executor was compiled for, and how to use it.
+type Config struct {
+	Program *graph.Program
+	Limits  backend.Limits
+	// MaxLen bounds prompt plus reply. The cache must hold that many tokens.
+	MaxLen int
+	// PrefixCaching reuses computed prefixes, if the program's state allows it.
+	PrefixCaching bool
+}
+
+// Engine serves requests on one executor.
+type Engine struct {
+	config Config
+	wake   chan struct{}
+
+	mu        sync.Mutex
+	arrivals  []*stream
+	cancelled []*stream
+	stats     Stats
+	err       error
+
+	// The rest belongs to the loop.
+	executor backend.Executor
+	sched    *sched.Scheduler
+	streams  map[*sched.Seq]*stream
+	steps    []*sched.Step // those in flight, oldest first, then the spare ones
+	inFlight int
+}
+
+// errNoToken ends a request whose logits allow no choice.
+var errNoToken = errors.New("no token can be chosen: the request excludes them all, or the model's logits are not finite")
+
+// New returns an engine that will serve once Run is called.
+func New(executor backend.Executor, c Config) *Engine {
+	e := &Engine{
+		config: c, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
+		sched: sched.New(sched.Config{Limits: c.Limits, Reuse: c.PrefixCaching && c.Program.Truncatable()}),
+		stats: Stats{Pages: c.Limits.Pages},
+	}
+	for range executor.Depth() {
+		e.steps = append(e.steps, e.sched.NewStep())
+	}
+	return e
+}
+
+// Submit checks and queues a request. The sequence yields updates until one has Finish set, or one
+// error. Ending ctx, or leaving the loop, cancels the request.
+func (e *Engine) Submit(ctx context.Context, r Request) (iter.Seq2[Update, error], error) {
+	if err := r.check(e.config.Program.Vocab(), e.config.MaxLen); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	s := newStream(r, e.config.Program.Vocab())
+	if r.MaxTokens == 0 && s.scores == 0 {
+		s.pending = Update{Finish: FinishLength, Started: time.Now()}
+	} else if err := e.post(&e.arrivals, s); err != nil {
+		return nil, err
+	}
+
+	cancel := func() { _ = e.post(&e.cancelled, s) } // a stopped engine has nothing left to cancel
+	unwatch := context.AfterFunc(ctx, cancel)
+	return func(yield func(Update, error) bool) {
+		for {
+			u, err := s.next(ctx)
+			if !yield(u, err) || err != nil || u.Finish != Unfinished {
+				break
+			}
+		}
+		if unwatch() {
+			cancel()
+		}
+	}, nil
+}
+
+func (e *Engine) post(inbox *[]*stream, s *stream) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.err != nil {
+		return e.err
+	}
+	*inbox = append(*inbox, s)
+	select {
+	case e.wake <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+// Stats returns the engine's state as of the last step.
+func (e *Engine) Stats() Stats {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	stats := e.stats
+	stats.Waiting += len(e.arrivals)
+	return stats
+}
+
+// Err returns why the engine no longer serves, or nil.
+func (e *Engine) Err() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.err
+}
+
+// Run serves until ctx ends, and then returns nil, or until the device fails. Either way every
+// unfinished request gets an error.
+func (e *Engine) Run(ctx context.Context) error {
+	for ctx.Err() == nil {
+		busy, err := e.step()
+		if err != nil {
+			err = fmt.Errorf("the device failed: %w", err)
+			e.stop(err)
+			return err
+		}
+		if !busy {
+			select {
+			case <-e.wake:
+			case <-ctx.Done():
+			}
+		}
+	}
+	e.stop(ErrStopped)
+	return nil
+}
+
+// step fills the device's queue and takes in its oldest batch. It reports whether there was one.
+func (e *Engine) step() (bool, error) {
+	e.readInbox()
+	for e.inFlight < len(e.steps) && e.sched.Plan(e.steps[e.inFlight]) {
+		for _, q := range e.steps[e.inFlight].Started {
+			e.streams[q].start(time.Now())
+		}
+		e.executor.Submit(&e.steps[e.inFlight].Batch)
+		e.inFlight++
+	}
+	e.updateStats()
+	if e.inFlight == 0 {
+		return false, nil
+	}
+
+	if err := e.executor.Wait(); err != nil {
+		return false, err
+	}
+	step := e.steps[0]
+	e.steps, e.inFlight = append(slices.Delete(e.steps, 0, 1), step), e.inFlight-1
+	e.sched.Commit(step)
+	e.updateStats()
+	for _, p := range step.Progress {
+		e.emit(p)
+	}
+	return true, nil
+}
+
+func (e *Engine) readInbox() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, s := range e.arrivals {
+		e.streams[&s.seq] = s
+		e.sched.Add(&s.seq)
+	}
+	for _, s := range e.cancelled {
+		if e.streams[&s.seq] != nil {
+			e.sched.Cancel(&s.seq)
+			delete(e.streams, &s.seq)
+		}
+	}
+	e.stats.Waiting += len(e.arrivals)
+	e.arrivals, e.cancelled = nil, nil
+}
+
+func (e *Engine) emit(p sched.Progress) {
+	s := e.streams[p.Seq]
+	switch p.Seq.End {
+	case sched.Unfinished:
+		s.send(p.Results, Unfinished, nil)
+		return
+	case sched.Stopped:
+		s.send(p.Results, FinishStop, nil)
+	case sched.Full:
+		s.send(p.Results, FinishLength, nil)
+	default:
+		s.send(p.Results, Unfinished, errNoToken)
+	}
+	delete(e.streams, p.Seq)
+}
+
+func (e *Engine) updateStats() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.stats.Running, e.stats.Waiting, e.stats.HeldPages = e.sched.Load()
+	e.stats.PrefixQueries, e.stats.PrefixHits, e.stats.Preemptions = e.sched.Queried, e.sched.Hits, e.sched.Preemptions
+}
+
+func (e *Engine) stop(err error) {
+	e.mu.Lock()
+	e.err = err
+	e.mu.Unlock()
+	e.readInbox()
+	for _, s := range e.streams {
+		s.send(nil, Unfinished, err)
+	}
+}

@@ -1,0 +1,97 @@
+package engine
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+	"lathe/internal/sched"
+)
+
+// A stream carries one request's results from the step loop to its reader. The loop appends and
+// never waits, so a slow reader costs only the memory of its own reply.
+type stream struct {
+	seq   sched.Seq // belongs to the loop
+	ready chan struct{}
+
+	mu      sync.Mutex
+	pending Update // without Prompt and Tokens
+	scores  int    // how many prompt results are still to be read
+	top     int
+	results []sample.Scored // each token, followed by its top alternatives
+	err     error
+}
+
+func newStream(r Request, vocab int) *stream {
+	s := &stream{ready: make(chan struct{}, 1), seq: sched.Seq{
+		Tokens: r.Prompt, MaxNew: r.MaxTokens, Sampling: r.Sampling, Salt: r.Salt,
+		Logprobs: r.Logprobs || r.ScorePrompt, Score: r.ScorePrompt,
+	}}
+	if s.seq.Logprobs {
+		s.seq.Top, s.top = r.Top, r.Top
+	}
+	if r.ScorePrompt {
+		s.scores = len(r.Prompt) - 1
+	}
+	if len(r.Allowed) > 0 {
+		s.seq.Mask = sample.NewMask(vocab, r.Allowed)
+	}
+	s.results = make([]sample.Scored, 0, 4*(1+s.top)) // enough while the reader keeps up
+	return s
+}
+
+func (s *stream) start(at time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.pending.Started, s.pending.Cached = at, s.seq.Cached
+}
+
+// send appends results and, if finish or err is set, ends the stream.
+func (s *stream) send(results []graph.Result, finish Finish, err error) {
+	s.mu.Lock()
+	for i := range results {
+		s.results = append(append(s.results, results[i].Scored), results[i].Top[:s.top]...)
+	}
+	s.pending.Finish, s.err = finish, err
+	s.mu.Unlock()
+	select {
+	case s.ready <- struct{}{}:
+	default:
+	}
+}
+
+// next waits for news.
+func (s *stream) next(ctx context.Context) (Update, error) {
+	for {
+		if u, err := s.take(); err != nil || u.Finish != Unfinished || len(u.Prompt)+len(u.Tokens) > 0 {
+			return u, err
+		}
+		select {
+		case <-s.ready:
+		case <-ctx.Done():
+			return Update{}, ctx.Err()
+		}
+	}
+}
+
+func (s *stream) take() (Update, error) {
+	s.mu.Lock()
+	results, u, err := slices.Clone(s.results), s.pending, s.err
+	s.results = s.results[:0]
+	s.mu.Unlock()
+	if len(results) == 0 && err != nil {
+		return Update{}, err
+	}
+
+	tokens := make([]Token, 0, len(results)/(1+s.top))
+	for r := range slices.Chunk(results, 1+s.top) {
+		top := slices.DeleteFunc(r[1:], func(t sample.Scored) bool { return t.Token == sample.None })
+		tokens = append(tokens, Token{ID: r[0].Token, Logprob: r[0].Logprob, Top: top})
+	}
+	n := min(s.scores, len(tokens))
+	u.Prompt, u.Tokens, s.scores = tokens[:n:n], tokens[n:], s.scores-n
+	return u, nil
+}
