@@ -1,0 +1,98 @@
+package arith
+
+import (
+	"math"
+	"math/big"
+	"math/rand/v2"
+	"testing"
+)
+
+func exactFMA(a, b, c float32) float32 {
+	wide := func(v float32) *big.Float { return new(big.Float).SetPrec(1000).SetFloat64(float64(v)) }
+	sum := wide(a)
+	result, _ := sum.Mul(sum, wide(b)).Add(sum, wide(c)).Float32()
+	return result
+}
+
+func TestFMARoundsOnce(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	falseTies := 0
+	for i := range 200_000 {
+		a, b, c := float32(rng.NormFloat64()), float32(rng.NormFloat64()), float32(rng.NormFloat64())
+		if i%2 == 0 {
+			// A product just short of half of c's last place, subnormal c included.
+			_, e := math.Frexp(float64(c))
+			if i%4 == 0 {
+				c, e = math.Float32frombits(rng.Uint32N(1<<23)), -125
+			}
+			d := float32(1+rng.IntN(8)) * 0x1p-23
+			a, b = float32(math.Copysign(0x1p-25, float64(a)))*(1+d), float32(math.Ldexp(float64(1-d), e))
+		}
+		want := exactFMA(a, b, c)
+		if got := FMA(a, b, c); got != want {
+			t.Fatalf("FMA(%x, %x, %x) = %x, want %x", a, b, c, got, want)
+		}
+		if float32(float64(a)*float64(b)+float64(c)) != want {
+			falseTies++
+		}
+	}
+	if falseTies < 1000 {
+		t.Errorf("only %d cases tell one rounding from two", falseTies)
+	}
+}
+
+func TestExp(t *testing.T) {
+	for x := float32(ExpMin); x < ExpMax; x += 0.0007 {
+		want := math.Exp(float64(x))
+		if got := Exp(x); math.Abs(float64(got)-want) > want*0x1p-23 {
+			t.Fatalf("Exp(%v) = %v, want %v", x, got, want)
+		}
+	}
+	if Exp(NegInf) != 0 || Exp(-88) != 0 || Exp(-NegInf) != Exp(ExpMax) || !math.IsNaN(float64(Exp(float32(math.NaN())))) {
+		t.Error("wrong outside the range")
+	}
+}
+
+func TestLog(t *testing.T) {
+	rng := rand.New(rand.NewPCG(2, 2))
+	for range 100_000 {
+		for _, x := range []float64{math.Exp(rng.NormFloat64() * 20), 1 - math.Ldexp(1+rng.Float64(), -2-rng.IntN(50))} {
+			if got, want := Log(x), math.Log(x); math.Abs(got-want) > 1e-10*math.Abs(want) {
+				t.Fatalf("Log(%v) = %v, want %v", x, got, want)
+			}
+		}
+	}
+}
+
+func TestEveryF16Widens(t *testing.T) {
+	for h := range 1 << 16 {
+		exponent, fraction := h>>10&31, float64(h&1023)
+		want := math.Ldexp(1024+fraction, exponent-25)
+		switch {
+		case exponent == 0:
+			want = math.Ldexp(fraction, -24)
+		case exponent == 31 && fraction == 0:
+			want = math.Inf(1)
+		case exponent == 31:
+			want = math.NaN()
+		}
+		want = math.Copysign(want, float64(1<<15-1-h))
+		got := float64(F16.Load([]byte{byte(h), byte(h >> 8)}, 0))
+		if got != want && !(math.IsNaN(got) && math.IsNaN(want)) {
+			t.Fatalf("%#04x widens to %v, want %v", h, got, want)
+		}
+	}
+}
+
+func TestRoundBF16(t *testing.T) {
+	for bits, want := range map[uint32]uint16{
+		0x3f807fff: 0x3f80, 0x3f808001: 0x3f81,
+		0x3f808000: 0x3f80, 0xbf818000: 0xbf82, // ties go to even
+		0x7f7fffff: 0x7f80, 0xff800000: 0xff80,
+		0x7f800001: 0x7fc0, 0xffffffff: 0x7fc0,
+	} {
+		if got := RoundBF16(math.Float32frombits(bits)); got != want {
+			t.Errorf("%#08x rounds to %#04x, want %#04x", bits, got, want)
+		}
+	}
+}

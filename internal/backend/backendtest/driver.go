@@ -1,0 +1,124 @@
+package backendtest
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"lathe/internal/backend"
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+)
+
+// A task is a sequence whose every token but the first gets a result: the prompt's are scored and
+// the reply's sampled.
+type task struct {
+	open       graph.Open
+	embeddings [][]float32      // for the prompt, if any
+	positions  []graph.Position // likewise
+	shift      int32
+	masks      []sample.Mask // by the index of the token sampled
+}
+
+func newTask(rng *rand.Rand, s Shape, prompt, reply int) *task {
+	k := &task{shift: rng.Int32N(3), masks: make([]sample.Mask, prompt+reply), open: graph.Open{
+		Prompt: prompt, Limit: prompt + reply, Logprobs: true, Top: sample.MaxTop,
+		Sampling: sample.Params{Temperature: 0.2, TopP: 0.9, RepetitionPenalty: 1.1, PresencePenalty: 0.1, Seed: rng.Uint64()},
+	}}
+	pictured := rng.IntN(2) == 0
+	for i := range prompt {
+		k.open.Tokens = append(k.open.Tokens, rng.Int32N(int32(s.Vocab)))
+		if pictured {
+			k.positions = append(k.positions, graph.Position{int32(i), rng.Int32N(50), rng.Int32N(1 << 20)})
+			k.embeddings = append(k.embeddings, nil)
+			for i%5 == 1 && len(k.embeddings[i]) < s.Hidden {
+				k.embeddings[i] = append(k.embeddings[i], float32(rng.NormFloat64()/32))
+			}
+		}
+	}
+	for i := prompt; i < prompt+reply; i += 3 {
+		k.masks[i] = sample.NewMask(s.Vocab, []int32{rng.Int32N(int32(s.Vocab)), rng.Int32N(int32(s.Vocab))})
+	}
+	return k
+}
+
+// A cursor takes a task through one slot.
+type cursor struct {
+	*task
+	slot    int
+	pages   []int32
+	at      int // the next row
+	opened  bool
+	results []graph.Result
+}
+
+func (c *cursor) done() bool { return c.at == c.open.Limit-1 }
+
+// next plans up to rows of the prompt, or else the latest token and the drafts. The caller moves
+// the cursor past any drafts that are accepted.
+func (c *cursor) next(rows int, drafts []int32) graph.Seq {
+	seq := graph.Seq{Slot: c.slot, Rows: 1, Shift: c.shift, Drafts: drafts, Pages: c.pages}
+	if !c.opened {
+		open := c.open
+		open.Computed = c.at
+		seq.Open, c.opened = &open, true
+	} else {
+		seq.PagesFrom, seq.Pages = len(c.pages)/2, c.pages[len(c.pages)/2:]
+	}
+	if c.at < c.open.Prompt {
+		seq.Rows, seq.Drafts = min(rows, c.open.Prompt-c.at), nil
+		if c.positions != nil {
+			seq.Embeddings, seq.Positions = c.embeddings[c.at:][:seq.Rows], c.positions[c.at:][:seq.Rows]
+		}
+	}
+	seq.Outputs = seq.Rows
+	seq.Masks = c.masks[c.at+1:][:seq.OutputRows()]
+	c.at += seq.Rows
+	return seq
+}
+
+// A device is an executor under test.
+type device struct {
+	backend.Executor
+	t     *testing.T
+	free  []int32 // pages, shuffled
+	slots int
+}
+
+func (d *device) start(k *task) *cursor {
+	n := k.open.Limit/graph.PageTokens + 1
+	c := &cursor{task: k, slot: d.slots, pages: d.free[:n]}
+	d.free, d.slots = d.free[n:], d.slots+1
+	return c
+}
+
+// run submits the batches together, and gives the results that stand to the cursors, by slot.
+func (d *device) run(batches []*graph.Batch, cursors ...*cursor) {
+	for _, b := range batches {
+		for i := range b.Seqs {
+			b.Results = append(b.Results, make([]graph.Result, b.Seqs[i].OutputRows())...)
+		}
+		d.Submit(b)
+	}
+	for _, b := range batches {
+		if err := d.Wait(); err != nil {
+			d.t.Fatal(err)
+		}
+		results := b.Results
+		for _, seq := range b.Seqs {
+			for _, c := range cursors {
+				if c.slot == seq.Slot {
+					c.results, c.at = append(c.results, results[:seq.Yield]...), c.at+seq.Yield-seq.Outputs
+				}
+			}
+			results = results[seq.OutputRows():]
+		}
+	}
+}
+
+// finish runs the rest of a task alone, in chunks of the given size.
+func (d *device) finish(c *cursor, rows int) []graph.Result {
+	for !c.done() {
+		d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(rows, nil)}}}, c)
+	}
+	return c.results
+}

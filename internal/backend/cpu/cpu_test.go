@@ -1,0 +1,53 @@
+package cpu
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/backendtest"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+func TestConformance(t *testing.T) {
+	for _, isa := range kernel.Available() {
+		programs := 10
+		if isa == kernel.Plain {
+			programs = 2
+		}
+		t.Run(fmt.Sprint(isa), func(t *testing.T) {
+			compiled := 0
+			backendtest.Run(t, func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
+				compiled++ // runs that must agree get different thread counts
+				return Compile(p, limits, Options{Threads: 1 + compiled%4, ISA: isa})
+			}, programs)
+		})
+	}
+}
+
+type countingJob []atomic.Int32
+
+func (j countingJob) run(_ *worker, task int) {
+	if j[task].Add(1); task == 40 {
+		time.Sleep(2 * spinTime) // the other threads fall asleep
+	}
+}
+
+func TestPoolRunsEveryTaskOnce(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	p := newPool([]*worker{{}, {}, {}})
+	defer p.close()
+	for range 3000 {
+		job := make(countingJob, 1+rng.IntN(42))
+		p.run(job, len(job))
+		for task := range job {
+			if n := job[task].Load(); n != 1 {
+				t.Fatalf("task %d of %d ran %d times", task, len(job), n)
+			}
+		}
+	}
+}

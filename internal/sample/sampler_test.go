@@ -1,0 +1,167 @@
+package sample
+
+import (
+	"cmp"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"lathe/internal/arith"
+)
+
+// naive is the definition of a choice, with a full sort and no shortcuts.
+func naive(logits []float32, p *Params, at Context) int32 {
+	x := slices.Clone(logits)
+	for _, b := range p.Bias {
+		x[b.Token] += b.Value
+	}
+	var order []int32
+	for token := range int32(len(x)) {
+		if p.RepetitionPenalty != 0 && slices.Contains(at.Tokens, token) {
+			x[token] = min(x[token]/p.RepetitionPenalty, x[token]*p.RepetitionPenalty)
+		}
+		reply := at.Tokens[at.Prompt:]
+		if n := len(reply) - len(slices.DeleteFunc(slices.Clone(reply), func(t int32) bool { return t == token })); n > 0 {
+			x[token] -= p.FrequencyPenalty*float32(n) + p.PresencePenalty
+		}
+		banned := len(reply) < p.MinTokens && slices.Contains(p.Ends, token)
+		if !banned && (at.Mask == nil || at.Mask[token/32]&(1<<(token%32)) != 0) {
+			order = append(order, token)
+		}
+	}
+	if len(order) == 0 {
+		return None
+	}
+	slices.SortStableFunc(order, func(a, b int32) int { return cmp.Compare(x[b], x[a]) })
+	best := order[0]
+	if p.Temperature == 0 {
+		return best
+	}
+
+	score := func(t int32) float64 { return float64(x[t]-x[best]) / float64(p.Temperature) }
+	order = slices.DeleteFunc(order, func(t int32) bool { return math.Exp(score(t)) < float64(p.MinP) })
+	if p.TopK > 0 {
+		order = order[:min(p.TopK, len(order))]
+	}
+	var total, sum float64
+	for _, t := range order {
+		total += math.Exp(score(t))
+	}
+	for i, t := range order {
+		if sum += math.Exp(score(t)); p.TopP > 0 && sum >= float64(p.TopP)*total {
+			order = order[:i+1]
+			break
+		}
+	}
+	noise := newNoise(p.Seed, p.Choice, len(at.Tokens))
+	noisy := func(t int32) float64 {
+		return score(t) - math.Log(-math.Log(float64(noise.bits(uint64(t)))/0x1p64))
+	}
+	return slices.MaxFunc(order, func(a, b int32) int { return cmp.Compare(noisy(a), noisy(b)) })
+}
+
+func TestChoiceEqualsItsDefinition(t *testing.T) {
+	const vocab = 150
+	rng := rand.New(rand.NewPCG(1, 1))
+	s := New(vocab, arith.Vector{})
+	oneOf := func(values ...float32) float32 { return values[rng.IntN(len(values))] }
+	tokens := func(n int) (ids []int32) {
+		for range n {
+			ids = append(ids, rng.Int32N(vocab))
+		}
+		return ids
+	}
+	for range 5000 {
+		logits := make([]float32, vocab)
+		for i := range logits {
+			logits[i] = float32(math.Round(rng.NormFloat64()*8)) / 4 // coarse, so that ties are common
+		}
+		p := Params{
+			Temperature: oneOf(0, 0.3, 1, 1, 2), TopK: int(oneOf(0, 0, 1, 7, 100, 1000)), TopP: oneOf(0, 0.013, 0.517, 0.913, 1),
+			MinP: oneOf(0, 0, 0.05, 1), RepetitionPenalty: oneOf(0, 1, 1.5), FrequencyPenalty: oneOf(0, 0.5, -1),
+			PresencePenalty: oneOf(0, 0.25), Ends: tokens(30), MinTokens: rng.IntN(60), Seed: rng.Uint64(), Choice: rng.Uint32N(3),
+			Bias: []Bias{{rng.Int32N(vocab), 5}}[:rng.IntN(2)],
+		}
+		at := Context{Tokens: tokens(80), Prompt: rng.IntN(81)}
+		if rng.IntN(4) == 0 {
+			at.Mask = NewMask(vocab, tokens(rng.IntN(20)))
+		}
+		before := slices.Clone(logits)
+		if got, want := s.Choose(logits, &p, at), naive(logits, &p, at); got != want || !slices.Equal(before, logits) {
+			t.Fatalf("chose %d, want %d, with %+v", got, want, p)
+		}
+	}
+}
+
+// Each input to the noise must, alone, give independent draws from the softmax.
+func TestDrawsFollowTheDistribution(t *testing.T) {
+	const draws = 40_000
+	probabilities := []float64{0.5, 0.25, 0.125, 0.0625, 0.05, 0.0115, 0.001}
+	logits, history := make([]float32, len(probabilities)), make([]int32, draws)
+	for i, p := range probabilities {
+		logits[i] = float32(0.7 * math.Log(p))
+	}
+	s := New(len(logits), arith.Vector{})
+	for name, vary := range map[string]func(i int, p *Params, at *Context){
+		"seed":     func(i int, p *Params, _ *Context) { p.Seed = uint64(i) },
+		"choice":   func(i int, p *Params, _ *Context) { p.Choice = uint32(i) },
+		"position": func(i int, _ *Params, at *Context) { at.Tokens = history[:i] },
+	} {
+		counts := make([]float64, len(logits))
+		for i := range draws {
+			p, at := Params{Temperature: 0.7}, Context{}
+			vary(i, &p, &at)
+			counts[s.Choose(logits, &p, at)]++
+		}
+		var chiSquared float64
+		for i, p := range probabilities {
+			chiSquared += math.Pow(counts[i]-p*draws, 2) / (p * draws)
+		}
+		if chiSquared > 22.5 { // one in a thousand, at six degrees of freedom
+			t.Errorf("varying the %s gave counts %v", name, counts)
+		}
+	}
+}
+
+func TestNoiseStaysWithinItsBounds(t *testing.T) {
+	for shift := range 65 {
+		for _, uniform := range []uint64{math.MaxUint64 >> shift, ^(math.MaxUint64 >> shift), ^(1 << shift)} {
+			if g := gumbel(uniform); g >= gumbelBound(uniform) || gumbel(0)-g <= hopeless {
+				t.Errorf("bits %#x give noise %v, with bound %v", uniform, g, gumbelBound(uniform))
+			}
+		}
+	}
+}
+
+func TestExtremesStillGiveAToken(t *testing.T) {
+	nan := float32(math.NaN())
+	s, at := New(4, arith.Vector{}), Context{Tokens: []int32{1, 2}}
+	for _, c := range []struct {
+		logits []float32
+		p      Params
+		want   int32
+	}{
+		{[]float32{1, 3, 2, 0}, Params{Temperature: math.SmallestNonzeroFloat32, TopP: 0.5}, 1},
+		{[]float32{1, 3, 2, 0}, Params{Temperature: math.MaxFloat32, TopP: math.SmallestNonzeroFloat32}, 1},
+		{[]float32{1, 3, -2, 0}, Params{Temperature: 1, RepetitionPenalty: math.SmallestNonzeroFloat32}, 1},
+		{[]float32{nan, arith.NegInf, 2, nan}, Params{Temperature: 1, TopK: 3, TopP: 0.9}, 2},
+		{[]float32{nan, nan, nan, nan}, Params{}, None},
+		{[]float32{1, -arith.NegInf, 2, 0}, Params{Temperature: 1}, None},
+	} {
+		if got := s.Choose(c.logits, &c.p, at); got != c.want {
+			t.Errorf("%v with %+v gave %d, want %d", c.logits, c.p, got, c.want)
+		}
+	}
+}
+
+func TestScore(t *testing.T) {
+	logits := []float32{9, float32(9 + math.Ln2), arith.NegInf, 9}
+	top := make([]Scored, 4)
+	got := New(4, arith.Vector{}).Score(logits, 3, top)
+	want := []Scored{{1, -math.Ln2}, {0, -2 * math.Ln2}, {3, -2 * math.Ln2}, {None, 0}}
+	near := func(a, b Scored) bool { return a.Token == b.Token && math.Abs(float64(a.Logprob-b.Logprob)) < 1e-6 }
+	if !slices.EqualFunc(top, want, near) || got != top[2].Logprob {
+		t.Errorf("got %v and %v, want %v", got, top, want)
+	}
+}
