@@ -43,8 +43,11 @@ func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
 
 // load makes every check that can fail before it reads the weights.
 func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, error) {
-	// The config comes first, so that a model that cannot be served is refused before its download.
-	files, m, err := c.open(ctx)
+	dir, err := hub.Resolve(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Vet: c.vet, Progress: os.Stderr})
+	if err != nil {
+		return nil, err
+	}
+	files, m, err := open(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -95,11 +98,16 @@ func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, err
 	return l, nil
 }
 
-func (c *serveCommand) open(ctx context.Context) (*checkpoint.Checkpoint, *model.Model, error) {
-	dir, err := hub.Resolve(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Progress: os.Stderr})
-	if err != nil {
-		return nil, nil, err
+// vet refuses, before its weights are downloaded, a model that could not be served.
+func (c *serveCommand) vet(dir string) error {
+	_, m, err := open(dir)
+	if err == nil {
+		_, _, err = c.fit(m) // unbound weights count as BF16, the smallest format
 	}
+	return err
+}
+
+func open(dir string) (*checkpoint.Checkpoint, *model.Model, error) {
 	files, err := checkpoint.Open(dir)
 	if err != nil {
 		return nil, nil, err

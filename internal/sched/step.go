@@ -29,8 +29,6 @@ type member struct {
 // Progress is what one sequence gained in a step.
 type Progress struct {
 	Seq *Seq
-	// Results are for consecutive tokens, of which the first has index First in Seq.Tokens.
-	First   int
 	Results []graph.Result
 }
 
@@ -135,8 +133,7 @@ func (s *Scheduler) Commit(step *Step) {
 		q.planned -= seq.OutputRows() - seq.Yield
 		q.computed += seq.Rows - seq.Outputs
 		if len(own) > 0 {
-			first := q.reported
-			step.Progress = append(step.Progress, Progress{q, first, own[:q.accept(own)]})
+			step.Progress = append(step.Progress, Progress{q, own[:q.accept(own)]})
 		}
 		if q.End != Unfinished {
 			s.vacate(q)

@@ -13,3 +13,12 @@ func Model(t testing.TB, name string) string {
 	Need(t, "the model "+name, err)
 	return dir
 }
+
+// ChatModelName is the smallest real model that can hold a conversation.
+const ChatModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+// ChatModel returns that model's folder.
+func ChatModel(t testing.TB) string {
+	t.Helper()
+	return Model(t, ChatModelName)
+}

@@ -2,7 +2,6 @@ package cpu
 
 import (
 	"fmt"
-	"slices"
 
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
@@ -91,8 +90,8 @@ func (e *executor) rotary(op *graph.Rotary) func(r int) {
 		}
 		out := e.row(op.Out, r)
 		copy(out, e.row(op.In, r))
-		for head := range slices.Chunk(out, op.Rope.HeadDim) {
-			e.isa.Rotate(head[:n], head[n:2*n], cos, sin)
+		for at := 0; at < len(out); at += op.Rope.HeadDim {
+			e.isa.Rotate(out[at:][:n], out[at+n:][:n], cos, sin)
 		}
 	}
 }

@@ -24,6 +24,8 @@ type Options struct {
 	Revision string
 	// SkipWeights fetches the config and the tokenizer's files only.
 	SkipWeights bool
+	// Vet, if set, sees the folder once it has the config. Its error prevents the other downloads.
+	Vet func(dir string) error
 	// Progress receives a bar if it is a terminal and a few lines otherwise. Nil is silent.
 	Progress io.Writer
 }
@@ -105,6 +107,14 @@ func (r *resolver) complete(ctx context.Context, s snapshot, files []string, hur
 	}
 	if !has(checkpoint.ConfigFile) {
 		return fmt.Errorf("%s has no %s: use the model's release in transformers format", r.model, checkpoint.ConfigFile)
+	}
+	if r.Vet != nil {
+		if err := r.fetch(ctx, s, hurry, &console{}, []string{checkpoint.ConfigFile}); err != nil {
+			return err
+		}
+		if err := r.Vet(s.dir()); err != nil {
+			return err
+		}
 	}
 	var texts, weights []string
 	for _, name := range checkpoint.TextFiles() {

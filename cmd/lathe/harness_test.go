@@ -1,0 +1,147 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/testenv"
+)
+
+// These tests use the built binary, as a user would.
+var binary string
+
+func TestMain(m *testing.M) {
+	dir, err := os.MkdirTemp("", "lathe")
+	if err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(dir)
+	binary = filepath.Join(dir, "lathe")
+	build := exec.Command("go", "build", "-o", binary, ".")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := build.CombinedOutput(); err != nil {
+		panic(fmt.Sprintf("%v: %s", err, out))
+	}
+	m.Run()
+}
+
+// A process is a running server.
+type process struct {
+	*exec.Cmd
+	url, model string
+	stderr     io.Reader
+	log        string // up to the start-up summary
+}
+
+// serve starts a server and waits until it is ready. When the test ends, it must stop cleanly.
+func serve(t testing.TB, model string, flags ...string) *process {
+	t.Helper()
+	p := &process{model: model, Cmd: exec.Command(binary, append([]string{"serve", model, "--port", "0"}, flags...)...)}
+	var err error
+	p.stderr, err = p.StderrPipe()
+	check(t, err)
+	check(t, p.Start())
+	lines := bufio.NewScanner(p.stderr)
+	for p.url == "" && lines.Scan() {
+		p.log += lines.Text() + "\n"
+		_, p.url, _ = strings.Cut(lines.Text(), "address=")
+	}
+	if p.url == "" {
+		t.Fatalf("the server did not start (%v): %s", p.Wait(), p.log)
+	}
+	t.Cleanup(func() { p.stop(t) })
+	return p
+}
+
+func (p *process) stop(t testing.TB) {
+	if p.ProcessState != nil {
+		return
+	}
+	check(t, p.Process.Signal(syscall.SIGTERM))
+	rest, _ := io.ReadAll(p.stderr)
+	if err := p.Wait(); err != nil {
+		t.Errorf("the server ended with %v: %s", err, rest)
+	}
+}
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+type object = map[string]any
+
+// post sends a request for the served model. The caller closes the body.
+func (p *process) post(t testing.TB, path string, request object) *http.Response {
+	t.Helper()
+	request["model"] = p.model
+	body, err := json.Marshal(request)
+	check(t, err)
+	response, err := http.Post(p.url+path, "application/json", bytes.NewReader(body))
+	check(t, err)
+	return response
+}
+
+// complete returns the status and the body of an unstreamed completion.
+func (p *process) complete(t testing.TB, request object) (int, gjson.Result) {
+	t.Helper()
+	response := p.post(t, "/v1/completions", request)
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	check(t, err)
+	return response.StatusCode, gjson.ParseBytes(body)
+}
+
+// awaitMetric waits until a metric has the given value.
+func (p *process) awaitMetric(t *testing.T, name, value string) {
+	t.Helper()
+	pattern := regexp.MustCompile(`(?m)^vllm:` + name + `\{.*\} ` + value + `$`)
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		response, err := http.Get(p.url + "/metrics")
+		check(t, err)
+		body, err := io.ReadAll(response.Body)
+		check(t, errors.Join(err, response.Body.Close()))
+		if pattern.Match(body) {
+			return
+		}
+	}
+	t.Fatalf("%s never became %s", name, value)
+}
+
+// tinyModel returns a folder with a copy of a tiny checkpoint, and a tokenizer for ASCII.
+func tinyModel(t *testing.T, name string) string {
+	dir := t.TempDir()
+	check(t, os.CopyFS(dir, os.DirFS(filepath.Join(testenv.Root(), "internal", "model", "testdata", name))))
+	vocab := object{}
+	for id := range 128 {
+		spelling := rune(id)
+		if id <= ' ' {
+			spelling += 256
+		} else if id == 127 {
+			spelling = 256 + 33
+		}
+		vocab[string(spelling)] = id
+	}
+	byteLevel := object{"type": "ByteLevel", "add_prefix_space": false}
+	source, err := json.Marshal(object{"pre_tokenizer": byteLevel, "decoder": byteLevel, "model": object{"type": "BPE", "vocab": vocab, "merges": []string{}}})
+	check(t, err)
+	check(t, os.WriteFile(filepath.Join(dir, "tokenizer.json"), source, 0o600))
+	return dir
+}

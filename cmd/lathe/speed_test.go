@@ -1,0 +1,131 @@
+package main
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/graph"
+	"lathe/internal/testenv"
+)
+
+// BenchmarkServe measures the built server through HTTP, with default flags, and reports the median
+// of its rounds. docs/performance.md gives the method.
+func BenchmarkServe(b *testing.B) {
+	dir := testenv.Model(b, cmp.Or(os.Getenv("LATHE_BENCH_MODEL"), testenv.ChatModelName))
+	files, m, err := open(dir)
+	check(b, err)
+	weights, err := files.Weights()
+	check(b, err)
+	defer weights.Close()
+	check(b, m.Bind(weights))
+
+	figures := map[string][]float64{}
+	for b.Loop() {
+		for unit, value := range measure(b, dir, m.Program) {
+			figures[unit] = append(figures[unit], value)
+		}
+	}
+	for unit, values := range figures {
+		slices.Sort(values)
+		b.ReportMetric(values[len(values)/2], unit)
+	}
+}
+
+// measure starts a server and takes each figure once.
+func measure(b *testing.B, dir string, program *graph.Program) map[string]float64 {
+	const short, long, reply = 32, 512, 128
+	f := map[string]float64{}
+	started := time.Now()
+	p := serve(b, dir)
+	f["start-s"] = time.Since(started).Seconds()
+	defer p.stop(b)
+
+	f["decode1-tok/s"] = (reply - 1) / p.load(b, program.Vocab(), 1, short, reply).decode.Seconds()
+	if path := os.Getenv("LATHE_BENCH_CEILINGS"); path != "" {
+		out, err := exec.Command(path).Output()
+		check(b, err)
+		f["read-GB/s"], f["fma-GFLOP/s"] = gjson.GetBytes(out, "read_gb_s").Num, gjson.GetBytes(out, "fma_gflop_s").Num
+	}
+	f["prefill-tok/s"] = long / p.load(b, program.Vocab(), 1, long, 1).first.Seconds()
+	f["decode4-tok/s"] = 4 * (reply - 1) / p.load(b, program.Vocab(), 4, short, reply).decode.Seconds()
+	f["decode4/decode1"] = f["decode4-tok/s"] / f["decode1-tok/s"]
+
+	stepBytes, tokenFlops := cost(program)
+	if f["read-GB/s"] > 0 {
+		f["decode1-%read"] = 100 * stepBytes * f["decode1-tok/s"] / (f["read-GB/s"] * 1e9)
+		f["prefill-%fma"] = 100 * tokenFlops * f["prefill-tok/s"] / (f["fma-GFLOP/s"] * 1e9)
+	}
+	if status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid)); err == nil {
+		var kiB float64
+		_, peak, _ := strings.Cut(string(status), "VmHWM:")
+		_, err := fmt.Sscan(peak, &kiB)
+		check(b, err)
+		_, _, page := cpu.Footprint(program, backend.Limits{})
+		cache := (5*(short+reply) + long) / graph.PageTokens * page
+		f["peak-MB"], f["budget-MB"] = kiB*1024/1e6, (1.15*float64(program.WeightBytes())+float64(cache))/1e6+150
+	}
+	return f
+}
+
+// cost returns the bytes of all matrix products, and a token's operations in those of the layers.
+func cost(p *graph.Program) (stepBytes, tokenFlops float64) {
+	for _, op := range p.Ops {
+		if op, ok := op.(*graph.Linear); ok {
+			stepBytes += float64(op.Matrix.Bytes())
+			if !op.Out.Selected {
+				tokenFlops += 2 * float64(op.Matrix.Len())
+			}
+		}
+	}
+	return stepBytes, tokenFlops
+}
+
+// timing is the mean, over requests, of the wait for the first token and of the time from it to the last.
+type timing struct{ first, decode time.Duration }
+
+// load streams replies to fresh prompts, all at once, sampling with the model's defaults.
+func (p *process) load(b *testing.B, vocab, requests, promptTokens, replyTokens int) (mean timing) {
+	var clients sync.WaitGroup
+	var mu sync.Mutex
+	for range requests {
+		prompt := make([]int, promptTokens)
+		for i := range prompt {
+			prompt[i] = rand.IntN(vocab)
+		}
+		clients.Go(func() {
+			sent := time.Now()
+			response := p.post(b, "/v1/completions",
+				object{"prompt": prompt, "max_tokens": replyTokens, "ignore_eos": true, "stream": true, "return_token_ids": true})
+			defer response.Body.Close()
+			var arrivals []time.Duration
+			for lines := bufio.NewScanner(response.Body); lines.Scan(); {
+				for range gjson.Get(strings.TrimPrefix(lines.Text(), "data: "), "choices.0.token_ids.#").Int() {
+					arrivals = append(arrivals, time.Since(sent))
+				}
+			}
+			if len(arrivals) != replyTokens {
+				b.Errorf("got %d tokens, want %d", len(arrivals), replyTokens)
+				return
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			mean.first += arrivals[0] / time.Duration(requests)
+			mean.decode += (arrivals[replyTokens-1] - arrivals[0]) / time.Duration(requests)
+		})
+	}
+	clients.Wait()
+	return mean
+}

@@ -1,0 +1,35 @@
+package capacity
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestFit(t *testing.T) {
+	const page, weights = 1 << 20, 1 << 30
+	for _, c := range []struct {
+		name                    string
+		spare                   int // pages
+		seqs, maxLen, cacheSize int
+		want                    Plan
+		cause                   string
+	}{
+		{name: "half of what is left", spare: 1000, seqs: 100, want: Plan{500, 1600}},
+		{name: "no more than can be used", spare: 1000, seqs: 2, maxLen: 33, want: Plan{6, 33}},
+		{name: "more than half for one context", spare: 150, seqs: 100, want: Plan{100, 1600}},
+		{name: "a shorter context", spare: 60, seqs: 100, want: Plan{60, 960}},
+		{name: "the size asked for", spare: 1000, seqs: 1, cacheSize: 900*page + 1, want: Plan{900, 1600}},
+		{name: "a small size asked for", spare: 1000, seqs: 1, cacheSize: 3 * page, want: Plan{3, 48}},
+		{name: "no room", seqs: 1, cause: "does not fit: it needs 1.0 GiB"},
+		{name: "context too long for the cache", spare: 60, seqs: 1, maxLen: 961, cause: "lower it to 960"},
+		{name: "context too long for the model", spare: 1000, seqs: 1, maxLen: 1601, cause: "context of 1600"},
+		{name: "cache too large", spare: 10, seqs: 1, cacheSize: 11 * page, cause: "leaves only 10 MiB"},
+		{name: "cache too small", spare: 10, seqs: 1, cacheSize: page - 1, cause: "less than one page"},
+	} {
+		d := Demand{Weights: weights, Page: page, ModelLen: 1600, Seqs: c.seqs, MaxLen: c.maxLen, CacheBytes: c.cacheSize}
+		got, err := Fit(d, weights+reserve+c.spare*page)
+		if got != c.want || (err == nil) != (c.cause == "") || err != nil && !strings.Contains(err.Error(), c.cause) {
+			t.Errorf("%s: got %+v and error %v", c.name, got, err)
+		}
+	}
+}

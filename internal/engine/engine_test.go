@@ -1,0 +1,208 @@
+package engine_test
+
+import (
+	"context"
+	"errors"
+	"math"
+	"slices"
+	"testing"
+	"testing/synctest"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/backendtest"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/engine"
+	"lathe/internal/engine/enginetest"
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+)
+
+const vocab = 100
+
+// A gated executor runs a step for each nil it is sent, and fails with anything else.
+type gated struct {
+	backend.Executor
+	gate chan error
+}
+
+func (g gated) Wait() error {
+	if err := <-g.gate; err != nil {
+		return err
+	}
+	return g.Executor.Wait()
+}
+
+func compile(t *testing.T, slots, threads int) (backend.Executor, engine.Config) {
+	c := engine.Config{
+		Program: backendtest.Shape{Vocab: vocab, Hidden: 64, MLP: 96, Heads: 4, KVHeads: 2, Dim: 32, Rotary: 16}.Program(),
+		Limits:  backend.Limits{Rows: 32, Outputs: 8, Slots: slots, Pages: 200}, MaxLen: 800, PrefixCaching: true,
+	}
+	executor, err := cpu.Compile(c.Program, c.Limits, cpu.Options{Threads: threads, ISA: kernel.Available()[0]})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return executor, c
+}
+
+func start(t *testing.T) *engine.Engine {
+	executor, c := compile(t, 4, 2)
+	return enginetest.Start(t, executor, c)
+}
+
+func ids(tokens []engine.Token) (ids []int32) {
+	for _, token := range tokens {
+		ids = append(ids, token.ID)
+	}
+	return ids
+}
+
+func TestDecodeStepAllocatesNothing(t *testing.T) {
+	executor, c := compile(t, 4, 2)
+	defer executor.Close()
+	e := engine.New(executor, c)
+	for i, p := range []sample.Params{
+		{},
+		{Temperature: 1},
+		{Temperature: 0.7, TopK: 20, TopP: 0.8, MinP: 0.01},
+		{Temperature: 1, RepetitionPenalty: 1.1, PresencePenalty: 1, Bias: []sample.Bias{{Token: 1, Value: 1}}},
+	} {
+		r := engine.Request{Prompt: []int32{int32(i), 7}, MaxTokens: 700, Sampling: p, Logprobs: i > 1, Top: 5, Allowed: []int32{1, 2, 3}[:i]}
+		if _, err := e.Submit(t.Context(), r); err != nil {
+			t.Fatal(err)
+		}
+	}
+	// Each run crosses pages. The first, which admits the requests, is not counted.
+	allocations := testing.AllocsPerRun(10, func() {
+		for range 2 * graph.PageTokens {
+			e.StepAndDiscard()
+		}
+	})
+	if allocations != 0 || e.Stats().Running != 4 {
+		t.Errorf("%v allocations, with %d requests running", allocations, e.Stats().Running)
+	}
+}
+
+func TestRepliesEnd(t *testing.T) {
+	e := start(t)
+	r := engine.Request{Prompt: []int32{5, 6, 7}, MaxTokens: 12, Sampling: sample.Params{Temperature: 1}}
+	free := enginetest.Generate(t, e, r)[0]
+	if len(free.Tokens) != 12 || free.Finish != engine.FinishLength || free.Started.IsZero() {
+		t.Fatalf("got %+v", free)
+	}
+
+	r.Sampling.Ends = []int32{free.Tokens[4].ID}
+	end := slices.Index(ids(free.Tokens), free.Tokens[4].ID)
+	if got := enginetest.Generate(t, e, r)[0]; !slices.Equal(ids(got.Tokens), ids(free.Tokens)[:end+1]) || got.Finish != engine.FinishStop || got.Cached != 2 {
+		t.Errorf("with an end token, got %+v", got)
+	}
+	r.Sampling.MinTokens, r.Allowed = 6, []int32{r.Sampling.Ends[0], 99}
+	if got := ids(enginetest.Generate(t, e, r)[0].Tokens); !slices.Equal(got[:6], slices.Repeat([]int32{99}, 6)) {
+		t.Errorf("with a least length, got %v", got)
+	}
+	for score, want := range map[bool][]int32{false: nil, true: {6, 7}} {
+		got := enginetest.Generate(t, e, engine.Request{Prompt: r.Prompt, ScorePrompt: score})[0]
+		if !slices.Equal(ids(got.Prompt), want) || len(got.Tokens) > 0 || got.Finish != engine.FinishLength {
+			t.Errorf("with no reply, got %+v", got)
+		}
+	}
+}
+
+func TestBadRequestsHarmNobody(t *testing.T) {
+	e, one := start(t), []int32{1}
+	for _, r := range []engine.Request{
+		{MaxTokens: 1},
+		{Prompt: one, MaxTokens: 800},
+		{Prompt: one, MaxTokens: math.MaxInt},
+		{Prompt: one, MaxTokens: -1},
+		{Prompt: []int32{vocab}},
+		{Prompt: one, Allowed: []int32{-1}},
+		{Prompt: one, Top: sample.MaxTop + 1},
+		{Prompt: one, Sampling: sample.Params{Ends: []int32{vocab}}},
+		{Prompt: one, Sampling: sample.Params{Bias: []sample.Bias{{Token: vocab}}}},
+		{Prompt: one, Sampling: sample.Params{Temperature: float32(math.NaN())}},
+		{Prompt: one, Sampling: sample.Params{MinP: 2}},
+	} {
+		if _, err := e.Submit(t.Context(), r); !errors.Is(err, engine.ErrInvalid) {
+			t.Errorf("%+v gave %v", r, err)
+		}
+	}
+
+	impossible, err := e.Submit(t.Context(), engine.Request{Prompt: one, MaxTokens: 5, Allowed: one, Sampling: sample.Params{Ends: one, MinTokens: 1}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := enginetest.Generate(t, e, engine.Request{Prompt: one, MaxTokens: 799})[0]; len(got.Tokens) != 799 {
+		t.Errorf("the neighbour got %d tokens", len(got.Tokens))
+	}
+	for u, err := range impossible {
+		if err == nil {
+			t.Errorf("a request that excludes every token got %+v", u)
+		}
+	}
+}
+
+func TestCancellationFreesEverything(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		executor, c := compile(t, 2, 1)
+		gate := make(chan error)
+		e := enginetest.Start(t, gated{executor, gate}, c)
+		ctx, cancel := context.WithCancel(t.Context())
+		// One decodes and is abandoned by its reader. One is in its prefill and one waits, unread.
+		decoding, _ := e.Submit(t.Context(), engine.Request{Prompt: []int32{1}, MaxTokens: 500})
+		for range 2 {
+			if _, err := e.Submit(ctx, engine.Request{Prompt: make([]int32, 500), MaxTokens: 1}); err != nil {
+				t.Fatal(err)
+			}
+		}
+		gate <- nil
+		gate <- nil
+		synctest.Wait()
+		if s := e.Stats(); s.Running != 2 || s.Waiting != 1 || s.HeldPages == 0 {
+			t.Fatalf("before: %+v", s)
+		}
+
+		cancel()
+		for range decoding {
+			break
+		}
+		synctest.Wait()
+		gate <- nil // the step under way
+		synctest.Wait()
+		if s := e.Stats(); s.Running+s.Waiting+s.HeldPages != 0 {
+			t.Errorf("after: %+v", s)
+		}
+	})
+}
+
+func TestDeviceFaultReachesEveryRequest(t *testing.T) {
+	executor, c := compile(t, 1, 1)
+	defer executor.Close()
+	gate, fault := make(chan error, 2), errors.New("fault")
+	gate <- nil
+	gate <- fault
+	e, r := engine.New(gated{executor, gate}, c), engine.Request{Prompt: []int32{1}, MaxTokens: 9}
+	running, _ := e.Submit(t.Context(), r)
+	waiting, _ := e.Submit(t.Context(), r)
+
+	errs := []error{e.Run(t.Context()), e.Err(), nil, nil, nil}
+	for _, errs[2] = range running {
+	}
+	for _, errs[3] = range waiting {
+	}
+	_, errs[4] = e.Submit(t.Context(), r)
+	for i, err := range errs {
+		if !errors.Is(err, fault) {
+			t.Errorf("error %d is %v", i, err)
+		}
+	}
+}
+
+func TestPerSequenceStateIsNeverReusedForAPrefix(t *testing.T) {
+	executor, c := compile(t, 1, 1)
+	c.Program.State(graph.PerSequence, 1, 1)
+	r := engine.Request{Prompt: make([]int32, 50), MaxTokens: 1}
+	if got := enginetest.Generate(t, enginetest.Start(t, executor, c), r, r)[1].Cached; got != 0 {
+		t.Errorf("reused %d tokens", got)
+	}
+}

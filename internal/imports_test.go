@@ -1,0 +1,81 @@
+package internal
+
+import (
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// mayImport lists, for each package, the others that it may import. Tests may import anything.
+var mayImport = map[string]string{
+	"server":     "chat tokenizer engine sample",
+	"chat":       "chat/jinja",
+	"chat/jinja": "",
+	"tokenizer":  "",
+
+	"engine":   "sched backend graph sample",
+	"sched":    "cache backend graph sample",
+	"cache":    "graph",
+	"capacity": "cache graph",
+	"sample":   "arith",
+
+	"checkpoint":     "",
+	"checkpoint/hub": "checkpoint",
+	"model":          "nn graph checkpoint arith",
+	"nn":             "graph",
+	"graph":          "sample arith",
+	"arith":          "",
+
+	"backend":            "graph arith",
+	"backend/host":       "backend graph sample",
+	"backend/ref":        "backend backend/host graph sample arith",
+	"backend/cpu":        "backend backend/host backend/cpu/kernel graph sample arith",
+	"backend/cpu/kernel": "arith",
+
+	"backend/backendtest": "backend backend/ref nn graph sample arith",
+	"engine/enginetest":   "engine backend",
+	"testenv":             "checkpoint/hub",
+}
+
+// onlyIn lists the packages that may import certain others from outside.
+var onlyIn = map[string]string{
+	"net/http": "server checkpoint/hub",
+	"unsafe":   "backend/cpu tokenizer",
+	"testing":  "backend/backendtest engine/enginetest testenv",
+	"os/exec":  "testenv",
+	"C":        "",
+}
+
+func TestImportRules(t *testing.T) {
+	out, err := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./...").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	const prefix = "lathe/internal/"
+	seen := 0
+	for line := range strings.Lines(string(out)) {
+		fields := strings.Fields(line)
+		name, inside := strings.CutPrefix(fields[0], prefix)
+		if !inside {
+			continue
+		}
+		allowed, listed := mayImport[name]
+		if seen++; !listed {
+			t.Errorf("%s has no rule", name)
+		}
+		for _, path := range fields[1:] {
+			own, isOwn := strings.CutPrefix(path, prefix)
+			users, restricted := onlyIn[path]
+			switch {
+			case isOwn && !slices.Contains(strings.Fields(allowed), own), restricted && !slices.Contains(strings.Fields(users), name):
+				t.Errorf("%s must not import %s", name, path)
+			case path == "time" && (name == "sched" || name == "cache"):
+				t.Errorf("%s must not read the clock", name)
+			}
+		}
+	}
+	if seen != len(mayImport) {
+		t.Errorf("%d rules for %d packages", len(mayImport), seen)
+	}
+}

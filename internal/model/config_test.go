@@ -1,0 +1,135 @@
+package model_test
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"testing"
+
+	"lathe/internal/model"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// edited returns a tiny model's config with the members of a JSON object changed.
+func edited(name, changes string) []byte {
+	var config, changed map[string]any
+	original := must(os.ReadFile(filepath.Join("testdata", name, "config.json")))
+	if err := errors.Join(json.Unmarshal(original, &config), json.Unmarshal([]byte("{"+changes+"}"), &changed)); err != nil {
+		panic(err)
+	}
+	maps.Copy(config, changed)
+	return must(json.Marshal(config))
+}
+
+func wantError(t *testing.T, err error, cause string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), cause) {
+		t.Errorf("got error %v, want one naming %s", err, cause)
+	}
+}
+
+func TestOtherSpellingsBuildTheSameProgram(t *testing.T) {
+	const llama3 = `"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128`
+	for _, c := range [][2]string{
+		{"llama", `"rope_parameters": null, "rope_theta": 10000.0, "rope_scaling": {"rope_type": "llama3", ` + llama3 + `}`},
+		{"llama", `"rope_parameters": null, "rope_scaling": {"type": "llama3", ` + llama3 + `}`},
+		{"llama", `"rope_scaling": {}, "rope_theta": 5, "architectures": null, "quantization_config": null`},
+		{"qwen3", `"rope_parameters": null, "rope_theta": 1000000, "rope_scaling": null`},
+		{"qwen2", `"layer_types": null, "use_sliding_window": false, "sliding_window": 4, "max_window_layers": 0`},
+		{"qwen2", `"layer_types": null, "use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2`},
+	} {
+		got, err := model.Build(edited(c[0], c[1]))
+		if want := must(model.Build(edited(c[0], ""))); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s changes the model (error %v)", c[1], err)
+		}
+	}
+}
+
+func TestUnservableConfigsAreRefusedByName(t *testing.T) {
+	for changes, cause := range map[string]string{
+		`"model_type": "mamba"`:                                  `"mamba"`,
+		`"architectures": ["Qwen2ForSequenceClassification"]`:    "Qwen2ForSequenceClassification",
+		`"quantization_config": {"quant_method": "awq"}`:         "quantization_config",
+		`"hidden_act": "gelu"`:                                   "hidden_act is gelu",
+		`"is_causal": false`:                                     "is_causal",
+		`"rope_scaling": {"type": "yarn", "factor": 4}`:          "yarn",
+		`"rope_parameters": {"rope_type": "llama3"}`:             "factor",
+		`"rope_parameters": {"full_attention": {}}`:              "each layer type",
+		`"rope_parameters": {"rope_theta": 0}`:                   "rope_theta",
+		`"partial_rotary_factor": 0.5`:                           "partial_rotary_factor",
+		`"layer_types": ["full_attention", "sliding_attention"]`: "sliding_attention",
+		`"dual_chunk_attention_config": {"chunk_size": 8}`:       "dual_chunk_attention_config",
+		`"num_key_value_heads": 3`:                               "num_key_value_heads",
+		`"num_attention_heads": 0, "head_dim": null`:             "num_attention_heads",
+		`"num_hidden_layers": 1000000000`:                        "num_hidden_layers",
+		`"head_dim": 15`:                                         "head_dim",
+		`"hidden_size": "32"`:                                    "hidden_size has the wrong type",
+
+		`"layer_types": null, "use_sliding_window": true, "sliding_window": 4, "max_window_layers": 1`: "sliding_window",
+	} {
+		_, err := model.Build(edited("qwen2", changes))
+		wantError(t, err, cause)
+	}
+}
+
+// variant opens a copy of a tiny model with changes to its config and to its safetensors header.
+func variant(t *testing.T, name, changes, old, replacement string) (*model.Model, error) {
+	dir := t.TempDir()
+	file := must(os.ReadFile(filepath.Join("testdata", name, "model.safetensors")))
+	end := 8 + binary.LittleEndian.Uint64(file)
+	header := bytes.Replace(file[8:end], []byte(old), []byte(replacement), 1)
+	file = append(append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...), file[end:]...)
+	if err := errors.Join(
+		os.WriteFile(filepath.Join(dir, "config.json"), edited(name, changes), 0o600),
+		os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	return open(t, dir)
+}
+
+func TestMismatchedTensorsAreRefusedByName(t *testing.T) {
+	for _, c := range []struct{ name, changes, old, replacement, cause string }{
+		{"llama", `"num_hidden_layers": 3`, "", "", "lacks tensor model.layers.2."},
+		{"llama", `"num_hidden_layers": 1`, "", "", `"model.layers.1.input_layernorm.weight" has no place`},
+		{"llama", `"intermediate_size": 64`, "", "", "gate_proj.weight in model.safetensors has shape [48 32], but config.json implies [64 32]"},
+		{"llama", `"tie_word_embeddings": false`, "", "", "lacks tensor lm_head.weight"},
+		{"llama", "", "BF16", "I16", "has type I16"},
+		{"llama-odd", `"mlp_bias": false`, "", "", "down_proj.bias"},
+		{"qwen3", `"tie_word_embeddings": true`, "", "", "the two differ"},
+	} {
+		_, err := variant(t, c.name, c.changes, c.old, c.replacement)
+		wantError(t, err, c.cause)
+	}
+}
+
+func TestTiedEmbeddingsMayBeStoredUnderEitherNameOrBoth(t *testing.T) {
+	if _, err := variant(t, "llama", "", "model.embed_tokens.weight", "lm_head.weight"); err != nil {
+		t.Error(err)
+	}
+	// The head and the embeddings are the first two tensors of this file, and have one size.
+	dir := t.TempDir()
+	file := must(os.ReadFile("testdata/qwen3/model.safetensors"))
+	const size = 128 * 32 * 2
+	data := file[8+binary.LittleEndian.Uint64(file):]
+	copy(data, data[size:2*size])
+	if err := errors.Join(
+		os.WriteFile(filepath.Join(dir, "config.json"), edited("qwen3", `"tie_word_embeddings": true`), 0o600),
+		os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := open(t, dir); err != nil {
+		t.Error(err)
+	}
+}

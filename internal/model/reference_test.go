@@ -1,0 +1,185 @@
+package model_test
+
+import (
+	"encoding/json"
+	"errors"
+	"math"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"testing"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/ref"
+	"lathe/internal/checkpoint"
+	"lathe/internal/engine"
+	"lathe/internal/engine/enginetest"
+	"lathe/internal/graph"
+	"lathe/internal/model"
+	"lathe/internal/sample"
+	"lathe/internal/testenv"
+)
+
+// reference is what tools/model_reference.py wrote for one model.
+type reference struct {
+	Tokens   []int32
+	Logprobs []float64
+	Top      [][]float64
+}
+
+var tinyModels = []string{"llama", "llama-odd", "qwen2", "qwen3"}
+
+const realModel = "smollm2"
+
+// eachModel runs a subtest on each tiny model and on the real one.
+func eachModel(t *testing.T, test func(t *testing.T, m *model.Model, want reference, tiny bool)) {
+	for _, name := range append(slices.Clone(tinyModels), realModel) {
+		t.Run(name, func(t *testing.T) {
+			dir := filepath.Join("testdata", name)
+			data, err := os.ReadFile(dir + ".json")
+			var want reference
+			if err := errors.Join(err, json.Unmarshal(data, &want)); err != nil {
+				t.Fatal(err)
+			}
+			if name == realModel {
+				dir = testenv.ChatModel(t)
+			}
+			m, err := open(t, dir)
+			if err != nil {
+				t.Fatal(err)
+			}
+			test(t, m, want, name != realModel)
+		})
+	}
+}
+
+func open(t *testing.T, dir string) (*model.Model, error) {
+	files, err := checkpoint.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	m, err := model.Build(files.Config)
+	if err != nil {
+		return nil, err
+	}
+	weights, err := files.Weights()
+	if err != nil {
+		return nil, err
+	}
+	t.Cleanup(func() { weights.Close() })
+	return m, m.Bind(weights)
+}
+
+// A setup is one way to run a model. Zero threads means the reference back end.
+type setup struct {
+	threads, rows, pages int
+	cache                arith.Format
+	reuse, planAhead     bool
+}
+
+// planningAhead makes the engine treat an executor as it would a GPU.
+type planningAhead struct{ backend.Executor }
+
+func (planningAhead) Depth() int { return 2 }
+
+func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
+	limits := backend.Limits{Rows: s.rows, Outputs: min(s.rows, 64), Slots: 40, Pages: s.pages, Cache: s.cache}
+	var executor backend.Executor
+	var err error
+	if s.threads == 0 {
+		executor, err = ref.Compile(m.Program, limits)
+	} else {
+		executor, err = cpu.Compile(m.Program, limits, cpu.Options{Threads: s.threads, ISA: kernel.Available()[0]})
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	if s.planAhead {
+		executor = planningAhead{executor}
+	}
+	return enginetest.Start(t, executor, engine.Config{Program: m.Program, Limits: limits, MaxLen: s.pages * graph.PageTokens, PrefixCaching: s.reuse})
+}
+
+// compare returns the largest and the mean error in a prompt's log-probabilities.
+func compare(t *testing.T, e *engine.Engine, want reference) (worst, mean float64) {
+	got := enginetest.Generate(t, e, engine.Request{Prompt: want.Tokens, ScorePrompt: true, Top: len(want.Top[0])})[0].Prompt
+	if len(got) != len(want.Logprobs) {
+		t.Fatalf("got %d scores, want %d", len(got), len(want.Logprobs))
+	}
+	for i, token := range got {
+		off := math.Abs(float64(token.Logprob) - want.Logprobs[i])
+		worst, mean = max(worst, off), mean+off/float64(len(got))
+		for j, logprob := range want.Top[i] {
+			worst = max(worst, math.Abs(float64(token.Top[j].Logprob)-logprob))
+		}
+	}
+	return worst, mean
+}
+
+func TestLogprobsMatchTransformers(t *testing.T) {
+	eachModel(t, func(t *testing.T, m *model.Model, want reference, tiny bool) {
+		setups := []setup{{threads: 2, cache: arith.F32}, {threads: 2, cache: arith.BF16}}
+		if tiny {
+			setups = append(setups, setup{cache: arith.F32})
+		}
+		for _, s := range setups {
+			s.rows, s.pages = 256, 200
+			worst, mean := compare(t, s.start(t, m), want)
+			t.Logf("%d tokens, %v cache, %d threads: largest error %.1e, mean %.1e", len(want.Tokens), s.cache, s.threads, worst, mean)
+			// Rounding transformers' own keys and values to BF16 moves the real model's mean by 8e-3.
+			if s.cache == arith.F32 && !(worst <= 1e-3) || !(mean <= 1e-2) {
+				t.Error("the error is too large")
+			}
+		}
+	})
+}
+
+func TestRepliesAreBitIdenticalHoweverTheyAreRun(t *testing.T) {
+	eachModel(t, func(t *testing.T, m *model.Model, text reference, tiny bool) {
+		rng := rand.New(rand.NewPCG(1, 1))
+		longest, checked := 290, 33
+		if !tiny {
+			longest, checked = 40, 4
+		}
+		var requests []engine.Request
+		for i := range 33 {
+			from := rng.IntN(3) // many share a prefix
+			requests = append(requests, engine.Request{
+				Prompt: text.Tokens[from : from+1+rng.IntN(longest)], MaxTokens: 35, Logprobs: true, Top: 5, ScorePrompt: i%8 == 1,
+				Sampling: sample.Params{Temperature: float32(i % 3), TopP: 0.95, FrequencyPenalty: 0.1, Seed: uint64(i)},
+			})
+		}
+		alone, want := setup{threads: 1, rows: 512, pages: 30}.start(t, m), []engine.Update{}
+		for _, r := range requests[:checked] {
+			want = append(want, enginetest.Generate(t, alone, r)...)
+		}
+
+		same := func(name string, e *engine.Engine, requests []engine.Request) {
+			for i, got := range enginetest.Generate(t, e, requests...)[:checked] {
+				if !reflect.DeepEqual(got.Tokens, want[i].Tokens) || !reflect.DeepEqual(got.Prompt, want[i].Prompt) {
+					t.Errorf("%s: request %d differs from its run alone", name, i)
+				}
+			}
+		}
+		crowded := setup{threads: 2, rows: 100, pages: 800, reuse: true}.start(t, m)
+		same("among 32 others", crowded, requests)
+		cold := crowded.Stats().PrefixHits
+		same("cached", crowded, requests[:checked])
+		same("in chunks of 7", setup{threads: 3, rows: 7, pages: 800, planAhead: true}.start(t, m), requests[:checked])
+		if crowded.Stats().PrefixHits == cold {
+			t.Error("nothing was cached")
+		}
+		for _, s := range []setup{{reuse: true}, {planAhead: true}} {
+			s.threads, s.rows, s.pages = 2, 64, longest/graph.PageTokens+5
+			tight := s.start(t, m)
+			if same("preempted", tight, requests[:checked]); tight.Stats().Preemptions == 0 {
+				t.Error("nothing was preempted")
+			}
+		}
+	})
+}
