@@ -46,7 +46,7 @@ func conversations() (all []conversation) {
 	return all
 }
 
-const replyTokens = 32
+const replyTokens = 64
 
 // talk holds one conversation through the Go SDK. tools/openai_client.py does the same.
 func talk(t *testing.T, p *process, c *conversation) {

@@ -5,10 +5,10 @@ import (
 	"lathe/internal/graph"
 )
 
-var (
-	// stripBytes is the size of the weights that a task keeps in its core's cache while rows pass by.
-	stripBytes = 128 << 10
-	// blockRows is the most rows in a task, which bounds how long one thread waits for another.
+const (
+	// leastStripBytes is the size of the last strips, which bounds how long one thread waits for another.
+	leastStripBytes = 128 << 10
+	// blockRows is the most rows in a task. From 66 to 258 measure alike.
 	blockRows = 22 * kernel.TileRows
 )
 
@@ -27,15 +27,25 @@ type strip struct {
 	out     kernel.Rows // from the strip's first column
 }
 
+// newLinear cuts long strips first, since those stream best, and ever shorter ones after them, so
+// that the threads finish together.
 func (e *executor) newLinear(ops []graph.Op) *linearStage {
-	s := &linearStage{e: e}
+	s, left := &linearStage{e: e}, 0
+	for _, op := range ops {
+		left += len(e.matrices[op.(*graph.Linear).Matrix].Data)
+	}
 	for _, op := range ops {
 		op := op.(*graph.Linear)
 		s.in = op.In
 		matrix, bias := e.matrices[op.Matrix], e.vectors[op.Bias]
-		step := 4 * max(1, stripBytes/(4*matrix.PanelBytes())) // one row takes four panels at once
-		for from := 0; from < matrix.Len(); from += step {
-			to := min(from+step, matrix.Len())
+		for from, to := 0, 0; from < matrix.Len(); from = to {
+			bytes := max(leastStripBytes, left/(2*len(e.pool.workers)))
+			panels := max(1, bytes/matrix.PanelBytes())
+			if panels > 4 {
+				panels -= panels % 4 // one row takes four at once
+			}
+			to = min(from+panels, matrix.Len())
+			left -= (to - from) * matrix.PanelBytes()
 			s.strips = append(s.strips, strip{
 				weights: matrix.Slice(from, to),
 				bias:    bias[min(from*kernel.Width, len(bias)):min(to*kernel.Width, len(bias))],
@@ -52,7 +62,7 @@ func (s *linearStage) prepare() int {
 }
 
 func (s *linearStage) run(_ *worker, task int) {
-	strip, block, rows := &s.strips[task%len(s.strips)], task/len(s.strips), s.e.rows(s.in)
+	strip, block, rows := &s.strips[task/s.blocks], task%s.blocks, s.e.rows(s.in)
 	from, to := block*rows/s.blocks, (block+1)*rows/s.blocks
 	s.e.isa.Linear(strip.out.Slice(from, to), s.e.values[s.in.ID].Slice(from, to), strip.weights)
 	if len(strip.bias) > 0 {

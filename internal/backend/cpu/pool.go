@@ -7,8 +7,8 @@ import (
 )
 
 // spinTime is how long an idle thread polls before it sleeps. Stages follow each other within
-// microseconds, and waking a sleeper takes about fifty.
-var spinTime = 200 * time.Microsecond
+// microseconds, far sooner than a sleeper would wake.
+const spinTime = 200 * time.Microsecond
 
 // A job is work in independent tasks.
 type job interface {

@@ -5,85 +5,85 @@
 package kernel
 
 //go:noescape
-func tileBF16_1x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_1x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_1x4(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_2x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_2x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_3x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_4x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_5x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileBF16_6x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileBF16_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_1x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_1x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_1x4(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_2x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_2x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_3x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_4x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_5x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF16_6x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF16_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_1x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_1x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_1x4(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_2x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_2x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_3x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_4x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_5x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
-func tileF32_6x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+func tileF32_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
 func addAVX2(dst []float32, a []float32, b []float32)

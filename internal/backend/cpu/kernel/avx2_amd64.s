@@ -4,82 +4,84 @@
 
 #include "textflag.h"
 
-// func tileBF16_1x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileBF16_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_1x1(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
+TEXT ·tileBF16_1x1(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
 	VMOVUPS splatffff0000<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
-	MOVQ    pages+48(FP), BX
-	MOVQ    inputs+72(FP), SI
+	MOVQ    pages+56(FP), SI
+	MOVQ    inputs+80(FP), DI
 
 page:
-	MOVLQSX (BX), DX
-	ADDQ    $0x04, BX
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    perPage+64(FP), DI
-	CMPQ    SI, DI
-	CMOVQLT SI, DI
-	SUBQ    DI, SI
-	CMPQ    DI, $0x04
+	MOVLQSX (SI), BX
+	ADDQ    $0x04, SI
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
+	MOVQ    perPage+72(FP), R8
+	CMPQ    DI, R8
+	CMOVQLT DI, R8
+	SUBQ    R8, DI
+	CMPQ    R8, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVDQU      (DX), Y4
+	PREFETCHT0   (BX)(CX*1)
+	VMOVDQU      (BX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y0, Y4, Y4
 	VBROADCASTSS (AX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	VFMADD231PS  Y4, Y5, Y2
-	VMOVDQU      32(DX), Y4
+	VMOVDQU      32(BX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y0, Y4, Y4
 	VBROADCASTSS 4(AX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	VFMADD231PS  Y4, Y5, Y2
-	PREFETCHT0   64(DX)(CX*1)
-	VMOVDQU      64(DX), Y4
+	PREFETCHT0   64(BX)(CX*1)
+	VMOVDQU      64(BX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y0, Y4, Y4
 	VBROADCASTSS 8(AX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	VFMADD231PS  Y4, Y5, Y2
-	VMOVDQU      96(DX), Y4
+	VMOVDQU      96(BX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y0, Y4, Y4
 	VBROADCASTSS 12(AX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	VFMADD231PS  Y4, Y5, Y2
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
+	ADDQ         $0x00000080, BX
+	ADDQ         DX, CX
+	SUBQ         $0x04, R8
+	CMPQ         R8, $0x04
 	JGE          many
 
 many_done:
-	CMPQ DI, $0x01
+	CMPQ R8, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVDQU      (DX), Y4
+	PREFETCHT0   (BX)(CX*1)
+	VMOVDQU      (BX), Y4
 	VPSLLD       $0x10, Y4, Y3
 	VPAND        Y0, Y4, Y4
 	VBROADCASTSS (AX), Y5
 	VFMADD231PS  Y3, Y5, Y1
 	VFMADD231PS  Y4, Y5, Y2
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x01, R8
+	CMPQ         R8, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   SI, SI
+	TESTQ   DI, DI
 	JNZ     page
 	MOVQ    dst+0(FP), AX
 	VMOVUPS Y1, (AX)
@@ -93,130 +95,134 @@ DATA splatffff0000<>+16(SB)/8, $0xffff0000ffff0000
 DATA splatffff0000<>+24(SB)/8, $0xffff0000ffff0000
 GLOBL splatffff0000<>(SB), RODATA|NOPTR, $32
 
-// func tileBF16_1x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileBF16_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_1x2(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
+TEXT ·tileBF16_1x2(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
 	VMOVUPS splatffff0000<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
 	VXORPS  Y3, Y3, Y3
 	VXORPS  Y4, Y4, Y4
-	MOVQ    pages+48(FP), SI
-	MOVQ    inputs+72(FP), DI
+	MOVQ    pages+56(FP), DI
+	MOVQ    inputs+80(FP), R8
 
 page:
-	MOVLQSX (SI), DX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    DX, BX
-	ADDQ    panelStride+40(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
+	MOVLQSX (DI), BX
+	ADDQ    $0x04, DI
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
+	MOVQ    BX, SI
+	ADDQ    panelStride+48(FP), SI
+	MOVQ    perPage+72(FP), R9
+	CMPQ    R8, R9
+	CMOVQLT R8, R9
+	SUBQ    R9, R8
+	CMPQ    R9, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVDQU      (DX), Y6
+	PREFETCHT0   (BX)(CX*1)
+	VMOVDQU      (BX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VBROADCASTSS (AX), Y7
 	VFMADD231PS  Y5, Y7, Y1
 	VFMADD231PS  Y6, Y7, Y2
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y6
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VFMADD231PS  Y5, Y7, Y3
 	VFMADD231PS  Y6, Y7, Y4
-	VMOVDQU      32(DX), Y6
+	VMOVDQU      32(BX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VBROADCASTSS 4(AX), Y7
 	VFMADD231PS  Y5, Y7, Y1
 	VFMADD231PS  Y6, Y7, Y2
-	VMOVDQU      32(BX), Y6
+	VMOVDQU      32(SI), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VFMADD231PS  Y5, Y7, Y3
 	VFMADD231PS  Y6, Y7, Y4
-	PREFETCHT0   64(DX)(CX*1)
-	VMOVDQU      64(DX), Y6
+	PREFETCHT0   64(BX)(CX*1)
+	VMOVDQU      64(BX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VBROADCASTSS 8(AX), Y7
 	VFMADD231PS  Y5, Y7, Y1
 	VFMADD231PS  Y6, Y7, Y2
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVDQU      64(BX), Y6
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVDQU      64(SI), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VFMADD231PS  Y5, Y7, Y3
 	VFMADD231PS  Y6, Y7, Y4
-	VMOVDQU      96(DX), Y6
+	VMOVDQU      96(BX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VBROADCASTSS 12(AX), Y7
 	VFMADD231PS  Y5, Y7, Y1
 	VFMADD231PS  Y6, Y7, Y2
-	VMOVDQU      96(BX), Y6
+	VMOVDQU      96(SI), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VFMADD231PS  Y5, Y7, Y3
 	VFMADD231PS  Y6, Y7, Y4
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, DX
 	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
+	ADDQ         $0x00000080, SI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R8, $0x01
+	CMPQ R9, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVDQU      (DX), Y6
+	PREFETCHT0   (BX)(CX*1)
+	VMOVDQU      (BX), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VBROADCASTSS (AX), Y7
 	VFMADD231PS  Y5, Y7, Y1
 	VFMADD231PS  Y6, Y7, Y2
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y6
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y6
 	VPSLLD       $0x10, Y6, Y5
 	VPAND        Y0, Y6, Y6
 	VFMADD231PS  Y5, Y7, Y3
 	VFMADD231PS  Y6, Y7, Y4
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, DX
 	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   DI, DI
+	TESTQ   R8, R8
 	JNZ     page
 	MOVQ    dst+0(FP), AX
 	VMOVUPS Y1, (AX)
 	VMOVUPS Y2, 32(AX)
-	VMOVUPS Y3, 64(AX)
-	VMOVUPS Y4, 96(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y3, (AX)
+	VMOVUPS Y4, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileBF16_1x4(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileBF16_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_1x4(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
+TEXT ·tileBF16_1x4(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
 	VMOVUPS splatffff0000<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -226,21 +232,321 @@ TEXT ·tileBF16_1x4(SB), NOSPLIT, $0-88
 	VXORPS  Y6, Y6, Y6
 	VXORPS  Y7, Y7, Y7
 	VXORPS  Y8, Y8, Y8
-	MOVQ    pages+48(FP), R8
-	MOVQ    inputs+72(FP), R9
+	MOVQ    pages+56(FP), R9
+	MOVQ    inputs+80(FP), R10
 
 page:
-	MOVLQSX (R8), DX
-	ADDQ    $0x04, R8
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    DX, BX
-	ADDQ    panelStride+40(FP), BX
+	MOVLQSX (R9), BX
+	ADDQ    $0x04, R9
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
 	MOVQ    BX, SI
-	ADDQ    panelStride+40(FP), SI
+	ADDQ    panelStride+48(FP), SI
 	MOVQ    SI, DI
-	ADDQ    panelStride+40(FP), DI
-	MOVQ    perPage+64(FP), R10
+	ADDQ    panelStride+48(FP), DI
+	MOVQ    DI, R8
+	ADDQ    panelStride+48(FP), R8
+	MOVQ    perPage+72(FP), R11
+	CMPQ    R10, R11
+	CMOVQLT R10, R11
+	SUBQ    R11, R10
+	CMPQ    R11, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (BX)(CX*1)
+	VMOVDQU      (BX), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS (AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	PREFETCHT0   (R8)(CX*1)
+	VMOVDQU      (R8), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	VMOVDQU      32(BX), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS 4(AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VMOVDQU      32(SI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VMOVDQU      32(DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VMOVDQU      32(R8), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	PREFETCHT0   64(BX)(CX*1)
+	VMOVDQU      64(BX), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS 8(AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVDQU      64(SI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVDQU      64(DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	PREFETCHT0   64(R8)(CX*1)
+	VMOVDQU      64(R8), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	VMOVDQU      96(BX), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS 12(AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VMOVDQU      96(SI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VMOVDQU      96(DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VMOVDQU      96(R8), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         $0x00000080, R8
+	ADDQ         DX, CX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R11, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (BX)(CX*1)
+	VMOVDQU      (BX), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS (AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	PREFETCHT0   (R8)(CX*1)
+	VMOVDQU      (R8), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	ADDQ         $0x00000020, R8
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R10, R10
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	VMOVUPS Y1, (AX)
+	VMOVUPS Y2, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y3, (AX)
+	VMOVUPS Y4, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileBF16_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·tileBF16_2x1(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
+	MOVQ    xStride+32(FP), BX
+	VMOVUPS splatffff0000<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    pages+56(FP), DI
+	MOVQ    inputs+80(FP), R8
+
+page:
+	MOVLQSX (DI), SI
+	ADDQ    $0x04, DI
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    perPage+72(FP), R9
+	CMPQ    R8, R9
+	CMOVQLT R8, R9
+	SUBQ    R9, R8
+	CMPQ    R9, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y6
+	VPSLLD       $0x10, Y6, Y5
+	VPAND        Y0, Y6, Y6
+	VBROADCASTSS (AX), Y7
+	VFMADD231PS  Y5, Y7, Y1
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS (AX)(BX*1), Y7
+	VFMADD231PS  Y5, Y7, Y3
+	VFMADD231PS  Y6, Y7, Y4
+	VMOVDQU      32(SI), Y6
+	VPSLLD       $0x10, Y6, Y5
+	VPAND        Y0, Y6, Y6
+	VBROADCASTSS 4(AX), Y7
+	VFMADD231PS  Y5, Y7, Y1
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 4(AX)(BX*1), Y7
+	VFMADD231PS  Y5, Y7, Y3
+	VFMADD231PS  Y6, Y7, Y4
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVDQU      64(SI), Y6
+	VPSLLD       $0x10, Y6, Y5
+	VPAND        Y0, Y6, Y6
+	VBROADCASTSS 8(AX), Y7
+	VFMADD231PS  Y5, Y7, Y1
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 8(AX)(BX*1), Y7
+	VFMADD231PS  Y5, Y7, Y3
+	VFMADD231PS  Y6, Y7, Y4
+	VMOVDQU      96(SI), Y6
+	VPSLLD       $0x10, Y6, Y5
+	VPAND        Y0, Y6, Y6
+	VBROADCASTSS 12(AX), Y7
+	VFMADD231PS  Y5, Y7, Y1
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(AX)(BX*1), Y7
+	VFMADD231PS  Y5, Y7, Y3
+	VFMADD231PS  Y6, Y7, Y4
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000080, SI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R9, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y6
+	VPSLLD       $0x10, Y6, Y5
+	VPAND        Y0, Y6, Y6
+	VBROADCASTSS (AX), Y7
+	VFMADD231PS  Y5, Y7, Y1
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS (AX)(BX*1), Y7
+	VFMADD231PS  Y5, Y7, Y3
+	VFMADD231PS  Y6, Y7, Y4
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R8, R8
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y1, (CX)
+	VMOVUPS Y2, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	VMOVUPS Y3, (AX)
+	VMOVUPS Y4, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileBF16_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·tileBF16_2x2(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
+	MOVQ    xStride+32(FP), BX
+	VMOVUPS splatffff0000<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    pages+56(FP), R8
+	MOVQ    inputs+80(FP), R9
+
+page:
+	MOVLQSX (R8), SI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    SI, DI
+	ADDQ    panelStride+48(FP), DI
+	MOVQ    perPage+72(FP), R10
 	CMPQ    R9, R10
 	CMOVQLT R9, R10
 	SUBQ    R10, R9
@@ -248,103 +554,78 @@ page:
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVDQU      (DX), Y10
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VBROADCASTSS (AX), Y11
 	VFMADD231PS  Y9, Y11, Y1
 	VFMADD231PS  Y10, Y11, Y2
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS (AX)(BX*1), Y12
+	VFMADD231PS  Y9, Y12, Y5
+	VFMADD231PS  Y10, Y12, Y6
 	PREFETCHT0   (DI)(CX*1)
 	VMOVDQU      (DI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	VMOVDQU      32(DX), Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VFMADD231PS  Y9, Y12, Y7
+	VFMADD231PS  Y10, Y12, Y8
+	VMOVDQU      32(SI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VBROADCASTSS 4(AX), Y11
 	VFMADD231PS  Y9, Y11, Y1
 	VFMADD231PS  Y10, Y11, Y2
-	VMOVDQU      32(BX), Y10
+	VBROADCASTSS 4(AX)(BX*1), Y12
+	VFMADD231PS  Y9, Y12, Y5
+	VFMADD231PS  Y10, Y12, Y6
+	VMOVDQU      32(DI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VFMADD231PS  Y9, Y11, Y3
 	VFMADD231PS  Y10, Y11, Y4
-	VMOVDQU      32(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VMOVDQU      32(DI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	PREFETCHT0   64(DX)(CX*1)
-	VMOVDQU      64(DX), Y10
+	VFMADD231PS  Y9, Y12, Y7
+	VFMADD231PS  Y10, Y12, Y8
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVDQU      64(SI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VBROADCASTSS 8(AX), Y11
 	VFMADD231PS  Y9, Y11, Y1
 	VFMADD231PS  Y10, Y11, Y2
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVDQU      64(BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVDQU      64(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS 8(AX)(BX*1), Y12
+	VFMADD231PS  Y9, Y12, Y5
+	VFMADD231PS  Y10, Y12, Y6
 	PREFETCHT0   64(DI)(CX*1)
 	VMOVDQU      64(DI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	VMOVDQU      96(DX), Y10
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VFMADD231PS  Y9, Y12, Y7
+	VFMADD231PS  Y10, Y12, Y8
+	VMOVDQU      96(SI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VBROADCASTSS 12(AX), Y11
 	VFMADD231PS  Y9, Y11, Y1
 	VFMADD231PS  Y10, Y11, Y2
-	VMOVDQU      96(BX), Y10
+	VBROADCASTSS 12(AX)(BX*1), Y12
+	VFMADD231PS  Y9, Y12, Y5
+	VFMADD231PS  Y10, Y12, Y6
+	VMOVDQU      96(DI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VFMADD231PS  Y9, Y11, Y3
 	VFMADD231PS  Y10, Y11, Y4
-	VMOVDQU      96(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VMOVDQU      96(DI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
+	VFMADD231PS  Y9, Y12, Y7
+	VFMADD231PS  Y10, Y12, Y8
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, DX
-	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
 	JGE          many
@@ -354,34 +635,25 @@ many_done:
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVDQU      (DX), Y10
+	PREFETCHT0   (SI)(CX*1)
+	VMOVDQU      (SI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
 	VBROADCASTSS (AX), Y11
 	VFMADD231PS  Y9, Y11, Y1
 	VFMADD231PS  Y10, Y11, Y2
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS (AX)(BX*1), Y12
+	VFMADD231PS  Y9, Y12, Y5
+	VFMADD231PS  Y10, Y12, Y6
 	PREFETCHT0   (DI)(CX*1)
 	VMOVDQU      (DI), Y10
 	VPSLLD       $0x10, Y10, Y9
 	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VFMADD231PS  Y9, Y12, Y7
+	VFMADD231PS  Y10, Y12, Y8
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, DX
-	ADDQ         $0x00000020, BX
 	ADDQ         $0x00000020, SI
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x01, R10
@@ -392,127 +664,28 @@ one_done:
 	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
-	VMOVUPS Y3, 64(AX)
-	VMOVUPS Y4, 96(AX)
-	VMOVUPS Y5, 128(AX)
-	VMOVUPS Y6, 160(AX)
-	VMOVUPS Y7, 192(AX)
-	VMOVUPS Y8, 224(AX)
-	VZEROUPPER
-	RET
-
-// func tileBF16_2x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_2x1(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
-	MOVQ    xStride+24(FP), DX
-	VMOVUPS splatffff0000<>+0(SB), Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    pages+48(FP), SI
-	MOVQ    inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), BX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y6
-	VPSLLD       $0x10, Y6, Y5
-	VPAND        Y0, Y6, Y6
-	VBROADCASTSS (AX), Y7
-	VFMADD231PS  Y5, Y7, Y1
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS (AX)(DX*1), Y7
-	VFMADD231PS  Y5, Y7, Y3
-	VFMADD231PS  Y6, Y7, Y4
-	VMOVDQU      32(BX), Y6
-	VPSLLD       $0x10, Y6, Y5
-	VPAND        Y0, Y6, Y6
-	VBROADCASTSS 4(AX), Y7
-	VFMADD231PS  Y5, Y7, Y1
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 4(AX)(DX*1), Y7
-	VFMADD231PS  Y5, Y7, Y3
-	VFMADD231PS  Y6, Y7, Y4
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVDQU      64(BX), Y6
-	VPSLLD       $0x10, Y6, Y5
-	VPAND        Y0, Y6, Y6
-	VBROADCASTSS 8(AX), Y7
-	VFMADD231PS  Y5, Y7, Y1
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 8(AX)(DX*1), Y7
-	VFMADD231PS  Y5, Y7, Y3
-	VFMADD231PS  Y6, Y7, Y4
-	VMOVDQU      96(BX), Y6
-	VPSLLD       $0x10, Y6, Y5
-	VPAND        Y0, Y6, Y6
-	VBROADCASTSS 12(AX), Y7
-	VFMADD231PS  Y5, Y7, Y1
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 12(AX)(DX*1), Y7
-	VFMADD231PS  Y5, Y7, Y3
-	VFMADD231PS  Y6, Y7, Y4
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R8, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y6
-	VPSLLD       $0x10, Y6, Y5
-	VPAND        Y0, Y6, Y6
-	VBROADCASTSS (AX), Y7
-	VFMADD231PS  Y5, Y7, Y1
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS (AX)(DX*1), Y7
-	VFMADD231PS  Y5, Y7, Y3
-	VFMADD231PS  Y6, Y7, Y4
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   DI, DI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y1, (CX)
+	VMOVUPS Y2, 32(CX)
+	ADDQ    dstPanelStride+16(FP), CX
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y3, (AX)
-	VMOVUPS Y4, 32(AX)
+	VMOVUPS Y5, (AX)
+	VMOVUPS Y6, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y7, (AX)
+	VMOVUPS Y8, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileBF16_2x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileBF16_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_2x2(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
-	MOVQ    xStride+24(FP), DX
+TEXT ·tileBF16_3x1(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
+	MOVQ    xStride+32(FP), BX
 	VMOVUPS splatffff0000<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -520,19 +693,15 @@ TEXT ·tileBF16_2x2(SB), NOSPLIT, $0-88
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    pages+48(FP), DI
-	MOVQ    inputs+72(FP), R8
+	MOVQ    pages+56(FP), DI
+	MOVQ    inputs+80(FP), R8
 
 page:
-	MOVLQSX (DI), BX
+	MOVLQSX (DI), SI
 	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    BX, SI
-	ADDQ    panelStride+40(FP), SI
-	MOVQ    perPage+64(FP), R9
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    perPage+72(FP), R9
 	CMPQ    R8, R9
 	CMOVQLT R8, R9
 	SUBQ    R9, R8
@@ -540,349 +709,59 @@ page:
 	JLT     many_done
 
 many:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS (AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS (AX)(DX*1), Y12
-	VFMADD231PS  Y9, Y12, Y5
-	VFMADD231PS  Y10, Y12, Y6
 	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y9, Y12, Y7
-	VFMADD231PS  Y10, Y12, Y8
-	VMOVDQU      32(BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS 4(AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS 4(AX)(DX*1), Y12
-	VFMADD231PS  Y9, Y12, Y5
-	VFMADD231PS  Y10, Y12, Y6
-	VMOVDQU      32(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y9, Y12, Y7
-	VFMADD231PS  Y10, Y12, Y8
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVDQU      64(BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS 8(AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS 8(AX)(DX*1), Y12
-	VFMADD231PS  Y9, Y12, Y5
-	VFMADD231PS  Y10, Y12, Y6
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVDQU      64(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y9, Y12, Y7
-	VFMADD231PS  Y10, Y12, Y8
-	VMOVDQU      96(BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS 12(AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS 12(AX)(DX*1), Y12
-	VFMADD231PS  Y9, Y12, Y5
-	VFMADD231PS  Y10, Y12, Y6
-	VMOVDQU      96(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y9, Y12, Y7
-	VFMADD231PS  Y10, Y12, Y8
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R9, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS (AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS (AX)(DX*1), Y12
-	VFMADD231PS  Y9, Y12, Y5
-	VFMADD231PS  Y10, Y12, Y6
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y9, Y12, Y7
-	VFMADD231PS  Y10, Y12, Y8
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   R8, R8
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
-	VMOVUPS Y3, 64(AX)
-	VMOVUPS Y4, 96(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VMOVUPS Y7, 64(AX)
-	VMOVUPS Y8, 96(AX)
-	VZEROUPPER
-	RET
-
-// func tileBF16_3x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_3x1(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
-	MOVQ    xStride+24(FP), DX
-	VMOVUPS splatffff0000<>+0(SB), Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	MOVQ    pages+48(FP), SI
-	MOVQ    inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), BX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y8
+	VMOVDQU      (SI), Y8
 	VPSLLD       $0x10, Y8, Y7
 	VPAND        Y0, Y8, Y8
 	VBROADCASTSS (AX), Y9
 	VFMADD231PS  Y7, Y9, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VBROADCASTSS (AX)(DX*1), Y9
+	VBROADCASTSS (AX)(BX*1), Y9
 	VFMADD231PS  Y7, Y9, Y3
 	VFMADD231PS  Y8, Y9, Y4
-	VBROADCASTSS (AX)(DX*2), Y9
+	VBROADCASTSS (AX)(BX*2), Y9
 	VFMADD231PS  Y7, Y9, Y5
 	VFMADD231PS  Y8, Y9, Y6
-	VMOVDQU      32(BX), Y8
+	VMOVDQU      32(SI), Y8
 	VPSLLD       $0x10, Y8, Y7
 	VPAND        Y0, Y8, Y8
 	VBROADCASTSS 4(AX), Y9
 	VFMADD231PS  Y7, Y9, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VBROADCASTSS 4(AX)(DX*1), Y9
+	VBROADCASTSS 4(AX)(BX*1), Y9
 	VFMADD231PS  Y7, Y9, Y3
 	VFMADD231PS  Y8, Y9, Y4
-	VBROADCASTSS 4(AX)(DX*2), Y9
+	VBROADCASTSS 4(AX)(BX*2), Y9
 	VFMADD231PS  Y7, Y9, Y5
 	VFMADD231PS  Y8, Y9, Y6
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVDQU      64(BX), Y8
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVDQU      64(SI), Y8
 	VPSLLD       $0x10, Y8, Y7
 	VPAND        Y0, Y8, Y8
 	VBROADCASTSS 8(AX), Y9
 	VFMADD231PS  Y7, Y9, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VBROADCASTSS 8(AX)(DX*1), Y9
+	VBROADCASTSS 8(AX)(BX*1), Y9
 	VFMADD231PS  Y7, Y9, Y3
 	VFMADD231PS  Y8, Y9, Y4
-	VBROADCASTSS 8(AX)(DX*2), Y9
+	VBROADCASTSS 8(AX)(BX*2), Y9
 	VFMADD231PS  Y7, Y9, Y5
 	VFMADD231PS  Y8, Y9, Y6
-	VMOVDQU      96(BX), Y8
+	VMOVDQU      96(SI), Y8
 	VPSLLD       $0x10, Y8, Y7
 	VPAND        Y0, Y8, Y8
 	VBROADCASTSS 12(AX), Y9
 	VFMADD231PS  Y7, Y9, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VBROADCASTSS 12(AX)(DX*1), Y9
+	VBROADCASTSS 12(AX)(BX*1), Y9
 	VFMADD231PS  Y7, Y9, Y3
 	VFMADD231PS  Y8, Y9, Y4
-	VBROADCASTSS 12(AX)(DX*2), Y9
+	VBROADCASTSS 12(AX)(BX*2), Y9
 	VFMADD231PS  Y7, Y9, Y5
 	VFMADD231PS  Y8, Y9, Y6
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R8, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVDQU      (BX), Y8
-	VPSLLD       $0x10, Y8, Y7
-	VPAND        Y0, Y8, Y8
-	VBROADCASTSS (AX), Y9
-	VFMADD231PS  Y7, Y9, Y1
-	VFMADD231PS  Y8, Y9, Y2
-	VBROADCASTSS (AX)(DX*1), Y9
-	VFMADD231PS  Y7, Y9, Y3
-	VFMADD231PS  Y8, Y9, Y4
-	VBROADCASTSS (AX)(DX*2), Y9
-	VFMADD231PS  Y7, Y9, Y5
-	VFMADD231PS  Y8, Y9, Y6
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   DI, DI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y3, (AX)
-	VMOVUPS Y4, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileBF16_4x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_4x1(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
-	MOVQ    xStride+24(FP), DX
-	LEAQ    (DX)(DX*2), BX
-	ADDQ    AX, BX
-	VMOVUPS splatffff0000<>+0(SB), Y0
-	VXORPS  Y1, Y1, Y1
-	VXORPS  Y2, Y2, Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	VXORPS  Y5, Y5, Y5
-	VXORPS  Y6, Y6, Y6
-	VXORPS  Y7, Y7, Y7
-	VXORPS  Y8, Y8, Y8
-	MOVQ    pages+48(FP), DI
-	MOVQ    inputs+72(FP), R8
-
-page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS (AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS (AX)(DX*1), Y11
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VBROADCASTSS (AX)(DX*2), Y11
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VBROADCASTSS (BX), Y11
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	VMOVDQU      32(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS 4(AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS 4(AX)(DX*1), Y11
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VBROADCASTSS 4(AX)(DX*2), Y11
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VBROADCASTSS 4(BX), Y11
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVDQU      64(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS 8(AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS 8(AX)(DX*1), Y11
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VBROADCASTSS 8(AX)(DX*2), Y11
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VBROADCASTSS 8(BX), Y11
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	VMOVDQU      96(SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS 12(AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS 12(AX)(DX*1), Y11
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VBROADCASTSS 12(AX)(DX*2), Y11
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VBROADCASTSS 12(BX), Y11
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
-	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, SI
+	ADDQ         DX, CX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
 	JGE          many
@@ -893,23 +772,19 @@ many_done:
 
 one:
 	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y10
-	VPSLLD       $0x10, Y10, Y9
-	VPAND        Y0, Y10, Y10
-	VBROADCASTSS (AX), Y11
-	VFMADD231PS  Y9, Y11, Y1
-	VFMADD231PS  Y10, Y11, Y2
-	VBROADCASTSS (AX)(DX*1), Y11
-	VFMADD231PS  Y9, Y11, Y3
-	VFMADD231PS  Y10, Y11, Y4
-	VBROADCASTSS (AX)(DX*2), Y11
-	VFMADD231PS  Y9, Y11, Y5
-	VFMADD231PS  Y10, Y11, Y6
-	VBROADCASTSS (BX), Y11
-	VFMADD231PS  Y9, Y11, Y7
-	VFMADD231PS  Y10, Y11, Y8
+	VMOVDQU      (SI), Y8
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        Y0, Y8, Y8
+	VBROADCASTSS (AX), Y9
+	VFMADD231PS  Y7, Y9, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VBROADCASTSS (AX)(BX*1), Y9
+	VFMADD231PS  Y7, Y9, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VBROADCASTSS (AX)(BX*2), Y9
+	VFMADD231PS  Y7, Y9, Y5
+	VFMADD231PS  Y8, Y9, Y6
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x01, R9
 	CMPQ         R9, $0x01
@@ -919,28 +794,181 @@ one_done:
 	TESTQ   R8, R8
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y1, (CX)
+	VMOVUPS Y2, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y3, (AX)
-	VMOVUPS Y4, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y5, (AX)
 	VMOVUPS Y6, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileBF16_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·tileBF16_4x1(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
+	MOVQ    xStride+32(FP), BX
+	LEAQ    (BX)(BX*2), SI
+	ADDQ    AX, SI
+	VMOVUPS splatffff0000<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	VXORPS  Y2, Y2, Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	VXORPS  Y7, Y7, Y7
+	VXORPS  Y8, Y8, Y8
+	MOVQ    pages+56(FP), R8
+	MOVQ    inputs+80(FP), R9
+
+page:
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS (AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VBROADCASTSS (AX)(BX*1), Y11
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VBROADCASTSS (AX)(BX*2), Y11
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS (SI), Y11
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	VMOVDQU      32(DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS 4(AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VBROADCASTSS 4(AX)(BX*1), Y11
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VBROADCASTSS 4(AX)(BX*2), Y11
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS 4(SI), Y11
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVDQU      64(DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS 8(AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VBROADCASTSS 8(AX)(BX*1), Y11
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VBROADCASTSS 8(AX)(BX*2), Y11
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS 8(SI), Y11
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	VMOVDQU      96(DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS 12(AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VBROADCASTSS 12(AX)(BX*1), Y11
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VBROADCASTSS 12(AX)(BX*2), Y11
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS 12(SI), Y11
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	ADDQ         $0x10, AX
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R10, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y10
+	VPSLLD       $0x10, Y10, Y9
+	VPAND        Y0, Y10, Y10
+	VBROADCASTSS (AX), Y11
+	VFMADD231PS  Y9, Y11, Y1
+	VFMADD231PS  Y10, Y11, Y2
+	VBROADCASTSS (AX)(BX*1), Y11
+	VFMADD231PS  Y9, Y11, Y3
+	VFMADD231PS  Y10, Y11, Y4
+	VBROADCASTSS (AX)(BX*2), Y11
+	VFMADD231PS  Y9, Y11, Y5
+	VFMADD231PS  Y10, Y11, Y6
+	VBROADCASTSS (SI), Y11
+	VFMADD231PS  Y9, Y11, Y7
+	VFMADD231PS  Y10, Y11, Y8
+	ADDQ         $0x04, AX
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R9, R9
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y1, (CX)
+	VMOVUPS Y2, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y5, (CX)
+	VMOVUPS Y6, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y7, (AX)
 	VMOVUPS Y8, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileBF16_5x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileBF16_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_5x1(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
-	MOVQ    xStride+24(FP), DX
-	LEAQ    (DX)(DX*2), BX
-	ADDQ    AX, BX
+TEXT ·tileBF16_5x1(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
+	MOVQ    xStride+32(FP), BX
+	LEAQ    (BX)(BX*2), SI
+	ADDQ    AX, SI
 	VMOVUPS splatffff0000<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -952,163 +980,169 @@ TEXT ·tileBF16_5x1(SB), NOSPLIT, $0-88
 	VXORPS  Y8, Y8, Y8
 	VXORPS  Y9, Y9, Y9
 	VXORPS  Y10, Y10, Y10
-	MOVQ    pages+48(FP), DI
-	MOVQ    inputs+72(FP), R8
+	MOVQ    pages+56(FP), R8
+	MOVQ    inputs+80(FP), R9
 
 page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y12
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y0, Y12, Y12
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y11, Y13, Y1
 	VFMADD231PS  Y12, Y13, Y2
-	VBROADCASTSS (AX)(DX*1), Y13
+	VBROADCASTSS (AX)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y3
 	VFMADD231PS  Y12, Y13, Y4
-	VBROADCASTSS (AX)(DX*2), Y13
+	VBROADCASTSS (AX)(BX*2), Y13
 	VFMADD231PS  Y11, Y13, Y5
 	VFMADD231PS  Y12, Y13, Y6
-	VBROADCASTSS (BX), Y13
+	VBROADCASTSS (SI), Y13
 	VFMADD231PS  Y11, Y13, Y7
 	VFMADD231PS  Y12, Y13, Y8
-	VBROADCASTSS (BX)(DX*1), Y13
+	VBROADCASTSS (SI)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y9
 	VFMADD231PS  Y12, Y13, Y10
-	VMOVDQU      32(SI), Y12
+	VMOVDQU      32(DI), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y0, Y12, Y12
 	VBROADCASTSS 4(AX), Y13
 	VFMADD231PS  Y11, Y13, Y1
 	VFMADD231PS  Y12, Y13, Y2
-	VBROADCASTSS 4(AX)(DX*1), Y13
+	VBROADCASTSS 4(AX)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y3
 	VFMADD231PS  Y12, Y13, Y4
-	VBROADCASTSS 4(AX)(DX*2), Y13
+	VBROADCASTSS 4(AX)(BX*2), Y13
 	VFMADD231PS  Y11, Y13, Y5
 	VFMADD231PS  Y12, Y13, Y6
-	VBROADCASTSS 4(BX), Y13
+	VBROADCASTSS 4(SI), Y13
 	VFMADD231PS  Y11, Y13, Y7
 	VFMADD231PS  Y12, Y13, Y8
-	VBROADCASTSS 4(BX)(DX*1), Y13
+	VBROADCASTSS 4(SI)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y9
 	VFMADD231PS  Y12, Y13, Y10
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVDQU      64(SI), Y12
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVDQU      64(DI), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y0, Y12, Y12
 	VBROADCASTSS 8(AX), Y13
 	VFMADD231PS  Y11, Y13, Y1
 	VFMADD231PS  Y12, Y13, Y2
-	VBROADCASTSS 8(AX)(DX*1), Y13
+	VBROADCASTSS 8(AX)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y3
 	VFMADD231PS  Y12, Y13, Y4
-	VBROADCASTSS 8(AX)(DX*2), Y13
+	VBROADCASTSS 8(AX)(BX*2), Y13
 	VFMADD231PS  Y11, Y13, Y5
 	VFMADD231PS  Y12, Y13, Y6
-	VBROADCASTSS 8(BX), Y13
+	VBROADCASTSS 8(SI), Y13
 	VFMADD231PS  Y11, Y13, Y7
 	VFMADD231PS  Y12, Y13, Y8
-	VBROADCASTSS 8(BX)(DX*1), Y13
+	VBROADCASTSS 8(SI)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y9
 	VFMADD231PS  Y12, Y13, Y10
-	VMOVDQU      96(SI), Y12
+	VMOVDQU      96(DI), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y0, Y12, Y12
 	VBROADCASTSS 12(AX), Y13
 	VFMADD231PS  Y11, Y13, Y1
 	VFMADD231PS  Y12, Y13, Y2
-	VBROADCASTSS 12(AX)(DX*1), Y13
+	VBROADCASTSS 12(AX)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y3
 	VFMADD231PS  Y12, Y13, Y4
-	VBROADCASTSS 12(AX)(DX*2), Y13
+	VBROADCASTSS 12(AX)(BX*2), Y13
 	VFMADD231PS  Y11, Y13, Y5
 	VFMADD231PS  Y12, Y13, Y6
-	VBROADCASTSS 12(BX), Y13
+	VBROADCASTSS 12(SI), Y13
 	VFMADD231PS  Y11, Y13, Y7
 	VFMADD231PS  Y12, Y13, Y8
-	VBROADCASTSS 12(BX)(DX*1), Y13
+	VBROADCASTSS 12(SI)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y9
 	VFMADD231PS  Y12, Y13, Y10
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R9, $0x01
+	CMPQ R10, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y12
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y12
 	VPSLLD       $0x10, Y12, Y11
 	VPAND        Y0, Y12, Y12
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y11, Y13, Y1
 	VFMADD231PS  Y12, Y13, Y2
-	VBROADCASTSS (AX)(DX*1), Y13
+	VBROADCASTSS (AX)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y3
 	VFMADD231PS  Y12, Y13, Y4
-	VBROADCASTSS (AX)(DX*2), Y13
+	VBROADCASTSS (AX)(BX*2), Y13
 	VFMADD231PS  Y11, Y13, Y5
 	VFMADD231PS  Y12, Y13, Y6
-	VBROADCASTSS (BX), Y13
+	VBROADCASTSS (SI), Y13
 	VFMADD231PS  Y11, Y13, Y7
 	VFMADD231PS  Y12, Y13, Y8
-	VBROADCASTSS (BX)(DX*1), Y13
+	VBROADCASTSS (SI)(BX*1), Y13
 	VFMADD231PS  Y11, Y13, Y9
 	VFMADD231PS  Y12, Y13, Y10
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   R8, R8
+	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y1, (CX)
+	VMOVUPS Y2, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y3, (AX)
-	VMOVUPS Y4, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y5, (CX)
+	VMOVUPS Y6, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y7, (AX)
-	VMOVUPS Y8, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y7, (CX)
+	VMOVUPS Y8, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y9, (AX)
 	VMOVUPS Y10, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileBF16_6x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileBF16_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·tileBF16_6x1(SB), NOSPLIT, $0-88
-	MOVQ    x+16(FP), AX
-	MOVQ    ahead+80(FP), CX
-	MOVQ    xStride+24(FP), DX
-	LEAQ    (DX)(DX*2), BX
-	ADDQ    AX, BX
+TEXT ·tileBF16_6x1(SB), NOSPLIT, $0-104
+	MOVQ    x+24(FP), AX
+	MOVQ    ahead+88(FP), CX
+	MOVQ    drift+96(FP), DX
+	MOVQ    xStride+32(FP), BX
+	LEAQ    (BX)(BX*2), SI
+	ADDQ    AX, SI
 	VMOVUPS splatffff0000<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	VXORPS  Y2, Y2, Y2
@@ -1122,270 +1156,196 @@ TEXT ·tileBF16_6x1(SB), NOSPLIT, $0-88
 	VXORPS  Y10, Y10, Y10
 	VXORPS  Y11, Y11, Y11
 	VXORPS  Y12, Y12, Y12
-	MOVQ    pages+48(FP), DI
-	MOVQ    inputs+72(FP), R8
+	MOVQ    pages+56(FP), R8
+	MOVQ    inputs+80(FP), R9
 
 page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y14
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y0, Y14, Y14
 	VBROADCASTSS (AX), Y15
 	VFMADD231PS  Y13, Y15, Y1
 	VFMADD231PS  Y14, Y15, Y2
-	VBROADCASTSS (AX)(DX*1), Y15
+	VBROADCASTSS (AX)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y3
 	VFMADD231PS  Y14, Y15, Y4
-	VBROADCASTSS (AX)(DX*2), Y15
+	VBROADCASTSS (AX)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y5
 	VFMADD231PS  Y14, Y15, Y6
-	VBROADCASTSS (BX), Y15
+	VBROADCASTSS (SI), Y15
 	VFMADD231PS  Y13, Y15, Y7
 	VFMADD231PS  Y14, Y15, Y8
-	VBROADCASTSS (BX)(DX*1), Y15
+	VBROADCASTSS (SI)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y9
 	VFMADD231PS  Y14, Y15, Y10
-	VBROADCASTSS (BX)(DX*2), Y15
+	VBROADCASTSS (SI)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y11
 	VFMADD231PS  Y14, Y15, Y12
-	VMOVDQU      32(SI), Y14
+	VMOVDQU      32(DI), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y0, Y14, Y14
 	VBROADCASTSS 4(AX), Y15
 	VFMADD231PS  Y13, Y15, Y1
 	VFMADD231PS  Y14, Y15, Y2
-	VBROADCASTSS 4(AX)(DX*1), Y15
+	VBROADCASTSS 4(AX)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y3
 	VFMADD231PS  Y14, Y15, Y4
-	VBROADCASTSS 4(AX)(DX*2), Y15
+	VBROADCASTSS 4(AX)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y5
 	VFMADD231PS  Y14, Y15, Y6
-	VBROADCASTSS 4(BX), Y15
+	VBROADCASTSS 4(SI), Y15
 	VFMADD231PS  Y13, Y15, Y7
 	VFMADD231PS  Y14, Y15, Y8
-	VBROADCASTSS 4(BX)(DX*1), Y15
+	VBROADCASTSS 4(SI)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y9
 	VFMADD231PS  Y14, Y15, Y10
-	VBROADCASTSS 4(BX)(DX*2), Y15
+	VBROADCASTSS 4(SI)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y11
 	VFMADD231PS  Y14, Y15, Y12
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVDQU      64(SI), Y14
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVDQU      64(DI), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y0, Y14, Y14
 	VBROADCASTSS 8(AX), Y15
 	VFMADD231PS  Y13, Y15, Y1
 	VFMADD231PS  Y14, Y15, Y2
-	VBROADCASTSS 8(AX)(DX*1), Y15
+	VBROADCASTSS 8(AX)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y3
 	VFMADD231PS  Y14, Y15, Y4
-	VBROADCASTSS 8(AX)(DX*2), Y15
+	VBROADCASTSS 8(AX)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y5
 	VFMADD231PS  Y14, Y15, Y6
-	VBROADCASTSS 8(BX), Y15
+	VBROADCASTSS 8(SI), Y15
 	VFMADD231PS  Y13, Y15, Y7
 	VFMADD231PS  Y14, Y15, Y8
-	VBROADCASTSS 8(BX)(DX*1), Y15
+	VBROADCASTSS 8(SI)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y9
 	VFMADD231PS  Y14, Y15, Y10
-	VBROADCASTSS 8(BX)(DX*2), Y15
+	VBROADCASTSS 8(SI)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y11
 	VFMADD231PS  Y14, Y15, Y12
-	VMOVDQU      96(SI), Y14
+	VMOVDQU      96(DI), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y0, Y14, Y14
 	VBROADCASTSS 12(AX), Y15
 	VFMADD231PS  Y13, Y15, Y1
 	VFMADD231PS  Y14, Y15, Y2
-	VBROADCASTSS 12(AX)(DX*1), Y15
+	VBROADCASTSS 12(AX)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y3
 	VFMADD231PS  Y14, Y15, Y4
-	VBROADCASTSS 12(AX)(DX*2), Y15
+	VBROADCASTSS 12(AX)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y5
 	VFMADD231PS  Y14, Y15, Y6
-	VBROADCASTSS 12(BX), Y15
+	VBROADCASTSS 12(SI), Y15
 	VFMADD231PS  Y13, Y15, Y7
 	VFMADD231PS  Y14, Y15, Y8
-	VBROADCASTSS 12(BX)(DX*1), Y15
+	VBROADCASTSS 12(SI)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y9
 	VFMADD231PS  Y14, Y15, Y10
-	VBROADCASTSS 12(BX)(DX*2), Y15
+	VBROADCASTSS 12(SI)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y11
 	VFMADD231PS  Y14, Y15, Y12
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R9, $0x01
+	CMPQ R10, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), Y14
+	PREFETCHT0   (DI)(CX*1)
+	VMOVDQU      (DI), Y14
 	VPSLLD       $0x10, Y14, Y13
 	VPAND        Y0, Y14, Y14
 	VBROADCASTSS (AX), Y15
 	VFMADD231PS  Y13, Y15, Y1
 	VFMADD231PS  Y14, Y15, Y2
-	VBROADCASTSS (AX)(DX*1), Y15
+	VBROADCASTSS (AX)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y3
 	VFMADD231PS  Y14, Y15, Y4
-	VBROADCASTSS (AX)(DX*2), Y15
+	VBROADCASTSS (AX)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y5
 	VFMADD231PS  Y14, Y15, Y6
-	VBROADCASTSS (BX), Y15
+	VBROADCASTSS (SI), Y15
 	VFMADD231PS  Y13, Y15, Y7
 	VFMADD231PS  Y14, Y15, Y8
-	VBROADCASTSS (BX)(DX*1), Y15
+	VBROADCASTSS (SI)(BX*1), Y15
 	VFMADD231PS  Y13, Y15, Y9
 	VFMADD231PS  Y14, Y15, Y10
-	VBROADCASTSS (BX)(DX*2), Y15
+	VBROADCASTSS (SI)(BX*2), Y15
 	VFMADD231PS  Y13, Y15, Y11
 	VFMADD231PS  Y14, Y15, Y12
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   R8, R8
+	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y1, (AX)
-	VMOVUPS Y2, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y1, (CX)
+	VMOVUPS Y2, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y3, (AX)
-	VMOVUPS Y4, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y5, (AX)
-	VMOVUPS Y6, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y5, (CX)
+	VMOVUPS Y6, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y7, (AX)
-	VMOVUPS Y8, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y7, (CX)
+	VMOVUPS Y8, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y9, (AX)
-	VMOVUPS Y10, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y9, (CX)
+	VMOVUPS Y10, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y11, (AX)
 	VMOVUPS Y12, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF16_1x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF16_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_1x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
+TEXT ·tileF16_1x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
-	MOVQ   pages+48(FP), BX
-	MOVQ   inputs+72(FP), SI
+	MOVQ   pages+56(FP), SI
+	MOVQ   inputs+80(FP), DI
 
 page:
-	MOVLQSX (BX), DX
-	ADDQ    $0x04, BX
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    perPage+64(FP), DI
-	CMPQ    SI, DI
-	CMOVQLT SI, DI
-	SUBQ    DI, SI
-	CMPQ    DI, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (DX)(CX*1)
-	VCVTPH2PS    (DX), Y2
-	VCVTPH2PS    16(DX), Y3
-	VBROADCASTSS (AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	VCVTPH2PS    32(DX), Y2
-	VCVTPH2PS    48(DX), Y3
-	VBROADCASTSS 4(AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   64(DX)(CX*1)
-	VCVTPH2PS    64(DX), Y2
-	VCVTPH2PS    80(DX), Y3
-	VBROADCASTSS 8(AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	VCVTPH2PS    96(DX), Y2
-	VCVTPH2PS    112(DX), Y3
-	VBROADCASTSS 12(AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
-	JGE          many
-
-many_done:
-	CMPQ DI, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (DX)(CX*1)
-	VCVTPH2PS    (DX), Y2
-	VCVTPH2PS    16(DX), Y3
-	VBROADCASTSS (AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   SI, SI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileF16_1x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_1x2(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   pages+48(FP), SI
-	MOVQ   inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), DX
+	MOVLQSX (SI), BX
 	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    DX, BX
-	ADDQ    panelStride+40(FP), BX
-	MOVQ    perPage+64(FP), R8
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
+	MOVQ    perPage+72(FP), R8
 	CMPQ    DI, R8
 	CMOVQLT DI, R8
 	SUBQ    R8, DI
@@ -1393,49 +1353,31 @@ page:
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VCVTPH2PS    (DX), Y4
-	VCVTPH2PS    16(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
 	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y4
-	VCVTPH2PS    16(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	VCVTPH2PS    32(DX), Y4
-	VCVTPH2PS    48(DX), Y5
-	VBROADCASTSS 4(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VCVTPH2PS    32(BX), Y4
-	VCVTPH2PS    48(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   64(DX)(CX*1)
-	VCVTPH2PS    64(DX), Y4
-	VCVTPH2PS    80(DX), Y5
-	VBROADCASTSS 8(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
+	VCVTPH2PS    (BX), Y2
+	VCVTPH2PS    16(BX), Y3
+	VBROADCASTSS (AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VCVTPH2PS    32(BX), Y2
+	VCVTPH2PS    48(BX), Y3
+	VBROADCASTSS 4(AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	PREFETCHT0   64(BX)(CX*1)
-	VCVTPH2PS    64(BX), Y4
-	VCVTPH2PS    80(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	VCVTPH2PS    96(DX), Y4
-	VCVTPH2PS    112(DX), Y5
-	VBROADCASTSS 12(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VCVTPH2PS    96(BX), Y4
-	VCVTPH2PS    112(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
+	VCVTPH2PS    64(BX), Y2
+	VCVTPH2PS    80(BX), Y3
+	VBROADCASTSS 8(AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VCVTPH2PS    96(BX), Y2
+	VCVTPH2PS    112(BX), Y3
+	VBROADCASTSS 12(AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, DX
 	ADDQ         $0x00000080, BX
+	ADDQ         DX, CX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
 	JGE          many
@@ -1445,19 +1387,13 @@ many_done:
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VCVTPH2PS    (DX), Y4
-	VCVTPH2PS    16(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
 	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y4
-	VCVTPH2PS    16(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
+	VCVTPH2PS    (BX), Y2
+	VCVTPH2PS    16(BX), Y3
+	VBROADCASTSS (AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, DX
 	ADDQ         $0x00000020, BX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
@@ -1469,16 +1405,126 @@ one_done:
 	MOVQ    dst+0(FP), AX
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
-	VMOVUPS Y2, 64(AX)
-	VMOVUPS Y3, 96(AX)
 	VZEROUPPER
 	RET
 
-// func tileF16_1x4(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF16_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_1x4(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
+TEXT ·tileF16_1x2(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   pages+56(FP), DI
+	MOVQ   inputs+80(FP), R8
+
+page:
+	MOVLQSX (DI), BX
+	ADDQ    $0x04, DI
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
+	MOVQ    BX, SI
+	ADDQ    panelStride+48(FP), SI
+	MOVQ    perPage+72(FP), R9
+	CMPQ    R8, R9
+	CMOVQLT R8, R9
+	SUBQ    R9, R8
+	CMPQ    R9, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (BX)(CX*1)
+	VCVTPH2PS    (BX), Y4
+	VCVTPH2PS    16(BX), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VCVTPH2PS    (SI), Y4
+	VCVTPH2PS    16(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VCVTPH2PS    32(BX), Y4
+	VCVTPH2PS    48(BX), Y5
+	VBROADCASTSS 4(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VCVTPH2PS    32(SI), Y4
+	VCVTPH2PS    48(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   64(BX)(CX*1)
+	VCVTPH2PS    64(BX), Y4
+	VCVTPH2PS    80(BX), Y5
+	VBROADCASTSS 8(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   64(SI)(CX*1)
+	VCVTPH2PS    64(SI), Y4
+	VCVTPH2PS    80(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VCVTPH2PS    96(BX), Y4
+	VCVTPH2PS    112(BX), Y5
+	VBROADCASTSS 12(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VCVTPH2PS    96(SI), Y4
+	VCVTPH2PS    112(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R9, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (BX)(CX*1)
+	VCVTPH2PS    (BX), Y4
+	VCVTPH2PS    16(BX), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VCVTPH2PS    (SI), Y4
+	VCVTPH2PS    16(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R8, R8
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF16_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, F16C, FMA3, MMX+
+TEXT ·tileF16_1x4(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -1487,21 +1533,294 @@ TEXT ·tileF16_1x4(SB), NOSPLIT, $0-88
 	VXORPS Y5, Y5, Y5
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
-	MOVQ   pages+48(FP), R8
-	MOVQ   inputs+72(FP), R9
+	MOVQ   pages+56(FP), R9
+	MOVQ   inputs+80(FP), R10
 
 page:
-	MOVLQSX (R8), DX
-	ADDQ    $0x04, R8
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    DX, BX
-	ADDQ    panelStride+40(FP), BX
+	MOVLQSX (R9), BX
+	ADDQ    $0x04, R9
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
 	MOVQ    BX, SI
-	ADDQ    panelStride+40(FP), SI
+	ADDQ    panelStride+48(FP), SI
 	MOVQ    SI, DI
-	ADDQ    panelStride+40(FP), DI
-	MOVQ    perPage+64(FP), R10
+	ADDQ    panelStride+48(FP), DI
+	MOVQ    DI, R8
+	ADDQ    panelStride+48(FP), R8
+	MOVQ    perPage+72(FP), R11
+	CMPQ    R10, R11
+	CMOVQLT R10, R11
+	SUBQ    R11, R10
+	CMPQ    R11, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (BX)(CX*1)
+	VCVTPH2PS    (BX), Y8
+	VCVTPH2PS    16(BX), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VCVTPH2PS    (SI), Y8
+	VCVTPH2PS    16(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y8
+	VCVTPH2PS    16(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   (R8)(CX*1)
+	VCVTPH2PS    (R8), Y8
+	VCVTPH2PS    16(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    32(BX), Y8
+	VCVTPH2PS    48(BX), Y9
+	VBROADCASTSS 4(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VCVTPH2PS    32(SI), Y8
+	VCVTPH2PS    48(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VCVTPH2PS    32(DI), Y8
+	VCVTPH2PS    48(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VCVTPH2PS    32(R8), Y8
+	VCVTPH2PS    48(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   64(BX)(CX*1)
+	VCVTPH2PS    64(BX), Y8
+	VCVTPH2PS    80(BX), Y9
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   64(SI)(CX*1)
+	VCVTPH2PS    64(SI), Y8
+	VCVTPH2PS    80(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   64(DI)(CX*1)
+	VCVTPH2PS    64(DI), Y8
+	VCVTPH2PS    80(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   64(R8)(CX*1)
+	VCVTPH2PS    64(R8), Y8
+	VCVTPH2PS    80(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    96(BX), Y8
+	VCVTPH2PS    112(BX), Y9
+	VBROADCASTSS 12(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VCVTPH2PS    96(SI), Y8
+	VCVTPH2PS    112(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VCVTPH2PS    96(DI), Y8
+	VCVTPH2PS    112(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VCVTPH2PS    96(R8), Y8
+	VCVTPH2PS    112(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         $0x00000080, R8
+	ADDQ         DX, CX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R11, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (BX)(CX*1)
+	VCVTPH2PS    (BX), Y8
+	VCVTPH2PS    16(BX), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VCVTPH2PS    (SI), Y8
+	VCVTPH2PS    16(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y8
+	VCVTPH2PS    16(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   (R8)(CX*1)
+	VCVTPH2PS    (R8), Y8
+	VCVTPH2PS    16(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	ADDQ         $0x00000020, DI
+	ADDQ         $0x00000020, R8
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R10, R10
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF16_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, F16C, FMA3, MMX+
+TEXT ·tileF16_2x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   pages+56(FP), DI
+	MOVQ   inputs+80(FP), R8
+
+page:
+	MOVLQSX (DI), SI
+	ADDQ    $0x04, DI
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    perPage+72(FP), R9
+	CMPQ    R8, R9
+	CMOVQLT R8, R9
+	SUBQ    R9, R8
+	CMPQ    R9, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (SI)(CX*1)
+	VCVTPH2PS    (SI), Y4
+	VCVTPH2PS    16(SI), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VCVTPH2PS    32(SI), Y4
+	VCVTPH2PS    48(SI), Y5
+	VBROADCASTSS 4(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   64(SI)(CX*1)
+	VCVTPH2PS    64(SI), Y4
+	VCVTPH2PS    80(SI), Y5
+	VBROADCASTSS 8(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VCVTPH2PS    96(SI), Y4
+	VCVTPH2PS    112(SI), Y5
+	VBROADCASTSS 12(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000080, SI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R9, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (SI)(CX*1)
+	VCVTPH2PS    (SI), Y4
+	VCVTPH2PS    16(SI), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R8, R8
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF16_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, F16C, FMA3, MMX+
+TEXT ·tileF16_2x2(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
+
+page:
+	MOVLQSX (R8), SI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    SI, DI
+	ADDQ    panelStride+48(FP), DI
+	MOVQ    perPage+72(FP), R10
 	CMPQ    R9, R10
 	CMOVQLT R9, R10
 	SUBQ    R10, R9
@@ -1509,87 +1828,70 @@ page:
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VCVTPH2PS    (DX), Y8
-	VCVTPH2PS    16(DX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y8
-	VCVTPH2PS    16(BX), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
 	PREFETCHT0   (SI)(CX*1)
 	VCVTPH2PS    (SI), Y8
 	VCVTPH2PS    16(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   (DI)(CX*1)
 	VCVTPH2PS    (DI), Y8
 	VCVTPH2PS    16(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	VCVTPH2PS    32(DX), Y8
-	VCVTPH2PS    48(DX), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
+	VCVTPH2PS    32(SI), Y8
+	VCVTPH2PS    48(SI), Y9
 	VBROADCASTSS 4(AX), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VCVTPH2PS    32(BX), Y8
-	VCVTPH2PS    48(BX), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VCVTPH2PS    32(SI), Y8
-	VCVTPH2PS    48(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 4(AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	VCVTPH2PS    32(DI), Y8
 	VCVTPH2PS    48(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   64(DX)(CX*1)
-	VCVTPH2PS    64(DX), Y8
-	VCVTPH2PS    80(DX), Y9
-	VBROADCASTSS 8(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   64(BX)(CX*1)
-	VCVTPH2PS    64(BX), Y8
-	VCVTPH2PS    80(BX), Y9
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	PREFETCHT0   64(SI)(CX*1)
 	VCVTPH2PS    64(SI), Y8
 	VCVTPH2PS    80(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   64(DI)(CX*1)
 	VCVTPH2PS    64(DI), Y8
 	VCVTPH2PS    80(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	VCVTPH2PS    96(DX), Y8
-	VCVTPH2PS    112(DX), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
+	VCVTPH2PS    96(SI), Y8
+	VCVTPH2PS    112(SI), Y9
 	VBROADCASTSS 12(AX), Y10
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y9, Y10, Y1
-	VCVTPH2PS    96(BX), Y8
-	VCVTPH2PS    112(BX), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VCVTPH2PS    96(SI), Y8
-	VCVTPH2PS    112(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	VCVTPH2PS    96(DI), Y8
 	VCVTPH2PS    112(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, DX
-	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
 	JGE          many
@@ -1599,30 +1901,23 @@ many_done:
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VCVTPH2PS    (DX), Y8
-	VCVTPH2PS    16(DX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y8
-	VCVTPH2PS    16(BX), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
 	PREFETCHT0   (SI)(CX*1)
 	VCVTPH2PS    (SI), Y8
 	VCVTPH2PS    16(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   (DI)(CX*1)
 	VCVTPH2PS    (DI), Y8
 	VCVTPH2PS    16(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, DX
-	ADDQ         $0x00000020, BX
 	ADDQ         $0x00000020, SI
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x01, R10
@@ -1633,401 +1928,43 @@ one_done:
 	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	VMOVUPS Y2, 64(AX)
-	VMOVUPS Y3, 96(AX)
-	VMOVUPS Y4, 128(AX)
-	VMOVUPS Y5, 160(AX)
-	VMOVUPS Y6, 192(AX)
-	VMOVUPS Y7, 224(AX)
-	VZEROUPPER
-	RET
-
-// func tileF16_2x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_2x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   pages+48(FP), SI
-	MOVQ   inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), BX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y4
-	VCVTPH2PS    16(BX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	VCVTPH2PS    32(BX), Y4
-	VCVTPH2PS    48(BX), Y5
-	VBROADCASTSS 4(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   64(BX)(CX*1)
-	VCVTPH2PS    64(BX), Y4
-	VCVTPH2PS    80(BX), Y5
-	VBROADCASTSS 8(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	VCVTPH2PS    96(BX), Y4
-	VCVTPH2PS    112(BX), Y5
-	VBROADCASTSS 12(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R8, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y4
-	VCVTPH2PS    16(BX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   DI, DI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileF16_2x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_2x2(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
-
-page:
-	MOVLQSX (DI), BX
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    BX, SI
-	ADDQ    panelStride+40(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y8
-	VCVTPH2PS    16(BX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y8
-	VCVTPH2PS    16(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	VCVTPH2PS    32(BX), Y8
-	VCVTPH2PS    48(BX), Y9
-	VBROADCASTSS 4(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	VCVTPH2PS    32(SI), Y8
-	VCVTPH2PS    48(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	PREFETCHT0   64(BX)(CX*1)
-	VCVTPH2PS    64(BX), Y8
-	VCVTPH2PS    80(BX), Y9
-	VBROADCASTSS 8(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   64(SI)(CX*1)
-	VCVTPH2PS    64(SI), Y8
-	VCVTPH2PS    80(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	VCVTPH2PS    96(BX), Y8
-	VCVTPH2PS    112(BX), Y9
-	VBROADCASTSS 12(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	VCVTPH2PS    96(SI), Y8
-	VCVTPH2PS    112(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R9, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y8
-	VCVTPH2PS    16(BX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y8
-	VCVTPH2PS    16(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   R8, R8
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	VMOVUPS Y2, 64(AX)
-	VMOVUPS Y3, 96(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	ADDQ    dstPanelStride+16(FP), CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF16_3x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF16_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_3x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
+TEXT ·tileF16_3x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
 	VXORPS Y4, Y4, Y4
 	VXORPS Y5, Y5, Y5
-	MOVQ   pages+48(FP), SI
-	MOVQ   inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), BX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y6
-	VCVTPH2PS    16(BX), Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	VCVTPH2PS    32(BX), Y6
-	VCVTPH2PS    48(BX), Y7
-	VBROADCASTSS 4(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   64(BX)(CX*1)
-	VCVTPH2PS    64(BX), Y6
-	VCVTPH2PS    80(BX), Y7
-	VBROADCASTSS 8(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	VCVTPH2PS    96(BX), Y6
-	VCVTPH2PS    112(BX), Y7
-	VBROADCASTSS 12(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R8, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VCVTPH2PS    (BX), Y6
-	VCVTPH2PS    16(BX), Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000020, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   DI, DI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y4, (AX)
-	VMOVUPS Y5, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileF16_4x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_4x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	LEAQ   (DX)(DX*2), BX
-	ADDQ   AX, BX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
+	MOVQ   pages+56(FP), DI
+	MOVQ   inputs+80(FP), R8
 
 page:
 	MOVLQSX (DI), SI
 	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    perPage+72(FP), R9
 	CMPQ    R8, R9
 	CMOVQLT R8, R9
 	SUBQ    R9, R8
@@ -2036,66 +1973,54 @@ page:
 
 many:
 	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y8
-	VCVTPH2PS    16(SI), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	VCVTPH2PS    32(SI), Y8
-	VCVTPH2PS    48(SI), Y9
-	VBROADCASTSS 4(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS 4(BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    (SI), Y6
+	VCVTPH2PS    16(SI), Y7
+	VBROADCASTSS (AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VCVTPH2PS    32(SI), Y6
+	VCVTPH2PS    48(SI), Y7
+	VBROADCASTSS 4(AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	PREFETCHT0   64(SI)(CX*1)
-	VCVTPH2PS    64(SI), Y8
-	VCVTPH2PS    80(SI), Y9
-	VBROADCASTSS 8(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS 8(BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	VCVTPH2PS    96(SI), Y8
-	VCVTPH2PS    112(SI), Y9
-	VBROADCASTSS 12(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS 12(BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    64(SI), Y6
+	VCVTPH2PS    80(SI), Y7
+	VBROADCASTSS 8(AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 8(AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VCVTPH2PS    96(SI), Y6
+	VCVTPH2PS    112(SI), Y7
+	VBROADCASTSS 12(AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 12(AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, SI
+	ADDQ         DX, CX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
 	JGE          many
@@ -2106,22 +2031,18 @@ many_done:
 
 one:
 	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y8
-	VCVTPH2PS    16(SI), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    (SI), Y6
+	VCVTPH2PS    16(SI), Y7
+	VBROADCASTSS (AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
 	ADDQ         $0x00000020, SI
 	SUBQ         $0x01, R9
 	CMPQ         R9, $0x01
@@ -2131,28 +2052,175 @@ one_done:
 	TESTQ   R8, R8
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF16_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, F16C, FMA3, MMX+
+TEXT ·tileF16_4x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	LEAQ   (BX)(BX*2), SI
+	ADDQ   AX, SI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
+
+page:
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y8
+	VCVTPH2PS    16(DI), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    32(DI), Y8
+	VCVTPH2PS    48(DI), Y9
+	VBROADCASTSS 4(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 4(AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 4(SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   64(DI)(CX*1)
+	VCVTPH2PS    64(DI), Y8
+	VCVTPH2PS    80(DI), Y9
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VCVTPH2PS    96(DI), Y8
+	VCVTPH2PS    112(DI), Y9
+	VBROADCASTSS 12(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 12(AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x10, AX
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R10, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y8
+	VCVTPH2PS    16(DI), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x04, AX
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R9, R9
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y4, (CX)
+	VMOVUPS Y5, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF16_5x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF16_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_5x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	LEAQ   (DX)(DX*2), BX
-	ADDQ   AX, BX
+TEXT ·tileF16_5x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	LEAQ   (BX)(BX*2), SI
+	ADDQ   AX, SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -2163,158 +2231,164 @@ TEXT ·tileF16_5x1(SB), NOSPLIT, $0-88
 	VXORPS Y7, Y7, Y7
 	VXORPS Y8, Y8, Y8
 	VXORPS Y9, Y9, Y9
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
 
 page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y10
-	VCVTPH2PS    16(SI), Y11
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
 	VBROADCASTSS (AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (AX)(DX*1), Y12
+	VBROADCASTSS (AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (AX)(DX*2), Y12
+	VBROADCASTSS (AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (BX)(DX*1), Y12
+	VBROADCASTSS (SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	VCVTPH2PS    32(SI), Y10
-	VCVTPH2PS    48(SI), Y11
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
 	VBROADCASTSS 4(AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y12
+	VBROADCASTSS 4(AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y12
+	VBROADCASTSS 4(AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS 4(BX), Y12
+	VBROADCASTSS 4(SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS 4(BX)(DX*1), Y12
+	VBROADCASTSS 4(SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   64(SI)(CX*1)
-	VCVTPH2PS    64(SI), Y10
-	VCVTPH2PS    80(SI), Y11
+	PREFETCHT0   64(DI)(CX*1)
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
 	VBROADCASTSS 8(AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y12
+	VBROADCASTSS 8(AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y12
+	VBROADCASTSS 8(AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS 8(BX), Y12
+	VBROADCASTSS 8(SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS 8(BX)(DX*1), Y12
+	VBROADCASTSS 8(SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	VCVTPH2PS    96(SI), Y10
-	VCVTPH2PS    112(SI), Y11
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
 	VBROADCASTSS 12(AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y12
+	VBROADCASTSS 12(AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y12
+	VBROADCASTSS 12(AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS 12(BX), Y12
+	VBROADCASTSS 12(SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS 12(BX)(DX*1), Y12
+	VBROADCASTSS 12(SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R9, $0x01
+	CMPQ R10, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y10
-	VCVTPH2PS    16(SI), Y11
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
 	VBROADCASTSS (AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (AX)(DX*1), Y12
+	VBROADCASTSS (AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (AX)(DX*2), Y12
+	VBROADCASTSS (AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (BX)(DX*1), Y12
+	VBROADCASTSS (SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   R8, R8
+	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y4, (AX)
-	VMOVUPS Y5, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y4, (CX)
+	VMOVUPS Y5, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y6, (AX)
-	VMOVUPS Y7, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y6, (CX)
+	VMOVUPS Y7, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y8, (AX)
 	VMOVUPS Y9, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF16_6x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF16_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, F16C, FMA3, MMX+
-TEXT ·tileF16_6x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	LEAQ   (DX)(DX*2), BX
-	ADDQ   AX, BX
+TEXT ·tileF16_6x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	LEAQ   (BX)(BX*2), SI
+	ADDQ   AX, SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -2327,267 +2401,191 @@ TEXT ·tileF16_6x1(SB), NOSPLIT, $0-88
 	VXORPS Y9, Y9, Y9
 	VXORPS Y10, Y10, Y10
 	VXORPS Y11, Y11, Y11
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
 
 page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y12
-	VCVTPH2PS    16(SI), Y13
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y12
+	VCVTPH2PS    16(DI), Y13
 	VBROADCASTSS (AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (AX)(DX*1), Y14
+	VBROADCASTSS (AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (AX)(DX*2), Y14
+	VBROADCASTSS (AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (BX), Y14
+	VBROADCASTSS (SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (BX)(DX*1), Y14
+	VBROADCASTSS (SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (BX)(DX*2), Y14
+	VBROADCASTSS (SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	VCVTPH2PS    32(SI), Y12
-	VCVTPH2PS    48(SI), Y13
+	VCVTPH2PS    32(DI), Y12
+	VCVTPH2PS    48(DI), Y13
 	VBROADCASTSS 4(AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y14
+	VBROADCASTSS 4(AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y14
+	VBROADCASTSS 4(AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS 4(BX), Y14
+	VBROADCASTSS 4(SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS 4(BX)(DX*1), Y14
+	VBROADCASTSS 4(SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS 4(BX)(DX*2), Y14
+	VBROADCASTSS 4(SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   64(SI)(CX*1)
-	VCVTPH2PS    64(SI), Y12
-	VCVTPH2PS    80(SI), Y13
+	PREFETCHT0   64(DI)(CX*1)
+	VCVTPH2PS    64(DI), Y12
+	VCVTPH2PS    80(DI), Y13
 	VBROADCASTSS 8(AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y14
+	VBROADCASTSS 8(AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y14
+	VBROADCASTSS 8(AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS 8(BX), Y14
+	VBROADCASTSS 8(SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS 8(BX)(DX*1), Y14
+	VBROADCASTSS 8(SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS 8(BX)(DX*2), Y14
+	VBROADCASTSS 8(SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	VCVTPH2PS    96(SI), Y12
-	VCVTPH2PS    112(SI), Y13
+	VCVTPH2PS    96(DI), Y12
+	VCVTPH2PS    112(DI), Y13
 	VBROADCASTSS 12(AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y14
+	VBROADCASTSS 12(AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y14
+	VBROADCASTSS 12(AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS 12(BX), Y14
+	VBROADCASTSS 12(SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS 12(BX)(DX*1), Y14
+	VBROADCASTSS 12(SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS 12(BX)(DX*2), Y14
+	VBROADCASTSS 12(SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000080, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R9, $0x01
+	CMPQ R10, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (SI)(CX*1)
-	VCVTPH2PS    (SI), Y12
-	VCVTPH2PS    16(SI), Y13
+	PREFETCHT0   (DI)(CX*1)
+	VCVTPH2PS    (DI), Y12
+	VCVTPH2PS    16(DI), Y13
 	VBROADCASTSS (AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (AX)(DX*1), Y14
+	VBROADCASTSS (AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (AX)(DX*2), Y14
+	VBROADCASTSS (AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (BX), Y14
+	VBROADCASTSS (SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (BX)(DX*1), Y14
+	VBROADCASTSS (SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (BX)(DX*2), Y14
+	VBROADCASTSS (SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
-	ADDQ         $0x00000020, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000020, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   R8, R8
+	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y4, (AX)
-	VMOVUPS Y5, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y4, (CX)
+	VMOVUPS Y5, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y6, (AX)
-	VMOVUPS Y7, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y6, (CX)
+	VMOVUPS Y7, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y8, (AX)
-	VMOVUPS Y9, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y8, (CX)
+	VMOVUPS Y9, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y10, (AX)
 	VMOVUPS Y11, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF32_1x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF32_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_1x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
+TEXT ·tileF32_1x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
-	MOVQ   pages+48(FP), BX
-	MOVQ   inputs+72(FP), SI
+	MOVQ   pages+56(FP), SI
+	MOVQ   inputs+80(FP), DI
 
 page:
-	MOVLQSX (BX), DX
-	ADDQ    $0x04, BX
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    perPage+64(FP), DI
-	CMPQ    SI, DI
-	CMOVQLT SI, DI
-	SUBQ    DI, SI
-	CMPQ    DI, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVUPS      (DX), Y2
-	VMOVUPS      32(DX), Y3
-	VBROADCASTSS (AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   64(DX)(CX*1)
-	VMOVUPS      64(DX), Y2
-	VMOVUPS      96(DX), Y3
-	VBROADCASTSS 4(AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   128(DX)(CX*1)
-	VMOVUPS      128(DX), Y2
-	VMOVUPS      160(DX), Y3
-	VBROADCASTSS 8(AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	PREFETCHT0   192(DX)(CX*1)
-	VMOVUPS      192(DX), Y2
-	VMOVUPS      224(DX), Y3
-	VBROADCASTSS 12(AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000100, DX
-	SUBQ         $0x04, DI
-	CMPQ         DI, $0x04
-	JGE          many
-
-many_done:
-	CMPQ DI, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVUPS      (DX), Y2
-	VMOVUPS      32(DX), Y3
-	VBROADCASTSS (AX), Y4
-	VFMADD231PS  Y2, Y4, Y0
-	VFMADD231PS  Y3, Y4, Y1
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000040, DX
-	SUBQ         $0x01, DI
-	CMPQ         DI, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   SI, SI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileF32_1x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_1x2(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   pages+48(FP), SI
-	MOVQ   inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), DX
+	MOVLQSX (SI), BX
 	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    DX, BX
-	ADDQ    panelStride+40(FP), BX
-	MOVQ    perPage+64(FP), R8
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
+	MOVQ    perPage+72(FP), R8
 	CMPQ    DI, R8
 	CMOVQLT DI, R8
 	SUBQ    R8, DI
@@ -2595,53 +2593,33 @@ page:
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVUPS      (DX), Y4
-	VMOVUPS      32(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
 	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y4
-	VMOVUPS      32(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   64(DX)(CX*1)
-	VMOVUPS      64(DX), Y4
-	VMOVUPS      96(DX), Y5
-	VBROADCASTSS 4(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSS (AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	PREFETCHT0   64(BX)(CX*1)
-	VMOVUPS      64(BX), Y4
-	VMOVUPS      96(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   128(DX)(CX*1)
-	VMOVUPS      128(DX), Y4
-	VMOVUPS      160(DX), Y5
-	VBROADCASTSS 8(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
+	VMOVUPS      64(BX), Y2
+	VMOVUPS      96(BX), Y3
+	VBROADCASTSS 4(AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	PREFETCHT0   128(BX)(CX*1)
-	VMOVUPS      128(BX), Y4
-	VMOVUPS      160(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   192(DX)(CX*1)
-	VMOVUPS      192(DX), Y4
-	VMOVUPS      224(DX), Y5
-	VBROADCASTSS 12(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
+	VMOVUPS      128(BX), Y2
+	VMOVUPS      160(BX), Y3
+	VBROADCASTSS 8(AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	PREFETCHT0   192(BX)(CX*1)
-	VMOVUPS      192(BX), Y4
-	VMOVUPS      224(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      192(BX), Y2
+	VMOVUPS      224(BX), Y3
+	VBROADCASTSS 12(AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000100, DX
 	ADDQ         $0x00000100, BX
+	ADDQ         DX, CX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
 	JGE          many
@@ -2651,19 +2629,13 @@ many_done:
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVUPS      (DX), Y4
-	VMOVUPS      32(DX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
 	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y4
-	VMOVUPS      32(BX), Y5
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      (BX), Y2
+	VMOVUPS      32(BX), Y3
+	VBROADCASTSS (AX), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000040, DX
 	ADDQ         $0x00000040, BX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
@@ -2675,16 +2647,130 @@ one_done:
 	MOVQ    dst+0(FP), AX
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
-	VMOVUPS Y2, 64(AX)
-	VMOVUPS Y3, 96(AX)
 	VZEROUPPER
 	RET
 
-// func tileF32_1x4(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF32_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_1x4(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
+TEXT ·tileF32_1x2(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   pages+56(FP), DI
+	MOVQ   inputs+80(FP), R8
+
+page:
+	MOVLQSX (DI), BX
+	ADDQ    $0x04, DI
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
+	MOVQ    BX, SI
+	ADDQ    panelStride+48(FP), SI
+	MOVQ    perPage+72(FP), R9
+	CMPQ    R8, R9
+	CMOVQLT R8, R9
+	SUBQ    R9, R8
+	CMPQ    R9, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (BX)(CX*1)
+	VMOVUPS      (BX), Y4
+	VMOVUPS      32(BX), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VMOVUPS      (SI), Y4
+	VMOVUPS      32(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   64(BX)(CX*1)
+	VMOVUPS      64(BX), Y4
+	VMOVUPS      96(BX), Y5
+	VBROADCASTSS 4(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVUPS      64(SI), Y4
+	VMOVUPS      96(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   128(BX)(CX*1)
+	VMOVUPS      128(BX), Y4
+	VMOVUPS      160(BX), Y5
+	VBROADCASTSS 8(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   128(SI)(CX*1)
+	VMOVUPS      128(SI), Y4
+	VMOVUPS      160(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   192(BX)(CX*1)
+	VMOVUPS      192(BX), Y4
+	VMOVUPS      224(BX), Y5
+	VBROADCASTSS 12(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   192(SI)(CX*1)
+	VMOVUPS      192(SI), Y4
+	VMOVUPS      224(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R9, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (BX)(CX*1)
+	VMOVUPS      (BX), Y4
+	VMOVUPS      32(BX), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VMOVUPS      (SI), Y4
+	VMOVUPS      32(SI), Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R8, R8
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF32_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·tileF32_1x4(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -2693,21 +2779,304 @@ TEXT ·tileF32_1x4(SB), NOSPLIT, $0-88
 	VXORPS Y5, Y5, Y5
 	VXORPS Y6, Y6, Y6
 	VXORPS Y7, Y7, Y7
-	MOVQ   pages+48(FP), R8
-	MOVQ   inputs+72(FP), R9
+	MOVQ   pages+56(FP), R9
+	MOVQ   inputs+80(FP), R10
 
 page:
-	MOVLQSX (R8), DX
-	ADDQ    $0x04, R8
-	IMULQ   pageStride+56(FP), DX
-	ADDQ    w+32(FP), DX
-	MOVQ    DX, BX
-	ADDQ    panelStride+40(FP), BX
+	MOVLQSX (R9), BX
+	ADDQ    $0x04, R9
+	IMULQ   pageStride+64(FP), BX
+	ADDQ    w+40(FP), BX
 	MOVQ    BX, SI
-	ADDQ    panelStride+40(FP), SI
+	ADDQ    panelStride+48(FP), SI
 	MOVQ    SI, DI
-	ADDQ    panelStride+40(FP), DI
-	MOVQ    perPage+64(FP), R10
+	ADDQ    panelStride+48(FP), DI
+	MOVQ    DI, R8
+	ADDQ    panelStride+48(FP), R8
+	MOVQ    perPage+72(FP), R11
+	CMPQ    R10, R11
+	CMOVQLT R10, R11
+	SUBQ    R11, R10
+	CMPQ    R11, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (BX)(CX*1)
+	VMOVUPS      (BX), Y8
+	VMOVUPS      32(BX), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VMOVUPS      (SI), Y8
+	VMOVUPS      32(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   (R8)(CX*1)
+	VMOVUPS      (R8), Y8
+	VMOVUPS      32(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   64(BX)(CX*1)
+	VMOVUPS      64(BX), Y8
+	VMOVUPS      96(BX), Y9
+	VBROADCASTSS 4(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVUPS      64(SI), Y8
+	VMOVUPS      96(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVUPS      64(DI), Y8
+	VMOVUPS      96(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   64(R8)(CX*1)
+	VMOVUPS      64(R8), Y8
+	VMOVUPS      96(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   128(BX)(CX*1)
+	VMOVUPS      128(BX), Y8
+	VMOVUPS      160(BX), Y9
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   128(SI)(CX*1)
+	VMOVUPS      128(SI), Y8
+	VMOVUPS      160(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   128(DI)(CX*1)
+	VMOVUPS      128(DI), Y8
+	VMOVUPS      160(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   128(R8)(CX*1)
+	VMOVUPS      128(R8), Y8
+	VMOVUPS      160(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   192(BX)(CX*1)
+	VMOVUPS      192(BX), Y8
+	VMOVUPS      224(BX), Y9
+	VBROADCASTSS 12(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   192(SI)(CX*1)
+	VMOVUPS      192(SI), Y8
+	VMOVUPS      224(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   192(DI)(CX*1)
+	VMOVUPS      192(DI), Y8
+	VMOVUPS      224(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   192(R8)(CX*1)
+	VMOVUPS      192(R8), Y8
+	VMOVUPS      224(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000100, DI
+	ADDQ         $0x00000100, R8
+	ADDQ         DX, CX
+	SUBQ         $0x04, R11
+	CMPQ         R11, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R11, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (BX)(CX*1)
+	VMOVUPS      (BX), Y8
+	VMOVUPS      32(BX), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	PREFETCHT0   (SI)(CX*1)
+	VMOVUPS      (SI), Y8
+	VMOVUPS      32(SI), Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	PREFETCHT0   (R8)(CX*1)
+	VMOVUPS      (R8), Y8
+	VMOVUPS      32(R8), Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000040, DI
+	ADDQ         $0x00000040, R8
+	SUBQ         $0x01, R11
+	CMPQ         R11, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R10, R10
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF32_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·tileF32_2x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   pages+56(FP), DI
+	MOVQ   inputs+80(FP), R8
+
+page:
+	MOVLQSX (DI), SI
+	ADDQ    $0x04, DI
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    perPage+72(FP), R9
+	CMPQ    R8, R9
+	CMOVQLT R8, R9
+	SUBQ    R9, R8
+	CMPQ    R9, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (SI)(CX*1)
+	VMOVUPS      (SI), Y4
+	VMOVUPS      32(SI), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   64(SI)(CX*1)
+	VMOVUPS      64(SI), Y4
+	VMOVUPS      96(SI), Y5
+	VBROADCASTSS 4(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   128(SI)(CX*1)
+	VMOVUPS      128(SI), Y4
+	VMOVUPS      160(SI), Y5
+	VBROADCASTSS 8(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	PREFETCHT0   192(SI)(CX*1)
+	VMOVUPS      192(SI), Y4
+	VMOVUPS      224(SI), Y5
+	VBROADCASTSS 12(AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x10, AX
+	ADDQ         $0x00000100, SI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R9
+	CMPQ         R9, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R9, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (SI)(CX*1)
+	VMOVUPS      (SI), Y4
+	VMOVUPS      32(SI), Y5
+	VBROADCASTSS (AX), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (AX)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x04, AX
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x01, R9
+	CMPQ         R9, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R8, R8
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF32_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·tileF32_2x2(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
+
+page:
+	MOVLQSX (R8), SI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    SI, DI
+	ADDQ    panelStride+48(FP), DI
+	MOVQ    perPage+72(FP), R10
 	CMPQ    R9, R10
 	CMOVQLT R9, R10
 	SUBQ    R10, R9
@@ -2715,95 +3084,74 @@ page:
 	JLT     many_done
 
 many:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVUPS      (DX), Y8
-	VMOVUPS      32(DX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y8
-	VMOVUPS      32(BX), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
 	PREFETCHT0   (SI)(CX*1)
 	VMOVUPS      (SI), Y8
 	VMOVUPS      32(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   (DI)(CX*1)
 	VMOVUPS      (DI), Y8
 	VMOVUPS      32(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   64(DX)(CX*1)
-	VMOVUPS      64(DX), Y8
-	VMOVUPS      96(DX), Y9
-	VBROADCASTSS 4(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVUPS      64(BX), Y8
-	VMOVUPS      96(BX), Y9
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	PREFETCHT0   64(SI)(CX*1)
 	VMOVUPS      64(SI), Y8
 	VMOVUPS      96(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 4(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   64(DI)(CX*1)
 	VMOVUPS      64(DI), Y8
 	VMOVUPS      96(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   128(DX)(CX*1)
-	VMOVUPS      128(DX), Y8
-	VMOVUPS      160(DX), Y9
-	VBROADCASTSS 8(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   128(BX)(CX*1)
-	VMOVUPS      128(BX), Y8
-	VMOVUPS      160(BX), Y9
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	PREFETCHT0   128(SI)(CX*1)
 	VMOVUPS      128(SI), Y8
 	VMOVUPS      160(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   128(DI)(CX*1)
 	VMOVUPS      128(DI), Y8
 	VMOVUPS      160(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
-	PREFETCHT0   192(DX)(CX*1)
-	VMOVUPS      192(DX), Y8
-	VMOVUPS      224(DX), Y9
-	VBROADCASTSS 12(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   192(BX)(CX*1)
-	VMOVUPS      192(BX), Y8
-	VMOVUPS      224(BX), Y9
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	PREFETCHT0   192(SI)(CX*1)
 	VMOVUPS      192(SI), Y8
 	VMOVUPS      224(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   192(DI)(CX*1)
 	VMOVUPS      192(DI), Y8
 	VMOVUPS      224(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	ADDQ         $0x10, AX
-	ADDQ         $0x00000100, DX
-	ADDQ         $0x00000100, BX
 	ADDQ         $0x00000100, SI
 	ADDQ         $0x00000100, DI
+	ADDQ         DX, CX
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
 	JGE          many
@@ -2813,30 +3161,23 @@ many_done:
 	JLT  one_done
 
 one:
-	PREFETCHT0   (DX)(CX*1)
-	VMOVUPS      (DX), Y8
-	VMOVUPS      32(DX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y8
-	VMOVUPS      32(BX), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
 	PREFETCHT0   (SI)(CX*1)
 	VMOVUPS      (SI), Y8
 	VMOVUPS      32(SI), Y9
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y11
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   (DI)(CX*1)
 	VMOVUPS      (DI), Y8
 	VMOVUPS      32(DI), Y9
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	ADDQ         $0x04, AX
-	ADDQ         $0x00000040, DX
-	ADDQ         $0x00000040, BX
 	ADDQ         $0x00000040, SI
 	ADDQ         $0x00000040, DI
 	SUBQ         $0x01, R10
@@ -2847,409 +3188,43 @@ one_done:
 	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	VMOVUPS Y2, 64(AX)
-	VMOVUPS Y3, 96(AX)
-	VMOVUPS Y4, 128(AX)
-	VMOVUPS Y5, 160(AX)
-	VMOVUPS Y6, 192(AX)
-	VMOVUPS Y7, 224(AX)
-	VZEROUPPER
-	RET
-
-// func tileF32_2x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_2x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	MOVQ   pages+48(FP), SI
-	MOVQ   inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), BX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y4
-	VMOVUPS      32(BX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVUPS      64(BX), Y4
-	VMOVUPS      96(BX), Y5
-	VBROADCASTSS 4(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   128(BX)(CX*1)
-	VMOVUPS      128(BX), Y4
-	VMOVUPS      160(BX), Y5
-	VBROADCASTSS 8(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	PREFETCHT0   192(BX)(CX*1)
-	VMOVUPS      192(BX), Y4
-	VMOVUPS      224(BX), Y5
-	VBROADCASTSS 12(AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000100, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R8, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y4
-	VMOVUPS      32(BX), Y5
-	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y4, Y6, Y0
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS (AX)(DX*1), Y6
-	VFMADD231PS  Y4, Y6, Y2
-	VFMADD231PS  Y5, Y6, Y3
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000040, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   DI, DI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileF32_2x2(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_2x2(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
-
-page:
-	MOVLQSX (DI), BX
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    BX, SI
-	ADDQ    panelStride+40(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y8
-	VMOVUPS      32(BX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y8
-	VMOVUPS      32(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVUPS      64(BX), Y8
-	VMOVUPS      96(BX), Y9
-	VBROADCASTSS 4(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y8
-	VMOVUPS      96(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	PREFETCHT0   128(BX)(CX*1)
-	VMOVUPS      128(BX), Y8
-	VMOVUPS      160(BX), Y9
-	VBROADCASTSS 8(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   128(SI)(CX*1)
-	VMOVUPS      128(SI), Y8
-	VMOVUPS      160(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	PREFETCHT0   192(BX)(CX*1)
-	VMOVUPS      192(BX), Y8
-	VMOVUPS      224(BX), Y9
-	VBROADCASTSS 12(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   192(SI)(CX*1)
-	VMOVUPS      192(SI), Y8
-	VMOVUPS      224(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R9, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y8
-	VMOVUPS      32(BX), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y11
-	VFMADD231PS  Y8, Y11, Y4
-	VFMADD231PS  Y9, Y11, Y5
-	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y8
-	VMOVUPS      32(SI), Y9
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y8, Y11, Y6
-	VFMADD231PS  Y9, Y11, Y7
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000040, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   R8, R8
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	VMOVUPS Y2, 64(AX)
-	VMOVUPS Y3, 96(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	ADDQ    dstPanelStride+16(FP), CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
-	VMOVUPS Y6, 64(AX)
-	VMOVUPS Y7, 96(AX)
+	ADDQ    dstPanelStride+16(FP), AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF32_3x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF32_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_3x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
+TEXT ·tileF32_3x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
 	VXORPS Y4, Y4, Y4
 	VXORPS Y5, Y5, Y5
-	MOVQ   pages+48(FP), SI
-	MOVQ   inputs+72(FP), DI
-
-page:
-	MOVLQSX (SI), BX
-	ADDQ    $0x04, SI
-	IMULQ   pageStride+56(FP), BX
-	ADDQ    w+32(FP), BX
-	MOVQ    perPage+64(FP), R8
-	CMPQ    DI, R8
-	CMOVQLT DI, R8
-	SUBQ    R8, DI
-	CMPQ    R8, $0x04
-	JLT     many_done
-
-many:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y6
-	VMOVUPS      32(BX), Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   64(BX)(CX*1)
-	VMOVUPS      64(BX), Y6
-	VMOVUPS      96(BX), Y7
-	VBROADCASTSS 4(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   128(BX)(CX*1)
-	VMOVUPS      128(BX), Y6
-	VMOVUPS      160(BX), Y7
-	VBROADCASTSS 8(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	PREFETCHT0   192(BX)(CX*1)
-	VMOVUPS      192(BX), Y6
-	VMOVUPS      224(BX), Y7
-	VBROADCASTSS 12(AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         $0x10, AX
-	ADDQ         $0x00000100, BX
-	SUBQ         $0x04, R8
-	CMPQ         R8, $0x04
-	JGE          many
-
-many_done:
-	CMPQ R8, $0x01
-	JLT  one_done
-
-one:
-	PREFETCHT0   (BX)(CX*1)
-	VMOVUPS      (BX), Y6
-	VMOVUPS      32(BX), Y7
-	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y6, Y8, Y0
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS (AX)(DX*1), Y8
-	VFMADD231PS  Y6, Y8, Y2
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS (AX)(DX*2), Y8
-	VFMADD231PS  Y6, Y8, Y4
-	VFMADD231PS  Y7, Y8, Y5
-	ADDQ         $0x04, AX
-	ADDQ         $0x00000040, BX
-	SUBQ         $0x01, R8
-	CMPQ         R8, $0x01
-	JGE          one
-
-one_done:
-	TESTQ   DI, DI
-	JNZ     page
-	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
-	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y4, (AX)
-	VMOVUPS Y5, 32(AX)
-	VZEROUPPER
-	RET
-
-// func tileF32_4x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
-// Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_4x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	LEAQ   (DX)(DX*2), BX
-	ADDQ   AX, BX
-	VXORPS Y0, Y0, Y0
-	VXORPS Y1, Y1, Y1
-	VXORPS Y2, Y2, Y2
-	VXORPS Y3, Y3, Y3
-	VXORPS Y4, Y4, Y4
-	VXORPS Y5, Y5, Y5
-	VXORPS Y6, Y6, Y6
-	VXORPS Y7, Y7, Y7
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
+	MOVQ   pages+56(FP), DI
+	MOVQ   inputs+80(FP), R8
 
 page:
 	MOVLQSX (DI), SI
 	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
+	IMULQ   pageStride+64(FP), SI
+	ADDQ    w+40(FP), SI
+	MOVQ    perPage+72(FP), R9
 	CMPQ    R8, R9
 	CMOVQLT R8, R9
 	SUBQ    R9, R8
@@ -3258,68 +3233,56 @@ page:
 
 many:
 	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y8
-	VMOVUPS      32(SI), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      (SI), Y6
+	VMOVUPS      32(SI), Y7
+	VBROADCASTSS (AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y8
-	VMOVUPS      96(SI), Y9
-	VBROADCASTSS 4(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS 4(BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      64(SI), Y6
+	VMOVUPS      96(SI), Y7
+	VBROADCASTSS 4(AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	PREFETCHT0   128(SI)(CX*1)
-	VMOVUPS      128(SI), Y8
-	VMOVUPS      160(SI), Y9
-	VBROADCASTSS 8(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS 8(BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      128(SI), Y6
+	VMOVUPS      160(SI), Y7
+	VBROADCASTSS 8(AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 8(AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	PREFETCHT0   192(SI)(CX*1)
-	VMOVUPS      192(SI), Y8
-	VMOVUPS      224(SI), Y9
-	VBROADCASTSS 12(AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS 12(BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      192(SI), Y6
+	VMOVUPS      224(SI), Y7
+	VBROADCASTSS 12(AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 12(AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
 	ADDQ         $0x00000100, SI
+	ADDQ         DX, CX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
 	JGE          many
@@ -3330,22 +3293,18 @@ many_done:
 
 one:
 	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y8
-	VMOVUPS      32(SI), Y9
-	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y9, Y10, Y1
-	VBROADCASTSS (AX)(DX*1), Y10
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y9, Y10, Y3
-	VBROADCASTSS (AX)(DX*2), Y10
-	VFMADD231PS  Y8, Y10, Y4
-	VFMADD231PS  Y9, Y10, Y5
-	VBROADCASTSS (BX), Y10
-	VFMADD231PS  Y8, Y10, Y6
-	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      (SI), Y6
+	VMOVUPS      32(SI), Y7
+	VBROADCASTSS (AX), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (AX)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (AX)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
 	ADDQ         $0x00000040, SI
 	SUBQ         $0x01, R9
 	CMPQ         R9, $0x01
@@ -3355,28 +3314,177 @@ one_done:
 	TESTQ   R8, R8
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
+	VZEROUPPER
+	RET
+
+// func tileF32_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+// Requires: AVX, CMOV, FMA3, MMX+
+TEXT ·tileF32_4x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	LEAQ   (BX)(BX*2), SI
+	ADDQ   AX, SI
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
+
+page:
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
+	JLT     many_done
+
+many:
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVUPS      64(DI), Y8
+	VMOVUPS      96(DI), Y9
+	VBROADCASTSS 4(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 4(AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 4(SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   128(DI)(CX*1)
+	VMOVUPS      128(DI), Y8
+	VMOVUPS      160(DI), Y9
+	VBROADCASTSS 8(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 8(AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	PREFETCHT0   192(DI)(CX*1)
+	VMOVUPS      192(DI), Y8
+	VMOVUPS      224(DI), Y9
+	VBROADCASTSS 12(AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 12(AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 12(AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x10, AX
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000100, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
+	JGE          many
+
+many_done:
+	CMPQ R10, $0x01
+	JLT  one_done
+
+one:
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y8
+	VMOVUPS      32(DI), Y9
+	VBROADCASTSS (AX), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (AX)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (AX)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (SI), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x04, AX
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          one
+
+one_done:
+	TESTQ   R9, R9
+	JNZ     page
+	MOVQ    dst+0(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
+	ADDQ    dstStride+8(FP), AX
+	MOVQ    AX, CX
+	VMOVUPS Y4, (CX)
+	VMOVUPS Y5, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF32_5x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF32_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_5x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	LEAQ   (DX)(DX*2), BX
-	ADDQ   AX, BX
+TEXT ·tileF32_5x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	LEAQ   (BX)(BX*2), SI
+	ADDQ   AX, SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -3387,160 +3495,166 @@ TEXT ·tileF32_5x1(SB), NOSPLIT, $0-88
 	VXORPS Y7, Y7, Y7
 	VXORPS Y8, Y8, Y8
 	VXORPS Y9, Y9, Y9
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
 
 page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y10
-	VMOVUPS      32(SI), Y11
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
 	VBROADCASTSS (AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (AX)(DX*1), Y12
+	VBROADCASTSS (AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (AX)(DX*2), Y12
+	VBROADCASTSS (AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (BX)(DX*1), Y12
+	VBROADCASTSS (SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y10
-	VMOVUPS      96(SI), Y11
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVUPS      64(DI), Y10
+	VMOVUPS      96(DI), Y11
 	VBROADCASTSS 4(AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y12
+	VBROADCASTSS 4(AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y12
+	VBROADCASTSS 4(AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS 4(BX), Y12
+	VBROADCASTSS 4(SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS 4(BX)(DX*1), Y12
+	VBROADCASTSS 4(SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   128(SI)(CX*1)
-	VMOVUPS      128(SI), Y10
-	VMOVUPS      160(SI), Y11
+	PREFETCHT0   128(DI)(CX*1)
+	VMOVUPS      128(DI), Y10
+	VMOVUPS      160(DI), Y11
 	VBROADCASTSS 8(AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y12
+	VBROADCASTSS 8(AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y12
+	VBROADCASTSS 8(AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS 8(BX), Y12
+	VBROADCASTSS 8(SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS 8(BX)(DX*1), Y12
+	VBROADCASTSS 8(SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
-	PREFETCHT0   192(SI)(CX*1)
-	VMOVUPS      192(SI), Y10
-	VMOVUPS      224(SI), Y11
+	PREFETCHT0   192(DI)(CX*1)
+	VMOVUPS      192(DI), Y10
+	VMOVUPS      224(DI), Y11
 	VBROADCASTSS 12(AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y12
+	VBROADCASTSS 12(AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y12
+	VBROADCASTSS 12(AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS 12(BX), Y12
+	VBROADCASTSS 12(SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS 12(BX)(DX*1), Y12
+	VBROADCASTSS 12(SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
-	ADDQ         $0x00000100, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000100, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R9, $0x01
+	CMPQ R10, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y10
-	VMOVUPS      32(SI), Y11
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y10
+	VMOVUPS      32(DI), Y11
 	VBROADCASTSS (AX), Y12
 	VFMADD231PS  Y10, Y12, Y0
 	VFMADD231PS  Y11, Y12, Y1
-	VBROADCASTSS (AX)(DX*1), Y12
+	VBROADCASTSS (AX)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y2
 	VFMADD231PS  Y11, Y12, Y3
-	VBROADCASTSS (AX)(DX*2), Y12
+	VBROADCASTSS (AX)(BX*2), Y12
 	VFMADD231PS  Y10, Y12, Y4
 	VFMADD231PS  Y11, Y12, Y5
-	VBROADCASTSS (BX), Y12
+	VBROADCASTSS (SI), Y12
 	VFMADD231PS  Y10, Y12, Y6
 	VFMADD231PS  Y11, Y12, Y7
-	VBROADCASTSS (BX)(DX*1), Y12
+	VBROADCASTSS (SI)(BX*1), Y12
 	VFMADD231PS  Y10, Y12, Y8
 	VFMADD231PS  Y11, Y12, Y9
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
-	ADDQ         $0x00000040, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   R8, R8
+	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y4, (AX)
-	VMOVUPS Y5, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y4, (CX)
+	VMOVUPS Y5, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y6, (AX)
-	VMOVUPS Y7, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y6, (CX)
+	VMOVUPS Y7, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y8, (AX)
 	VMOVUPS Y9, 32(AX)
 	VZEROUPPER
 	RET
 
-// func tileF32_6x1(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int)
+// func tileF32_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, CMOV, FMA3, MMX+
-TEXT ·tileF32_6x1(SB), NOSPLIT, $0-88
-	MOVQ   x+16(FP), AX
-	MOVQ   ahead+80(FP), CX
-	MOVQ   xStride+24(FP), DX
-	LEAQ   (DX)(DX*2), BX
-	ADDQ   AX, BX
+TEXT ·tileF32_6x1(SB), NOSPLIT, $0-104
+	MOVQ   x+24(FP), AX
+	MOVQ   ahead+88(FP), CX
+	MOVQ   drift+96(FP), DX
+	MOVQ   xStride+32(FP), BX
+	LEAQ   (BX)(BX*2), SI
+	ADDQ   AX, SI
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -3553,164 +3667,170 @@ TEXT ·tileF32_6x1(SB), NOSPLIT, $0-88
 	VXORPS Y9, Y9, Y9
 	VXORPS Y10, Y10, Y10
 	VXORPS Y11, Y11, Y11
-	MOVQ   pages+48(FP), DI
-	MOVQ   inputs+72(FP), R8
+	MOVQ   pages+56(FP), R8
+	MOVQ   inputs+80(FP), R9
 
 page:
-	MOVLQSX (DI), SI
-	ADDQ    $0x04, DI
-	IMULQ   pageStride+56(FP), SI
-	ADDQ    w+32(FP), SI
-	MOVQ    perPage+64(FP), R9
-	CMPQ    R8, R9
-	CMOVQLT R8, R9
-	SUBQ    R9, R8
-	CMPQ    R9, $0x04
+	MOVLQSX (R8), DI
+	ADDQ    $0x04, R8
+	IMULQ   pageStride+64(FP), DI
+	ADDQ    w+40(FP), DI
+	MOVQ    perPage+72(FP), R10
+	CMPQ    R9, R10
+	CMOVQLT R9, R10
+	SUBQ    R10, R9
+	CMPQ    R10, $0x04
 	JLT     many_done
 
 many:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y12
-	VMOVUPS      32(SI), Y13
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y12
+	VMOVUPS      32(DI), Y13
 	VBROADCASTSS (AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (AX)(DX*1), Y14
+	VBROADCASTSS (AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (AX)(DX*2), Y14
+	VBROADCASTSS (AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (BX), Y14
+	VBROADCASTSS (SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (BX)(DX*1), Y14
+	VBROADCASTSS (SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (BX)(DX*2), Y14
+	VBROADCASTSS (SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y12
-	VMOVUPS      96(SI), Y13
+	PREFETCHT0   64(DI)(CX*1)
+	VMOVUPS      64(DI), Y12
+	VMOVUPS      96(DI), Y13
 	VBROADCASTSS 4(AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS 4(AX)(DX*1), Y14
+	VBROADCASTSS 4(AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS 4(AX)(DX*2), Y14
+	VBROADCASTSS 4(AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS 4(BX), Y14
+	VBROADCASTSS 4(SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS 4(BX)(DX*1), Y14
+	VBROADCASTSS 4(SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS 4(BX)(DX*2), Y14
+	VBROADCASTSS 4(SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   128(SI)(CX*1)
-	VMOVUPS      128(SI), Y12
-	VMOVUPS      160(SI), Y13
+	PREFETCHT0   128(DI)(CX*1)
+	VMOVUPS      128(DI), Y12
+	VMOVUPS      160(DI), Y13
 	VBROADCASTSS 8(AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS 8(AX)(DX*1), Y14
+	VBROADCASTSS 8(AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS 8(AX)(DX*2), Y14
+	VBROADCASTSS 8(AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS 8(BX), Y14
+	VBROADCASTSS 8(SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS 8(BX)(DX*1), Y14
+	VBROADCASTSS 8(SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS 8(BX)(DX*2), Y14
+	VBROADCASTSS 8(SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
-	PREFETCHT0   192(SI)(CX*1)
-	VMOVUPS      192(SI), Y12
-	VMOVUPS      224(SI), Y13
+	PREFETCHT0   192(DI)(CX*1)
+	VMOVUPS      192(DI), Y12
+	VMOVUPS      224(DI), Y13
 	VBROADCASTSS 12(AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS 12(AX)(DX*1), Y14
+	VBROADCASTSS 12(AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS 12(AX)(DX*2), Y14
+	VBROADCASTSS 12(AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS 12(BX), Y14
+	VBROADCASTSS 12(SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS 12(BX)(DX*1), Y14
+	VBROADCASTSS 12(SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS 12(BX)(DX*2), Y14
+	VBROADCASTSS 12(SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
 	ADDQ         $0x10, AX
-	ADDQ         $0x10, BX
-	ADDQ         $0x00000100, SI
-	SUBQ         $0x04, R9
-	CMPQ         R9, $0x04
+	ADDQ         $0x10, SI
+	ADDQ         $0x00000100, DI
+	ADDQ         DX, CX
+	SUBQ         $0x04, R10
+	CMPQ         R10, $0x04
 	JGE          many
 
 many_done:
-	CMPQ R9, $0x01
+	CMPQ R10, $0x01
 	JLT  one_done
 
 one:
-	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y12
-	VMOVUPS      32(SI), Y13
+	PREFETCHT0   (DI)(CX*1)
+	VMOVUPS      (DI), Y12
+	VMOVUPS      32(DI), Y13
 	VBROADCASTSS (AX), Y14
 	VFMADD231PS  Y12, Y14, Y0
 	VFMADD231PS  Y13, Y14, Y1
-	VBROADCASTSS (AX)(DX*1), Y14
+	VBROADCASTSS (AX)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y2
 	VFMADD231PS  Y13, Y14, Y3
-	VBROADCASTSS (AX)(DX*2), Y14
+	VBROADCASTSS (AX)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y4
 	VFMADD231PS  Y13, Y14, Y5
-	VBROADCASTSS (BX), Y14
+	VBROADCASTSS (SI), Y14
 	VFMADD231PS  Y12, Y14, Y6
 	VFMADD231PS  Y13, Y14, Y7
-	VBROADCASTSS (BX)(DX*1), Y14
+	VBROADCASTSS (SI)(BX*1), Y14
 	VFMADD231PS  Y12, Y14, Y8
 	VFMADD231PS  Y13, Y14, Y9
-	VBROADCASTSS (BX)(DX*2), Y14
+	VBROADCASTSS (SI)(BX*2), Y14
 	VFMADD231PS  Y12, Y14, Y10
 	VFMADD231PS  Y13, Y14, Y11
 	ADDQ         $0x04, AX
-	ADDQ         $0x04, BX
-	ADDQ         $0x00000040, SI
-	SUBQ         $0x01, R9
-	CMPQ         R9, $0x01
+	ADDQ         $0x04, SI
+	ADDQ         $0x00000040, DI
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
 	JGE          one
 
 one_done:
-	TESTQ   R8, R8
+	TESTQ   R9, R9
 	JNZ     page
 	MOVQ    dst+0(FP), AX
-	VMOVUPS Y0, (AX)
-	VMOVUPS Y1, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y0, (CX)
+	VMOVUPS Y1, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y2, (AX)
-	VMOVUPS Y3, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y2, (CX)
+	VMOVUPS Y3, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y4, (AX)
-	VMOVUPS Y5, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y4, (CX)
+	VMOVUPS Y5, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y6, (AX)
-	VMOVUPS Y7, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y6, (CX)
+	VMOVUPS Y7, 32(CX)
 	ADDQ    dstStride+8(FP), AX
-	VMOVUPS Y8, (AX)
-	VMOVUPS Y9, 32(AX)
+	MOVQ    AX, CX
+	VMOVUPS Y8, (CX)
+	VMOVUPS Y9, 32(CX)
 	ADDQ    dstStride+8(FP), AX
 	VMOVUPS Y10, (AX)
 	VMOVUPS Y11, 32(AX)

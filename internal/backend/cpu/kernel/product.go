@@ -1,15 +1,12 @@
 package kernel
 
-import "lathe/internal/arith"
-
-// TileRows is the most rows that one tile multiplies: twelve accumulators of AVX2's 16 registers.
-const TileRows = 6
-
-// tilePanels is the most panels that one tile multiplies.
-const tilePanels = 4
-
-// prefetchBytes is how far ahead of its loads Linear asks for weights.
-var prefetchBytes = 1024
+const (
+	// prefetchBytes is how far ahead of its loads a tile that streams weights asks for them, shared
+	// among its panels. From 1024 to 4096 measure alike; with none, four rows take 15% longer.
+	prefetchBytes = 2048
+	// cachedBytes is how much may be read again and again from the core's own cache.
+	cachedBytes = 128 << 10
+)
 
 // Rows is a row-major matrix of activations.
 type Rows struct {
@@ -35,14 +32,48 @@ func NextTile(n int) int {
 
 // Linear sets dst to x times w, writing whole panels.
 func (isa ISA) Linear(dst, x Rows, w Panels) {
-	size, panels := w.PanelBytes(), w.Len()
-	t := tile{format: w.Format, w: w.Data, panelStride: size, pages: firstPage, perPage: w.Inputs, inputs: w.Inputs, ahead: prefetchBytes}
-	for r := 0; r < x.N; r += t.x.N {
-		t.x = x.Slice(r, r+NextTile(x.N-r))
-		for p := 0; p < panels; p += t.panels {
-			t.panels, t.w = widest(t.x.N, panels-p), w.Data[p*size:]
-			t.dst = dst.Slice(r, x.N).Right(p * Width)
-			isa.run(&t)
+	t := tile{dst: dst, x: x, format: w.Format, pages: firstPage, perPage: w.Inputs, inputs: w.Inputs}
+	if x.N <= TileRows {
+		isa.stream(&t, dst, x, w)
+	} else {
+		isa.reuse(&t, dst, x, w)
+	}
+}
+
+// stream is for rows that fit one tile, where memory is the limit. A tile's panels lie far apart, so
+// that each goes on into its successor and memory sees a few long streams: 26.3 GB/s on two Zen 3
+// cores, against 24.1 with neighbouring panels.
+func (isa ISA) stream(t *tile, dst, x Rows, w Panels) {
+	size := w.PanelBytes()
+	for first, total := 0, w.Len(); first < total; {
+		t.panels = widest(x.N, total-first)
+		apart := (total - first) / t.panels
+		t.panelStride, t.dstPanelStride, t.ahead = apart*size, apart*Width, prefetchBytes/t.panels
+		for p := first; p < first+apart; p++ {
+			t.w, t.dst.Data = w.Data[p*size:], dst.Data[p*Width:]
+			isa.run(t)
+		}
+		first += apart * t.panels
+	}
+}
+
+// reuse is for more rows. It keeps a group of panels in the cache while all tiles of rows pass by,
+// and each of those tiles prefetches its share of the next group, so memory never holds them up.
+func (isa ISA) reuse(t *tile, dst, x Rows, w Panels) {
+	size, total, tiles := w.PanelBytes(), w.Len(), (x.N+TileRows-1)/TileRows
+	group := 1
+	if 4*x.N*w.Inputs > cachedBytes {
+		group = max(1, cachedBytes/size) // the rows come from further away, so make more of each visit
+	}
+	turn := tileUnroll * Width * w.Format.Size()
+	t.panels, t.drift = 1, (turn+tiles-1)/tiles-turn
+	for first := 0; first < total; first += group {
+		for r, i := 0, 0; r < x.N; r, i = r+t.x.N, i+1 {
+			t.x.Data, t.x.N, t.ahead = x.Data[r*x.Stride:], NextTile(x.N-r), group*size+i*(size/tiles)
+			for p := first; p < min(first+group, total); p++ {
+				t.w, t.dst.Data = w.Data[p*size:], dst.Data[r*dst.Stride+p*Width:]
+				isa.run(t)
+			}
 		}
 	}
 }
@@ -52,13 +83,13 @@ var firstPage = []int32{0}
 // Scores sets dst to the products of up to TileRows queries with the keys of whole pages.
 func (isa ISA) Scores(dst, queries Rows, keys Paged) {
 	// A head's values follow its keys, and are needed next.
-	t := tile{format: keys.Format, x: queries, w: keys.Data, pageStride: keys.PageStride,
+	t := tile{dst: dst, format: keys.Format, x: queries, w: keys.Data, dstPanelStride: Width, pageStride: keys.PageStride,
 		perPage: keys.Dim, inputs: keys.Dim, ahead: keys.Dim * Width * keys.Format.Size()}
 	for p := 0; p < len(keys.Pages); p += t.panels {
 		// Panels must be evenly spaced, which only two pages are sure to be.
 		t.panels, t.pages = widest(queries.N, min(2, len(keys.Pages)-p)), keys.Pages[p:p+1]
 		t.panelStride = int(keys.Pages[p+t.panels-1]-keys.Pages[p]) * keys.PageStride
-		t.dst = dst.Right(p * Width)
+		t.dst.Data = dst.Data[p*Width:]
 		isa.run(&t)
 	}
 }
@@ -66,11 +97,11 @@ func (isa ISA) Scores(dst, queries Rows, keys Paged) {
 // Mix sets dst to up to TileRows weighted sums of the first tokens values, writing whole panels.
 func (isa ISA) Mix(dst, weights Rows, values Paged, tokens int) {
 	size, panels := Width*Width*values.Format.Size(), Pad(values.Dim)/Width
-	t := tile{format: values.Format, x: weights, panelStride: size, pages: values.Pages[:Pad(tokens)/Width],
+	t := tile{dst: dst, format: values.Format, x: weights, panelStride: size, dstPanelStride: Width, pages: values.Pages[:Pad(tokens)/Width],
 		pageStride: values.PageStride, perPage: Width, inputs: tokens}
 	for p := 0; p < panels; p += t.panels {
 		t.panels, t.w = widest(weights.N, panels-p), values.Data[p*size:]
-		t.dst = dst.Right(p * Width)
+		t.dst.Data = dst.Data[p*Width:]
 		isa.run(&t)
 	}
 }
@@ -84,56 +115,5 @@ func widest(rows, remaining int) int {
 		return 2
 	default:
 		return 1
-	}
-}
-
-// A tile multiplies a few rows by a few panels. The inputs come perPage at a time: panel p's rows
-// for page i start at w[pages[i]*pageStride + p*panelStride].
-type tile struct {
-	dst, x                      Rows
-	format                      arith.Format
-	w                           []byte
-	panels, panelStride         int
-	pages                       []int32
-	pageStride, perPage, inputs int
-	ahead                       int // prefetch distance in bytes
-}
-
-// tileFunc is a tile in assembly, for one format and shape. Strides are in bytes.
-type tileFunc func(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int,
-	pages *int32, pageStride, perPage, inputs, ahead int)
-
-func (isa ISA) run(t *tile) {
-	if isa == Plain {
-		t.plain()
-		return
-	}
-	// Assembly checks no bounds.
-	_ = t.dst.Data[(t.x.N-1)*t.dst.Stride+t.panels*Width-1]
-	_ = t.x.Data[(t.x.N-1)*t.x.Stride+t.inputs-1]
-	last := (t.panels - 1) * t.panelStride
-	for _, page := range t.pages {
-		at := int(page) * t.pageStride
-		_, _ = t.w[at+min(last, 0)], t.w[at+max(last, 0)+t.perPage*Width*t.format.Size()-1]
-	}
-	tilesAVX2[t.format][t.x.N][t.panels](&t.dst.Data[0], 4*t.dst.Stride, &t.x.Data[0], 4*t.x.Stride,
-		&t.w[0], t.panelStride, &t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead)
-}
-
-func (t *tile) plain() {
-	for p := range t.panels {
-		var sums [TileRows][Width]float32
-		for i := range t.inputs {
-			panel := t.w[int(t.pages[i/t.perPage])*t.pageStride+p*t.panelStride:]
-			for j := range Width {
-				w := t.format.Load(panel, i%t.perPage*Width+Lane(t.format, j))
-				for r := range t.x.N {
-					sums[r][j] = arith.FMA(t.x.Data[r*t.x.Stride+i], w, sums[r][j])
-				}
-			}
-		}
-		for r := range t.x.N {
-			copy(t.dst.Right(p*Width).Row(r, Width), sums[r][:])
-		}
 	}
 }

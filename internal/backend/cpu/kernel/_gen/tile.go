@@ -43,19 +43,19 @@ type tile struct {
 	format       arith.Format
 	rows, panels int
 
-	x              [2]reg.Register // rows 0 and 3
-	xStride, ahead reg.Register
-	w              []reg.Register        // each panel's current row
-	sums           [][][2]reg.VecVirtual // [row][panel][half]
-	highHalves     reg.VecVirtual
+	x                     [2]reg.Register // rows 0 and 3
+	xStride, ahead, drift reg.Register
+	w                     []reg.Register        // each panel's current row
+	sums                  [][][2]reg.VecVirtual // [row][panel][half]
+	highHalves            reg.VecVirtual
 }
 
 func (t *tile) rowBytes() int { return 16 * t.format.Size() }
 
 func (t *tile) emit() string {
 	name := fmt.Sprintf("tile%s_%dx%d", t.format, t.rows, t.panels)
-	TEXT(name, NOSPLIT, "func(dst *float32, dstStride int, x *float32, xStride int, w *byte, panelStride int, "+
-		"pages *int32, pageStride, perPage, inputs, ahead int)")
+	TEXT(name, NOSPLIT, "func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, "+
+		"pages *int32, pageStride, perPage, inputs, ahead, drift int)")
 	Pragma("noescape")
 	t.begin()
 	pages, left, count := Load(Param("pages"), GP64()), Load(Param("inputs"), GP64()), GP64()
@@ -95,6 +95,7 @@ func argument(name string) Mem {
 
 func (t *tile) begin() {
 	t.x[0], t.ahead = Load(Param("x"), GP64()), Load(Param("ahead"), GP64())
+	t.drift = Load(Param("drift"), GP64())
 	if t.rows > 1 {
 		t.xStride = Load(Param("xStride"), GP64())
 	}
@@ -131,6 +132,9 @@ func (t *tile) loop(label string, count reg.Register, n int) {
 	}
 	for _, w := range t.w {
 		ADDQ(U32(n*t.rowBytes()), w)
+	}
+	if n == unroll {
+		ADDQ(t.drift, t.ahead)
 	}
 	SUBQ(Imm(uint64(n)), count)
 	CMPQ(count, Imm(uint64(n)))
@@ -187,9 +191,14 @@ func (t *tile) store() {
 		if r > 0 {
 			ADDQ(argument("dstStride"), dst)
 		}
+		at := GP64()
+		MOVQ(dst, at)
 		for p, halves := range row {
+			if p > 0 {
+				ADDQ(argument("dstPanelStride"), at)
+			}
 			for half, sum := range halves {
-				VMOVUPS(sum, Mem{Base: dst, Disp: 64*p + 32*half})
+				VMOVUPS(sum, Mem{Base: at, Disp: 32 * half})
 			}
 		}
 	}

@@ -1,0 +1,65 @@
+package kernel
+
+import "lathe/internal/arith"
+
+// TileRows is the most rows that one tile multiplies: twelve accumulators of AVX2's 16 registers.
+const TileRows = 6
+
+// tilePanels is the most panels that one tile multiplies.
+const tilePanels = 4
+
+// tileUnroll is how many inputs one turn of a tile's loop takes. It affects only prefetching.
+const tileUnroll = 4
+
+// A tile multiplies a few rows by a few panels. The inputs come perPage at a time: panel p's rows
+// for page i start at w[pages[i]*pageStride + p*panelStride].
+type tile struct {
+	dst, x                      Rows
+	format                      arith.Format
+	w                           []byte
+	panels, panelStride         int
+	pages                       []int32
+	pageStride, perPage, inputs int
+	dstPanelStride              int
+	// The prefetch distance starts at ahead bytes, and changes by drift every tileUnroll inputs.
+	ahead, drift int
+}
+
+// tileFunc is a tile in assembly, for one format and shape. Strides are in bytes.
+type tileFunc func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int,
+	pages *int32, pageStride, perPage, inputs, ahead, drift int)
+
+func (isa ISA) run(t *tile) {
+	if isa == Plain {
+		t.plain()
+		return
+	}
+	// Assembly checks no bounds.
+	_ = t.dst.Data[(t.x.N-1)*t.dst.Stride+(t.panels-1)*t.dstPanelStride+Width-1]
+	_ = t.x.Data[(t.x.N-1)*t.x.Stride+t.inputs-1]
+	last := (t.panels - 1) * t.panelStride
+	for _, page := range t.pages {
+		at := int(page) * t.pageStride
+		_, _ = t.w[at+min(last, 0)], t.w[at+max(last, 0)+t.perPage*Width*t.format.Size()-1]
+	}
+	tilesAVX2[t.format][t.x.N][t.panels](&t.dst.Data[0], 4*t.dst.Stride, 4*t.dstPanelStride, &t.x.Data[0], 4*t.x.Stride,
+		&t.w[0], t.panelStride, &t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead, t.drift)
+}
+
+func (t *tile) plain() {
+	for p := range t.panels {
+		var sums [TileRows][Width]float32
+		for i := range t.inputs {
+			panel := t.w[int(t.pages[i/t.perPage])*t.pageStride+p*t.panelStride:]
+			for j := range Width {
+				w := t.format.Load(panel, i%t.perPage*Width+Lane(t.format, j))
+				for r := range t.x.N {
+					sums[r][j] = arith.FMA(t.x.Data[r*t.x.Stride+i], w, sums[r][j])
+				}
+			}
+		}
+		for r := range t.x.N {
+			copy(t.dst.Right(p*t.dstPanelStride).Row(r, Width), sums[r][:])
+		}
+	}
+}

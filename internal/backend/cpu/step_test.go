@@ -1,0 +1,66 @@
+package cpu
+
+import (
+	"fmt"
+	"testing"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/capacity"
+	"lathe/internal/graph"
+	"lathe/internal/model"
+)
+
+var shapes = map[string]string{
+	"qwen3-0.6b": `{"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28,
+		"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": true}`,
+	"smollm2-135m": `{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+		"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true}`,
+}
+
+// BenchmarkStep times one step on random weights, without the engine. It is for profiling.
+func BenchmarkStep(b *testing.B) {
+	for name, config := range shapes {
+		b.Run(name, func(b *testing.B) {
+			m, err := model.Build([]byte(config))
+			if err != nil {
+				b.Fatal(err)
+			}
+			m.Randomize()
+			limits := backend.Limits{Rows: 256, Outputs: 16, Slots: 16, Pages: 300}
+			e, err := Compile(m.Program, limits, Options{Threads: capacity.Threads(), ISA: kernel.Available()[0]})
+			if err != nil {
+				b.Fatal(err)
+			}
+			defer e.Close()
+			clear(e.(*executor).cache) // untouched pages would all be one page of zeros
+
+			for _, c := range [][3]int{{1, 1, 100}, {2, 1, 100}, {4, 1, 100}, {8, 1, 100}, {16, 1, 100}, {1, 1, 4096}, {1, 256, 128}, {1, 256, 4096}} {
+				b.Run(fmt.Sprintf("seqs=%d,rows=%d,context=%d", c[0], c[1], c[2]), func(b *testing.B) {
+					batch := stepAt(c[0], c[1], c[2])
+					for b.Loop() {
+						e.Submit(batch)
+						if err := e.Wait(); err != nil {
+							b.Fatal(err)
+						}
+					}
+					b.ReportMetric(b.Elapsed().Seconds()*1e3/float64(b.N), "ms/step")
+				})
+			}
+		})
+	}
+}
+
+// stepAt returns a batch that can be replayed, since it opens its slots afresh.
+func stepAt(seqs, rows, context int) *graph.Batch {
+	batch, page := &graph.Batch{Results: make([]graph.Result, seqs)}, int32(0)
+	for slot := range seqs {
+		seq := graph.Seq{Slot: slot, Rows: rows, Outputs: 1,
+			Open: &graph.Open{Tokens: make([]int32, context+rows), Computed: context, Limit: context + rows + 1}}
+		for ; len(seq.Pages)*graph.PageTokens < context+rows; page++ {
+			seq.Pages = append(seq.Pages, page)
+		}
+		batch.Seqs = append(batch.Seqs, seq)
+	}
+	return batch
+}
