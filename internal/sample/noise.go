@@ -1,10 +1,6 @@
 package sample
 
-import (
-	"math/bits"
-
-	"lathe/internal/arith"
-)
+import "lathe/internal/arith"
 
 // noise is the Gumbel noise of one position of one reply, as a function of the token.
 type noise uint64
@@ -30,7 +26,8 @@ func gumbel(uniform uint64) float32 {
 	return float32(-arith.Log(-arith.Log(u)))
 }
 
-// gumbelBound is cheap, and above gumbel: -log(-log u) < -log(1-u), and 0.7 is above log 2.
-func gumbelBound(uniform uint64) float32 {
-	return float32(float32(bits.LeadingZeros64(^uniform)+1) * 0.7)
-}
+// All but one draw in 256 are below rareBits, and give noise below commonNoise.
+const (
+	rareBits    = 0xff << 56
+	commonNoise = 5.55
+)

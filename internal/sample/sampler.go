@@ -136,8 +136,8 @@ func (d *draw) winner(field []rank) rank {
 	top := arith.NegInf
 	for _, r := range field {
 		score, uniform := d.score(d.logits[r.token()]), d.noise.bits(uint64(r.token()))
-		if score+gumbelBound(uniform) < top {
-			continue
+		if uniform < rareBits && score+commonNoise < top {
+			continue // cannot win, which spares nearly all the logarithms
 		}
 		if v := score + gumbel(uniform); v > top || v == top && r < winner {
 			winner, top = r, v

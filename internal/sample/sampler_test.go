@@ -125,12 +125,9 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 }
 
 func TestNoiseStaysWithinItsBounds(t *testing.T) {
-	for shift := range 65 {
-		for _, uniform := range []uint64{math.MaxUint64 >> shift, ^(math.MaxUint64 >> shift), ^(1 << shift)} {
-			if g := gumbel(uniform); g >= gumbelBound(uniform) || gumbel(0)-g <= hopeless {
-				t.Errorf("bits %#x give noise %v, with bound %v", uniform, g, gumbelBound(uniform))
-			}
-		}
+	least, common, most := gumbel(0), gumbel(rareBits), gumbel(math.MaxUint64)
+	if common > commonNoise || least-most <= hopeless {
+		t.Errorf("noise runs from %v to %v, and commonly to %v", least, most, common)
 	}
 }
 

@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// spinTime is how long an idle thread polls before it sleeps. Stages follow each other within
-// microseconds, far sooner than a sleeper would wake.
-const spinTime = 200 * time.Microsecond
+// spinTime is how long an idle thread polls before it sleeps: enough to last from one decode step
+// to the next, since a core that went idle is slow to come back.
+const spinTime = 3 * time.Millisecond
 
 // A job is work in independent tasks.
 type job interface {
@@ -91,8 +91,8 @@ type sleeper struct {
 }
 
 func (s *sleeper) await(ready func() bool) {
-	for start := time.Now(); time.Since(start) < spinTime; {
-		for range 256 {
+	for start := time.Now(); time.Since(start) < spinTime; yieldCore() {
+		for range 4096 {
 			if ready() {
 				return
 			}

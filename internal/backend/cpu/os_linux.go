@@ -11,3 +11,6 @@ func mapMemory(size int) ([]byte, error) {
 }
 
 func unmapMemory(memory []byte) { _ = unix.Munmap(memory) }
+
+// yieldCore lets any other thread that is ready have this core.
+func yieldCore() { unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0) }
