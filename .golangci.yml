@@ -17,6 +17,10 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # avo's instructions are meant to be written bare, as in assembly.
+      - path: _gen/
+        text: dot.imports
 formatters:
   enable:
     - gofmt

@@ -81,6 +81,9 @@ func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, err
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
 	options := cpu.Options{Threads: cmp.Or(int(c.Threads), capacity.Threads()), ISA: kernel.Available()[0]}
+	if options.ISA == kernel.Plain {
+		log.Warn("this processor lacks AVX2 and FMA; replies will be exact but very slow")
+	}
 	// Compute threads never yield, so HTTP needs processors of its own.
 	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), options.Threads+2))
 	if l.executor, err = cpu.Compile(m.Program, config.Limits, options); err != nil {
