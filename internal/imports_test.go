@@ -33,6 +33,8 @@ var mayImport = map[string]string{
 	"backend/cpu":        "backend backend/host backend/cpu/kernel graph sample arith",
 	"backend/cpu/kernel": "arith",
 
+	"bench/result": "",
+
 	"backend/backendtest": "backend backend/ref nn graph sample arith",
 	"engine/enginetest":   "engine backend",
 	"testenv":             "checkpoint/hub",

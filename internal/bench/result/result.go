@@ -1,0 +1,96 @@
+// Package result is the benchmark's file format: one JSON file for each workload, in a folder for
+// each server.
+//
+// A file is replaced whole after every run, so it is never half-written. It is meant to be shared,
+// and holds no prompt, reply, key, host name or path.
+package result
+
+import "time"
+
+// Version is the format's version. A change that an older file would not satisfy raises it, and
+// comes with a migration.
+const Version = 1
+
+// File is one workload measured on one server.
+type File struct {
+	Version  int       `json:"format_version"`
+	Workload string    `json:"workload"`
+	Date     time.Time `json:"date"`
+	// Label names the server in reports.
+	Label   string `json:"label"`
+	ModelID string `json:"model_id"`
+	// Metadata is whatever the user noted, such as the server's version and flags.
+	Metadata map[string]string `json:"metadata,omitempty"`
+	// Settings are all that shapes the load. Results are comparable, and a file can be resumed,
+	// only if they are equal.
+	Settings map[string]string `json:"settings"`
+	Machine  Machine           `json:"machine"`
+	Cases    []Case            `json:"cases,omitempty"`
+	Checks   []Check           `json:"checks,omitempty"`
+}
+
+// Machine describes where the client ran.
+type Machine struct {
+	OS          string `json:"os"`
+	Arch        string `json:"arch"`
+	CPU         string `json:"cpu"`
+	Cores       int    `json:"cores"`
+	MemoryBytes uint64 `json:"memory_bytes"`
+}
+
+// Case is one point of a workload.
+type Case struct {
+	// Name is unique in its file, and the same for every server.
+	Name           string `json:"name"`
+	InputLen       int    `json:"input_len,omitempty"`
+	OutputLen      int    `json:"output_len,omitempty"`
+	MaxConcurrency int    `json:"max_concurrency,omitempty"`
+	NumPrompts     int    `json:"num_prompts,omitempty"`
+	// Median holds each figure's median over the runs, except "failed", which is their sum.
+	Median Figures `json:"median"`
+	Runs   []Run   `json:"runs"`
+}
+
+// Run is one measurement of a case. Run i of a case has the same text on every server.
+type Run struct {
+	Figures   Figures    `json:"figures"`
+	Requests  []Request  `json:"requests"`
+	Workflows []Workflow `json:"workflows,omitempty"`
+}
+
+// Figures are named as `vllm bench serve` names them. One that could not be measured is absent.
+// Metrics lists them all.
+type Figures map[string]float64
+
+// Request is one request of a run. Times are in seconds.
+type Request struct {
+	// Workflow is the ID of the workflow that it belongs to, if the run has any, and Turn its place there.
+	Workflow int `json:"workflow,omitempty"`
+	Turn     int `json:"turn,omitempty"`
+	// Start is counted from the start of the run.
+	Start float64 `json:"start_time"`
+	// A request that failed is charged the whole timeout as its Latency, and as its TTFT if it had none.
+	TTFT      float64 `json:"ttft"`
+	Latency   float64 `json:"latency"`
+	InputLen  int     `json:"input_len"`
+	OutputLen int     `json:"output_len"`
+	// Error is the kind of failure, in the benchmark's own words.
+	Error string `json:"error,omitempty"`
+}
+
+// Workflow is one conversation of a run that was started. Times are in seconds from the run's start.
+type Workflow struct {
+	ID    int     `json:"id"`
+	Start float64 `json:"start_time"`
+	// Admitted means that its first token came within the run's window, and Finished that its last did.
+	Admitted bool    `json:"admitted"`
+	Finished bool    `json:"finished"`
+	End      float64 `json:"end_time"`
+}
+
+// Check is one test of the accept workload.
+type Check struct {
+	Name   string `json:"name"`
+	Passed bool   `json:"passed"`
+	Detail string `json:"detail,omitempty"`
+}

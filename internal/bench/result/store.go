@@ -1,0 +1,49 @@
+package result
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/natefinch/atomic"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// Path returns where a workload's results are in a folder.
+func Path(dir, workload string) string { return filepath.Join(dir, workload+".json") }
+
+// Load reads a file. If there is none, the error matches fs.ErrNotExist.
+func Load(path string) (*File, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	var f File
+	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err == nil {
+		err = json.Unmarshal(data, &f)
+	}
+	switch {
+	case f.Version > Version:
+		return nil, fmt.Errorf("%s has format version %d, and this Lathe reads up to %d; use a newer one", path, f.Version, Version)
+	case err != nil:
+		return nil, fmt.Errorf("%s is not a benchmark result: %w", path, err)
+	case f.Version < 1:
+		return nil, fmt.Errorf("%s is not a benchmark result: it has no format_version", path)
+	}
+	return &f, nil
+}
+
+// Save replaces the workload's file in dir.
+func (f *File) Save(dir string) error {
+	data, err := json.Marshal(f)
+	if err == nil {
+		err = atomic.WriteFile(Path(dir, f.Workload), bytes.NewReader(append(data, '\n')))
+	}
+	if err != nil {
+		return fmt.Errorf("saving the results: %w", err)
+	}
+	return nil
+}
