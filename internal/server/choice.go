@@ -93,14 +93,13 @@ func (c *choice) write(text string) {
 	c.text = append(c.text, text...)
 }
 
-// stopToken returns the token that ended the choice, unless that was the model's own end of
-// sequence or no token at all.
-func (m *served) stopToken(d *delta) (int32, bool) {
+// stopToken returns the token that ended the choice, if it is one that the client named.
+func (j *job) stopToken(d *delta) (int32, bool) {
 	if d.finish != engine.FinishStop || d.stop != "" || len(d.tokens) == 0 {
 		return 0, false
 	}
 	id := d.tokens[len(d.tokens)-1].ID
-	return id, !slices.Contains(m.Defaults.Ends, id)
+	return id, slices.Contains(j.stopTokens, id)
 }
 
 // finishReasons are the names that replies and metrics give to the ways a choice ends.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"math"
 	"reflect"
 	"slices"
 	"strings"
@@ -29,7 +30,7 @@ func decode(body []byte, maxValues int, v any) error {
 	}
 	err := json.Unmarshal(body, v)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return invalid(fieldName(wrong.Field), "must hold %s, not %.40s", describe(wrong.Type), wrong.Value)
+		return invalid(fieldName(wrong.Field), "must hold %s, not %.60s", describe(wrong.Type), wrong.Value)
 	}
 	if err != nil {
 		return malformed("the request body is not valid JSON: %v", err)
@@ -81,8 +82,8 @@ func describe(t reflect.Type) string {
 	switch t.Kind() {
 	case reflect.Bool:
 		return "true or false"
-	case reflect.Int, reflect.Int64:
-		return "an integer"
+	case reflect.Int:
+		return "an integer (signed, of 64 bits)"
 	case reflect.Int32:
 		return "token ids"
 	case reflect.Float64:
@@ -100,7 +101,26 @@ func describe(t reflect.Type) string {
 func decodeAs[U union](data []byte, form any) error {
 	err := json.Unmarshal(data, form)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field == "" {
+		// Every union takes some array, so the fault in one lies with an element.
+		if data[0] == '[' && !strings.HasPrefix(wrong.Value, inArray) {
+			wrong.Value = inArray + wrong.Value
+		}
 		wrong.Type = reflect.TypeFor[U]()
+	}
+	return err
+}
+
+const inArray = "an array with this "
+
+// whole is an integer that may also be written like 256.0, as clients with only one kind of number
+// do, and as vLLM allows.
+type whole int
+
+func (w *whole) UnmarshalJSON(data []byte) error {
+	err := json.Unmarshal(data, (*int)(w))
+	var f float64
+	if err != nil && json.Unmarshal(data, &f) == nil && f == math.Trunc(f) && math.Abs(f) < 1<<53 {
+		*w, err = whole(f), nil
 	}
 	return err
 }
@@ -129,7 +149,7 @@ func valueOr[T any](field *T, fallback T) T {
 }
 
 // within checks an optional field against an inclusive range.
-func within[T int | float64](param string, field *T, low, high T) error {
+func within[T whole | float64](param string, field *T, low, high T) error {
 	if field != nil && (*field < low || *field > high) {
 		return invalid(param, "must be between %v and %v, not %v", low, high, *field)
 	}

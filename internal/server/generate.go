@@ -19,7 +19,8 @@ type job struct {
 	request engine.Request
 
 	stops       []stopString
-	includeStop bool // keep the stop string or token in the text
+	stopTokens  []int32 // those of request's Ends that the client named
+	includeStop bool    // keep the stop string or token in the text
 	skipSpecial bool
 }
 

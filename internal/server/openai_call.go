@@ -15,6 +15,8 @@ type openAICall struct {
 	returnIDs, tokensAsIDs           bool
 	logprobs, promptLogprobs         bool
 	top, promptTop                   int
+	// announce opens a stream with an empty first delta for each choice, in order.
+	announce bool
 }
 
 var errEchoSize = invalid("echo", "may repeat at most %d MiB of text", maxBodyBytes>>20)
@@ -84,7 +86,7 @@ func (c *openAICall) reportChoice(d *delta) choiceReport {
 	if reason := &finishReasons[d.finish]; *reason != "" {
 		r.FinishReason = reason
 	}
-	if id, ok := c.model.stopToken(d); ok {
+	if id, ok := c.stopToken(d); ok {
 		r.StopReason = id
 	} else if d.stop != "" {
 		r.StopReason = d.stop
@@ -128,7 +130,7 @@ func (c *openAICall) answer(x *exchange, idPrefix, object string, add func(*enve
 		return x.reply(http.StatusOK, e)
 	}
 
-	total, err := c.model.generate(x.r.Context(), &c.job, x.arrived, func(d *delta) error {
+	send := func(d *delta) error {
 		add(e, d)
 		if c.runningUsage {
 			e.Usage = reportUsage(d.usage)
@@ -136,7 +138,11 @@ func (c *openAICall) answer(x *exchange, idPrefix, object string, add func(*enve
 		err := x.event(e)
 		e.Choices, e.promptReport = e.Choices[:0], promptReport{}
 		return err
-	})
+	}
+	if c.announce {
+		send = announcing(c.choices(), send)
+	}
+	total, err := c.model.generate(x.r.Context(), &c.job, x.arrived, send)
 	if err != nil {
 		return err
 	}
@@ -147,6 +153,22 @@ func (c *openAICall) answer(x *exchange, idPrefix, object string, add func(*enve
 		}
 	}
 	return x.textEvent(streamEnd)
+}
+
+// announcing passes deltas to send, after an empty first one for each choice of a single prompt.
+// Those wait for the first token of any choice.
+func announcing(choices int, send func(*delta) error) func(*delta) error {
+	announced := 0
+	return func(d *delta) error {
+		for ; announced < choices; announced++ {
+			if err := send(&delta{choice: announced, first: true, usage: usage{prompt: d.usage.prompt}}); err != nil {
+				return err
+			}
+		}
+		later := *d
+		later.first = false
+		return send(&later)
+	}
 }
 
 const streamEnd = "[DONE]"

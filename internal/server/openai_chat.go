@@ -9,9 +9,9 @@ import (
 type chatRequest struct {
 	openAIOptions
 	openAIConversation
-	Logprobs    bool `json:"logprobs"`
-	TopLogprobs int  `json:"top_logprobs"`
-	AddSpecial  bool `json:"add_special_tokens"`
+	Logprobs    bool  `json:"logprobs"`
+	TopLogprobs whole `json:"top_logprobs"`
+	AddSpecial  bool  `json:"add_special_tokens"`
 }
 
 type chatCall struct {
@@ -45,7 +45,7 @@ func prepareChat(m *served, body []byte) (*chatCall, error) {
 		return nil, err
 	}
 	if r.Logprobs {
-		call.wantLogprobs(r.TopLogprobs)
+		call.wantLogprobs(int(r.TopLogprobs))
 	} else if r.TopLogprobs > 0 {
 		return nil, invalid("top_logprobs", "needs logprobs to be true")
 	}
@@ -61,6 +61,9 @@ func prepareChat(m *served, body []byte) (*chatCall, error) {
 	if err != nil {
 		return nil, err
 	}
+	// The Python SDK's stream helper files choices by order of arrival, not by index, and counts the
+	// log-probabilities twice in the first chunk of every choice but one.
+	call.announce = call.n > 1
 	c := &chatCall{openAICall: call}
 	if last := r.Messages[len(r.Messages)-1]; r.Echo && last.Role == "assistant" {
 		c.echo = last.Content.text

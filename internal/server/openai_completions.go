@@ -16,7 +16,7 @@ const defaultCompletionTokens = 16
 type completionRequest struct {
 	openAIOptions
 	Prompt     promptList `json:"prompt"`
-	Logprobs   *int       `json:"logprobs"`
+	Logprobs   *whole     `json:"logprobs"`
 	AddSpecial *bool      `json:"add_special_tokens"`
 }
 
@@ -91,7 +91,7 @@ func prepareCompletion(m *served, body []byte) (*completionCall, error) {
 		return nil, err
 	}
 	if r.Logprobs != nil {
-		call.wantLogprobs(*r.Logprobs)
+		call.wantLogprobs(int(*r.Logprobs))
 		call.request.ScorePrompt = call.request.ScorePrompt || r.Echo
 	}
 	limit, err := r.limit(defaultCompletionTokens)

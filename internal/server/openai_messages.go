@@ -44,7 +44,8 @@ type openAIMessage struct {
 
 // content is a message's text. Parts are joined by newlines, as vLLM joins them.
 type content struct {
-	text string
+	text  string
+	given bool // neither absent nor null
 	// problem describes the first part that is not text. It is reported once the message's index is
 	// known.
 	problem string
@@ -53,6 +54,7 @@ type content struct {
 func (content) forms() string { return "a string or an array of content parts" }
 
 func (c *content) UnmarshalJSON(data []byte) error {
+	c.given = data[0] != 'n'
 	if data[0] != '[' {
 		return decodeAs[content](data, &c.text)
 	}
@@ -157,6 +159,9 @@ func (m *openAIMessage) translate(index int) (chat.Message, error) {
 		return out, invalid(field("role"), "must be system, developer, user, assistant or tool, not %s", quote(m.Role))
 	}
 	switch {
+	case !m.Content.given && (out.Role == "system" || out.Role == "user"):
+		// Or a misspelt key would get a reply to an empty message.
+		return out, invalid(field("content"), "is required in a %s message", m.Role)
 	case m.Content.problem != "":
 		return out, invalid(field("content"), "%s", m.Content.problem)
 	case m.FunctionCall != nil:

@@ -15,14 +15,14 @@ import (
 // whose default is not its zero value.
 type openAIOptions struct {
 	Model     string `json:"model"`
-	N         *int   `json:"n"`
-	MaxTokens *int   `json:"max_tokens"`
+	N         *whole `json:"n"`
+	MaxTokens *whole `json:"max_tokens"`
 	// MaxCompletionTokens overrides MaxTokens.
-	MaxCompletionTokens *int `json:"max_completion_tokens"`
-	MinTokens           int  `json:"min_tokens"`
+	MaxCompletionTokens *whole `json:"max_completion_tokens"`
+	MinTokens           whole  `json:"min_tokens"`
 
 	Temperature       *float64          `json:"temperature"`
-	TopK              *int              `json:"top_k"`
+	TopK              *whole            `json:"top_k"`
 	TopP              *float64          `json:"top_p"`
 	MinP              *float64          `json:"min_p"`
 	RepetitionPenalty *float64          `json:"repetition_penalty"`
@@ -30,7 +30,7 @@ type openAIOptions struct {
 	PresencePenalty   float64           `json:"presence_penalty"`
 	LogitBias         map[int32]float64 `json:"logit_bias"`
 	AllowedTokenIDs   tokenIDs          `json:"allowed_token_ids"`
-	Seed              *int64            `json:"seed"`
+	Seed              *whole            `json:"seed"`
 
 	Stop         stopList `json:"stop"`
 	StopTokenIDs tokenIDs `json:"stop_token_ids"`
@@ -39,7 +39,7 @@ type openAIOptions struct {
 	SkipSpecial  *bool    `json:"skip_special_tokens"`
 
 	Echo           bool   `json:"echo"`
-	PromptLogprobs *int   `json:"prompt_logprobs"`
+	PromptLogprobs *whole `json:"prompt_logprobs"`
 	ReturnTokenIDs bool   `json:"return_token_ids"`
 	TokensAsIDs    bool   `json:"return_tokens_as_token_ids"`
 	CacheSalt      string `json:"cache_salt"`
@@ -71,14 +71,15 @@ func (o *openAIOptions) newCall(m *served) (*openAICall, error) {
 	c := &openAICall{
 		model: m,
 		job: job{
-			n: valueOr(o.N, 1),
+			n: int(valueOr(o.N, 1)),
 			request: engine.Request{
 				Sampling:    o.sampling(m),
 				Allowed:     sortedSet(o.AllowedTokenIDs),
 				ScorePrompt: o.PromptLogprobs != nil,
-				Top:         valueOr(o.PromptLogprobs, 0),
+				Top:         int(valueOr(o.PromptLogprobs, 0)),
 				Salt:        o.CacheSalt,
 			},
+			stopTokens:  sortedSet(o.StopTokenIDs),
 			includeStop: o.IncludeStop,
 			skipSpecial: valueOr(o.SkipSpecial, true),
 		},
@@ -88,7 +89,7 @@ func (o *openAIOptions) newCall(m *served) (*openAICall, error) {
 		returnIDs:      o.ReturnTokenIDs,
 		tokensAsIDs:    o.TokensAsIDs,
 		promptLogprobs: o.PromptLogprobs != nil,
-		promptTop:      valueOr(o.PromptLogprobs, 0),
+		promptTop:      int(valueOr(o.PromptLogprobs, 0)),
 	}
 	for _, stop := range o.Stop {
 		c.stops = append(c.stops, newStopString(stop))
@@ -108,7 +109,7 @@ func (o *openAIOptions) check(m *served) error {
 	err := cmp.Or(
 		m.checkName(o.Model),
 		within("n", o.N, 1, maxN),
-		within("min_tokens", &o.MinTokens, 0, m.MaxLen),
+		within("min_tokens", &o.MinTokens, 0, whole(m.MaxLen)),
 		within("temperature", o.Temperature, 0, 2),
 		within("top_k", o.TopK, -1, math.MaxInt),
 		within("top_p", o.TopP, 0, 1),
@@ -145,10 +146,10 @@ func (o *openAIOptions) sampling(m *served) sample.Params {
 		RepetitionPenalty: float32(valueOr(o.RepetitionPenalty, float64(d.RepetitionPenalty))),
 		FrequencyPenalty:  float32(o.FrequencyPenalty),
 		PresencePenalty:   float32(o.PresencePenalty),
-		MinTokens:         o.MinTokens,
+		MinTokens:         int(o.MinTokens),
 		Temperature:       float32(valueOr(o.Temperature, float64(d.Temperature))),
 		MinP:              float32(valueOr(o.MinP, float64(d.MinP))),
-		TopK:              min(max(valueOr(o.TopK, d.TopK), 0), m.Vocab),
+		TopK:              min(max(int(valueOr(o.TopK, whole(d.TopK))), 0), m.Vocab),
 		TopP:              float32(valueOr(o.TopP, float64(d.TopP))),
 		Seed:              rand.Uint64(),
 	}
@@ -179,9 +180,9 @@ func (o *openAIOptions) limit(fallback int) (replyLimit, error) {
 	var l replyLimit
 	switch {
 	case o.MaxCompletionTokens != nil:
-		l = replyLimit{*o.MaxCompletionTokens, "max_completion_tokens"}
+		l = replyLimit{int(*o.MaxCompletionTokens), "max_completion_tokens"}
 	case o.MaxTokens != nil:
-		l = replyLimit{*o.MaxTokens, "max_tokens"}
+		l = replyLimit{int(*o.MaxTokens), "max_tokens"}
 	default:
 		return replyLimit{tokens: fallback}, nil
 	}

@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/openai/openai-go/v3"
 	"github.com/openai/openai-go/v3/option"
@@ -45,6 +46,26 @@ func TestChatStream(t *testing.T) {
 	if stream := r.ok(chatPath, `{"stream":true,`+hello+`}`); strings.Contains(stream, "usage") {
 		t.Errorf("usage that nobody asked for: %s", stream)
 	}
+}
+
+// lastChoiceFirst is an engine whose second choice ends before its first begins.
+func lastChoiceFirst() *scripted {
+	e := &scripted{}
+	e.say = func(r engine.Request) []int32 {
+		for r.Sampling.Choice == 0 && e.live.Load() > 1 {
+			time.Sleep(time.Millisecond)
+		}
+		return []int32{'0' + int32(r.Sampling.Choice), eos}
+	}
+	return e
+}
+
+func TestSeveralChatChoicesOpenInOrder(t *testing.T) {
+	all := events(t, start(t, lastChoiceFirst()).ok(chatPath, `{"stream":true,"n":2,"logprobs":true,"return_token_ids":true,`+hello+`}`))
+	expect(t, "["+strings.Join(all, ",")+"]",
+		"#.choices.0.index", `[0,1,1,1,0,0]`, "#.choices.0.delta.role", `["assistant","assistant"]`,
+		"#.choices.0.delta.content", `["","","1","","0",""]`, "#.choices.0.logprobs.content.#", `[0,0,1,1,1,1]`,
+		"0.prompt_token_ids.#", "20", "#.prompt_token_ids.0", `[91]`)
 }
 
 func TestConversationReachesTemplate(t *testing.T) {
@@ -95,11 +116,15 @@ func TestOptionsReachEngine(t *testing.T) {
 		`"stop_token_ids":[7],"ignore_eos":true`:   func(r *engine.Request) { r.Sampling.Ends = []int32{7} },
 		`"allowed_token_ids":[9,3,9]`:              func(r *engine.Request) { r.Allowed = []int32{3, 9} },
 		`"max_tokens":2,"max_completion_tokens":5`: func(r *engine.Request) { r.MaxTokens = 5 },
-		`"max_tokens":198`:                         func(r *engine.Request) { r.MaxTokens = 198 },
-		`"cache_salt":"pepper"`:                    func(r *engine.Request) { r.Salt = "pepper" },
-		`"add_special_tokens":false`:               func(r *engine.Request) { r.Prompt = []int32{'x'} },
-		`"logprobs":3`:                             func(r *engine.Request) { r.Logprobs, r.Top = true, 3 },
-		`"echo":true`:                              func(*engine.Request) {},
+		`"max_tokens":1e1,"min_tokens":2.0,"top_k":5.0,"n":1.0,"seed":7.0,"logprobs":3.0`: func(r *engine.Request) {
+			r.MaxTokens, r.Logprobs, r.Top = 10, true, 3
+			r.Sampling.MinTokens, r.Sampling.TopK, r.Sampling.Seed = 2, 5, 7
+		},
+		`"max_tokens":198`:           func(r *engine.Request) { r.MaxTokens = 198 },
+		`"cache_salt":"pepper"`:      func(r *engine.Request) { r.Salt = "pepper" },
+		`"add_special_tokens":false`: func(r *engine.Request) { r.Prompt = []int32{'x'} },
+		`"logprobs":3`:               func(r *engine.Request) { r.Logprobs, r.Top = true, 3 },
+		`"echo":true`:                func(*engine.Request) {},
 	} {
 		want := engine.Request{
 			Prompt: []int32{bos, 'x'}, MaxTokens: 16,
@@ -154,6 +179,7 @@ func TestEndings(t *testing.T) {
 		{`"stop":"o","min_tokens":1`, `"one, tw"`, `"stop"`, `"o"`, "8"},
 		{`"stop_token_ids":[44]`, `"one"`, `"stop"`, `44`, "4"},
 		{`"stop_token_ids":[44],"include_stop_str_in_output":true`, `"one,"`, `"stop"`, `44`, "4"},
+		{`"stop_token_ids":[257],"ignore_eos":true`, `"one, two."`, `"stop"`, `257`, "11"},
 		{`"skip_special_tokens":false`, `"one, two<s>."`, `"stop"`, `null`, "11"},
 		{`"ignore_eos":true,"max_tokens":14`, "\"one, two.x\uFFFD\"", `"length"`, `null`, "14"},
 	} {
@@ -278,6 +304,21 @@ func TestPythonSDK(t *testing.T) {
 	e.then = func(context.Context) error { return errors.New("device lost") }
 	out, err := testenv.Python(t, "-c", pythonClient, start(t, e).url("/v1")).CombinedOutput()
 	if want := "ab\ntop_p invalid_request_error\na\nb\nc\ndevice lost\n"; err != nil || string(out) != want {
+		t.Errorf("%v:\n%s", err, out)
+	}
+}
+
+const pythonStreamHelper = `
+import sys, openai
+client = openai.OpenAI(base_url=sys.argv[1], api_key="none", max_retries=0)
+with client.chat.completions.stream(model="alias", messages=[{"role": "user", "content": "hi"}], n=2, logprobs=True) as stream:
+    for c in stream.get_final_completion().choices:
+        print(c.index, c.message.role, c.message.content, [t.token for t in c.logprobs.content])
+`
+
+func TestPythonSDKJoinsSeveralChoices(t *testing.T) {
+	out, err := testenv.Python(t, "-c", pythonStreamHelper, start(t, lastChoiceFirst()).url("/v1")).CombinedOutput()
+	if want := "0 assistant 0 ['0', '</s>']\n1 assistant 1 ['1', '</s>']\n"; err != nil || string(out) != want {
 		t.Errorf("%v:\n%s", err, out)
 	}
 }

@@ -39,6 +39,8 @@ func TestBadSharedFields(t *testing.T) {
 		{`"top_p":1.1`, "top_p", "between"},
 		{`"top_k":-2`, "top_k", "between"},
 		{`"top_k":1.5`, "top_k", "an integer"},
+		{`"n":"2"`, "n", "an integer"},
+		{`"seed":9007199254740993.0`, "seed", "an integer"},
 		{`"min_p":-1`, "min_p", "between"},
 		{`"repetition_penalty":0`, "repetition_penalty", "between"},
 		{`"frequency_penalty":3`, "frequency_penalty", "between"},
@@ -92,7 +94,7 @@ func TestBadSharedFields(t *testing.T) {
 func TestBadRequests(t *testing.T) {
 	e := saying("", eos)
 	r := start(t, e)
-	message := func(fields string) string { return `{"messages":[{"role":"user"},{` + fields + `}]}` }
+	message := func(fields string) string { return `{"messages":[{"role":"user","content":""},{` + fields + `}]}` }
 	for _, c := range []struct {
 		path, body, param, words string
 		status                   int
@@ -117,6 +119,10 @@ func TestBadRequests(t *testing.T) {
 		{path: chatPath, body: `{"messages":"hi"}`, param: "messages", words: "an array"},
 		{path: chatPath, body: `{"messages":` + list("0", maxChatValues) + `}`, words: "JSON values"},
 		{path: chatPath, body: message(`"content":"a"`), param: "messages[1].role", words: "must be system"},
+		{path: chatPath, body: message(`"role":"user","text":"a"`), param: "messages[1].content", words: "required"},
+		{path: chatPath, body: message(`"role":"developer","content":null`), param: "messages[1].content", words: "required"},
+		{path: chatPath, body: message(`"role":"user","content":["a"]`), param: "messages.content", words: "not an array with this string"},
+		{path: textPath, body: `{"prompt":[1,"a"]}`, param: "prompt", words: "either, not an array with this string"},
 		{path: chatPath, body: message(`"role":"user","content":5`), param: "messages.content", words: "content parts"},
 		{path: chatPath, body: message(`"role":"user","content":[{"type":"text","text":5}]`), param: "messages.content.text", words: "a string"},
 		{path: chatPath, body: message(`"role":"user","content":[{"type":"text"}]`), param: "messages[1].content", words: "without text"},
