@@ -58,7 +58,10 @@ func TestEveryDamagedTextFileIsNamed(t *testing.T) {
 	for _, name := range TextFiles() {
 		t.Run(name, func(t *testing.T) {
 			wantError(t, readAllText(folder(t, files{name: lfsPointer})), name, "Git LFS pointer", "git lfs pull")
-			if name != templateFile {
+			wantError(t, readAllText(folder(t, files{name: "{\"a\": \"caf\xe9\"}"})), name, "not UTF-8")
+			if name == templateFile {
+				wantError(t, readAllText(folder(t, files{name: ""})), name, "empty", "correct the file")
+			} else {
 				for text, want := range map[string]string{
 					"{\n\"a\": NaN,\n\"b\": oops\n}": "line 3: invalid JSON",
 					"{\r\n\"a\": \"cut":              "line 2: invalid JSON",

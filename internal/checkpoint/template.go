@@ -16,6 +16,9 @@ type tokenizerSettings map[string]json.RawMessage
 // Only its multimodal processors read the older JSON file, so that comes last.
 func (c *Checkpoint) readChatTemplate(settings tokenizerSettings) (string, error) {
 	if text, err := readText(c.path(templateFile)); !errors.Is(err, fs.ErrNotExist) {
+		if err == nil && len(text) == 0 {
+			err = badFile(c.path(templateFile), "empty")
+		}
 		return string(text), err
 	}
 	if template, err := settings.defaultTemplate(c.path(tokenizerConfigFile)); template != "" || err != nil {

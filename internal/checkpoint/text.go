@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -26,6 +27,9 @@ func readText(path string) ([]byte, error) {
 		return nil, fmt.Errorf("reading %s: %w", path, err)
 	}
 	text := buf.Bytes()
+	if !utf8.Valid(text) { // or prompts would hold U+FFFD in place of the file's characters
+		return nil, badFile(path, "not UTF-8")
+	}
 	if bytes.IndexByte(text, '\r') >= 0 { // spares two copies of a large tokenizer
 		text = bytes.ReplaceAll(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
 	}
