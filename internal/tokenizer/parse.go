@@ -11,11 +11,22 @@ import (
 )
 
 // Parse reads the contents of a tokenizer.json, and keeps no reference to them. An error names the
-// part of the file that is malformed or not implemented.
+// file, the part of it that is malformed or not implemented, and the remedy.
 //
 // The file's "truncation" and "padding" are left over from training. As in transformers, which
 // turns both off unless a call asks for them, they have no effect.
 func Parse(tokenizerJSON []byte) (*Tokenizer, error) {
+	t, err := parse(tokenizerJSON)
+	switch {
+	case errors.Is(err, errUnsupported):
+		return nil, fmt.Errorf("tokenizer.json: %w; use a model with a byte-level BPE tokenizer like Qwen's, Llama 3's or GPT-2's", err)
+	case err != nil:
+		return nil, fmt.Errorf("tokenizer.json: %w; correct the file or download it again", err)
+	}
+	return t, nil
+}
+
+func parse(tokenizerJSON []byte) (*Tokenizer, error) {
 	// gjson walks the vocabulary and the merges where they lie. encoding/json would first build
 	// half a million strings, so it reads only the small sections, and words the syntax errors.
 	text := unsafe.String(unsafe.SliceData(tokenizerJSON), len(tokenizerJSON))
@@ -114,6 +125,8 @@ func unmarshalOptional(raw json.RawMessage, into any) error {
 	return json.Unmarshal(raw, into)
 }
 
+var errUnsupported = errors.New("not implemented")
+
 func unsupported(format string, args ...any) error {
-	return fmt.Errorf("%s is not implemented", fmt.Sprintf(format, args...))
+	return fmt.Errorf("%s is %w", fmt.Sprintf(format, args...), errUnsupported)
 }

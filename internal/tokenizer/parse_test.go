@@ -79,6 +79,18 @@ func TestParseNamesWhatItRefuses(t *testing.T) {
 	}
 }
 
+func TestParseNamesTheFileAndTheRemedy(t *testing.T) {
+	for file, remedy := range map[string]string{
+		"{}": "download it again",
+		strings.Replace(tinyFile, `"Split"`, `"Metaspace"`, 1): "use a model with a byte-level BPE tokenizer",
+	} {
+		_, err := Parse([]byte(file))
+		if err == nil || !strings.HasPrefix(err.Error(), "tokenizer.json: ") || !strings.Contains(err.Error(), remedy) {
+			t.Errorf("got %v, want the file's name and %q", err, remedy)
+		}
+	}
+}
+
 func TestPatternsThatTheEnginesReadDifferentlyAreRefused(t *testing.T) {
 	for _, expr := range []string{
 		`^a`, `a$`, `\bx`, `\h`, `\p{Han}`, `\p{N}{1,3}+`, `a{2}?`, `a{,2}`, `[a[b]]`, `[[:alpha:]]`,
