@@ -1,0 +1,219 @@
+// Package compare lines up the results of several servers and judges the first, the subject,
+// against the others, its rivals.
+//
+// Every slice of servers is in the order of the inputs, with a gap where a server lacks something,
+// so nothing is dropped. Figures come from the runs, never from a file's stored medians, and every
+// number is finite. A ratio above 1 favours the subject, whichever way its metric is better.
+package compare
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"lathe/internal/bench/result"
+)
+
+// Comparison is everything that a report shows.
+type Comparison struct {
+	// Labels are distinct, and name the servers.
+	Labels    []string
+	Notices   []string
+	Workloads []*Workload
+}
+
+// Workload is one workload on every server.
+type Workload struct {
+	Name string
+	// Files has nil for a server that did not run the workload.
+	Files   []*result.File
+	Notices []string
+	// Rows are the cases that any server ran, and Shared the same cases cut down to the requests
+	// that all of them made. Only workloads of conversations have Shared.
+	Rows, Shared []Row
+	// Grids holds the judged figures, then the others that any server has.
+	Grids []Grid
+}
+
+// Row is one case on every server. A server with no run of it has nil.
+type Row struct {
+	Name  string
+	Sides []*result.Case
+}
+
+// Grid is one metric over a workload's cases.
+type Grid struct {
+	Metric         result.Metric
+	Shared, Judged bool
+	Cells          []Cell
+}
+
+type plan struct {
+	workload       string
+	judged, shared []string
+}
+
+// A server that admits few conversations answers them quickly, so their latency is judged only on
+// the requests that every server made.
+var sharedLatency = []string{"median_ttft_ms", "p90_ttft_ms", "median_tpot_ms", "p90_tpot_ms", "median_e2el_ms", "p90_e2el_ms"}
+
+var plans = []plan{
+	{"matrix", []string{"output_throughput", "median_ttft_ms", "median_tpot_ms"}, nil},
+	{"scoreboard", []string{
+		"output_throughput",
+		"mean_ttft_ms", "median_ttft_ms", "p90_ttft_ms", "p99_ttft_ms",
+		"mean_tpot_ms", "median_tpot_ms", "p90_tpot_ms", "p99_tpot_ms",
+		"mean_e2el_ms", "median_e2el_ms", "p90_e2el_ms", "p99_e2el_ms",
+	}, nil},
+	{"sweep", []string{"output_throughput", "request_speed"}, nil},
+	{"agents", []string{"output_throughput", "workflows_admitted", "workflows_finished"}, sharedLatency},
+	{"trace", []string{"output_throughput"}, sharedLatency},
+	{"accept", nil, nil},
+}
+
+// Load compares the inputs, each of them one server's folder of results or one result file.
+func Load(inputs []string) (*Comparison, error) {
+	if len(inputs) == 0 {
+		return nil, fmt.Errorf("there is nothing to compare; name at least one folder of results")
+	}
+	c := &Comparison{}
+	var servers [][]*result.File
+	for _, input := range inputs {
+		files, err := read(input)
+		if err != nil {
+			return nil, err
+		}
+		servers = append(servers, files)
+		c.label(files)
+	}
+	for _, p := range plans {
+		w := &Workload{Name: p.workload, Files: make([]*result.File, len(servers))}
+		for i, files := range servers {
+			if at := slices.IndexFunc(files, func(f *result.File) bool { return f.Workload == w.Name }); at >= 0 {
+				w.Files[i] = files[at]
+			}
+		}
+		if w.first() < 0 {
+			continue
+		}
+		if err := w.sameSettings(c.Labels); err != nil {
+			return nil, err
+		}
+		w.align()
+		w.judge(p)
+		w.notice(c.Labels)
+		c.Workloads = append(c.Workloads, w)
+	}
+	for i := 1; i < len(servers); i++ {
+		if !slices.ContainsFunc(c.Workloads, func(w *Workload) bool { return w.inCommon(i) }) {
+			return nil, fmt.Errorf("%s and %s have no case in common; run the same workload on both", inputs[0], inputs[i])
+		}
+	}
+	return c, nil
+}
+
+// label names the next server. Two builds of one server often share a label, so that is no error.
+func (c *Comparison) label(files []*result.File) {
+	given, place := files[0].Label, len(c.Labels)+1
+	label := given
+	if label == "" {
+		label = fmt.Sprintf("server %d", place)
+	}
+	for slices.Contains(c.Labels, label) {
+		label += fmt.Sprintf(" (%d)", place)
+	}
+	if given != "" && label != given {
+		c.Notices = append(c.Notices, fmt.Sprintf("The label %q is taken, so input %d is shown as %q.", given, place, label))
+	}
+	for _, f := range files {
+		if f.Label != given {
+			c.Notices = append(c.Notices, fmt.Sprintf("The %s results of %q are labelled %q, and may be another server's.", f.Workload, label, f.Label))
+		}
+	}
+	c.Labels = append(c.Labels, label)
+}
+
+// first returns the first server that ran the workload, or -1.
+func (w *Workload) first() int {
+	return slices.IndexFunc(w.Files, func(f *result.File) bool { return f != nil })
+}
+
+// Settings returns the settings, which all the servers share.
+func (w *Workload) Settings() map[string]string { return w.Files[w.first()].Settings }
+
+func (w *Workload) sameSettings(labels []string) error {
+	want := w.Settings()
+	for i, f := range w.Files {
+		if f == nil {
+			continue
+		}
+		for _, name := range append(slices.Sorted(maps.Keys(want)), slices.Sorted(maps.Keys(f.Settings))...) {
+			if want[name] != f.Settings[name] {
+				return fmt.Errorf("the %s results cannot be compared: the setting %q is %q for %q and %q for %q",
+					w.Name, name, want[name], labels[w.first()], f.Settings[name], labels[i])
+			}
+		}
+	}
+	return nil
+}
+
+func (w *Workload) align() {
+	for i, f := range w.Files {
+		if f == nil {
+			continue
+		}
+		for j, c := range f.Cases {
+			at := slices.IndexFunc(w.Rows, func(r Row) bool { return r.Name == c.Name })
+			if at < 0 {
+				at, w.Rows = len(w.Rows), append(w.Rows, Row{c.Name, make([]*result.Case, len(w.Files))})
+			}
+			if len(c.Runs) > 0 {
+				w.Rows[at].Sides[i] = &f.Cases[j]
+			}
+		}
+	}
+}
+
+func (w *Workload) inCommon(rival int) bool {
+	subject, other := w.Files[0], w.Files[rival]
+	return subject != nil && other != nil && len(subject.Checks) > 0 && len(other.Checks) > 0 ||
+		slices.ContainsFunc(w.Rows, func(r Row) bool { return r.Sides[0] != nil && r.Sides[rival] != nil })
+}
+
+func (w *Workload) judge(p plan) {
+	if p.shared != nil {
+		for _, row := range w.Rows {
+			w.Shared = append(w.Shared, shared(row))
+		}
+	}
+	var others []Grid
+	add := func(rows []Row, judged []string, isShared bool) {
+		for _, m := range result.Metrics {
+			g := Grid{Metric: m, Shared: isShared, Judged: slices.Contains(judged, m.Name)}
+			measured := false
+			for _, row := range rows {
+				cell := newCell(row, m, g.Judged)
+				g.Cells = append(g.Cells, cell)
+				measured = measured || slices.ContainsFunc(cell.Values, Value.Known)
+			}
+			if g.Judged && len(rows) > 0 {
+				w.Grids = append(w.Grids, g)
+			} else if measured {
+				others = append(others, g)
+			}
+		}
+	}
+	add(w.Rows, p.judged, false)
+	add(w.Shared, p.shared, true)
+	w.Grids = append(w.Grids, others...)
+}
+
+// Grid returns a metric's grid, or nil if it is neither judged nor measured.
+func (w *Workload) Grid(metric string, shared bool) *Grid {
+	for i, g := range w.Grids {
+		if g.Metric.Name == metric && g.Shared == shared {
+			return &w.Grids[i]
+		}
+	}
+	return nil
+}

@@ -1,0 +1,72 @@
+package compare
+
+import (
+	"math"
+
+	"lathe/internal/bench/result"
+)
+
+// turn identifies a request within a run. Requests outside workflows all have the same workflow and
+// turn, and repeat tells them apart.
+type turn struct{ workflow, turn, repeat int }
+
+func turns(run result.Run) []turn {
+	seen := map[turn]int{}
+	ids := make([]turn, len(run.Requests))
+	for i, r := range run.Requests {
+		first := turn{r.Workflow, r.Turn, 0}
+		ids[i] = turn{r.Workflow, r.Turn, seen[first]}
+		seen[first]++
+	}
+	return ids
+}
+
+// shared cuts a case down to the requests made to every server that ran it, and gives their latency.
+// Each side keeps all its failures, since one outside these requests still counts against it.
+func shared(row Row) Row {
+	runs, sides := math.MaxInt, 0
+	for _, c := range row.Sides {
+		if c != nil {
+			runs, sides = min(runs, len(c.Runs)), sides+1
+		}
+	}
+	var made []map[turn]int
+	for i := 0; sides > 0 && i < runs; i++ {
+		made = append(made, map[turn]int{})
+		for _, c := range row.Sides {
+			if c != nil {
+				for _, id := range turns(c.Runs[i]) {
+					made[i][id]++
+				}
+			}
+		}
+	}
+	out := Row{row.Name, make([]*result.Case, len(row.Sides))}
+	for s, c := range row.Sides {
+		if c == nil {
+			continue
+		}
+		out.Sides[s] = &result.Case{Name: c.Name}
+		for i, run := range c.Runs {
+			cut := result.Run{Figures: result.Figures{"failed": run.Figures["failed"], "short_replies": run.Figures["short_replies"]}}
+			for j, id := range turns(run) {
+				if i < runs && made[i][id] == sides {
+					cut.Requests = append(cut.Requests, run.Requests[j])
+				}
+			}
+			cut.Figures.AddLatencies(cut.Requests)
+			out.Sides[s].Runs = append(out.Sides[s].Runs, cut)
+		}
+	}
+	return out
+}
+
+// Requests counts the requests in the runs of a server's case.
+func (r Row) Requests(server int) (n int) {
+	if c := r.Sides[server]; c != nil {
+		for _, run := range c.Runs {
+			n += len(run.Requests)
+		}
+	}
+	return n
+}

@@ -1,0 +1,104 @@
+package compare
+
+import (
+	"cmp"
+	"math"
+	"slices"
+)
+
+// Point is one case of a sweep: the speed of a request, and the output of all of them together,
+// both in tokens a second.
+type Point struct {
+	Speed, Throughput float64
+	Flaws
+}
+
+// Points returns a server's medians in the cases that have both figures.
+func (w *Workload) Points(server int) (points []Point) {
+	for _, row := range w.Rows {
+		speed, throughput := Measure(row.Sides[server], "request_speed"), Measure(row.Sides[server], "output_throughput")
+		if speed.Median > 0 && throughput.Median > 0 {
+			points = append(points, Point{speed.Median, throughput.Median, speed.Flaws})
+		}
+	}
+	return points
+}
+
+// Frontier is the points that no other matches in both figures. Speed falls along it as throughput rises.
+type Frontier []Point
+
+// NewFrontier leaves out the points of an overloaded server, which nobody would choose to run at.
+func NewFrontier(points []Point) (f Frontier) {
+	for _, p := range slices.SortedFunc(slices.Values(points), func(a, b Point) int {
+		return cmp.Or(cmp.Compare(b.Speed, a.Speed), cmp.Compare(b.Throughput, a.Throughput))
+	}) {
+		if len(f) == 0 || p.Throughput > f[len(f)-1].Throughput {
+			f = append(f, p)
+		}
+	}
+	return f
+}
+
+// Reading is a figure taken from a frontier. Value is 0 if the server never reached the target.
+type Reading struct {
+	Value float64
+	// AtLeast means that the whole frontier exceeds the target, and Value is that of its nearest point.
+	AtLeast bool
+	// Flaws are those of the points that Value rests on, or of them all if the target was not reached.
+	Flaws
+}
+
+// Peak returns the highest throughput.
+func (f Frontier) Peak() Reading {
+	if len(f) == 0 {
+		return Reading{}
+	}
+	return Reading{Value: f[len(f)-1].Throughput, Flaws: f[len(f)-1].Flaws}
+}
+
+// SpeedAt returns the speed of each request at a total throughput.
+func (f Frontier) SpeedAt(throughput float64) Reading {
+	return interpolate(f, throughput, func(p Point) (x, y float64) { return p.Throughput, p.Speed })
+}
+
+// ThroughputAt returns the total throughput when each request runs at a speed.
+func (f Frontier) ThroughputAt(speed float64) Reading {
+	rising := slices.Clone(f)
+	slices.Reverse(rising)
+	return interpolate(rising, speed, func(p Point) (x, y float64) { return p.Speed, p.Throughput })
+}
+
+// interpolate is linear between the neighbours of target, among points whose x rises.
+func interpolate(points []Point, target float64, axes func(Point) (x, y float64)) Reading {
+	var all Flaws
+	for i, p := range points {
+		x, y := axes(p)
+		switch {
+		case x < target:
+			all = all.plus(p.Flaws)
+		case x == target || i == 0:
+			return Reading{y, x > target, p.Flaws}
+		default:
+			x0, y0 := axes(points[i-1])
+			return Reading{y0 + (y-y0)*(target-x0)/(x-x0), false, p.plus(points[i-1].Flaws)}
+		}
+	}
+	return Reading{Flaws: all}
+}
+
+// Cost returns the price of a million output tokens at a throughput above zero.
+func Cost(hourlyPrice, throughput float64) float64 { return hourlyPrice / (3600 * throughput) * 1e6 }
+
+// Speeds returns up to four round speeds, in equal ratios across those that the frontiers cover.
+func Speeds(frontiers []Frontier) (speeds []float64) {
+	low, high := math.Inf(1), 0.0
+	for _, p := range slices.Concat(frontiers...) {
+		low, high = min(low, p.Speed), max(high, p.Speed)
+	}
+	for i := 1.0; i <= 4 && high > 0; i++ {
+		speed := low * math.Pow(high/low, i/5)
+		scale := math.Pow(10, 1-math.Floor(math.Log10(speed)))
+		speeds = append(speeds, math.Round(speed*scale)/scale)
+	}
+	return slices.Compact(speeds)
+}

@@ -1,0 +1,169 @@
+package compare
+
+import (
+	"math"
+
+	"lathe/internal/bench/result"
+)
+
+// Value is one server's figure in one case.
+type Value struct {
+	// Runs counts the case's runs, and Samples those that have the figure.
+	Runs, Samples     int
+	Median, Low, High float64
+	Flaws
+}
+
+// Flaws counts the requests that failed, and the replies that ended early and so were less work.
+type Flaws struct{ Failed, Short int }
+
+func (f Flaws) plus(g Flaws) Flaws { return Flaws{f.Failed + g.Failed, f.Short + g.Short} }
+
+// Known reports whether the figure was measured.
+func (v Value) Known() bool { return v.Samples > 0 }
+
+// Measure returns a figure of a case, which may be nil.
+func Measure(c *result.Case, metric string) Value {
+	if c == nil {
+		return Value{}
+	}
+	v := Value{Runs: len(c.Runs)}
+	for _, run := range c.Runs {
+		v.Flaws = v.plus(Flaws{int(run.Figures["failed"]), int(run.Figures["short_replies"])})
+	}
+	if values := c.Values(metric); len(values) > 0 {
+		v.Samples, v.Median, v.Low, v.High = len(values), result.Percentile(values, 50), values[0], values[len(values)-1]
+	}
+	return v
+}
+
+// failsMore compares failures per run, since an interrupted benchmark has fewer runs.
+func (v Value) failsMore(than Value) bool { return v.Failed*than.Runs > than.Failed*v.Runs }
+
+// Verdict is how the subject did. They are ordered from worst to best, after None.
+type Verdict int
+
+// None is for a cell that is not judged, or that a side lacks.
+const (
+	None Verdict = iota
+	Loss
+	Tie
+	Win
+)
+
+func (v Verdict) String() string { return [...]string{"", "loss", "tie", "win"}[v] }
+
+// Outcome is the subject's result against one rival. Ratio is 0 if either figure is zero or unknown.
+type Outcome struct {
+	Verdict Verdict
+	Ratio   float64
+}
+
+// Best is the place of the best rival in a slice of outcomes or tallies. The subject has no use for it.
+const Best = 0
+
+// Cell is one metric of one case.
+type Cell struct {
+	Case   string
+	Values []Value
+	// Against[i] is the outcome against server i. Against[Best] has the worst verdict and the lowest
+	// ratio of them all, so a win there is a win against every rival that has the figure.
+	Against []Outcome
+}
+
+func newCell(row Row, m result.Metric, judged bool) Cell {
+	c := Cell{Case: row.Name, Against: make([]Outcome, len(row.Sides))}
+	for _, side := range row.Sides {
+		c.Values = append(c.Values, Measure(side, m.Name))
+	}
+	best := &c.Against[Best]
+	for i := 1; i < len(c.Values); i++ {
+		o := Outcome{Ratio: Ratio(c.Values[0].Median, c.Values[i].Median, m.Better)}
+		if judged {
+			o.Verdict = verdict(c.Values[0], c.Values[i], m.Better)
+		}
+		if o.Verdict != None && (best.Verdict == None || o.Verdict < best.Verdict) {
+			best.Verdict = o.Verdict
+		}
+		if o.Ratio > 0 && (best.Ratio == 0 || o.Ratio < best.Ratio) {
+			best.Ratio = o.Ratio
+		}
+		c.Against[i] = o
+	}
+	return c
+}
+
+// Ratio returns how many times better the subject's figure is, or 0 if that has no meaning.
+func Ratio(subject, rival float64, better result.Direction) float64 {
+	switch {
+	case subject <= 0 || rival <= 0 || better == result.Neither:
+		return 0
+	case better == result.Lower:
+		return rival / subject
+	}
+	return subject / rival
+}
+
+func verdict(subject, rival Value, better result.Direction) Verdict {
+	switch {
+	case beats(subject, rival, better):
+		return Win
+	case beats(rival, subject, better):
+		return Loss
+	case subject.Known() && rival.Known():
+		return Tie
+	}
+	return None
+}
+
+// beats reports whether every run of a is better than every run of b, with no more failures.
+func beats(a, b Value, better result.Direction) bool {
+	switch {
+	case !a.Known() || a.failsMore(b):
+		return false
+	case !b.Known():
+		// Failing every request leaves no TPOT, which must not excuse a server from the count.
+		return b.failsMore(a)
+	case better == result.Lower:
+		return a.High < b.Low
+	}
+	return a.Low > b.High
+}
+
+// Tally counts the judged cells of a workload, indexed by Verdict.
+type Tally struct {
+	Count [Win + 1]int
+	// Throughput is the geometric mean of the output throughput ratios, over the Cases that have one.
+	Throughput float64
+	Cases      int
+}
+
+// Tally returns the subject's record against one server, or against Best.
+func (w *Workload) Tally(rival int) (t Tally) {
+	var logs float64
+	for _, g := range w.Grids {
+		if !g.Judged {
+			continue
+		}
+		for _, cell := range g.Cells {
+			o := cell.Against[rival]
+			t.Count[o.Verdict]++
+			if g.Metric.Name == "output_throughput" && o.Ratio > 0 {
+				logs += math.Log(o.Ratio)
+				t.Cases++
+			}
+		}
+	}
+	if t.Cases > 0 {
+		t.Throughput = math.Exp(logs / float64(t.Cases))
+	}
+	return t
+}
+
+// Flaws returns a server's total over the workload.
+func (w *Workload) Flaws(server int) (f Flaws) {
+	for _, row := range w.Rows {
+		f = f.plus(Measure(row.Sides[server], "failed").Flaws)
+	}
+	return f
+}

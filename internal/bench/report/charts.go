@@ -1,0 +1,126 @@
+package report
+
+import (
+	"fmt"
+	"image/color"
+	"math"
+	"strings"
+
+	"gonum.org/v1/plot"
+	"gonum.org/v1/plot/plotter"
+	"gonum.org/v1/plot/vg"
+	"gonum.org/v1/plot/vg/draw"
+
+	"lathe/internal/bench/compare"
+	"lathe/internal/bench/result"
+)
+
+// casePlot has a band for each case, and in it a mark for each server with the range of its runs.
+// It is nil if there is nothing to show.
+func casePlot(g *compare.Grid) *plot.Plot {
+	p := newPlot(title(g))
+	low, high := math.Inf(1), 0.0
+	var names plot.ConstantTicks
+	for i, cell := range g.Cells {
+		names = append(names, plot.Tick{Value: -float64(i), Label: shorten(cell.Case) + " "})
+		for _, v := range cell.Values {
+			if v.Known() {
+				low, high = min(low, v.Low), max(high, v.High)
+			}
+		}
+	}
+	if low > high {
+		return nil
+	}
+	p.Y.Min, p.Y.Max, p.Y.Tick.Marker, p.Y.Tick.Length = 0.5-float64(len(g.Cells)), 0.5, names, 0
+	p.X.Label.Text = "higher is better"
+	if g.Metric.Better == result.Lower {
+		p.X.Label.Text = "lower is better"
+	}
+	// Beyond this range the short bars could not be told apart. A bar's length means nothing on a
+	// logarithmic scale, so that has none.
+	bars := low <= 0 || high/low < 50
+	if bars {
+		span(&p.X, high)
+	} else {
+		logSpan(&p.X, low, high)
+		p.X.Label.Text += " (logarithmic scale)"
+	}
+	p.Add(&plotter.Grid{Vertical: faint}, painter(func(c draw.Canvas, p *plot.Plot) {
+		x, y := p.Transforms(&c)
+		for row, cell := range g.Cells {
+			c.StrokeLine2(faint, c.Min.X, y(0.5-float64(row)), c.Max.X, y(0.5-float64(row)))
+			for i, v := range cell.Values {
+				at, mark := y(-float64(row))+7*(vg.Length(len(cell.Values)-1)/2-vg.Length(i)), glyph(i)
+				if !v.Known() {
+					annotate(c, c.Min.X, c.Min.X, at, mark.Color, figure(v, g.Metric)+" "+flaws(v.Flaws))
+					continue
+				}
+				if bars {
+					tint := colours[i%len(colours)]
+					c.StrokeLine2(draw.LineStyle{Color: color.NRGBA{tint.R, tint.G, tint.B, 0x70}, Width: 5}, c.Min.X, at, x(v.Median), at)
+				}
+				c.StrokeLine2(draw.LineStyle{Color: mark.Color, Width: 1}, x(v.Low), at, x(v.High), at)
+				c.DrawGlyph(mark, vg.Point{X: x(v.Median), Y: at})
+				annotate(c, x(v.Low), x(v.High), at, color.Black, flaws(v.Flaws))
+			}
+		}
+	}))
+	return p
+}
+
+// frontierPlot joins each server's frontier and leaves its other points loose. It is nil if there are none.
+func frontierPlot(w *compare.Workload) *plot.Plot {
+	p := newPlot("Throughput against per-request speed")
+	p.X.Label.Text, p.Y.Label.Text = "speed of each request (tokens/s)", "output of all requests (tokens/s)"
+	var speed, throughput float64
+	for i := range w.Files {
+		for _, point := range w.Points(i) {
+			speed, throughput = max(speed, point.Speed), max(throughput, point.Throughput)
+		}
+	}
+	if speed == 0 {
+		return nil
+	}
+	span(&p.X, speed)
+	span(&p.Y, throughput)
+	p.Add(&plotter.Grid{Vertical: faint, Horizontal: faint}, painter(func(c draw.Canvas, p *plot.Plot) {
+		x, y := p.Transforms(&c)
+		// The subject comes last, so that it is on top.
+		for i := len(w.Files) - 1; i >= 0; i-- {
+			points := w.Points(i)
+			var line []vg.Point
+			for _, point := range compare.NewFrontier(points) {
+				line = append(line, vg.Point{X: x(point.Speed), Y: y(point.Throughput)})
+			}
+			c.StrokeLines(draw.LineStyle{Color: glyph(i).Color, Width: 1.5}, line)
+			for _, point := range points {
+				at := vg.Point{X: x(point.Speed), Y: y(point.Throughput)}
+				c.DrawGlyph(glyph(i), at)
+				annotate(c, at.X, at.X, at.Y, color.Black, flaws(point.Flaws))
+			}
+		}
+	}))
+	return p
+}
+
+// flaws spells out what tables mark, since a plot is often shown without their key.
+func flaws(f compare.Flaws) string {
+	var parts []string
+	if f.Failed > 0 {
+		parts = append(parts, fmt.Sprintf("%d failed", f.Failed))
+	}
+	if f.Short > 0 {
+		parts = append(parts, fmt.Sprintf("%d ended early", f.Short))
+	}
+	return strings.Join(parts, ", ")
+}
+
+// annotate writes after a mark that runs from left to right, or before it if there is no room.
+func annotate(c draw.Canvas, left, right, y vg.Length, ink color.Color, note string) {
+	style, at := lettering(8), vg.Point{X: right + 6, Y: y + 1}
+	if style.Color = ink; at.X+style.Width(note) > c.Max.X {
+		style.XAlign, at.X = draw.XRight, left-6
+	}
+	c.FillText(style, at, note)
+}

@@ -1,0 +1,79 @@
+package report
+
+import (
+	"encoding/csv"
+	"io"
+	"strconv"
+	"strings"
+
+	"lathe/internal/bench/compare"
+)
+
+// writeCSV writes one row for each figure of each server. A rival's row has the subject's ratio and
+// verdict against that rival, and the subject's own row has those against the best rival.
+func writeCSV(w io.Writer, c *compare.Comparison, o Options) error {
+	rows := [][]string{strings.Split("workload,case,scope,metric,unit,server,status,value,min,max,runs,failed,short_replies,ratio,verdict", ",")}
+	for _, load := range c.Workloads {
+		add := func(name, scope, metric, unit string, server int, rest ...string) {
+			row := append([]string{load.Name, literal(name), scope, metric, unit, literal(c.Labels[server])}, rest...)
+			rows = append(rows, append(row, make([]string, len(rows[0])-len(row))...))
+		}
+		for _, g := range load.Grids {
+			scope := "all"
+			if g.Shared {
+				scope = "shared"
+			}
+			for _, cell := range g.Cells {
+				for i, v := range cell.Values {
+					status, against := "measured", cell.Against[i]
+					if !v.Known() {
+						status = figure(v, g.Metric)
+					}
+					add(cell.Case, scope, g.Metric.Name, g.Metric.Unit, i, status,
+						field(v.Median, v.Known()), field(v.Low, v.Known()), field(v.High, v.Known()),
+						strconv.Itoa(v.Samples), strconv.Itoa(v.Failed), strconv.Itoa(v.Short),
+						field(against.Ratio, against.Ratio > 0), against.Verdict.String())
+				}
+			}
+		}
+		switch load.Name {
+		case "sweep":
+			for _, r := range readSweep(c.Labels, load, o) {
+				for _, row := range r.rows {
+					for i, v := range row.servers {
+						status := "interpolated"
+						if v.Value == 0 {
+							status = "not reached"
+						} else if v.AtLeast {
+							status = "bound"
+						}
+						add(row.name, "frontier", r.metric.Name, r.metric.Unit, i, status, field(v.Value, v.Value > 0), "", "", "", strconv.Itoa(v.Failed), strconv.Itoa(v.Short))
+					}
+				}
+			}
+		case "accept":
+			for _, row := range checks(c.Labels, load.Files).Rows {
+				for i, cell := range row[1:] {
+					add(row[0].Text, "all", "check", "", i, strings.ToLower(cell.Text))
+				}
+			}
+		}
+	}
+	return csv.NewWriter(w).WriteAll(rows)
+}
+
+func field(v float64, known bool) string {
+	if !known {
+		return ""
+	}
+	return strconv.FormatFloat(v, 'g', 10, 64)
+}
+
+// literal stops a spreadsheet from running a user's text as a formula.
+func literal(s string) string {
+	s = clean(s)
+	if strings.IndexAny(strings.TrimSpace(s), "=+-@") == 0 {
+		return "'" + s
+	}
+	return s
+}

@@ -1,0 +1,100 @@
+package report
+
+import (
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/rivo/uniseg"
+
+	"lathe/internal/bench/compare"
+	"lathe/internal/bench/result"
+)
+
+// clean replaces the characters that a terminal would obey, that reorder text or that XML forbids.
+func clean(s string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsGraphic(r) {
+			return r
+		}
+		return unicode.ReplacementChar
+	}, s)
+}
+
+// shorten fits a name in 28 columns. It cuts the middle, since similar names differ at the end.
+func shorten(s string) string {
+	const limit = 28
+	if s = clean(s); uniseg.StringWidth(s) <= limit {
+		return s
+	}
+	runes := []rune(s)
+	for keep := min(limit, len(runes)) - 1; ; keep-- {
+		if s = string(runes[:keep-keep/2]) + "…" + string(runes[len(runes)-keep/2:]); uniseg.StringWidth(s) <= limit {
+			return s
+		}
+	}
+}
+
+// number gives at least three significant digits, and an exponent only for tiny values.
+func number(v float64) string {
+	switch {
+	case v == 0:
+		return "0"
+	case v < 1e-4:
+		return strconv.FormatFloat(v, 'g', 3, 64)
+	}
+	return strconv.FormatFloat(v, 'f', max(0, 2-int(math.Floor(math.Log10(v*1.0005)))), 64)
+}
+
+func ratio(r float64) string {
+	switch {
+	case r == 0:
+		return ""
+	case r >= 0.1 && r < 1:
+		return fmt.Sprintf("%.2f×", r)
+	}
+	return number(r) + "×"
+}
+
+// figure formats a value, or says why there is none.
+func figure(v compare.Value, m result.Metric) string {
+	switch {
+	case v.Runs == 0:
+		return "not run"
+	case !v.Known():
+		return "no figure"
+	case strings.HasSuffix(m.Name, "_hit_rate"):
+		return fmt.Sprintf("%.1f%%", 100*v.Median)
+	case m.Unit == "" && v.Median == math.Trunc(v.Median):
+		return fmt.Sprintf("%.0f", v.Median)
+	}
+	return number(v.Median)
+}
+
+const markKey = "!N marks N failed requests, and ~N marks N replies that ended early, over all runs."
+
+func marks(f compare.Flaws) (s string) {
+	if f.Failed > 0 {
+		s += fmt.Sprintf("!%d", f.Failed)
+	}
+	if f.Short > 0 {
+		s += fmt.Sprintf("~%d", f.Short)
+	}
+	return s
+}
+
+func title(g *compare.Grid) string {
+	s := g.Metric.Title
+	if !strings.HasPrefix(s, "p9") {
+		s = strings.ToUpper(s[:1]) + s[1:]
+	}
+	if g.Shared {
+		s += " of the shared requests"
+	}
+	if g.Metric.Unit != "" {
+		s += " (" + g.Metric.Unit + ")"
+	}
+	return s
+}

@@ -1,0 +1,25 @@
+package report
+
+import (
+	_ "embed"
+	"encoding/base64"
+	"html/template"
+	"io"
+)
+
+//go:embed page.html
+var page string
+
+func writeHTML(w io.Writer, d *document) error {
+	t, err := template.New("page").Funcs(template.FuncMap{
+		"clean": clean,
+		// As an image, a plot can neither run anything nor disturb the page's styles.
+		"image": func(svg []byte) template.URL {
+			return template.URL("data:image/svg+xml;base64," + base64.StdEncoding.EncodeToString(svg))
+		},
+	}).Parse(page)
+	if err != nil {
+		return err
+	}
+	return t.Execute(w, d)
+}

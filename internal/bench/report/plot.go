@@ -1,0 +1,144 @@
+package report
+
+import (
+	"bytes"
+	"fmt"
+	"image/color"
+	"math"
+	"slices"
+	"strconv"
+
+	"gonum.org/v1/plot"
+	"gonum.org/v1/plot/font"
+	"gonum.org/v1/plot/text"
+	"gonum.org/v1/plot/vg"
+	"gonum.org/v1/plot/vg/draw"
+	"gonum.org/v1/plot/vg/vgsvg"
+
+	"lathe/internal/bench/compare"
+)
+
+// picture is a finished plot. Its name is made of a known workload and metric, so it is safe in a path.
+type picture struct {
+	Name, Title string
+	SVG         []byte
+}
+
+var plotted = []string{"output_throughput", "workflows_finished", "median_ttft_ms", "median_tpot_ms"}
+
+func plots(labels []string, w *compare.Workload) (pictures []picture, err error) {
+	add := func(name string, p *plot.Plot, height vg.Length) {
+		if p != nil && err == nil {
+			p.Title.Text = w.Name + ": " + p.Title.Text
+			var svg []byte
+			svg, err = render(p, labels, w, height)
+			pictures = append(pictures, picture{w.Name + "-" + name, p.Title.Text, svg})
+		}
+	}
+	if w.Name == "sweep" {
+		add("frontier", frontierPlot(w), 340)
+		return pictures, err
+	}
+	for _, g := range w.Grids {
+		if g.Judged && slices.Contains(plotted, g.Metric.Name) {
+			add(g.Metric.Name, casePlot(&g), vg.Length(max(70+len(g.Cells)*(7*len(labels)+10), 50+15*len(labels))))
+		}
+	}
+	return pictures, err
+}
+
+// The colours are Okabe and Ito's, which colour-blind readers can tell apart, less their pale yellow.
+// There is one shape fewer, so that servers beyond the palette still differ.
+var (
+	colours = []color.RGBA{
+		{0x00, 0x72, 0xb2, 255}, {0xd5, 0x5e, 0x00, 255}, {0x00, 0x9e, 0x73, 255}, {0xcc, 0x79, 0xa7, 255},
+		{0xe6, 0x9f, 0x00, 255}, {0x00, 0x00, 0x00, 255}, {0x56, 0xb4, 0xe9, 255},
+	}
+	shapes = []draw.GlyphDrawer{draw.CircleGlyph{}, draw.BoxGlyph{}, draw.PyramidGlyph{}, draw.RingGlyph{}, draw.SquareGlyph{}, draw.TriangleGlyph{}}
+	faint  = draw.LineStyle{Color: color.Gray{0xe0}, Width: 0.5}
+)
+
+// glyph depends only on a server's place among the inputs, so it is the same in every plot.
+func glyph(server int) draw.GlyphStyle {
+	return draw.GlyphStyle{Color: colours[server%len(colours)], Shape: shapes[server%len(shapes)], Radius: 3}
+}
+
+func lettering(size vg.Length) text.Style {
+	return text.Style{Color: color.Black, Font: font.Font{Typeface: "Liberation", Variant: "Sans", Size: size}, YAlign: draw.YCenter, Handler: plot.DefaultTextHandler}
+}
+
+func newPlot(title string) *plot.Plot {
+	p := plot.New()
+	p.Title.Text, p.Title.Padding, p.Title.TextStyle.Font = title, 8, lettering(12).Font
+	for _, axis := range []*plot.Axis{&p.X, &p.Y} {
+		axis.Label.TextStyle.Font, axis.Tick.Label.Font = lettering(10).Font, lettering(10).Font
+		axis.Label.Padding, axis.Padding, axis.Tick.Length = 5, 0, 4
+	}
+	return p
+}
+
+// span sets an axis to run from zero to the first round number past high.
+func span(axis *plot.Axis, high float64) {
+	if high <= 0 {
+		high = 1
+	}
+	step := math.Pow(10, math.Floor(math.Log10(high/6)))
+	for _, factor := range []float64{1, 2, 5, 10} {
+		if high/(step*factor) <= 6 {
+			step *= factor
+			break
+		}
+	}
+	var ticks plot.ConstantTicks
+	for i := range int(high*1.03/step) + 2 {
+		ticks = append(ticks, tick(float64(i)*step))
+	}
+	axis.Min, axis.Max, axis.Tick.Marker = 0, ticks[len(ticks)-1].Value, ticks
+}
+
+// logSpan sets an axis to the powers of ten around low and high, which are above zero.
+func logSpan(axis *plot.Axis, low, high float64) {
+	var ticks plot.ConstantTicks
+	for power := math.Floor(math.Log10(low / 1.05)); power <= math.Ceil(math.Log10(high*1.05)); power++ {
+		ticks = append(ticks, tick(math.Pow(10, power)))
+	}
+	axis.Min, axis.Max, axis.Tick.Marker, axis.Scale = ticks[0].Value, ticks[len(ticks)-1].Value, ticks, plot.LogScale{}
+}
+
+func tick(v float64) plot.Tick { return plot.Tick{Value: v, Label: strconv.FormatFloat(v, 'g', 8, 64)} }
+
+// painter draws on a plot's data area.
+type painter func(draw.Canvas, *plot.Plot)
+
+func (f painter) Plot(c draw.Canvas, p *plot.Plot) { f(c, p) }
+
+// render puts the legend beside the data, where it hides nothing, and everything on white, which
+// is legible on a dark page too.
+func render(p *plot.Plot, labels []string, w *compare.Workload, height vg.Length) ([]byte, error) {
+	style, names := lettering(10), make([]string, len(labels))
+	var legend vg.Length
+	for i, label := range labels {
+		if names[i] = shorten(label); w.Files[i] == nil {
+			names[i] += " (not run)"
+		} else if failed := w.Flaws(i).Failed; failed > 0 {
+			names[i] += fmt.Sprintf(" (%d failed)", failed)
+		}
+		legend = max(legend, style.Width(names[i]))
+	}
+	const data = 460
+	svg := vgsvg.New(data+legend+36, height)
+	c := draw.New(svg)
+	c.SetColor(color.White)
+	c.Fill(c.Rectangle.Path())
+	p.Draw(draw.Crop(c, 8, data-c.Max.X, 8, -8))
+	for i, name := range names {
+		y := height - 38 - 15*vg.Length(i)
+		c.DrawGlyph(glyph(i), vg.Point{X: data + 14, Y: y})
+		c.FillText(style, vg.Point{X: data + 23, Y: y + 1}, name)
+	}
+	var out bytes.Buffer
+	_, err := svg.WriteTo(&out)
+	// The library names only the font that it measured with. Arial has the same metrics.
+	return bytes.ReplaceAll(out.Bytes(), []byte(`style="font-family:Liberation Sans;font-variant:normal;font-weight:normal;font-style:normal;`),
+		[]byte(`style="font-family:Liberation Sans,Arial,sans-serif;`)), err
+}

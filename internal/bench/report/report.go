@@ -1,0 +1,90 @@
+// Package report presents benchmark results as text, CSV, SVG plots and one HTML page.
+//
+// The text and the page show the same tables, and each of them shows failures. Whatever a user
+// wrote stays text in every format and never names a file. No output holds the path of an input.
+package report
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"lathe/internal/bench/compare"
+)
+
+// Options shape a comparison.
+type Options struct {
+	// Out is the folder for report.html, results.csv and the plots. If it is empty, none is written.
+	Out string
+	// HourlyPrice is what a server costs to run. If it is 0, no costs are given.
+	HourlyPrice float64
+	// AtSpeed and AtThroughput are where to read a sweep, in tokens a second. They default to round
+	// speeds within those measured, and to each rival's peak throughput.
+	AtSpeed, AtThroughput []float64
+}
+
+func (o Options) validate() error {
+	if !(o.HourlyPrice >= 0 && o.HourlyPrice <= 1e15) {
+		return fmt.Errorf("%g is not an hourly price", o.HourlyPrice)
+	}
+	for _, v := range slices.Concat(o.AtSpeed, o.AtThroughput) {
+		if !(v > 0 && v <= 1e15) {
+			return fmt.Errorf("a sweep cannot be read at %g tokens a second; give a number above 0", v)
+		}
+	}
+	return nil
+}
+
+// Compare reports on the inputs, each of them one server's folder of results or one result file.
+// The first is judged against the others, if there are any.
+func Compare(w io.Writer, inputs []string, o Options) error {
+	if err := o.validate(); err != nil {
+		return err
+	}
+	c, err := compare.Load(inputs)
+	if err != nil {
+		return err
+	}
+	d := newDocument(c, o)
+	if o.Out != "" {
+		// Files come first, so that a pager that is closed early does not cost them.
+		if err := save(c, d, o); err != nil {
+			return fmt.Errorf("writing the report: %w", err)
+		}
+	}
+	return writeText(w, d)
+}
+
+func save(c *compare.Comparison, d *document, o Options) error {
+	files := map[string][]byte{}
+	for i, w := range c.Workloads {
+		plots, err := plots(c.Labels, w)
+		if err != nil {
+			return err
+		}
+		d.Sections[i].Plots = plots
+		for _, p := range plots {
+			files[p.Name+".svg"] = p.SVG
+		}
+	}
+	var page, sheet bytes.Buffer
+	if err := writeHTML(&page, d); err != nil {
+		return err
+	}
+	if err := writeCSV(&sheet, c, o); err != nil {
+		return err
+	}
+	files["report.html"], files["results.csv"] = page.Bytes(), sheet.Bytes()
+	if err := os.MkdirAll(o.Out, 0o777); err != nil {
+		return err
+	}
+	for name, data := range files {
+		if err := os.WriteFile(filepath.Join(o.Out, name), data, 0o666); err != nil {
+			return err
+		}
+	}
+	return nil
+}

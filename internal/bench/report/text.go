@@ -1,0 +1,129 @@
+package report
+
+import (
+	"io"
+	"os"
+	"strings"
+
+	"github.com/rivo/uniseg"
+	"golang.org/x/term"
+)
+
+// screen lays out text in a number of columns.
+type screen struct {
+	strings.Builder
+	width int
+}
+
+func newScreen(w io.Writer) *screen {
+	if f, ok := w.(*os.File); ok {
+		if width, _, err := term.GetSize(int(f.Fd())); err == nil && width > 0 {
+			return &screen{width: width}
+		}
+	}
+	return &screen{width: 100}
+}
+
+// writeText ends with the overview, since the end is what stays on a terminal.
+func writeText(w io.Writer, d *document) error {
+	s := newScreen(w)
+	s.paragraphs("", d.Title)
+	s.paragraphs("Notice: ", d.Notices...)
+	s.paragraphs("", d.Rules...)
+	for _, section := range d.Sections {
+		s.WriteString("\n== " + section.Name + " ==\n")
+		s.paragraphs("Notice: ", section.Notices...)
+		s.paragraphs("", section.Notes...)
+		s.tables(section.Tables...)
+	}
+	if len(d.Overview) > 0 {
+		s.WriteString("\n== overview ==\n")
+		s.tables(d.Overview...)
+	}
+	_, err := io.WriteString(w, s.String())
+	return err
+}
+
+func (s *screen) paragraphs(prefix string, texts ...string) {
+	for _, text := range texts {
+		line := ""
+		for _, word := range strings.Fields(clean(prefix + text)) {
+			switch {
+			case line == "":
+				line = word
+			case uniseg.StringWidth(line+" "+word) > s.width:
+				s.WriteString(line + "\n")
+				line = "  " + word
+			default:
+				line += " " + word
+			}
+		}
+		s.WriteString(line + "\n")
+	}
+}
+
+// tables continues a table that is too wide below itself, repeating its first column.
+func (s *screen) tables(tables ...table) {
+	for _, t := range tables {
+		if len(t.Rows) == 0 {
+			continue
+		}
+		s.WriteString("\n")
+		s.paragraphs("", t.Title)
+		names := t.column(0)
+		for next := 1; next < len(t.Head); {
+			if next > 1 {
+				s.WriteString("\n")
+			}
+			lines := append([]string(nil), names...)
+			for first := next; next < len(t.Head); next++ {
+				column := t.column(next)
+				if next > first && uniseg.StringWidth(lines[0]+"  "+column[0]) > s.width {
+					break
+				}
+				for i := range lines {
+					lines[i] += "  " + column[i]
+				}
+			}
+			for _, line := range lines {
+				s.WriteString(strings.TrimRight(line, " ") + "\n")
+			}
+		}
+		s.paragraphs("", t.Notes...)
+	}
+}
+
+// column returns a column's heading and cells at one width, with values, marks and asides lined up.
+func (t *table) column(at int) []string {
+	lines := make([]string, len(t.Rows))
+	var texts, marks, asides []string
+	for _, row := range t.Rows {
+		texts, marks, asides = append(texts, shorten(row[at].Text)), append(marks, row[at].Marks), append(asides, row[at].Aside)
+	}
+	texts, marks, asides = pad(texts, at > 0), pad(marks, false), pad(asides, false)
+	for i := range lines {
+		lines[i] = texts[i]
+		for _, part := range []string{marks[i], asides[i]} {
+			if part != "" && lines[i] != "" {
+				lines[i] += " "
+			}
+			lines[i] += part
+		}
+	}
+	return pad(append([]string{shorten(t.Head[at])}, lines...), at > 0)
+}
+
+// pad brings strings to the width of the widest, in place.
+func pad(texts []string, right bool) []string {
+	width := 0
+	for _, s := range texts {
+		width = max(width, uniseg.StringWidth(s))
+	}
+	for i, s := range texts {
+		space := strings.Repeat(" ", width-uniseg.StringWidth(s))
+		if texts[i] = s + space; right {
+			texts[i] = space + s
+		}
+	}
+	return texts
+}
