@@ -33,7 +33,16 @@ var mayImport = map[string]string{
 	"backend/cpu":        "backend backend/host backend/cpu/kernel graph sample arith",
 	"backend/cpu/kernel": "arith",
 
-	"bench/result": "",
+	// The benchmark reaches Lathe as it does any server, and shares only the tokenizer with it.
+	"bench":          "bench/client bench/result",
+	"bench/workload": "bench bench/client bench/corpus bench/result bench/trace",
+	"bench/accept":   "bench/client bench/result",
+	"bench/report":   "bench/compare bench/result",
+	"bench/compare":  "bench/result",
+	"bench/corpus":   "tokenizer",
+	"bench/client":   "",
+	"bench/result":   "",
+	"bench/trace":    "",
 
 	"backend/backendtest": "backend backend/ref nn graph sample arith",
 	"engine/enginetest":   "engine backend",
@@ -42,7 +51,7 @@ var mayImport = map[string]string{
 
 // onlyIn lists the packages that may import certain others from outside.
 var onlyIn = map[string]string{
-	"net/http": "server checkpoint/hub",
+	"net/http": "server checkpoint/hub bench/client",
 	"unsafe":   "backend/cpu tokenizer",
 	"testing":  "backend/backendtest engine/enginetest testenv",
 	"os/exec":  "testenv",

@@ -78,6 +78,9 @@ func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, err
 	if err := c.loadText(files, &l.Model); err != nil {
 		return nil, err
 	}
+	if l.Tokenizer.Size() > l.Vocab {
+		log.Warn("the tokenizer has tokens that the model lacks; prompts with those will be refused", "tokenizer", l.Tokenizer.Size(), "vocab_size", l.Vocab)
+	}
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
 	options := cpu.Options{Threads: cmp.Or(int(c.Threads), capacity.Threads()), ISA: kernel.Available()[0]}

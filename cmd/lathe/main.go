@@ -1,4 +1,4 @@
-// Command lathe serves language models through the OpenAI API.
+// Command lathe serves language models through the OpenAI API, and measures such servers.
 package main
 
 import (
@@ -13,12 +13,16 @@ import (
 
 type commands struct {
 	Serve serveCommand `cmd:"" help:"Serve a model."`
+	Bench benchCommand `cmd:"" help:"Measure any OpenAI-compatible server."`
 }
 
 func main() {
 	ctx, restore := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, restore) // a second signal ends the process at once
 
+	if len(os.Args) == 1 {
+		os.Args = append(os.Args, "--help")
+	}
 	command := kong.Parse(&commands{},
 		kong.Name("lathe"),
 		kong.Description("A fast, exact inference server for language models."),

@@ -39,10 +39,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) error {
 		log.Info("ready", append(m.summary, "address", "http://"+listener.Addr().String())...)
 		return m.engine.Run(running)
 	})
-	if err := group.Wait(); !errors.Is(err, context.Canceled) {
-		return err
-	}
-	return nil
+	return group.Wait()
 }
 
 func (c *serveCommand) listen() (net.Listener, error) {

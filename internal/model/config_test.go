@@ -62,7 +62,7 @@ func TestUnservableConfigsAreRefusedByName(t *testing.T) {
 		`"model_type": "mamba"`:                                  `"mamba"`,
 		`"architectures": ["Qwen2ForSequenceClassification"]`:    "Qwen2ForSequenceClassification",
 		`"quantization_config": {"quant_method": "awq"}`:         "quantization_config",
-		`"hidden_act": "gelu"`:                                   "hidden_act is gelu",
+		`"hidden_act": "gelu"`:                                   `hidden_act is "gelu"`,
 		`"is_causal": false`:                                     "is_causal",
 		`"rope_scaling": {"type": "yarn", "factor": 4}`:          "yarn",
 		`"rope_parameters": {"rope_type": "llama3"}`:             "factor",

@@ -108,7 +108,7 @@ func (c *llamaConfig) check() error {
 	case c.Eps < 0:
 		return fmt.Errorf("rms_norm_eps is %v; it must not be negative", c.Eps)
 	case c.Activation != "silu" && c.Activation != "swish":
-		return unsupported("hidden_act", c.Activation, "silu")
+		return unsupported("hidden_act", strconv.Quote(c.Activation), "silu")
 	case !c.Causal:
 		return unsupported("is_causal", false, "causal attention")
 	case slices.ContainsFunc(c.LayerTypes, func(t string) bool { return t != "full_attention" }):

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"reflect"
+	"strconv"
 
 	"lathe/internal/graph"
 )
@@ -65,7 +66,7 @@ func readRope(config []byte, headDim, maxLen int) (*graph.Rope, error) {
 		}
 		c.scaleLlama3(freqs, *cmp.Or(top.OriginalLen, c.OriginalLen, new(float64(maxLen))))
 	default:
-		return nil, unsupported("rope_type", kind, "default or llama3 rotary embeddings")
+		return nil, unsupported("rope_type", strconv.Quote(kind), "default or llama3 rotary embeddings")
 	}
 	return &graph.Rope{HeadDim: headDim, Freqs: freqs}, nil
 }

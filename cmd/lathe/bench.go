@@ -1,0 +1,197 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/alecthomas/kong"
+
+	"lathe/internal/bench"
+	"lathe/internal/bench/accept"
+	"lathe/internal/bench/client"
+	"lathe/internal/bench/corpus"
+	"lathe/internal/bench/report"
+	"lathe/internal/bench/result"
+	"lathe/internal/bench/trace"
+	"lathe/internal/bench/workload"
+	"lathe/internal/checkpoint"
+	"lathe/internal/checkpoint/hub"
+	"lathe/internal/tokenizer"
+)
+
+// maxStreams bounds the requests or workflows in flight.
+const maxStreams = 1 << 14
+
+func (c *fixedCommand) Run(ctx context.Context, parsed *kong.Context) error {
+	name := parsed.Selected().Name
+	f := workload.Fixed{InputLen: int(c.InputLen), OutputLen: int(c.OutputLen), NumPrompts: int(c.NumPrompts), Rounds: int(c.Rounds), WarmUps: -1}
+	for _, n := range c.MaxConcurrency {
+		f.Concurrency = append(f.Concurrency, int(n))
+	}
+	if c.Quick {
+		f.Rounds, f.WarmUps = cmp.Or(f.Rounds, 1), 1
+		c.Scale = cmp.Or(c.Scale, map[string]factor{"matrix": 1. / 32, "scoreboard": 1. / 8, "sweep": 1. / 16}[name])
+	}
+	if c.NumWarmups != nil {
+		f.WarmUps = int(*c.NumWarmups)
+	}
+	if err := checkStreams(c.MaxConcurrency...); err != nil {
+		return err
+	}
+	build := map[string]func(workload.Text, workload.Fixed) (bench.Workload, error){
+		"matrix": workload.Matrix, "scoreboard": workload.Scoreboard, "sweep": workload.Sweep}[name]
+	return c.measure(ctx, c.Corpus, func(t workload.Text) (bench.Workload, error) { return build(t, f) })
+}
+
+func (c *agentsCommand) Run(ctx context.Context) error {
+	a := workload.Agents{Sustained: 32, Duration: 30 * time.Minute, Burst: 96, Deadline: 30 * time.Minute}
+	if c.Quick {
+		a, c.Scale = workload.Agents{Sustained: 8, Duration: time.Minute, Burst: 16, Deadline: time.Minute}, cmp.Or(c.Scale, 1./16)
+	}
+	a.Sustained, a.Duration = cmp.Or(int(c.MaxConcurrency), a.Sustained), cmp.Or(c.Duration, a.Duration)
+	a.Burst, a.Deadline, a.Recorded = cmp.Or(int(c.Burst), a.Burst), cmp.Or(c.Deadline, a.Deadline), c.History == "recorded"
+	switch c.Mode {
+	case "sustained":
+		a.Burst = 0
+	case "burst":
+		a.Sustained = 0
+	}
+	if err := cmp.Or(checkStreams(c.MaxConcurrency, c.Burst), checkTimes(c.Duration, c.Deadline)); err != nil {
+		return err
+	}
+	return c.measure(ctx, c.Corpus, a.Workload)
+}
+
+func (c *traceCommand) Run(ctx context.Context) error {
+	if c.Quick {
+		c.Scale, c.Duration = cmp.Or(c.Scale, 1./256), cmp.Or(c.Duration, time.Minute)
+	}
+	if err := cmp.Or(checkStreams(c.MaxConcurrency), checkTimes(c.Duration, c.MaxIdle)); err != nil {
+		return err
+	}
+	recorded, err := trace.Read(c.DatasetPath, int(c.NumPrompts))
+	if err != nil {
+		return err
+	}
+	replay := workload.Replay{Trace: recorded, Stretch: float64(c.Stretch), MaxIdle: c.MaxIdle, Sessions: int(c.MaxConcurrency), Duration: c.Duration}
+	return c.measure(ctx, "", replay.Workload)
+}
+
+func checkStreams(counts ...count) error {
+	if len(counts) > 0 && slices.Max(counts) > maxStreams {
+		return fmt.Errorf("at most %d requests or workflows can be in flight", maxStreams)
+	}
+	return nil
+}
+
+func checkTimes(times ...time.Duration) error {
+	if least := slices.Min(times); least < 0 {
+		return fmt.Errorf("a time of %v is negative", least)
+	}
+	return nil
+}
+
+func (c *acceptCommand) Run(ctx context.Context) error {
+	runner, err := c.connect(ctx)
+	if err != nil {
+		return err
+	}
+	file, unlock, err := runner.Open(bench.Workload{Name: "accept"})
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	maxTokens := int(c.MaxTokens)
+	if runner.Client.MaxLen > 0 {
+		maxTokens = min(maxTokens, runner.Client.MaxLen/4)
+	}
+	file.Checks = accept.Run(ctx, runner.Client, maxTokens, func(name string, err error) {
+		fmt.Fprintf(os.Stderr, "accept, %s: %v\n", name, cmp.Or[any](err, "passed"))
+	})
+	if ctx.Err() != nil {
+		return errors.New("interrupted")
+	}
+	if err := errors.Join(file.Save(c.Out), report.Summary(os.Stdout, file)); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(file.Checks, func(check result.Check) bool { return !check.Passed }) {
+		return errors.New("some checks failed")
+	}
+	return nil
+}
+
+func (c *compareCommand) Run() error {
+	return report.Compare(os.Stdout, c.Results, report.Options{Out: c.Out, HourlyPrice: c.HourlyPrice, AtSpeed: c.AtSpeed, AtThroughput: c.AtThroughput})
+}
+
+func (t *target) connect(ctx context.Context) (*bench.Runner, error) {
+	if t.Timeout <= 0 {
+		return nil, errors.New("--timeout must be positive")
+	}
+	out, err := filepath.Abs(t.Out)
+	if err != nil {
+		return nil, err
+	}
+	server, err := client.Connect(ctx, t.BaseURL, t.APIKey, t.Model, t.Timeout)
+	return &bench.Runner{Client: server, Dir: t.Out, Label: cmp.Or(t.Label, filepath.Base(out)), Metadata: t.Metadata, Progress: os.Stderr}, err
+}
+
+func (f *loadFlags) measure(ctx context.Context, corpusDir string, build func(workload.Text) (bench.Workload, error)) error {
+	runner, err := f.connect(ctx)
+	if err != nil {
+		return err
+	}
+	runner.Runs, runner.Seed, runner.Temperature, runner.Goodput = 3, f.Seed, f.Temperature, bench.Goodput(f.Goodput)
+	if f.Quick {
+		runner.Runs = 1
+	}
+	runner.Runs = cmp.Or(int(f.Runs), runner.Runs)
+
+	text := workload.Text{Scale: float64(f.Scale), MaxLen: runner.Client.MaxLen}
+	if corpusDir == "" {
+		text.Corpus, err = corpus.Builtin()
+	} else {
+		text.Corpus, err = corpus.Read(os.DirFS(corpusDir))
+	}
+	if err != nil {
+		return fmt.Errorf("--corpus: %w", err)
+	}
+	if text.Ruler, err = loadRuler(ctx, cmp.Or(f.Tokenizer, runner.Client.Model)); err != nil {
+		return fmt.Errorf("the prompts need a tokenizer: give --tokenizer the model's folder or Hub name, or none (%w)", err)
+	}
+	w, err := build(text)
+	if err != nil {
+		return err
+	}
+	w.Settings["tokenizer"] = text.Ruler.Hash
+	file, err := runner.Run(ctx, w)
+	if err != nil {
+		return err
+	}
+	return report.Summary(os.Stdout, file)
+}
+
+func loadRuler(ctx context.Context, model string) (*corpus.Ruler, error) {
+	if model == "none" {
+		return corpus.NewRuler(nil)
+	}
+	dir, err := hub.Resolve(ctx, model, hub.Options{SkipWeights: true, Progress: os.Stderr})
+	if err != nil {
+		return nil, err
+	}
+	source, err := (&checkpoint.Checkpoint{Dir: dir}).Tokenizer()
+	if err != nil {
+		return nil, err
+	}
+	t, err := tokenizer.Parse(source)
+	if err != nil {
+		return nil, err
+	}
+	return corpus.NewRuler(t)
+}

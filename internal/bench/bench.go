@@ -1,0 +1,118 @@
+// Package bench runs a workload against a server and turns the replies into figures. It reaches the
+// server through HTTP alone, so Lathe is measured exactly as its peers are.
+//
+// A request that fails stays in the figures: it yields no tokens, and is charged the whole timeout.
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"lathe/internal/bench/client"
+	"lathe/internal/bench/result"
+)
+
+// Workload is a list of cases.
+type Workload struct {
+	Name string
+	// Settings are whatever shaped the cases.
+	Settings map[string]string
+	Cases    []Case
+}
+
+// Case is one point of a workload.
+type Case struct {
+	result.Case
+	// Window, if not zero, is how long requests may be sent for.
+	Window time.Duration
+	// Load prepares a run's text, off the clock. WarmUp, if set, precedes each run unrecorded.
+	Load, WarmUp func(Seed) Load
+}
+
+// Load sends a run's requests, and returns when all have ended.
+type Load func(ctx context.Context, t *Trial)
+
+// Seed fixes the text of one run of one case.
+type Seed uint64
+
+// Rand returns one of the seed's independent generators.
+func (s Seed) Rand(stream int) *rand.Rand {
+	return rand.New(rand.NewPCG(uint64(s), uint64(stream)*0x9e3779b97f4a7c15))
+}
+
+func newSeed(parts ...any) Seed {
+	h := fnv.New64a()
+	fmt.Fprintln(h, parts...)
+	return Seed(h.Sum64())
+}
+
+// Runner measures one server.
+type Runner struct {
+	Client      *client.Client
+	Dir         string
+	Label       string
+	Metadata    map[string]string
+	Runs        int
+	Seed        uint64
+	Temperature float64
+	Goodput     Goodput
+	Progress    io.Writer
+}
+
+// Run takes each case up to Runs runs, saving after every one and keeping those already in Dir. It
+// goes through all the cases before it repeats any, so that a slow spell does not fall on one.
+func (r *Runner) Run(ctx context.Context, w Workload) (*result.File, error) {
+	file, unlock, err := r.Open(w)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	probe := r.Client.Stream(ctx, client.Request{Prompt: "Hello", MaxTokens: 2})
+	if probe.Failure != nil {
+		return nil, fmt.Errorf("a first small request failed: %w", probe.Failure)
+	}
+	for index := range r.Runs {
+		for i, c := range w.Cases {
+			if len(file.Cases[i].Runs) > index {
+				continue
+			}
+			run := r.measure(ctx, c, index, fmt.Sprintf("%s, %s, run %d of %d", w.Name, c.Name, index+1, r.Runs))
+			if ctx.Err() != nil {
+				return nil, fmt.Errorf("interrupted; the same command resumes from this case: %w", ctx.Err())
+			}
+			file.Cases[i].Add(run)
+			if err := file.Save(r.Dir); err != nil {
+				return nil, err
+			}
+			if len(run.Requests) > 0 && !slices.ContainsFunc(run.Requests, func(q result.Request) bool { return q.Error != client.Unreachable }) {
+				return nil, errors.New("the server is no longer reachable; the failed run is recorded, and the same command resumes after it")
+			}
+		}
+	}
+	return file, nil
+}
+
+func (r *Runner) measure(ctx context.Context, c Case, index int, title string) result.Run {
+	meter := newMeter(r.Progress, title, c)
+	if c.WarmUp != nil {
+		r.drive(ctx, c.WarmUp(newSeed(r.Seed, c.Name, index, "warm-up")), 0, meter.warn)
+	}
+	load, before := c.Load(newSeed(r.Seed, c.Name, index)), r.Client.Drafts(ctx)
+	run := r.drive(ctx, load, c.Window, meter.observe).summarize(r.Goodput)
+	addDrafts(run.Figures, before, r.Client.Drafts(ctx))
+	meter.finish(run.Figures, ctx.Err() == nil)
+	return run
+}
+
+func (r *Runner) drive(ctx context.Context, load Load, window time.Duration, observe func(client.Reply)) *Trial {
+	t := &Trial{client: r.Client, temperature: r.Temperature, window: window, observe: observe, start: time.Now()}
+	load(ctx, t)
+	t.ended = t.Elapsed()
+	return t
+}

@@ -1,0 +1,148 @@
+// Package client talks to any OpenAI-compatible server and times its replies. It knows nothing of
+// Lathe's own engine.
+package client
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+// maxBytes bounds one event, or one unstreamed reply.
+const maxBytes = 16 << 20
+
+// Client is safe for concurrent use once Connect has returned it.
+type Client struct {
+	Model string
+	// MaxLen is the server's context, or zero if it does not say.
+	MaxLen int
+	// Timeout bounds a whole request.
+	Timeout time.Duration
+
+	base, key string
+	http      *http.Client
+}
+
+// Failure is a request that went wrong. Kind is in our own words and safe to share; the rest may
+// quote the server.
+type Failure struct {
+	Kind, Detail string
+	// An HTTP error has a Status, and is Explained if its body is OpenAI's error object.
+	Status    int
+	Explained bool
+}
+
+// The kinds of failure, besides "HTTP" with a status.
+const (
+	Unreachable = "server unreachable"
+	TimedOut    = "timed out"
+	CutShort    = "stream cut short"
+	ErrorEvent  = "error in the stream"
+	NotAStream  = "malformed stream"
+	NoUsage     = "reply without usage"
+)
+
+func (f *Failure) Error() string { return f.Kind + ": " + f.Detail }
+
+// Connect finds the model on the server. An empty name takes the first that it lists.
+func Connect(ctx context.Context, baseURL, key, model string, timeout time.Duration) (*Client, error) {
+	if u, err := url.Parse(baseURL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return nil, errors.New("--base-url must look like http://127.0.0.1:8000")
+	}
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConns, transport.MaxIdleConnsPerHost = 0, 1<<14
+	transport.DisableCompression = true // it would hold chunks back
+	c := &Client{Timeout: timeout, key: key, http: &http.Client{Transport: transport},
+		base: strings.TrimSuffix(strings.TrimRight(baseURL, "/"), "/v1")}
+
+	list, err := c.Call(ctx, "/v1/models", nil)
+	if err != nil {
+		return nil, fmt.Errorf("listing the server's models: %w; check that it is ready, and --base-url and --api-key", err)
+	}
+	var names []string
+	for _, entry := range gjson.GetBytes(list, "data").Array() {
+		name := entry.Get("id").Str
+		if names = append(names, name); name != "" && (model == "" || name == model || name == model+":latest") {
+			c.Model, c.MaxLen = name, int(entry.Get("max_model_len").Int())
+			return c, nil
+		}
+	}
+	return nil, fmt.Errorf("the server has no model %q; give --model one of %q", model, names)
+}
+
+// Call posts a body as JSON, or gets the path if there is none, and returns the whole reply.
+func (c *Client) Call(ctx context.Context, path string, body any) ([]byte, error) {
+	var payload []byte
+	if body != nil {
+		var err error
+		if payload, err = json.Marshal(body); err != nil {
+			return nil, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	reply, failure := c.open(ctx, path, payload)
+	if failure != nil {
+		return nil, failure
+	}
+	defer reply.Close()
+	data, err := io.ReadAll(io.LimitReader(reply, maxBytes))
+	if err != nil {
+		return nil, c.broken(ctx, CutShort, err)
+	}
+	return data, nil
+}
+
+func (c *Client) open(ctx context.Context, path string, payload []byte) (io.ReadCloser, *Failure) {
+	method := http.MethodGet
+	if payload != nil {
+		method = http.MethodPost
+	}
+	request, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(payload))
+	if err != nil {
+		return nil, c.broken(ctx, Unreachable, err)
+	}
+	request.Header.Set("Content-Type", "application/json")
+	if c.key != "" {
+		request.Header.Set("Authorization", "Bearer "+c.key)
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return nil, c.broken(ctx, Unreachable, err)
+	}
+	if response.StatusCode == http.StatusOK {
+		return response.Body, nil
+	}
+	defer response.Body.Close()
+	body, _ := io.ReadAll(io.LimitReader(response.Body, 1<<16)) // the status is the news
+	return nil, &Failure{Kind: fmt.Sprint("HTTP ", response.StatusCode), Detail: c.quote(body), Status: response.StatusCode,
+		Explained: gjson.GetBytes(body, "error.message").Str != ""}
+}
+
+func (c *Client) broken(ctx context.Context, kind string, err error) *Failure {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return &Failure{Kind: TimedOut, Detail: fmt.Sprintf("no whole reply within %v", c.Timeout)}
+	}
+	return &Failure{Kind: kind, Detail: err.Error()}
+}
+
+// quote makes the server's words fit for a terminal.
+func (c *Client) quote(body []byte) string {
+	text := string(body)
+	if message := gjson.GetBytes(body, "error.message"); message.Exists() {
+		text = message.Str
+	}
+	if c.key != "" {
+		text = strings.ReplaceAll(text, c.key, "[key]")
+	}
+	return fmt.Sprintf("%.300q", text)
+}

@@ -1,0 +1,32 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"time"
+
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+)
+
+// Drafts are the server's speculation counters.
+type Drafts struct{ Steps, Proposed, Accepted float64 }
+
+// Drafts reads vLLM's counters from /metrics. They are zero if the server has none.
+func (c *Client) Drafts(ctx context.Context) Drafts {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	page, err := c.Call(ctx, "/metrics", nil)
+	if err != nil {
+		return Drafts{}
+	}
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, _ := parser.TextToMetricFamilies(bytes.NewReader(page)) // what parsed is still good
+	sum := func(name string) (total float64) {
+		for _, m := range families["vllm:spec_decode_num_"+name+"_total"].GetMetric() {
+			total += m.GetCounter().GetValue() + m.GetUntyped().GetValue()
+		}
+		return total
+	}
+	return Drafts{sum("drafts"), sum("draft_tokens"), sum("accepted_tokens")}
+}

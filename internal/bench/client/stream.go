@@ -1,0 +1,127 @@
+package client
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+// Request asks for a reply of exactly MaxTokens, to Messages or else to Prompt.
+type Request struct {
+	Prompt      string    `json:"prompt,omitempty"`
+	Messages    []Message `json:"messages,omitempty"`
+	MaxTokens   int       `json:"max_tokens"`
+	Temperature float64   `json:"temperature"`
+}
+
+// Message is one turn of a conversation.
+type Message struct {
+	Role    string `json:"role"`
+	Content string `json:"content"`
+}
+
+// Reply is what came back, and when.
+type Reply struct {
+	Sent time.Time
+	// Chunks has, for each event with choices, its time since Sent. As in `vllm bench serve`, an
+	// event counts even if it has no text.
+	Chunks []time.Duration
+	// Text leaves out reasoning, as a conversation's history does.
+	Text string
+	// The counts are the server's. CachedTokens is -1 if it gave none.
+	InputTokens, OutputTokens, CachedTokens int
+	Failure                                 *Failure
+}
+
+// Stream sends a request and times its reply.
+func (c *Client) Stream(ctx context.Context, r Request) Reply {
+	path := "/v1/completions"
+	if len(r.Messages) > 0 {
+		path = "/v1/chat/completions"
+	}
+	return c.StreamJSON(ctx, path, struct {
+		Request
+		Model     string          `json:"model"`
+		Stream    bool            `json:"stream"`
+		Options   json.RawMessage `json:"stream_options"`
+		IgnoreEOS bool            `json:"ignore_eos"`
+	}{r, c.Model, true, json.RawMessage(`{"include_usage":true}`), true})
+}
+
+// StreamJSON is Stream for any body that asks for a stream with usage.
+func (c *Client) StreamJSON(ctx context.Context, path string, body any) Reply {
+	payload, err := json.Marshal(body)
+	if err != nil {
+		panic(err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	reply := Reply{Sent: time.Now(), CachedTokens: -1}
+	events, failure := c.open(ctx, path, payload)
+	if reply.Failure = failure; failure == nil {
+		defer events.Close()
+		reply.Failure = c.read(ctx, events, &reply)
+	}
+	return reply
+}
+
+func (c *Client) read(ctx context.Context, events io.Reader, reply *Reply) *Failure {
+	var text strings.Builder
+	var finished, counted, done bool
+	lines := bufio.NewScanner(events)
+	lines.Buffer(nil, maxBytes)
+	for lines.Scan() { // to the end even after [DONE], so that the connection can be used again
+		data, isEvent := bytes.CutPrefix(lines.Bytes(), []byte("data:"))
+		if data = bytes.TrimSpace(data); !isEvent || len(data) == 0 {
+			continue
+		}
+		if string(data) == "[DONE]" {
+			done = true
+			continue
+		}
+		arrived, event := time.Since(reply.Sent), gjson.ParseBytes(data)
+		if !gjson.Valid(event.Raw) {
+			if !lines.Scan() {
+				return &Failure{Kind: CutShort, Detail: "it ended in the middle of an event"}
+			}
+			return &Failure{Kind: NotAStream, Detail: "an event is not JSON"}
+		}
+		for key, value := range event.ForEach {
+			switch {
+			case value.Type == gjson.Null:
+			case key.Str == "error":
+				return &Failure{Kind: ErrorEvent, Detail: c.quote([]byte(event.Raw))}
+			case key.Str == "usage" && value.Get("completion_tokens").Exists():
+				reply.InputTokens, reply.OutputTokens = int(value.Get("prompt_tokens").Int()), int(value.Get("completion_tokens").Int())
+				if cached := value.Get("prompt_tokens_details.cached_tokens"); cached.Type == gjson.Number {
+					reply.CachedTokens = int(cached.Int())
+				}
+				counted = true
+			case key.Str == "choices":
+				if choice := value.Get("0"); choice.Exists() {
+					reply.Chunks = append(reply.Chunks, arrived)
+					text.WriteString(choice.Get("text").Str + choice.Get("delta.content").Str)
+					finished = finished || choice.Get("finish_reason").Str != ""
+				}
+			}
+		}
+	}
+	reply.Text = text.String()
+	switch {
+	case lines.Err() != nil && !done:
+		return c.broken(ctx, CutShort, lines.Err())
+	case len(reply.Chunks) == 0:
+		return &Failure{Kind: NotAStream, Detail: "the reply has no server-sent event with choices"}
+	case !finished && !done:
+		return &Failure{Kind: CutShort, Detail: "it ended with neither a finish_reason nor [DONE]"}
+	case !counted:
+		return &Failure{Kind: NoUsage, Detail: "the server must honour stream_options.include_usage, or its tokens cannot be counted"}
+	}
+	return nil
+}

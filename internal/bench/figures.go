@@ -1,0 +1,149 @@
+package bench
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"lathe/internal/bench/client"
+	"lathe/internal/bench/result"
+)
+
+// Goodput holds the most milliseconds that a good request may take, by "ttft", "tpot" and "e2el".
+type Goodput map[string]float64
+
+func (g Goodput) met(r result.Request) bool {
+	took := map[string]float64{"ttft": r.TTFT, "tpot": (r.Latency - r.TTFT) / float64(max(r.OutputLen-1, 1)), "e2el": r.Latency}
+	for name, limit := range g {
+		if 1000*took[name] > limit {
+			return false
+		}
+	}
+	return true
+}
+
+// summarize turns a finished trial into figures.
+//
+// Rates cover the window. Requests that were open when it closed have run to their ends, so their
+// latencies are whole, and only their tokens inside the window count.
+func (t *Trial) summarize(goodput Goodput) result.Run {
+	slices.SortFunc(t.records, func(a, b record) int { return a.Sent.Compare(b.Sent) })
+	run := result.Run{Figures: result.Figures{}}
+	f, duration := run.Figures, t.duration()
+	var gaps []float64
+	var input, output, requests, good, reusable, cached, failed, short float64
+	cacheReported := false
+	for _, r := range t.records {
+		request := t.request(r)
+		if run.Requests = append(run.Requests, request); r.Failure != nil {
+			failed++
+			continue
+		}
+		f["total_input_tokens"] += float64(r.InputTokens)
+		f["total_output_tokens"] += float64(r.OutputTokens)
+		reusable, cached = reusable+float64(min(r.Reusable, r.InputTokens)), cached+float64(max(r.CachedTokens, 0))
+		cacheReported = cacheReported || r.CachedTokens >= 0
+		if r.OutputTokens < r.asked {
+			short++
+		}
+		for i := 1; i < len(r.Chunks); i++ {
+			gaps = append(gaps, (r.Chunks[i] - r.Chunks[i-1]).Seconds())
+		}
+
+		inside := t.chunksBy(r, duration)
+		output += float64(r.OutputTokens*inside) / float64(len(r.Chunks))
+		if inside > 0 {
+			input += float64(r.InputTokens)
+		}
+		if inside == len(r.Chunks) {
+			if requests++; goodput.met(request) {
+				good++
+			}
+		}
+	}
+
+	seconds := duration.Seconds()
+	maps.Copy(f, result.Figures{
+		"duration": seconds, "completed": float64(len(t.records)) - failed, "failed": failed, "short_replies": short,
+		"output_throughput": output / seconds, "total_token_throughput": (input + output) / seconds, "request_throughput": requests / seconds,
+	})
+	if len(goodput) > 0 {
+		f["request_goodput"] = good / seconds
+	}
+	if total := f["total_input_tokens"]; total > 0 {
+		if f["ideal_prefix_hit_rate"] = reusable / total; cacheReported {
+			f["prefix_hit_rate"] = cached / total
+		}
+	}
+	f.AddLatencies(run.Requests)
+	f.AddDistribution("itl", gaps)
+	t.addWorkflows(&run, duration)
+	return run
+}
+
+// duration is the window, or the time until the last reply if there is no window or all the work
+// was done inside it.
+func (t *Trial) duration() time.Duration {
+	if t.window > 0 && t.closed.Load() {
+		return t.window
+	}
+	return min(t.ended, cmp.Or(t.window, t.ended))
+}
+
+// chunksBy returns how many of a reply's chunks had come by a time since the start.
+func (t *Trial) chunksBy(r record, limit time.Duration) int {
+	n, _ := slices.BinarySearch(r.Chunks, limit-r.Sent.Sub(t.start)+1)
+	return n
+}
+
+func (t *Trial) request(r record) result.Request {
+	timeout := t.client.Timeout.Seconds()
+	request := result.Request{Workflow: r.Workflow, Turn: r.Turn, Start: r.Sent.Sub(t.start).Seconds(), TTFT: timeout, Latency: timeout}
+	if len(r.Chunks) > 0 {
+		request.TTFT = r.Chunks[0].Seconds()
+	}
+	if r.Failure != nil {
+		request.Error = r.Failure.Kind
+	} else {
+		request.Latency, request.InputLen, request.OutputLen = r.Chunks[len(r.Chunks)-1].Seconds(), r.InputTokens, r.OutputTokens
+	}
+	return request
+}
+
+func (t *Trial) addWorkflows(run *result.Run, duration time.Duration) {
+	index, broken := map[int]int{}, map[int]bool{}
+	for i, r := range t.records {
+		if r.Workflow == 0 {
+			continue
+		}
+		request := run.Requests[i]
+		if _, known := index[r.Workflow]; !known {
+			index[r.Workflow] = len(run.Workflows)
+			run.Workflows = append(run.Workflows, result.Workflow{ID: r.Workflow, Start: request.Start})
+		}
+		w, inside := &run.Workflows[index[r.Workflow]], t.chunksBy(r, duration)
+		broken[w.ID] = broken[w.ID] || r.Failure != nil
+		w.Admitted = w.Admitted || inside > 0
+		w.Finished = !broken[w.ID] && (w.Finished || r.Last && inside == len(r.Chunks))
+		w.End = max(w.End, request.Start+request.Latency)
+	}
+	for _, w := range run.Workflows {
+		run.Figures["workflows_admitted"] += one(w.Admitted)
+		run.Figures["workflows_finished"] += one(w.Finished)
+	}
+}
+
+func one(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+func addDrafts(f result.Figures, before, after client.Drafts) {
+	steps, proposed, accepted := after.Steps-before.Steps, after.Proposed-before.Proposed, after.Accepted-before.Accepted
+	if steps > 0 && proposed > 0 {
+		f["spec_decode_acceptance_rate"], f["spec_decode_acceptance_length"] = 100*accepted/proposed, 1+accepted/steps
+	}
+}

@@ -1,0 +1,106 @@
+package bench
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+	"github.com/shirou/gopsutil/v4/cpu"
+	"github.com/shirou/gopsutil/v4/mem"
+
+	"lathe/internal/bench/result"
+)
+
+// Open locks the workload's file and returns it: the one in Dir if that was made with the same
+// settings, or else a new one.
+func (r *Runner) Open(w Workload) (file *result.File, unlock func(), err error) {
+	if err := os.MkdirAll(r.Dir, 0o755); err != nil {
+		return nil, nil, fmt.Errorf("--out: %w", err)
+	}
+	name := result.Path(r.Dir, w.Name)
+	lock := flock.New(filepath.Join(r.Dir, "."+w.Name+".lock"))
+	if locked, err := lock.TryLock(); err != nil {
+		return nil, nil, fmt.Errorf("--out: %w", err)
+	} else if !locked {
+		return nil, nil, fmt.Errorf("another benchmark is writing %s; wait for it, or choose another --out", name)
+	}
+	unlock = func() { _ = lock.Unlock() } // the system releases it at exit anyway
+
+	fresh := r.newFile(w)
+	file, err = result.Load(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return fresh, unlock, nil
+	}
+	if err == nil {
+		if change := difference(file, fresh); change != "" {
+			err = fmt.Errorf("%s was made with %s; choose another --out, or repeat the earlier flags to resume it", name, change)
+		}
+	}
+	if err != nil {
+		unlock()
+		return nil, nil, err
+	}
+	return file, unlock, nil
+}
+
+func (r *Runner) newFile(w Workload) *result.File {
+	settings := map[string]string{"seed": fmt.Sprint(r.Seed), "temperature": fmt.Sprint(r.Temperature), "timeout": r.Client.Timeout.String()}
+	for name, limit := range r.Goodput {
+		settings["goodput_"+name+"_ms"] = fmt.Sprint(limit)
+	}
+	maps.Copy(settings, w.Settings)
+	file := &result.File{Version: result.Version, Workload: w.Name, Date: time.Now().UTC().Truncate(time.Second), Label: r.Label,
+		ModelID: withoutPath(r.Client.Model), Metadata: r.Metadata, Settings: settings, Machine: machine()}
+	for _, c := range w.Cases {
+		file.Cases = append(file.Cases, c.Case)
+	}
+	return file
+}
+
+// difference names something that keeps new runs from joining old ones.
+func difference(old, fresh *result.File) string {
+	describe := func(f *result.File) map[string]string {
+		all := map[string]string{"model": f.ModelID, "label": f.Label, "metadata": fmt.Sprint(f.Metadata), "machine": fmt.Sprint(f.Machine.CPU, ", ", f.Machine.Cores, " cores")}
+		for _, c := range f.Cases {
+			all["cases"] += c.Name + "; "
+		}
+		maps.Copy(all, f.Settings)
+		return all
+	}
+	was, is := describe(old), describe(fresh)
+	for _, name := range slices.Backward(slices.Sorted(slices.Values(slices.AppendSeq(slices.Collect(maps.Keys(was)), maps.Keys(is))))) {
+		if was[name] != is[name] {
+			return fmt.Sprintf("%s %q, not %q", name, was[name], is[name])
+		}
+	}
+	return ""
+}
+
+// withoutPath keeps a Hub name whole, and only the last part of anything that must be a path.
+func withoutPath(model string) string {
+	slashed := strings.ReplaceAll(model, `\`, "/")
+	if slashed != model || strings.Count(model, "/") > 1 || strings.IndexAny(model, "/.~") == 0 {
+		return path.Base(slashed)
+	}
+	return model
+}
+
+func machine() result.Machine {
+	m := result.Machine{OS: runtime.GOOS, Arch: runtime.GOARCH, Cores: runtime.NumCPU()}
+	if info, err := cpu.Info(); err == nil && len(info) > 0 {
+		m.CPU = info[0].ModelName
+	}
+	if memory, err := mem.VirtualMemory(); err == nil {
+		m.MemoryBytes = memory.Total
+	}
+	return m
+}

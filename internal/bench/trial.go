@@ -1,0 +1,73 @@
+package bench
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"lathe/internal/bench/client"
+)
+
+// Trial is one run of a case, in progress. It is safe for concurrent use.
+type Trial struct {
+	client      *client.Client
+	temperature float64
+	start       time.Time
+	window      time.Duration
+	observe     func(client.Reply)
+	closed      atomic.Bool // the window has kept a request from being sent
+	ended       time.Duration
+
+	mu      sync.Mutex
+	records []record
+}
+
+// Place is what a workload knows of a request that the server does not.
+type Place struct {
+	// Workflow counts from one, or is zero if the request stands alone. Last marks its final turn.
+	Workflow, Turn int
+	Last           bool
+	// Reusable is how many of the prompt's tokens a perfect cache would already hold.
+	Reusable int
+}
+
+type record struct {
+	Place
+	client.Reply
+	asked int // tokens
+}
+
+// Send makes a request and records it.
+func (t *Trial) Send(ctx context.Context, r client.Request, at Place) client.Reply {
+	r.Temperature = t.temperature
+	reply := t.client.Stream(ctx, r)
+	kept := record{at, reply, r.MaxTokens}
+	kept.Text = ""
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.records = append(t.records, kept)
+	if ctx.Err() == nil {
+		t.observe(reply)
+	}
+	return reply
+}
+
+// Elapsed returns the time since the trial began.
+func (t *Trial) Elapsed() time.Duration { return time.Since(t.start) }
+
+// Wait pauses, and reports whether more requests may be sent. If the window would close first, it
+// returns false at once.
+func (t *Trial) Wait(ctx context.Context, d time.Duration) bool {
+	if t.window > 0 && t.Elapsed()+max(d, 0) >= t.window {
+		t.closed.Store(true)
+		return false
+	}
+	if d > 0 {
+		select {
+		case <-time.After(d):
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err() == nil
+}

@@ -1,0 +1,182 @@
+package workload
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"lathe/internal/bench"
+	"lathe/internal/bench/client"
+	"lathe/internal/bench/corpus"
+	"lathe/internal/bench/result"
+	"lathe/internal/bench/trace"
+)
+
+// Replay says how to replay a trace.
+type Replay struct {
+	Trace *trace.Trace
+	// Stretch multiplies the recorded times, and MaxIdle then bounds a session's pauses.
+	Stretch float64
+	MaxIdle time.Duration
+	// Sessions is how many are in flight at once.
+	Sessions int
+	// Duration, if not zero, ends the run. Sessions are then played again until it does.
+	Duration time.Duration
+}
+
+// Workload returns the trace workload.
+func (r Replay) Workload(t Text) (bench.Workload, error) {
+	if err := t.fit(r.Trace.Longest); err != nil {
+		return bench.Workload{}, err
+	}
+	w := bench.Workload{Name: "trace", Settings: map[string]string{
+		"scale": fmt.Sprint(t.Scale), "trace": r.Trace.Hash, "stretch": fmt.Sprint(r.Stretch), "duration": r.Duration.String(),
+	}}
+	c, play := result.Case{Name: "mooncake", NumPrompts: len(r.Trace.Arrivals)}, r.arrivals
+	if len(r.Trace.Sessions) > 0 {
+		c, play = result.Case{Name: "weka", MaxConcurrency: r.Sessions}, r.sessions
+		w.Settings["sessions"], w.Settings["max_idle"] = fmt.Sprint(r.Sessions), r.MaxIdle.String()
+	}
+	w.Cases = []bench.Case{{Case: c, Window: r.Duration, Load: func(seed bench.Seed) bench.Load {
+		return func(ctx context.Context, trial *bench.Trial) { play(ctx, trial, t, seed) }
+	}}}
+	return w, nil
+}
+
+func (r Replay) stretched(d time.Duration) time.Duration {
+	return time.Duration(min(float64(d)*r.Stretch, math.MaxInt64/2))
+}
+
+// arrivals sends each request at its time, whatever the server is doing.
+func (r Replay) arrivals(ctx context.Context, trial *bench.Trial, t Text, seed bench.Seed) {
+	f := newFiller(t, seed)
+	var open sync.WaitGroup
+	for _, call := range r.Trace.Arrivals {
+		request, reusable := f.request(call)
+		if !trial.Wait(ctx, r.stretched(call.Start-r.Trace.Arrivals[0].Start)-trial.Elapsed()) {
+			break
+		}
+		open.Go(func() { trial.Send(ctx, request, bench.Place{Reusable: reusable}) })
+	}
+	open.Wait()
+}
+
+func (r Replay) sessions(ctx context.Context, trial *bench.Trial, t Text, seed bench.Seed) {
+	all := r.Trace.Sessions
+	closedLoop(ctx, r.Sessions, func(i int) bool {
+		if r.Duration == 0 && i >= len(all) {
+			return false
+		}
+		p := playback{Replay: r, trial: trial, filler: newFiller(t, seed+bench.Seed(i)), workflow: i + 1}
+		session := all[i%len(all)]
+		p.turns = number(session, map[*trace.Call]int{})
+		return p.play(ctx, session, session[0].Start) && trial.Wait(ctx, 0)
+	})
+}
+
+// number gives each of a session's requests a turn that does not depend on the server's pace.
+func number(session trace.Session, turns map[*trace.Call]int) map[*trace.Call]int {
+	for i := range session {
+		if session[i].Background != nil {
+			number(session[i].Background, turns)
+		} else {
+			turns[&session[i]] = len(turns)
+		}
+	}
+	return turns
+}
+
+// A playback is one playing of a session.
+type playback struct {
+	Replay
+	trial    *bench.Trial
+	filler   *filler
+	workflow int
+	turns    map[*trace.Call]int
+}
+
+// play makes each call wait for those that had ended before it in the recording, and then for the
+// recorded pause. So subagents run side by side, and their parent joins them, as they did then. It
+// returns false if the window closed first.
+func (p *playback) play(ctx context.Context, session trace.Session, launched time.Duration) bool {
+	type flight struct {
+		end  time.Duration // in the recording
+		done chan struct{}
+	}
+	var flights []flight
+	var open sync.WaitGroup
+	defer open.Wait()
+	// The recording's time mark corresponds to the trial's time now.
+	mark, now := launched, p.trial.Elapsed()
+	for i := range session {
+		call := &session[i]
+		for ; len(flights) > 0 && flights[0].end <= call.Start; flights = flights[1:] {
+			<-flights[0].done
+			mark, now = max(mark, flights[0].end), p.trial.Elapsed()
+		}
+		if !p.trial.Wait(ctx, now+min(p.stretched(call.Start-mark), p.MaxIdle)-p.trial.Elapsed()) {
+			return false
+		}
+		mark, now = call.Start, p.trial.Elapsed()
+		if call.Background != nil {
+			open.Go(func() { p.play(ctx, call.Background, call.Start) })
+			continue
+		}
+		done := make(chan struct{})
+		at, _ := slices.BinarySearchFunc(flights, call.End, func(f flight, end time.Duration) int { return cmp.Compare(f.end, end) })
+		flights = slices.Insert(flights, at, flight{call.End, done})
+		request, reusable := p.filler.request(*call)
+		open.Go(func() {
+			defer close(done)
+			turn := p.turns[call]
+			place := bench.Place{Workflow: p.workflow, Turn: turn, Last: turn == len(p.turns)-1, Reusable: reusable}
+			if p.trial.Send(ctx, request, place).Failure != nil {
+				p.trial.Wait(ctx, time.Second) // or a broken server would be flooded
+			}
+		})
+	}
+	return true
+}
+
+// A filler gives each block of a trace its own fixed words.
+type filler struct {
+	Text
+	seed bench.Seed
+	tag  string
+
+	mu sync.Mutex
+	// sent holds, for each block, the furthest position that a prompt has reached through it.
+	sent     map[*trace.Block]int
+	requests int
+}
+
+func newFiller(t Text, seed bench.Seed) *filler {
+	return &filler{Text: t, seed: seed, tag: t.Ruler.Tag(), sent: map[*trace.Block]int{}}
+}
+
+// request also returns how many of the prompt's tokens earlier prompts had.
+func (f *filler) request(call trace.Call) (r client.Request, reusable int) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	length := max(f.scaled(call.Input), corpus.TagTokens)
+	// The tag takes the place of the first tokens.
+	position := func(n int) int { return min(max(f.scaled(n), corpus.TagTokens), length) }
+	hashed := corpus.TagTokens
+	if call.Last != nil {
+		hashed = position(call.Last.To)
+	}
+	f.requests++
+	pieces := []string{f.Ruler.Words(f.seed.Rand(-f.requests), length-hashed)}
+	for b := call.Last; b != nil; b = b.Parent {
+		pieces = append(pieces, f.Ruler.Words(f.seed.Rand(b.ID), position(b.To)-position(b.From)))
+		reusable, f.sent[b] = max(reusable, min(f.sent[b], length)), max(f.sent[b], position(b.To))
+	}
+	pieces = append(pieces, f.tag)
+	slices.Reverse(pieces)
+	return client.Request{Prompt: strings.Join(pieces, ""), MaxTokens: f.scaled(call.Output)}, reusable
+}
