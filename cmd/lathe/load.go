@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -40,6 +41,21 @@ type loaded struct {
 }
 
 func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
+
+func (c *serveCommand) threads() int { return cmp.Or(int(c.Threads), capacity.Threads()) }
+
+// An interruptible weight stops being readable when its context ends.
+type interruptible struct {
+	ctx context.Context
+	io.ReaderAt
+}
+
+func (r interruptible) ReadAt(p []byte, offset int64) (int, error) {
+	if r.ctx.Err() != nil {
+		return 0, context.Cause(r.ctx)
+	}
+	return r.ReaderAt.ReadAt(p, offset)
+}
 
 // load makes every check that can fail before it reads the weights.
 func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, error) {
@@ -83,12 +99,15 @@ func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, err
 	}
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
-	options := cpu.Options{Threads: cmp.Or(int(c.Threads), capacity.Threads()), ISA: kernel.Available()[0]}
+	options := cpu.Options{Threads: c.threads(), ISA: kernel.Available()[0]}
 	if options.ISA == kernel.Plain {
 		log.Warn("this processor lacks AVX2 and FMA; replies will be exact but very slow")
 	}
 	// Compute threads never yield, so HTTP needs processors of its own.
 	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), options.Threads+2))
+	for _, w := range m.Program.Weights {
+		w.Data = interruptible{ctx, w.Data}
+	}
 	if l.executor, err = cpu.Compile(m.Program, config.Limits, options); err != nil {
 		return nil, err
 	}
@@ -132,7 +151,7 @@ func (c *serveCommand) fit(m *model.Model) (config engine.Config, pageBytes int,
 		limits.Cache = arith.F32
 	}
 	demand := capacity.Demand{ModelLen: m.MaxLen, Seqs: seqs, MaxLen: int(c.MaxModelLen), CacheBytes: int(c.KVCacheMemoryBytes)}
-	demand.Weights, demand.Activations, demand.Page = cpu.Footprint(m.Program, limits)
+	demand.Weights, demand.Activations, demand.Page = cpu.Footprint(m.Program, limits, c.threads())
 	available, err := capacity.Memory()
 	if err != nil {
 		return config, 0, err

@@ -73,7 +73,7 @@ func measure(b *testing.B, dir string, program *graph.Program) map[string]float6
 		_, peak, _ := strings.Cut(string(status), "VmHWM:")
 		_, err := fmt.Sscan(peak, &kiB)
 		check(b, err)
-		_, _, page := cpu.Footprint(program, backend.Limits{})
+		_, _, page := cpu.Footprint(program, backend.Limits{}, 0)
 		cache := (5*(short+reply) + long) / graph.PageTokens * page
 		f["peak-MB"], f["budget-MB"] = kiB*1024/1e6, (1.15*float64(program.WeightBytes())+float64(cache))/1e6+150
 	}

@@ -46,8 +46,13 @@ func Fit(d Demand, available int) (Plan, error) {
 	context := cache.PagesFor(p.MaxLen)
 	switch {
 	case d.CacheBytes == 0:
-		// Other programs keep half, unless one whole context needs more.
-		p.Pages = min(max(spare/2/d.Page, context), spare/d.Page, d.Seqs*context)
+		// Requests and other programs keep half, or a fifth if one whole context needs more. Only
+		// a context that the user asked for may take it all.
+		most := spare / d.Page
+		if d.MaxLen == 0 {
+			most -= most / 5
+		}
+		p.Pages = min(max(spare/2/d.Page, context), most, d.Seqs*context)
 	case p.Pages == 0:
 		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes %d is less than one page of this model's cache, %d bytes; raise it", d.CacheBytes, d.Page)
 	}

@@ -3,6 +3,8 @@ package capacity
 import (
 	"strings"
 	"testing"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
 func TestFit(t *testing.T) {
@@ -17,7 +19,8 @@ func TestFit(t *testing.T) {
 		{name: "half of what is left", spare: 1000, seqs: 100, want: Plan{500, 1600}},
 		{name: "no more than can be used", spare: 1000, seqs: 2, maxLen: 33, want: Plan{6, 33}},
 		{name: "more than half for one context", spare: 150, seqs: 100, want: Plan{100, 1600}},
-		{name: "a shorter context", spare: 60, seqs: 100, want: Plan{60, 960}},
+		{name: "a shorter context", spare: 60, seqs: 100, want: Plan{48, 768}},
+		{name: "all for a context asked for", spare: 60, seqs: 100, maxLen: 960, want: Plan{60, 960}},
 		{name: "the size asked for", spare: 1000, seqs: 1, cacheSize: 900*page + 1, want: Plan{900, 1600}},
 		{name: "a small size asked for", spare: 1000, seqs: 1, cacheSize: 3 * page, want: Plan{3, 48}},
 		{name: "no room", seqs: 1, cause: "does not fit: it needs 1.0 GiB"},
@@ -30,6 +33,16 @@ func TestFit(t *testing.T) {
 		got, err := Fit(d, weights+reserve+c.spare*page)
 		if got != c.want || (err == nil) != (c.cause == "") || err != nil && !strings.Contains(err.Error(), c.cause) {
 			t.Errorf("%s: got %+v and error %v", c.name, got, err)
+		}
+	}
+}
+
+func TestMemoryIsTheLesserOfMachineAndCgroup(t *testing.T) {
+	const petabyte = 1 << 50
+	for limit, bounded := range map[uint64]bool{1 << 20: true, petabyte: false} {
+		got, err := memory(memlimit.Limit(limit))
+		if err != nil || got <= 0 || got > int(limit) || (got == int(limit)) != bounded {
+			t.Errorf("under a limit of %d, got %d and %v", limit, got, err)
 		}
 	}
 }

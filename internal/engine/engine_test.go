@@ -206,3 +206,20 @@ func TestPerSequenceStateIsNeverReusedForAPrefix(t *testing.T) {
 		t.Errorf("reused %d tokens", got)
 	}
 }
+
+func TestSaltsAreIsolatedAndEndedRequestsForgotten(t *testing.T) {
+	executor, c := compile(t, 1, 1)
+	defer executor.Close()
+	e := engine.New(executor, c)
+	for _, salt := range []string{"a", "b", "a"} {
+		if _, err := e.Submit(t.Context(), engine.Request{Prompt: make([]int32, 20), MaxTokens: 1, Salt: salt}); err != nil {
+			t.Fatal(err)
+		}
+		if open := e.StepAndDiscard(); open != 0 {
+			t.Errorf("%d streams outlive their requests", open)
+		}
+	}
+	if hits := e.Stats().PrefixHits; hits != 19 {
+		t.Errorf("%d tokens were reused, want the third request's 19", hits)
+	}
+}

@@ -68,6 +68,11 @@ type Open struct {
 	Top      int
 }
 
+// Room returns how many tokens to reserve memory for, in a sequence that has some and may reach a
+// limit. Nearly every reply then decodes without allocating, yet a limit of a whole long context,
+// which is chat's default, costs nothing until it is used.
+func Room(tokens, limit int) int { return min(limit, tokens+4096) }
+
 // Position locates a row for rotary embeddings: in time, height and width.
 type Position [3]int32
 

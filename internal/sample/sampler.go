@@ -36,6 +36,9 @@ type Sampler struct {
 	ranks             []rank
 }
 
+// BytesPerToken is a sampler's size for each token of the vocabulary.
+const BytesPerToken = 20
+
 // New returns a sampler for rows of vocab logits.
 func New(vocab int, vector Vector) *Sampler {
 	return &Sampler{

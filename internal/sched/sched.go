@@ -19,8 +19,9 @@ type Config struct {
 	Limits backend.Limits
 	// Reuse keeps computed prefixes for later sequences.
 	Reuse bool
-	// Draft, if set, guesses up to n tokens to follow the given ones.
-	Draft func(tokens []int32, n int) []int32
+	// Draft, if set, guesses up to n tokens. They follow the given ones and the pending ones, which
+	// steps in flight will yield if all their drafts stand.
+	Draft func(tokens []int32, pending, n int) []int32
 }
 
 // Counts are totals over the scheduler's life.
@@ -91,9 +92,9 @@ func (s *Scheduler) admit(step *Step) *Seq {
 	if match.Cost(q.known())+len(s.running) > s.cache.Size()-s.cache.Held() {
 		return nil
 	}
-	// With room for the whole reply, decoding allocates nothing.
-	q.Tokens = slices.Grow(q.Tokens, q.limit()-len(q.Tokens))
-	q.lease.Pages = slices.Grow(q.lease.Pages, cache.PagesFor(q.limit()))
+	room := graph.Room(len(q.Tokens), q.limit())
+	q.Tokens = slices.Grow(q.Tokens, room-len(q.Tokens))
+	q.lease.Pages = slices.Grow(q.lease.Pages, cache.PagesFor(room))
 	step.Batch.Copies = s.cache.Acquire(&q.lease, match, q.known(), step.Batch.Copies)
 	q.computed, q.planned = match.Tokens, match.Tokens
 	q.open = &graph.Open{Tokens: q.Tokens, Computed: q.computed, Prompt: q.Prompt, Limit: q.limit(),

@@ -25,6 +25,15 @@ func successor(tokens []int32) int32 {
 	return int32(state >> 40 % vocab)
 }
 
+// foresee is a drafter that is always right.
+func foresee(tokens []int32, pending, n int) []int32 {
+	tokens = slices.Clone(tokens)
+	for range pending + n {
+		tokens = append(tokens, successor(tokens))
+	}
+	return tokens[len(tokens)-n:]
+}
+
 // A fake device keeps that state in pages, and fails the test if a row sees a wrong one.
 type fake struct {
 	t      *testing.T
@@ -138,12 +147,12 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 		c := Config{Reuse: rng.IntN(4) > 0, Limits: backend.Limits{
 			Rows: 1 + rng.IntN(50), Outputs: 1 + rng.IntN(12), Slots: 1 + rng.IntN(8), Pages: 1 + rng.IntN(14)}}
 		if rng.IntN(2) == 0 {
-			c.Draft = func(tokens []int32, n int) []int32 {
-				guess := slices.Clone(tokens)
-				for range rng.IntN(min(n, 4) + 1) {
-					guess = append(guess, (successor(guess)+rng.Int32N(4)/3)%vocab)
+			c.Draft = func(tokens []int32, pending, n int) []int32 {
+				guess := foresee(tokens, pending, rng.IntN(min(n, 4)+1))
+				for i := range guess {
+					guess[i] = (guess[i] + rng.Int32N(4)/3) % vocab
 				}
-				return guess[len(tokens):]
+				return guess
 			}
 		}
 		r := newRig(t, c, 1+rng.IntN(3))
@@ -228,5 +237,54 @@ func TestANewTurnComputesOnlyItsOwnTokens(t *testing.T) {
 	// The first reply's last token was sampled but never computed.
 	if rows := r.device.rows - before; second.Cached != 57 || rows != 4 {
 		t.Errorf("reused %d tokens and computed %d", second.Cached, rows)
+	}
+}
+
+func TestRightDraftsWasteNoRowAtAnyDepth(t *testing.T) {
+	c := roomy
+	c.Draft = foresee
+	for depth := 1; depth <= 3; depth++ {
+		r := newRig(t, c, depth)
+		r.Add(&Seq{Tokens: []int32{1}, MaxNew: 200})
+		if r.drain(); r.device.rows != 200 || r.longest != c.Limits.Outputs {
+			t.Errorf("at depth %d: %d rows, and at most %d tokens a step", depth, r.device.rows, r.longest)
+		}
+	}
+}
+
+func TestARunningSequenceSharesItsPagesWithinItsSalt(t *testing.T) {
+	r := newRig(t, roomy, 1)
+	r.Add(&Seq{Tokens: make([]int32, 32), MaxNew: 100, Salt: "a"})
+	r.tick()
+	for salt, want := range map[string]int{"a": 32, "b": 0, "": 0} {
+		q := &Seq{Tokens: make([]int32, 33), MaxNew: 1, Salt: salt}
+		r.Add(q)
+		if r.tick(); !q.started || q.Cached != want {
+			t.Errorf("salt %q reused %d tokens, want %d", salt, q.Cached, want)
+		}
+		r.tick()
+	}
+}
+
+func TestUnderPressureSequencesEndInOrder(t *testing.T) {
+	c := roomy
+	c.Limits.Pages = 3
+	r := newRig(t, c, 1)
+	var all []*Seq
+	for token := range int32(4) {
+		all = append(all, &Seq{Tokens: []int32{token}, MaxNew: 40})
+		r.Add(all[token])
+	}
+	// A third would fit, but would leave the first two no page to grow into.
+	if r.tick(); len(r.running) != 2 {
+		t.Errorf("%d were admitted", len(r.running))
+	}
+	for r.tick() {
+		if !slices.IsSortedFunc(all, func(a, b *Seq) int { return int(b.End) - int(a.End) }) {
+			t.Fatal("a later sequence ended first")
+		}
+	}
+	if r.Preemptions == 0 {
+		t.Error("nothing was preempted")
 	}
 }

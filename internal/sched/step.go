@@ -28,7 +28,7 @@ type member struct {
 
 // Progress is what one sequence gained in a step.
 type Progress struct {
-	Seq *Seq
+	Seq     *Seq
 	Results []graph.Result
 }
 
@@ -50,7 +50,6 @@ func (s *Scheduler) Plan(step *Step) bool {
 	step.Batch.Copies, step.Batch.Seqs = step.Batch.Copies[:0], step.Batch.Seqs[:0]
 	step.Started, step.members, step.pages, step.masks = step.Started[:0], step.members[:0], step.pages[:0], step.masks[:0]
 	step.rows, step.outputs = s.config.Limits.Rows, s.config.Limits.Outputs
-	preemptions := s.Preemptions
 
 	// Preemption shortens s.running from the end, never past the sequence in hand.
 	for i := 0; i < len(s.running) && step.hasRoom(); i++ {
@@ -63,7 +62,7 @@ func (s *Scheduler) Plan(step *Step) bool {
 			step.prefill(q)
 		}
 	}
-	for step.hasRoom() && s.Preemptions == preemptions {
+	for step.hasRoom() {
 		q := s.admit(step)
 		if q == nil {
 			break
@@ -85,7 +84,7 @@ func (s *Scheduler) decode(step *Step, q *Seq) {
 	}
 	var drafts []int32
 	if room := min(step.rows-1, step.outputs-1, q.limit()-q.planned-2); s.config.Draft != nil && room > 0 {
-		drafts = s.config.Draft(q.Tokens, room)
+		drafts = s.config.Draft(q.Tokens, q.planned+1-len(q.Tokens), room)
 		if !s.cache.Grow(&q.lease, q.planned+1+len(drafts)) {
 			drafts = nil // a guess is not worth a preemption
 		}

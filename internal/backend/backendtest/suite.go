@@ -136,6 +136,14 @@ func (s *suite) usesEveryInput(t *testing.T) {
 	if run(&explicit)[20] == want[20] {
 		t.Error("a row's embedding is ignored")
 	}
+
+	// A token that is not finite fails its own row, and leaves the earlier rows of its chunk alone.
+	explicit.embeddings[20][0], d.slots = float32(math.NaN()), 0
+	c := d.start(&explicit)
+	d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(21, nil)}}}, c)
+	if same(t, c.results[:20], want[:20]); !math.IsNaN(float64(c.results[20].Logprob)) {
+		t.Errorf("a NaN gave %v", c.results[20])
+	}
 }
 
 // batching mixes the tasks in random chunks, with several steps in flight.

@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"math"
+
 	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
@@ -142,8 +144,23 @@ func (a *attend) tile(first, n int, pages []int32) {
 		parts[r].Sum = a.isa.ExpSum(weights, weights, parts[r].Max, a.scale)
 	}
 	a.isa.Mix(a.mixed, a.weights.Slice(0, n), a.values, tokens)
+	if a.visible(first) < tokens && !finite(a.mixed.Row(0, a.dim)) {
+		// Zero times a later token's infinity or NaN is NaN, which must not reach back.
+		for r := range n {
+			a.isa.Mix(a.mixed.Slice(r, r+1), a.weights.Slice(r, r+1), a.values, a.visible(first+r))
+		}
+	}
 	for r := range n {
 		old, added := a.totals[first+r].Merge(parts[r], a.scale)
 		a.isa.Blend(a.out.Row(first+r, a.dim), old, a.mixed.Row(r, a.dim), added)
 	}
+}
+
+func finite(x []float32) bool {
+	for _, v := range x {
+		if math.Float32bits(v)<<1 >= 0xff<<24 {
+			return false
+		}
+	}
+	return true
 }

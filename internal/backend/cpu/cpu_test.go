@@ -3,6 +3,7 @@ package cpu
 import (
 	"fmt"
 	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -50,4 +51,30 @@ func TestPoolRunsEveryTaskOnce(t *testing.T) {
 			}
 		}
 	}
+}
+
+// A meeting's tasks end only if each has a thread of its own.
+type meeting struct{ sync.WaitGroup }
+
+func (m *meeting) run(*worker, int) {
+	m.Done()
+	m.Wait()
+}
+
+func TestPoolWakesItsSleepers(t *testing.T) {
+	p := newPool([]*worker{{}, {}, {}})
+	for range 5 {
+		for !p.workers[1].asleep.Load() || !p.workers[2].asleep.Load() {
+			time.Sleep(spinTime)
+		}
+		m, done := &meeting{}, make(chan bool)
+		m.Add(3)
+		go func() { p.run(m, 3); close(done) }()
+		select {
+		case <-done:
+		case <-time.After(time.Minute):
+			t.Fatal("a thread slept through a job")
+		}
+	}
+	p.close()
 }

@@ -8,14 +8,15 @@ import (
 	"lathe/internal/backend"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
+	"lathe/internal/sample"
 )
 
-// Footprint returns the bytes that Compile reserves: for the weights, for a step's activations, and
+// Footprint returns the bytes that Compile reserves: for the weights, for a step's working memory, and
 // for each cache page. Only the parts that have been used become resident.
-func Footprint(p *graph.Program, limits backend.Limits) (weights, activations, page int) {
+func Footprint(p *graph.Program, limits backend.Limits, threads int) (weights, working, page int) {
 	_, floats := planActivations(p, split(p.Ops), limits)
 	_, page = planPage(p, limits)
-	return packedBytes(p), 4 * floats, page
+	return packedBytes(p), 4*floats + threads*p.Vocab()*sample.BytesPerToken, page
 }
 
 // reserve maps zeroed memory outside Go's heap, where the collector would count it as live data

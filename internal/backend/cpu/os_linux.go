@@ -1,3 +1,5 @@
+//go:build !race
+
 package cpu
 
 import "golang.org/x/sys/unix"

@@ -73,12 +73,12 @@ func (s *Slots) Begin(b *graph.Batch) {
 	}
 }
 
-// open reserves room for the whole sequence, so that no later step allocates.
 func (s *slot) open(open *graph.Open) {
-	tokens := append(slices.Grow(s.Tokens[:0], open.Limit), open.Tokens...)
+	room := graph.Room(len(open.Tokens), open.Limit)
+	tokens := append(slices.Grow(s.Tokens[:0], room), open.Tokens...)
 	s.Open = *open
 	s.Tokens = tokens
-	s.pages = slices.Grow(s.pages[:0], open.Limit/graph.PageTokens+1)
+	s.pages = slices.Grow(s.pages[:0], room/graph.PageTokens+1)
 }
 
 func (s *slot) row(seq *graph.Seq, r int) Row {
