@@ -69,7 +69,7 @@ func validate(f *result.File) error {
 				}
 			}
 			for j, r := range run.Requests {
-				if !plausible(r.TTFT) || !plausible(r.Latency) {
+				if !plausible(r.TTFT) || !plausible(r.Latency) || r.Error == "" && r.Latency < r.TTFT {
 					return fmt.Errorf("run %d of case %q has an impossible time in request %d", i+1, c.Name, j+1)
 				}
 			}

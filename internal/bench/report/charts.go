@@ -1,10 +1,8 @@
 package report
 
 import (
-	"fmt"
 	"image/color"
 	"math"
-	"strings"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
@@ -53,7 +51,7 @@ func casePlot(g *compare.Grid) *plot.Plot {
 			for i, v := range cell.Values {
 				at, mark := y(-float64(row))+7*(vg.Length(len(cell.Values)-1)/2-vg.Length(i)), glyph(i)
 				if !v.Known() {
-					annotate(c, c.Min.X, c.Min.X, at, mark.Color, figure(v, g.Metric)+" "+flaws(v.Flaws))
+					annotate(c, c.Min.X+4, at, mark.Color, figure(v, g.Metric)+" "+marks(v.Flaws))
 					continue
 				}
 				if bars {
@@ -62,7 +60,7 @@ func casePlot(g *compare.Grid) *plot.Plot {
 				}
 				c.StrokeLine2(draw.LineStyle{Color: mark.Color, Width: 1}, x(v.Low), at, x(v.High), at)
 				c.DrawGlyph(mark, vg.Point{X: x(v.Median), Y: at})
-				annotate(c, x(v.Low), x(v.High), at, color.Black, flaws(v.Flaws))
+				annotate(c, x(v.High)+5, at, color.Black, marks(v.Flaws))
 			}
 		}
 	}))
@@ -97,30 +95,16 @@ func frontierPlot(w *compare.Workload) *plot.Plot {
 			for _, point := range points {
 				at := vg.Point{X: x(point.Speed), Y: y(point.Throughput)}
 				c.DrawGlyph(glyph(i), at)
-				annotate(c, at.X, at.X, at.Y, color.Black, flaws(point.Flaws))
+				annotate(c, at.X+3, at.Y+6, color.Black, marks(point.Flaws))
 			}
 		}
 	}))
 	return p
 }
 
-// flaws spells out what tables mark, since a plot is often shown without their key.
-func flaws(f compare.Flaws) string {
-	var parts []string
-	if f.Failed > 0 {
-		parts = append(parts, fmt.Sprintf("%d failed", f.Failed))
-	}
-	if f.Short > 0 {
-		parts = append(parts, fmt.Sprintf("%d ended early", f.Short))
-	}
-	return strings.Join(parts, ", ")
-}
-
-// annotate writes after a mark that runs from left to right, or before it if there is no room.
-func annotate(c draw.Canvas, left, right, y vg.Length, ink color.Color, note string) {
-	style, at := lettering(8), vg.Point{X: right + 6, Y: y + 1}
-	if style.Color = ink; at.X+style.Width(note) > c.Max.X {
-		style.XAlign, at.X = draw.XRight, left-6
-	}
-	c.FillText(style, at, note)
+// annotate writes a note that starts at a point.
+func annotate(c draw.Canvas, x, y vg.Length, ink color.Color, note string) {
+	style := lettering(8)
+	style.Color = ink
+	c.FillText(style, vg.Point{X: x, Y: y + 1}, note)
 }

@@ -71,6 +71,7 @@ func newSection(labels []string, w *compare.Workload, o Options) section {
 		return s
 	}
 	if len(labels) > 1 {
+		s.Notes = []string{"Beside each rival's figure are the ratio and the verdict of " + labels[0] + " against it."}
 		s.Tables = append(s.Tables, tally(labels, w))
 	}
 	if w.Name == "sweep" {
@@ -123,7 +124,7 @@ func overview(c *compare.Comparison) []table {
 			if n[compare.Win]+n[compare.Tie]+n[compare.Loss] == 0 {
 				record.Text = "not compared"
 			} else if n[compare.None] > 0 {
-				record.Aside = fmt.Sprintf("+%d?", n[compare.None])
+				record.Text += fmt.Sprintf(" +%d?", n[compare.None])
 				t.Notes = []string{"+N? marks N cells that were not compared, because a side lacks the figure."}
 			}
 			if i != compare.Best {

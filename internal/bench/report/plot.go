@@ -2,7 +2,6 @@ package report
 
 import (
 	"bytes"
-	"fmt"
 	"image/color"
 	"math"
 	"slices"
@@ -36,12 +35,12 @@ func plots(labels []string, w *compare.Workload) (pictures []picture, err error)
 		}
 	}
 	if w.Name == "sweep" {
-		add("frontier", frontierPlot(w), 340)
+		add("frontier", frontierPlot(w), vg.Length(max(340, 80+15*len(labels))))
 		return pictures, err
 	}
 	for _, g := range w.Grids {
 		if g.Judged && slices.Contains(plotted, g.Metric.Name) {
-			add(g.Metric.Name, casePlot(&g), vg.Length(max(70+len(g.Cells)*(7*len(labels)+10), 50+15*len(labels))))
+			add(g.Metric.Name, casePlot(&g), vg.Length(max(70+len(g.Cells)*(7*len(labels)+10), 80+15*len(labels))))
 		}
 	}
 	return pictures, err
@@ -54,9 +53,21 @@ var (
 		{0x00, 0x72, 0xb2, 255}, {0xd5, 0x5e, 0x00, 255}, {0x00, 0x9e, 0x73, 255}, {0xcc, 0x79, 0xa7, 255},
 		{0xe6, 0x9f, 0x00, 255}, {0x00, 0x00, 0x00, 255}, {0x56, 0xb4, 0xe9, 255},
 	}
-	shapes = []draw.GlyphDrawer{draw.CircleGlyph{}, draw.BoxGlyph{}, draw.PyramidGlyph{}, draw.RingGlyph{}, draw.SquareGlyph{}, draw.TriangleGlyph{}}
+	shapes = []draw.GlyphDrawer{draw.CircleGlyph{}, polygon{4, 45}, polygon{3, 90}, polygon{4, 0}, polygon{3, 270}, polygon{3, 0}}
 	faint  = draw.LineStyle{Color: color.Gray{0xe0}, Width: 0.5}
 )
+
+// polygon is a filled mark. The library has only three, and its outlined ones are too faint.
+type polygon struct{ corners, degrees float64 }
+
+func (p polygon) DrawGlyph(c *draw.Canvas, style draw.GlyphStyle, at vg.Point) {
+	var points []vg.Point
+	for i := range int(p.corners) {
+		sin, cos := math.Sincos(2 * math.Pi * (p.degrees/360 + float64(i)/p.corners))
+		points = append(points, at.Add(vg.Point{X: vg.Length(cos), Y: vg.Length(sin)}.Scale(1.25*style.Radius)))
+	}
+	c.FillPolygon(style.Color, points)
+}
 
 // glyph depends only on a server's place among the inputs, so it is the same in every plot.
 func glyph(server int) draw.GlyphStyle {
@@ -116,12 +127,13 @@ func (f painter) Plot(c draw.Canvas, p *plot.Plot) { f(c, p) }
 // is legible on a dark page too.
 func render(p *plot.Plot, labels []string, w *compare.Workload, height vg.Length) ([]byte, error) {
 	style, names := lettering(10), make([]string, len(labels))
-	var legend vg.Length
+	legend := vg.Length(90)
+	var all compare.Flaws
 	for i, label := range labels {
-		if names[i] = shorten(label); w.Files[i] == nil {
-			names[i] += " (not run)"
-		} else if failed := w.Flaws(i).Failed; failed > 0 {
-			names[i] += fmt.Sprintf(" (%d failed)", failed)
+		flaws := w.Flaws(i)
+		all.Failed, all.Short = all.Failed+flaws.Failed, all.Short+flaws.Short
+		if names[i] = shorten(label) + " " + marks(flaws); w.Files[i] == nil {
+			names[i] += "(not run)"
 		}
 		legend = max(legend, style.Width(names[i]))
 	}
@@ -129,12 +141,21 @@ func render(p *plot.Plot, labels []string, w *compare.Workload, height vg.Length
 	svg := vgsvg.New(data+legend+36, height)
 	c := draw.New(svg)
 	c.SetColor(color.White)
-	c.Fill(c.Rectangle.Path())
+	c.Fill(c.Path())
 	p.Draw(draw.Crop(c, 8, data-c.Max.X, 8, -8))
 	for i, name := range names {
 		y := height - 38 - 15*vg.Length(i)
 		c.DrawGlyph(glyph(i), vg.Point{X: data + 14, Y: y})
 		c.FillText(style, vg.Point{X: data + 23, Y: y + 1}, name)
+	}
+	// A plot is often shown without the report, so it has its own key.
+	y := height - 42 - 15*vg.Length(len(names))
+	if all.Failed > 0 {
+		annotate(c, data+11, y, color.Black, "!N: N requests failed")
+		y -= 11
+	}
+	if all.Short > 0 {
+		annotate(c, data+11, y, color.Black, "~N: N replies ended early")
 	}
 	var out bytes.Buffer
 	_, err := svg.WriteTo(&out)
