@@ -72,7 +72,9 @@ func TestConcurrencyAndFreshPrompts(t *testing.T) {
 func TestFailuresStayInTheFigures(t *testing.T) {
 	const chunk = `data: {"choices": [{"text": "x"}]}` + "\n\n"
 	for kind, answer := range map[string]func(w http.ResponseWriter){
-		"HTTP 500":        func(w http.ResponseWriter) { http.Error(w, "secret-key is bad at /home/someone", 500) },
+		"HTTP 500": func(w http.ResponseWriter) {
+			http.Error(w, "secret-key is bad at /home/someone", http.StatusInternalServerError)
+		},
 		client.CutShort:   func(w http.ResponseWriter) { fmt.Fprint(w, chunk, `data: {"choi`) },
 		client.ErrorEvent: func(w http.ResponseWriter) { fmt.Fprint(w, chunk, `data: {"error": {"message": "\u001b[2J"}}`+"\n\n") },
 		client.NotAStream: func(w http.ResponseWriter) { fmt.Fprint(w, `{"choices": []}`) },

@@ -127,12 +127,11 @@ func longestComputed(past []*user, u *user) (longest int) {
 
 func TestEvictionTakesTheTailOfTheOldest(t *testing.T) {
 	w := &world{T: t, Cache: New(6, true), memory: make([][pageTokens]string, 6)}
-	run := func(token int32, pages int) int {
+	run := func(token int32, pages int) {
 		u := &user{tokens: slices.Repeat([]int32{token}, pages*pageTokens)}
-		reused := w.start(u)
+		w.start(u)
 		w.compute(u, len(u.tokens))
 		w.release(u)
-		return reused
 	}
 	run(1, 3)
 	run(2, 3)

@@ -3,6 +3,7 @@ package engine_test
 import (
 	"context"
 	"errors"
+	"iter"
 	"math"
 	"slices"
 	"testing"
@@ -163,9 +164,7 @@ func TestCancellationFreesEverything(t *testing.T) {
 		}
 
 		cancel()
-		for range decoding {
-			break
-		}
+		decoding(func(engine.Update, error) bool { return false })
 		synctest.Wait()
 		gate <- nil // the step under way
 		synctest.Wait()
@@ -185,13 +184,15 @@ func TestDeviceFaultReachesEveryRequest(t *testing.T) {
 	running, _ := e.Submit(t.Context(), r)
 	waiting, _ := e.Submit(t.Context(), r)
 
-	errs := []error{e.Run(t.Context()), e.Err(), nil, nil, nil}
-	for _, errs[2] = range running {
+	last := func(stream iter.Seq2[engine.Update, error]) (last error) {
+		for _, err := range stream {
+			last = err
+		}
+		return last
 	}
-	for _, errs[3] = range waiting {
-	}
-	_, errs[4] = e.Submit(t.Context(), r)
-	for i, err := range errs {
+	ended := e.Run(t.Context())
+	_, refused := e.Submit(t.Context(), r)
+	for i, err := range []error{ended, refused, e.Err(), last(running), last(waiting)} {
 		if !errors.Is(err, fault) {
 			t.Errorf("error %d is %v", i, err)
 		}

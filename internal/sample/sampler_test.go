@@ -116,7 +116,8 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 		}
 		var chiSquared float64
 		for i, p := range probabilities {
-			chiSquared += math.Pow(counts[i]-p*draws, 2) / (p * draws)
+			off := counts[i] - p*draws
+			chiSquared += off * off / (p * draws)
 		}
 		if chiSquared > 22.5 { // one in a thousand, at six degrees of freedom
 			t.Errorf("varying the %s gave counts %v", name, counts)
