@@ -112,6 +112,9 @@ func (c *Client) open(ctx context.Context, path string, payload []byte) (io.Read
 		return nil, c.broken(ctx, Unreachable, err)
 	}
 	request.Header.Set("Content-Type", "application/json")
+	// Some servers close a connection after a stream without saying so. This header, which is never
+	// sent, lets net/http try another when a reused one dies before any reply.
+	request.Header["Idempotency-Key"] = nil
 	if c.key != "" {
 		request.Header.Set("Authorization", "Bearer "+c.key)
 	}

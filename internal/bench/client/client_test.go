@@ -34,6 +34,24 @@ func TestConnectNamesTheCause(t *testing.T) {
 	refused(server.URL, "", "", Unreachable)
 }
 
+func TestAStaleConnectionIsNotTheServersFailure(t *testing.T) {
+	var used sync.Map
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if _, again := used.LoadOrStore(r.RemoteAddr, true); again {
+			panic(http.ErrAbortHandler)
+		}
+		fmt.Fprint(w, `{"data": [{"id": "a"}]}`)
+	}))
+	defer server.Close()
+	c, err := Connect(t.Context(), server.URL, "", "", time.Minute)
+	if err == nil {
+		_, err = c.Call(t.Context(), "/v1/completions", "a body")
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}
+
 // BenchmarkStreams reads 1,000 streams at once, each chunk written and flushed alone. Run with
 // -cpu 1, the client and the server that feeds it share one core.
 func BenchmarkStreams(b *testing.B) {
