@@ -158,7 +158,8 @@ func (c *serveCommand) fit(m *model.Model) (config engine.Config, pageBytes int,
 	}
 	plan, err := capacity.Fit(demand, available)
 	limits.Pages = plan.Pages
-	return engine.Config{Program: m.Program, Limits: limits, MaxLen: plan.MaxLen, PrefixCaching: c.EnablePrefixCaching}, demand.Page, err
+	return engine.Config{Program: m.Program, Limits: limits, MaxLen: plan.MaxLen,
+		PrefixCaching: c.EnablePrefixCaching, BusyRows: cpu.BusyRows}, demand.Page, err
 }
 
 // loadText fills in the tokenizer, the chat template and the defaults for requests.

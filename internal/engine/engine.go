@@ -27,6 +27,8 @@ type Config struct {
 	MaxLen int
 	// PrefixCaching reuses computed prefixes, if the program's state allows it.
 	PrefixCaching bool
+	// BusyRows is sched.Config's.
+	BusyRows int
 }
 
 // Engine serves requests on one executor.
@@ -55,7 +57,7 @@ var errNoToken = errors.New("no token can be chosen: the request excludes them a
 func New(executor backend.Executor, c Config) *Engine {
 	e := &Engine{
 		config: c, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
-		sched: sched.New(sched.Config{Limits: c.Limits, Reuse: c.PrefixCaching && c.Program.Truncatable()}),
+		sched: sched.New(sched.Config{Limits: c.Limits, BusyRows: c.BusyRows, Reuse: c.PrefixCaching && c.Program.Truncatable()}),
 		stats: Stats{Pages: c.Limits.Pages},
 	}
 	for range executor.Depth() {

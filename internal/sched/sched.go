@@ -19,6 +19,9 @@ type Config struct {
 	Limits backend.Limits
 	// Reuse keeps computed prefixes for later sequences.
 	Reuse bool
+	// BusyRows is how many rows make a step bound by arithmetic, so that more would only lengthen
+	// it. Beside running streams, prompts then get few more than that. Zero lets them fill the step.
+	BusyRows int
 	// Draft, if set, guesses up to n tokens. They follow the given ones and the pending ones, which
 	// steps in flight will yield if all their drafts stand.
 	Draft func(tokens []int32, pending, n int) []int32

@@ -144,7 +144,7 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 	longest := 0
 	for seed := range uint64(400) {
 		rng := rand.New(rand.NewPCG(seed, 0))
-		c := Config{Reuse: rng.IntN(4) > 0, Limits: backend.Limits{
+		c := Config{Reuse: rng.IntN(4) > 0, BusyRows: rng.IntN(3) * 5, Limits: backend.Limits{
 			Rows: 1 + rng.IntN(50), Outputs: 1 + rng.IntN(12), Slots: 1 + rng.IntN(8), Pages: 1 + rng.IntN(14)}}
 		if rng.IntN(2) == 0 {
 			c.Draft = func(tokens []int32, pending, n int) []int32 {
@@ -286,5 +286,22 @@ func TestUnderPressureSequencesEndInOrder(t *testing.T) {
 	}
 	if r.Preemptions == 0 {
 		t.Error("nothing was preempted")
+	}
+}
+
+func TestPromptsTakeSmallChunksOnlyBesideStreams(t *testing.T) {
+	for streams, want := range []int{32, 1 + 6, 2 + 8, 3 + 12} {
+		c := roomy
+		c.BusyRows = 6
+		r := newRig(t, c, 1)
+		for range streams {
+			r.Add(&Seq{Tokens: []int32{1}, MaxNew: 100})
+		}
+		r.tick()
+		before := r.device.rows
+		r.Add(&Seq{Tokens: make([]int32, 300), MaxNew: 1})
+		if r.tick(); r.device.rows-before != want {
+			t.Errorf("beside %d streams, a step had %d rows, want %d", streams, r.device.rows-before, want)
+		}
 	}
 }

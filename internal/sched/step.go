@@ -44,6 +44,9 @@ func (s *Scheduler) NewStep() *Step {
 	}
 }
 
+// promptRowsPerStream bounds how much prompts slow a crowd of streams, and streams the prompts.
+const promptRowsPerStream = 4
+
 // Plan fills in the next step, and reports whether it has any work. Streams that are decoding come
 // first, so that they keep flowing; prompts get the rows that are left, in order of arrival.
 func (s *Scheduler) Plan(step *Step) bool {
@@ -56,6 +59,9 @@ func (s *Scheduler) Plan(step *Step) bool {
 		if q := s.running[i]; q.decoding() {
 			s.decode(step, q)
 		}
+	}
+	if streams := len(step.members); streams > 0 && s.config.BusyRows > 0 {
+		step.rows = min(step.rows, max(s.config.BusyRows, promptRowsPerStream*streams))
 	}
 	for _, q := range s.running {
 		if step.hasRoom() && q.planned < q.known() {

@@ -13,6 +13,9 @@ import (
 	"lathe/internal/sample"
 )
 
+// BusyRows is about how many rows a step needs before arithmetic hides the reading of the weights.
+const BusyRows = 6 * kernel.TileRows
+
 // Options change how fast a program runs, never what it computes.
 type Options struct {
 	Threads int
