@@ -1,12 +1,9 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"log/slog"
 	"os"
 	"runtime"
@@ -21,15 +18,12 @@ import (
 	"lathe/internal/backend/cpu"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/capacity"
-	"lathe/internal/chat"
 	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
 	"lathe/internal/engine"
 	"lathe/internal/graph"
 	"lathe/internal/model"
-	"lathe/internal/sample"
 	"lathe/internal/server"
-	"lathe/internal/tokenizer"
 )
 
 // loaded is a model that is ready to serve.
@@ -41,8 +35,6 @@ type loaded struct {
 }
 
 func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
-
-func (c *serveCommand) threads() int { return cmp.Or(int(c.Threads), capacity.Threads()) }
 
 // An interruptible weight stops being readable when its context ends.
 type interruptible struct {
@@ -59,6 +51,9 @@ func (r interruptible) ReadAt(p []byte, offset int64) (int, error) {
 
 // load makes every check that can fail before it reads the weights.
 func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, error) {
+	if c.Threads == 0 {
+		c.Threads = count(capacity.Threads())
+	}
 	dir, err := hub.Resolve(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Vet: c.vet, Progress: os.Stderr})
 	if err != nil {
 		return nil, err
@@ -99,7 +94,7 @@ func (c *serveCommand) load(ctx context.Context, log *slog.Logger) (*loaded, err
 	}
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
-	options := cpu.Options{Threads: c.threads(), ISA: kernel.Available()[0]}
+	options := cpu.Options{Threads: int(c.Threads), ISA: kernel.Available()[0]}
 	if options.ISA == kernel.Plain {
 		log.Warn("this processor lacks AVX2 and FMA; replies will be exact but very slow")
 	}
@@ -151,7 +146,7 @@ func (c *serveCommand) fit(m *model.Model) (config engine.Config, pageBytes int,
 		limits.Cache = arith.F32
 	}
 	demand := capacity.Demand{ModelLen: m.MaxLen, Seqs: seqs, MaxLen: int(c.MaxModelLen), CacheBytes: int(c.KVCacheMemoryBytes)}
-	demand.Weights, demand.Activations, demand.Page = cpu.Footprint(m.Program, limits, c.threads())
+	demand.Weights, demand.Activations, demand.Page = cpu.Footprint(m.Program, limits, int(c.Threads))
 	available, err := capacity.Memory()
 	if err != nil {
 		return config, 0, err
@@ -160,40 +155,6 @@ func (c *serveCommand) fit(m *model.Model) (config engine.Config, pageBytes int,
 	limits.Pages = plan.Pages
 	return engine.Config{Program: m.Program, Limits: limits, MaxLen: plan.MaxLen,
 		PrefixCaching: c.EnablePrefixCaching, BusyRows: cpu.BusyRows}, demand.Page, err
-}
-
-// loadText fills in the tokenizer, the chat template and the defaults for requests.
-func (c *serveCommand) loadText(files *checkpoint.Checkpoint, m *server.Model) error {
-	switch source, err := files.Tokenizer(); {
-	case errors.Is(err, fs.ErrNotExist) && c.dummy():
-		m.Tokenizer = tokenizer.Bytewise()
-	case err != nil:
-		return err
-	default:
-		if m.Tokenizer, err = tokenizer.Parse(source); err != nil {
-			return err
-		}
-	}
-	if files.ChatTemplate != "" {
-		var err error
-		if m.Template, err = chat.NewTemplate(files.ChatTemplate, files.SpecialTokens); err != nil {
-			return fmt.Errorf("%w; put a corrected chat_template.jinja in the model's folder", err)
-		}
-	}
-
-	g := files.Generation
-	m.MaxNewTokens = or(g.MaxNewTokens, 0)
-	m.Defaults = sample.Params{Temperature: or(g.Temperature, 1), TopK: or(g.TopK, 0), TopP: or(g.TopP, 1),
-		MinP: or(g.MinP, 0), RepetitionPenalty: or(g.RepetitionPenalty, 1), Ends: slices.Clone(g.EOS)}
-	if id, ok := m.Tokenizer.ID(files.SpecialTokens["eos_token"]); ok && !slices.Contains(g.EOS, id) {
-		m.Defaults.Ends = append(m.Defaults.Ends, id)
-	}
-	// An end token that the model cannot produce ends nothing.
-	m.Defaults.Ends = slices.DeleteFunc(m.Defaults.Ends, func(id int32) bool { return id < 0 || int(id) >= m.Vocab })
-	if err := m.Defaults.Check(); err != nil {
-		return fmt.Errorf("generation_config.json: %w", err)
-	}
-	return nil
 }
 
 func (c *serveCommand) describeWeights(p *graph.Program) string {
@@ -208,5 +169,3 @@ func (c *serveCommand) describeWeights(p *graph.Program) string {
 	}
 	return strings.Join(append(parts, humanize.IBytes(uint64(p.WeightBytes()))), ", ")
 }
-
-func or[T any](given *T, otherwise T) T { return *cmp.Or(given, &otherwise) }
