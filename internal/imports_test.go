@@ -19,13 +19,14 @@ var mayImport = map[string]string{
 	"cache":    "graph",
 	"disk":     "cache",
 	"plan":     "sched backend backend/sim backend/cpu bench/trace bench/workload nn graph arith",
-	"capacity": "cache graph",
+	"capacity": "backend cache graph",
 	"sample":   "arith",
 
 	"checkpoint":     "",
 	"checkpoint/hub": "checkpoint",
 	"model":          "nn graph checkpoint arith",
-	"nn":             "graph",
+	"model/shapes":   "",
+	"nn":             "graph arith",
 	"graph":          "sample arith",
 	"arith":          "",
 
@@ -40,7 +41,7 @@ var mayImport = map[string]string{
 	"backend/cuda/kernel": "backend/cuda/driver graph sample arith",
 	"backend/cuda/driver": "arith",
 	"backend/conformance": "backend nn graph sample arith",
-	"check":               "backend backend/conformance backend/ref backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver engine model graph sample arith",
+	"check":               "backend backend/conformance backend/ref backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver engine model model/shapes graph sample arith",
 
 	// The benchmark reaches Lathe as it does any server, and shares only the tokenizer with it.
 	"bench":          "bench/client bench/result",

@@ -2,18 +2,20 @@
 
 The results are committed, so only this script needs torch and transformers:
 
-    python tools/model_reference.py internal/model/testdata
+    python tools/model_reference.py internal/model/testdata [NAME...]
 """
 
 import json
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_TOKENS = 300  # more than one attention span
@@ -51,12 +53,78 @@ NO_WHOLE_PANEL = {
 }
 
 
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN_HYBRID = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
+QWEN_MOE = {**QWEN_HYBRID, **EXPERTS, "shared_expert_intermediate_size": 24}
+QWEN4 = {
+    **QWEN_MOE,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 8,
+    "ple_layer_ids": [2],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 101,
+    "make_ngram_vocab_size_divisible_by": 8,
+    "split_ngram_parts": 4,
+    # With few heads, many scores would be zero, and torch breaks ties as it likes.
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
+GLM = {
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 4,
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 16,
+    "index_n_heads": 24,
+    "index_head_dim": 16,
+    "index_topk": 32,
+}
+GLM_DSA = {**GLM, "qk_rope_head_dim": 8, "indexer_types": ["full", "shared", "full", "shared"]}
+GLM_NEXT = {**GLM, "linear_num_heads": 4, "linear_head_dim": 8, "index_kpool": 4, "swiglu_limit": 1.0}
+# Matrices have several blocks each way, the last partial, and heads that start inside a block.
+GLM_FP8 = {
+    **GLM_DSA,
+    "num_hidden_layers": 2,
+    "mlp_layer_types": ["dense", "sparse"],
+    "indexer_types": ["full", "shared"],
+    "hidden_size": 144,
+    "kv_lora_rank": 144,
+    "qk_nope_head_dim": 48,
+    "v_head_dim": 32,
+    "n_routed_experts": 4,
+}
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "patch_size": 2}
+QWEN_VISION = {**VISION, "num_position_embeddings": 4}
+GLM_VISION = {**VISION, "projection_intermediate_size": 8}
+BLOCK = 128
+
+
 @dataclass
 class Tiny:
     model_type: str
     dtype: str
     settings: dict[str, Any] = field(default_factory=dict)
     shard_size: str = "1GB"
+    vision: dict[str, Any] | None = None
+    # Experts are stored in one tensor, as Qwen releases them, where transformers would store each.
+    fused: bool = False
+    fp8: bool = False
 
 
 TINY = {
@@ -64,20 +132,60 @@ TINY = {
     "llama-odd": Tiny("llama", "float32", {**NO_WHOLE_PANEL, "attention_bias": True, "mlp_bias": True}),
     "qwen2": Tiny("qwen2", "float16", {"rms_norm_eps": 0.01}, shard_size="30KB"),
     "qwen3": Tiny("qwen3", "bfloat16", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen3_moe": Tiny("qwen3_moe", "bfloat16", {**EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3_5": Tiny("qwen3_5_text", "bfloat16", {**QWEN_HYBRID, "tie_word_embeddings": True}),
+    "qwen3_5_moe": Tiny("qwen3_5_moe", "bfloat16", QWEN_MOE, vision=QWEN_VISION, fused=True),
+    "qwen4_exp": Tiny("qwen4_exp", "bfloat16", QWEN4, vision=QWEN_VISION),
+    "glm_moe_dsa": Tiny("glm_moe_dsa", "bfloat16", GLM_DSA),
+    "glm_moe_dsa-fp8": Tiny("glm_moe_dsa", "float32", GLM_FP8, fp8=True),
+    "glm5_next": Tiny("glm5_next", "bfloat16", GLM_NEXT, vision=GLM_VISION),
 }
+
+
+def loader(tiny: Tiny) -> Any:
+    return AutoModelForImageTextToText if tiny.vision else AutoModelForCausalLM
 
 
 def write_tiny(tiny: Tiny, folder: Path) -> list[int]:
     """Save a model in which no weight keeps a default that could hide a bug, and return a prompt."""
-    config = AutoConfig.for_model(tiny.model_type, **{**COMMON, **tiny.settings})
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for name, weight in model.named_parameters():
+    settings = {**COMMON, **tiny.settings}
+    vocab = settings["vocab_size"]
+    if tiny.vision:
+        settings = {"text_config": settings, "vision_config": tiny.vision}
+    model = loader(tiny).from_config(AutoConfig.for_model(tiny.model_type, **settings), dtype=torch.float32)
+    biases = [(name, bias) for name, bias in model.named_buffers() if "correction_bias" in name]
+    for name, weight in [*model.named_parameters(), *biases]:
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
+            if type(model.get_submodule(name.rpartition(".")[0])).__name__.startswith(("Qwen3_5", "Qwen4")):
+                weight -= int("linear_attn" not in name)  # these scale by one more than their weight
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5)
-    model.to(getattr(torch, tiny.dtype)).save_pretrained(folder, max_shard_size=tiny.shard_size)
-    return list(torch.randint(config.vocab_size, (TINY_TOKENS,)).tolist())
+            weight -= 2 * name.endswith("A_log")  # so that a state lasts for several tokens
+    model.to(getattr(torch, tiny.dtype))
+    model.save_pretrained(folder, max_shard_size=tiny.shard_size, save_original_format=not tiny.fused)
+    return list(torch.randint(vocab, (TINY_TOKENS,)).tolist())
+
+
+def quantize(folder: Path, widened: Path) -> None:
+    """Make a checkpoint native FP8, and save the same weights multiplied out."""
+    stored, plain = load_file(folder / "model.safetensors"), {}
+    for name, weight in list(stored.items()):
+        stored[name] = weight.bfloat16()
+        plain[name] = stored[name].float()
+        if weight.dim() == 2 and ".layers." in name and not name.endswith(("gate.weight", "weights_proj.weight")):
+            rows, columns = weight.shape
+            scales = weight.abs().max() / 448 * 8 ** torch.rand(-(-rows // BLOCK), -(-columns // BLOCK))
+            spread = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :columns]
+            stored[name], stored[name + "_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
+            plain[name] = stored[name].float() * spread
+    config = json.loads((folder / "config.json").read_text())
+    (widened / "config.json").write_text(json.dumps(config))
+    save_file(plain, widened / "model.safetensors")
+    save_file(stored, folder / "model.safetensors")
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]}
+    config |= {"dtype": "bfloat16", "quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def real_prompt() -> list[int]:
@@ -90,10 +198,10 @@ def real_prompt() -> list[int]:
     return list(AutoTokenizer.from_pretrained(REAL_MODEL).apply_chat_template(messages, return_dict=False))
 
 
-def write_reference(source: str | Path, tokens: list[int], path: Path) -> None:
+def write_reference(auto: Any, source: str | Path, tokens: list[int], path: Path) -> None:
     """Score tokens with FP32 arithmetic on the stored weights."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
-    logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    model = auto.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    logprobs = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].log_softmax(-1)
     reference = {
         "transformers": transformers.__version__,
         "tokens": tokens,
@@ -107,13 +215,20 @@ def rounded(values: Any) -> list[float]:
     return [round(v, 6) for v in values.tolist()]
 
 
-def main(out: Path) -> None:
+def main(out: Path, names: list[str]) -> None:
     torch.set_grad_enabled(False)
     for seed, (name, tiny) in enumerate(TINY.items()):
+        if names and name not in names:
+            continue
         torch.manual_seed(seed)
-        write_reference(out / name, write_tiny(tiny, out / name), out / f"{name}.json")
-    write_reference(REAL_MODEL, real_prompt(), out / "smollm2.json")
+        tokens = write_tiny(tiny, out / name)
+        with tempfile.TemporaryDirectory() as widened:
+            if tiny.fp8:
+                quantize(out / name, Path(widened))
+            write_reference(loader(tiny), widened if tiny.fp8 else out / name, tokens, out / f"{name}.json")
+    if not names:
+        write_reference(AutoModelForCausalLM, REAL_MODEL, real_prompt(), out / "smollm2.json")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -63,11 +64,12 @@ func (c *serveCommand) openDevice() (device, error) {
 	if gpu != nil {
 		return &gpuDevice{GPU: gpu, share: c.GPUMemoryUtilization}, nil
 	}
-	options := cpu.Options{Threads: int(c.Threads), ISA: kernel.Available()[0]}
-	if options.Threads == 0 {
-		options.Threads = capacity.Threads()
-	}
-	return cpuDevice{options}, err
+	return newCPU(int(c.Threads)), err
+}
+
+// newCPU takes zero threads to mean all.
+func newCPU(threads int) cpuDevice {
+	return cpuDevice{cpu.Options{Threads: cmp.Or(threads, capacity.Threads()), ISA: kernel.Available()[0]}}
 }
 
 type cpuDevice struct{ cpu.Options }
@@ -78,7 +80,7 @@ func (cpuDevice) defaults() defaults { return cpuDefaults }
 func (cpuDevice) close(*slog.Logger) {}
 
 func (d cpuDevice) measure(p *graph.Program, limits backend.Limits, demand *capacity.Demand) (int, error) {
-	demand.Weights, demand.Activations, demand.Page = cpu.Footprint(p, limits, d.Threads)
+	demand.Footprint = cpu.Footprint(p, limits, d.Threads)
 	return capacity.Memory()
 }
 
@@ -120,7 +122,13 @@ func (d *gpuDevice) measure(p *graph.Program, limits backend.Limits, demand *cap
 			*d.share, humanize.IBytes(uint64(wanted)), humanize.IBytes(uint64(free)), humanize.IBytes(uint64(total)))
 	}
 	demand.GPU = true
-	demand.Weights, demand.Activations, demand.Page, err = cuda.Footprint(d.Device, p, limits)
+	if demand.Footprint, err = cuda.Footprint(d.Device, p, limits); err == nil && demand.Host > 0 {
+		var host int
+		if host, err = capacity.Memory(); err == nil && host < demand.Host {
+			err = fmt.Errorf("the model does not fit: its n-gram table needs %s of the host's memory, and %s is available",
+				humanize.IBytes(uint64(demand.Host)), humanize.IBytes(uint64(host)))
+		}
+	}
 	return min(wanted, free), err
 }
 
@@ -133,7 +141,7 @@ func (d *gpuDevice) compile(p *graph.Program, limits backend.Limits, log *slog.L
 		return nil, err
 	}
 	if d.executor.Plain() {
-		log.Warn("--dtype float32, F32 weights and heads wider than 128 do not use the tensor cores; replies will be exact but slow")
+		log.Warn("--dtype float32, F32 weights and unusual widths do not use the tensor cores; replies will be exact but slow")
 	}
 	return d.executor, nil
 }

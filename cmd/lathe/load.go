@@ -9,6 +9,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
 
@@ -33,11 +34,22 @@ type loaded struct {
 }
 
 func (l *loaded) close() {
-	if l.disk != nil {
-		l.disk.Close() // it uses the executor's memory
+	// The disk uses the executor's memory, so a disk that hangs leaves both to the process's end.
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		if l.disk != nil {
+			l.disk.Close()
+		}
+	}()
+	select {
+	case <-closed:
+		l.executor.Close()
+	case <-time.After(diskCloseTime):
 	}
-	l.executor.Close()
 }
+
+const diskCloseTime = 5 * time.Second
 
 func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
 
@@ -85,7 +97,7 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 		log.Warn("the cache cannot hold the model's whole context; serving a shorter one", "context", config.MaxLen, "model_context", m.MaxLen)
 	}
 	l := &loaded{Model: server.Model{Names: c.ServedModelName, Root: c.Model, MaxLen: config.MaxLen,
-		Vocab: m.Program.Vocab(), PageTokens: graph.PageTokens}}
+		Vocab: m.Program.Vocab(), PageTokens: graph.PageTokens, Recurrent: c.EnablePrefixCaching && m.Program.Cells().Count > 0}}
 	if len(l.Names) == 0 {
 		l.Names = []string{c.Model}
 	}
@@ -98,7 +110,7 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
 	var digest weightDigest
-	for _, w := range m.Program.Weights {
+	for _, w := range m.Program.Stored() {
 		if w.Data = (interruptible{ctx, w.Data}); c.KVDiskCache != "" {
 			digest.watch(w)
 		}
@@ -122,6 +134,9 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 			humanize.IBytes(uint64(config.Limits.Pages*pageBytes))),
 		"context", config.MaxLen,
 	}
+	if pages := l.executor.StatePages(); pages > 0 {
+		l.summary = append(l.summary, "state_per_sequence", humanize.IBytes(uint64(pages*pageBytes)))
+	}
 	if config.Limits.HostPages > 0 {
 		l.summary = append(l.summary, "host_tier", humanize.IBytes(uint64(config.Limits.HostPages*pageBytes)))
 	}
@@ -135,7 +150,8 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 func (c *serveCommand) vet(dir string, d device) error {
 	_, m, err := open(dir)
 	if err == nil {
-		_, _, err = c.fit(m, d) // unbound weights count as BF16, the smallest format
+		m.Guess()
+		_, _, err = c.fit(m, d)
 	}
 	return err
 }

@@ -4,13 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"slices"
 	"time"
 
 	"lathe/internal/backend"
-	"lathe/internal/backend/cpu"
-	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/backend/cuda"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/sim"
@@ -70,8 +69,10 @@ type plannedGPU struct {
 func (plannedGPU) defaults() defaults { return gpuDefaults }
 
 func (g plannedGPU) measure(p *graph.Program, limits backend.Limits, d *capacity.Demand) (_ int, err error) {
-	d.Weights, d.Activations, d.Page, err = cuda.Footprint(&driver.Device{Processors: 132, SharedBytes: 227 << 10}, p, limits)
-	d.GPU, d.Weights, d.Page = true, d.Weights/g.count, d.Page/max(1, min(g.count, p.Work().KVHeads))
+	d.Footprint, err = cuda.Footprint(&driver.Device{Processors: 132, SharedBytes: 227 << 10}, p, limits)
+	// Key heads are repeated if GPUs outnumber them. Recurrent heads are many, and always divide.
+	ways := max(1, min(g.count, p.Work().KVHeads))
+	d.GPU, d.Weights, d.Page, d.StatePages = true, d.Weights/g.count, d.Page/ways, (d.StatePages*ways+g.count-1)/g.count
 	return max(0, int(g.share*float64(g.Memory))-contextBytes), err
 }
 
@@ -86,23 +87,21 @@ func (c *planCommand) Run(ctx context.Context) error {
 	}
 	m.Randomize() // which gives the weights the format that the config declares
 
-	hardware, options := sim.GPUs[c.GPU], cpu.Options{Threads: capacity.Threads(), ISA: kernel.Available()[0]}
+	hardware := sim.GPUs[c.GPU]
 	var device sizer = plannedGPU{hardware, c.GPUs, or(c.GPUMemoryUtilization, usualShare)}
 	if c.GPU == "cpu" {
-		device = cpuDevice{options}
+		device = newCPU(0)
 	}
 	config, demand, err := c.size(m, device)
 	if err == nil && c.GPU == "cpu" {
-		hardware, err = plan.MeasureCPU(options)
+		hardware, err = plan.MeasureCPU(m.Program, config.Limits.Cache, newCPU(0).Options)
 	}
 	if err != nil {
 		return err
 	}
-	if config.Limits.HostPages = device.defaults().hostCaches * config.Limits.Pages; c.KVOffloadingSize != nil {
-		config.Limits.HostPages = min(int(*c.KVOffloadingSize*(1<<30))/(demand.Page*c.GPUs), 1<<24)
-	}
+	config.Limits.HostPages = min(c.hostTier(config.Limits, demand.Page*c.GPUs, math.MaxInt, device.defaults()), 1<<24)
 	server := plan.Server{Model: sim.Model{Hardware: hardware, Devices: c.GPUs, Work: m.Program.Work(), Cache: config.Limits.Cache},
-		Policy: sched.Config{Limits: config.Limits, Reuse: true, Without: c.Without, Goal: c.StepLatencyGoal.Seconds()}}
+		Policy: sched.Config{Limits: config.Limits, StatePages: demand.StatePages, Reuse: true, Without: c.Without, Goal: c.StepLatencyGoal.Seconds()}}
 	printFit(os.Stdout, server, demand)
 	if c.Workload == "none" {
 		return nil

@@ -22,9 +22,16 @@ func printFit(w io.Writer, s plan.Server, d capacity.Demand) {
 	if s.Model.Devices > 1 {
 		fmt.Fprintln(w, "lathe serve uses one GPU; these figures assume tensor parallelism, and sizes are for each GPU.")
 	}
-	fmt.Fprintf(w, "\nThe model fits: %s of weights, %s of working memory and %s of cache.\n", size(d.Weights), size(d.Activations), size(limits.Pages*d.Page))
+	fmt.Fprintf(w, "\nThe model fits: %s of weights, %s of working memory and %s of cache.\n", size(d.Weights), size(d.Working), size(limits.Pages*d.Page))
+	contexts := func(length int) float64 { return float64(tokens) / float64(length+d.StatePages*graph.PageTokens) }
 	fmt.Fprintf(w, "The cache holds %s tokens: %.1f contexts of %s, the longest that would be served, or %.1f of 8,192.\n",
-		humanize.Comma(int64(tokens)), float64(tokens)/float64(limits.Context), humanize.Comma(int64(limits.Context)), float64(tokens)/8192)
+		humanize.Comma(int64(tokens)), contexts(limits.Context), humanize.Comma(int64(limits.Context)), contexts(8192))
+	if d.StatePages > 0 {
+		fmt.Fprintf(w, "A recurrent state, running or saved, takes %s of it: as much as %s tokens.\n", size(d.StatePages*d.Page), humanize.Comma(int64(d.StatePages*graph.PageTokens)))
+	}
+	if d.Host > 0 {
+		fmt.Fprintf(w, "The n-gram table takes %s of host memory.\n", size(d.Host))
+	}
 	if limits.HostPages > 0 {
 		fmt.Fprintf(w, "Host memory holds %s more, in %s.\n", humanize.Comma(int64(limits.HostPages*graph.PageTokens)), size(limits.HostPages*d.Page*s.Model.Devices))
 	}

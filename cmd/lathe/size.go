@@ -77,3 +77,11 @@ func (c *sizeFlags) size(m *model.Model, d sizer) (engine.Config, capacity.Deman
 		Without: c.Without, Goal: c.StepLatencyGoal,
 		PageCopy: time.Duration(float64(demand.Page) / usual.bus * float64(time.Second))}, demand, nil
 }
+
+// hostTier returns the pages in host memory, at so many bytes each, if the default may take some bytes.
+func (c *sizeFlags) hostTier(limits backend.Limits, page, spare int, usual defaults) int {
+	if c.KVOffloadingSize != nil {
+		return int(*c.KVOffloadingSize*(1<<30)) / page
+	}
+	return min(usual.hostCaches*limits.Pages, spare/page)
+}

@@ -63,7 +63,8 @@ func measure(b *testing.B, dir string, program *graph.Program) map[string]float6
 	f["decode4-tok/s"] = 4 * (reply - 1) / p.load(b, program.Vocab(), 4, short, reply).decode.Seconds()
 	f["decode4/decode1"] = f["decode4-tok/s"] / f["decode1-tok/s"]
 
-	stepBytes, tokenFlops := cost(program)
+	work := program.Work()
+	stepBytes, tokenFlops := work.StepWeights(1)+float64(work.OutputWeights), float64(work.RowFlops)
 	if f["read-GB/s"] > 0 {
 		f["decode1-%read"] = 100 * stepBytes * f["decode1-tok/s"] / (f["read-GB/s"] * 1e9)
 		f["prefill-%fma"] = 100 * tokenFlops * f["prefill-tok/s"] / (f["fma-GFLOP/s"] * 1e9)
@@ -73,24 +74,11 @@ func measure(b *testing.B, dir string, program *graph.Program) map[string]float6
 		_, peak, _ := strings.Cut(string(status), "VmHWM:")
 		_, err := fmt.Sscan(peak, &kiB)
 		must(b, err)
-		_, _, page := cpu.Footprint(program, backend.Limits{}, 0)
+		page := cpu.Footprint(program, backend.Limits{}, 0).Page
 		cache := (5*(short+reply) + long) / graph.PageTokens * page
 		f["peak-MB"], f["budget-MB"] = kiB*1024/1e6, (1.15*float64(program.WeightBytes())+float64(cache))/1e6+150
 	}
 	return f
-}
-
-// cost returns the bytes of all matrix products, and a token's operations in those of the layers.
-func cost(p *graph.Program) (stepBytes, tokenFlops float64) {
-	for _, op := range p.Ops {
-		if op, ok := op.(*graph.Linear); ok {
-			stepBytes += float64(op.Matrix.Bytes())
-			if !op.Out.Selected {
-				tokenFlops += 2 * float64(op.Matrix.Len())
-			}
-		}
-	}
-	return stepBytes, tokenFlops
 }
 
 // timing is the mean, over requests, of the wait for the first token and of the time from it to the last.

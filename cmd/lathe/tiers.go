@@ -25,16 +25,14 @@ func (c *serveCommand) hostPages(limits backend.Limits, demand capacity.Demand, 
 		return 0, nil
 	}
 	available, err := capacity.Memory()
-	if !demand.GPU {
-		available = max(0, available-demand.Weights-demand.Activations-limits.Pages*demand.Page)
+	if available -= demand.Host; !demand.GPU {
+		available -= demand.Weights + demand.Working + limits.Pages*demand.Page
 	}
-	pages := min(usual.hostCaches*limits.Pages, available/4/demand.Page)
-	if c.KVOffloadingSize != nil {
-		bytes := int(*c.KVOffloadingSize * (1 << 30))
-		if pages = bytes / demand.Page; bytes > available && err == nil {
-			return 0, fmt.Errorf("--kv-offloading-size asks for %s of the host's memory, and %s is left; lower it",
-				humanize.IBytes(uint64(bytes)), humanize.IBytes(uint64(available)))
-		}
+	available = max(0, available)
+	pages := c.hostTier(limits, demand.Page, available/4, usual)
+	if pages*demand.Page > available && err == nil {
+		return 0, fmt.Errorf("--kv-offloading-size asks for %s of the host's memory, and %s is left; lower it",
+			humanize.IBytes(uint64(pages*demand.Page)), humanize.IBytes(uint64(available)))
 	}
 	if c.KVDiskCache != "" {
 		// Pages pass through the host on their way to the disk and back: room for a few steps' worth.
@@ -79,6 +77,11 @@ func (c *serveCommand) openDisk(e backend.Executor, config engine.Config, d devi
 	fmt.Fprintf(identity, "%q %v %q %d %t", d.identity(), config.Limits.Cache, modelConfig, weights.sum.Load(), c.dummy())
 	for _, w := range config.Program.Weights {
 		fmt.Fprint(identity, w.Format)
+	}
+	for _, op := range config.Program.Ops {
+		if op, ok := op.(*graph.NGram); ok {
+			fmt.Fprint(identity, *op.Multipliers, *op.Sizes, *op.Offsets)
+		}
 	}
 	return disk.Open(disk.Options{Dir: c.KVDiskCache, Bytes: int(c.KVDiskCacheBytes), Identity: [sha256.Size]byte(identity.Sum(nil)),
 		HostPage: e.HostPage, HostPages: config.Limits.HostPages, Log: log})

@@ -13,35 +13,38 @@ const (
 	BF16 Format = iota
 	F16
 	F32
+	// FP8 is E4M3. Only a matrix has it, together with a scale for each block.
+	FP8
 )
 
+// FP8Unit divides an FP8 weight and multiplies its scale. The quotient is what the weight's bits mean
+// as an F16, which processors widen at full speed even where it is subnormal.
+const FP8Unit = 256
+
 // Formats lists every format.
-var Formats = [...]Format{BF16, F16, F32}
+var Formats = [...]Format{BF16, F16, F32, FP8}
 
 // String returns the name that safetensors uses.
-func (f Format) String() string { return [...]string{"BF16", "F16", "F32"}[f] }
+func (f Format) String() string { return [...]string{"BF16", "F16", "F32", "F8_E4M3"}[f] }
 
 // Size returns the bytes that one number takes.
-func (f Format) Size() int {
-	if f == F32 {
-		return 4
-	}
-	return 2
-}
+func (f Format) Size() int { return [...]int{BF16: 2, F16: 2, F32: 4, FP8: 1}[f] }
 
-// Load returns number i of b.
+// Load returns number i of b. FP8's two NaNs are refused at load, and mean nothing here.
 func (f Format) Load(b []byte, i int) float32 {
 	switch f {
 	case BF16:
 		return math.Float32frombits(uint32(binary.LittleEndian.Uint16(b[2*i:])) << 16)
 	case F16:
 		return widenF16(binary.LittleEndian.Uint16(b[2*i:]))
+	case FP8:
+		return widenF16(uint16(int8(b[i]))<<7&0xbf80) * FP8Unit
 	default:
 		return math.Float32frombits(binary.LittleEndian.Uint32(b[4*i:]))
 	}
 }
 
-// Store sets number i of b, rounding to nearest even. Nothing is ever rounded to F16.
+// Store sets number i of b, rounding to nearest even. Nothing is ever rounded to F16 or FP8.
 func (f Format) Store(b []byte, i int, v float32) {
 	switch f {
 	case BF16:

@@ -6,12 +6,22 @@ import "math"
 // the processor's registers. A vector may be added in pieces that start at multiples of 16.
 type Lanes [16]float32
 
-// AddSquares adds the square of each element.
-func (l *Lanes) AddSquares(x []float32) {
+// Add adds each element.
+func (l *Lanes) Add(x []float32) {
 	for i, v := range x {
-		l[i%len(l)] = FMA(v, v, l[i%len(l)])
+		l[i%len(l)] += v
 	}
 }
+
+// AddProducts adds the product of each pair of elements.
+func (l *Lanes) AddProducts(x, y []float32) {
+	for i, v := range x {
+		l[i%len(l)] = FMA(v, y[i], l[i%len(l)])
+	}
+}
+
+// AddSquares adds the square of each element.
+func (l *Lanes) AddSquares(x []float32) { l.AddProducts(x, x) }
 
 // AddExps sets dst to Exp((x-shift) * scale) and adds each result. dst may be x.
 func (l *Lanes) AddExps(dst, x []float32, shift, scale float32) {

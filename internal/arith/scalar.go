@@ -84,6 +84,37 @@ func SwiGLU(gate, up float32) float32 {
 	return float32(gate / (1 + Exp(-gate)) * up)
 }
 
+// Sigmoid returns times * sigmoid(x * scale).
+func Sigmoid(x, scale, times float32) float32 {
+	return times / (1 + Exp(-float32(x*scale)))
+}
+
+// Softplus returns log(1 + e**x).
+func Softplus(x float32) float32 {
+	if !(x <= 20) {
+		return x
+	}
+	return float32(Log(1 + float64(Exp(x))))
+}
+
+// Positive returns x if it is above zero, and otherwise zero. It takes no branch that could be mispredicted.
+func Positive(x float32) float32 {
+	bits := math.Float32bits(x)
+	if bits > 0xff<<23 {
+		bits = 0
+	}
+	return math.Float32frombits(bits)
+}
+
+// Descending returns a key that sorts larger numbers first. Zero has no sign, and NaN counts as -Inf.
+func Descending(x float32) uint32 {
+	if !(x > NegInf) {
+		x = NegInf
+	}
+	bits := math.Float32bits(x + 0)
+	return bits ^ uint32(int32(^bits)>>31)>>1
+}
+
 // InverseRMS returns the factor that normalises n numbers with the given sum of squares.
 func InverseRMS(squares float32, n int, eps float32) float32 {
 	return 1 / float32(math.Sqrt(float64(squares/float32(n)+eps)))

@@ -20,11 +20,21 @@ type Limits struct {
 	Cache arith.Format
 }
 
+// Footprint is the bytes that compiling a program takes.
+type Footprint struct {
+	// Weights and Working are on the device, and Host is for the weights that a GPU leaves on the host.
+	Weights, Working, Host int
+	// Page is the size of one, and StatePages how many a sequence's PerSequence state takes.
+	Page, StatePages int
+}
+
 // Executor replays a compiled program. One goroutine uses it.
 type Executor interface {
 	// Depth returns how many batches the engine should keep submitted: one where planning and
 	// running share processors, two where the host can plan while the device runs. Any number works.
 	Depth() int
+	// StatePages returns how many pages a sequence's PerSequence state takes.
+	StatePages() int
 	// Submit queues a batch, which belongs to the executor until Wait has returned for it. Batches
 	// take effect in order.
 	Submit(b *graph.Batch)

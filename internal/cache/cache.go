@@ -8,8 +8,7 @@
 //   - A lease that holds a page in the tree also holds its ancestors. So all below an idle page are
 //     idle, and evicting only leaves can still free every idle page.
 //
-// All reuse goes through Match. State that can be saved at a token but not truncated needs only that
-// a Match end at a token where it was saved.
+// State that can be saved at a token but not truncated is kept in the same tree: see snapshot.go.
 package cache
 
 import (
@@ -25,6 +24,8 @@ type Config struct {
 	Pages int
 	// Reuse keeps released pages in the tree. WholePages matches only full ones.
 	Reuse, WholePages bool
+	// StatePages is how many pages hold a sequence's recurrent state. Any implies WholePages.
+	StatePages int
 	// Worth ranks idle contexts, and the least worthy loses its last page first. Without it, the one
 	// idle for longest does.
 	Worth func(use Use, tokens int) float64
@@ -36,10 +37,11 @@ type Config struct {
 type Cache struct {
 	config Config
 	nodes  []node
-	keys   []Key   // by page, if there are tiers
+	keys   []Key   // by page, if there are tiers or snapshots
 	free   []int32 // a stack, so that memory already touched is used first
 	leaves [Classes]leaves
 	roots  map[string]*node // by salt
+	filler []int32          // the tokens of every snapshot's pages
 	// held counts the pages that any lease holds, and used those that one holds which is not a pin.
 	held, used int
 
@@ -69,7 +71,10 @@ type Lease struct {
 func New(config Config) *Cache {
 	pages := config.Pages
 	c := &Cache{config: config, nodes: make([]node, pages), free: make([]int32, pages), roots: map[string]*node{}}
-	if config.Tiers != nil {
+	if config.StatePages > 0 {
+		c.config.WholePages, c.filler = true, slices.Repeat([]int32{-1}, (config.StatePages+1)*pageTokens)
+	}
+	if config.Tiers != nil || config.StatePages > 0 {
 		c.keys = make([]Key, pages)
 	}
 	for i := range c.nodes {
@@ -159,7 +164,7 @@ func (c *Cache) publish(l *Lease, tokens []int32) {
 	} else {
 		if c.keys != nil && len(tokens) == pageTokens {
 			c.keys[own.page] = c.keyAfter(l.salt, parent).Next(tokens)
-			if c.config.Tiers.disk != nil && !own.unflushed {
+			if c.config.Tiers.hasDisk() && !own.unflushed {
 				own.unflushed, c.unflushed = true, append(c.unflushed, own)
 			}
 		}
@@ -189,7 +194,7 @@ func (c *Cache) Keep(l *Lease, computed []int32) {
 	l.Pages, l.pin = l.Pages[:l.shared], true
 }
 
-// Release empties a pin. Its pages stay in the tree until they are evicted.
+// Release empties a pin, or a lease that has published nothing. Its pages stay in the tree until they are evicted.
 func (c *Cache) Release(l *Lease, use Use) {
 	if c.config.Worth == nil {
 		use.Class = 0

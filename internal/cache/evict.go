@@ -85,7 +85,7 @@ func (c *Cache) evictSome() {
 }
 
 func (c *Cache) evict(n *node) {
-	if c.keys != nil && n.filled == pageTokens {
+	if c.config.Tiers != nil && n.filled == pageTokens {
 		c.config.Tiers.save(c.keys[n.page], n.page, true)
 	}
 	parent := n.parent
@@ -105,7 +105,7 @@ func (c *Cache) evict(n *node) {
 // SaveAhead copies to the host, beside the step, about the pages that would be evicted if n were
 // needed. Their eviction then delays nothing. It must be the last change to the cache in a step.
 func (c *Cache) SaveAhead(n int) {
-	if n -= len(c.free); c.keys == nil || n <= 0 {
+	if n -= len(c.free); c.config.Tiers == nil || n <= 0 {
 		return
 	}
 	c.candidates = c.candidates[:0]
@@ -152,7 +152,7 @@ func (c *Cache) Flush() {
 // Refresh has the disk drop a match's pages last, and its head last of all: without a page, those
 // after it are of no use.
 func (c *Cache) Refresh(m Match) {
-	for at := m.last; at != nil && at.page >= 0 && c.config.Tiers.disk != nil; at = at.parent {
+	for at := m.last; at != nil && at.page >= 0 && c.config.Tiers.hasDisk(); at = at.parent {
 		c.config.Tiers.disk.Touch(c.keys[at.page])
 	}
 }

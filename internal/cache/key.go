@@ -19,7 +19,7 @@ func (k Key) Next(tokens []int32) Key {
 	return sha256.Sum256(text[:])
 }
 
-// KeyAt returns the key of a match's last whole page. The cache must have tiers.
+// KeyAt returns the key of a match's last whole page. The cache must have tiers or snapshots.
 func (c *Cache) KeyAt(m Match) Key { return c.keyAfter(m.salt, m.last) }
 
 func (c *Cache) keyAfter(salt string, n *node) Key {

@@ -2,8 +2,8 @@ package cache
 
 // Match is the longest cached prefix of some tokens. It is valid until the cache next changes.
 type Match struct {
-	// Tokens is the prefix's length.
-	Tokens int
+	// Tokens is the prefix's length, and Common what it would be if a page could match in part.
+	Tokens, Common int
 
 	salt    string
 	last    *node // the last page matched whole
@@ -16,7 +16,7 @@ func (c *Cache) Match(salt string, tokens []int32) Match {
 	m := Match{salt: salt}
 	for at := c.roots[salt]; at != nil; at = m.last {
 		child, n := at.closest(tokens[m.Tokens:min(m.Tokens+pageTokens, len(tokens))])
-		if n < pageTokens {
+		if m.Common += n; n < pageTokens {
 			if !c.config.WholePages {
 				m.Tokens, m.partial = m.Tokens+n, child
 			}

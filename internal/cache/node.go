@@ -19,6 +19,8 @@ type node struct {
 	tokens    [pageTokens]int32
 	salt      *string // of a root
 	unflushed bool    // it is in that list
+	// Bit n of followed is set if a snapshot may stand n tokens after this page.
+	followed uint16
 }
 
 func (n *node) key() []int32 { return n.tokens[:n.filled] }
@@ -42,6 +44,7 @@ func (n *node) closest(tokens []int32) (best *node, length int) {
 // adopt adds a child. It returns the sibling that is a prefix of it, if any, for the caller to evict.
 func (n *node) adopt(child *node, tokens []int32) (shorter *node) {
 	child.parent, child.depth, child.filled = n, n.depth+1, int32(copy(child.tokens[:], tokens))
+	child.followed = 0
 	i := n.search(tokens)
 	n.children = slices.Insert(n.children, i, child)
 	if i > 0 && CommonPrefix(n.children[i-1].key(), tokens) == int(n.children[i-1].filled) {

@@ -58,6 +58,8 @@ func NewTiers(hostPages int, disk Disk) *Tiers {
 	return t
 }
 
+func (t *Tiers) hasDisk() bool { return t != nil && t.disk != nil }
+
 // Begin starts a batch, to which copies will be added. The budget is how many can hide beside it.
 func (t *Tiers) Begin(b *graph.Batch, budget int) {
 	t.batch, t.budget = b, budget

@@ -8,6 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"lathe/internal/backend"
 	"lathe/internal/cache"
 	"lathe/internal/graph"
 )
@@ -15,9 +16,12 @@ import (
 // reserve is left for the runtime, the tokenizer and requests.
 const reserve = 200 << 20
 
+// usualSnapshots is how many copies of its recurrent state a conversation may need kept.
+const usualSnapshots = 4
+
 // Demand is what a model needs and what the user asked for. Sizes are in bytes.
 type Demand struct {
-	Weights, Activations, Page int
+	backend.Footprint
 	// ModelLen is the longest context the model supports, and Seqs how many may run at once.
 	ModelLen, Seqs int
 	// MaxLen and CacheBytes are zero unless the user set them.
@@ -34,42 +38,44 @@ func Fit(d Demand, available int) (Plan, error) {
 	if d.MaxLen > d.ModelLen {
 		return Plan{}, fmt.Errorf("--max-model-len %d exceeds the model's context of %d (max_position_embeddings); lower it", d.MaxLen, d.ModelLen)
 	}
-	working, more := d.Activations+reserve, "free some memory"
+	working, more := d.Working+reserve, "free some memory"
 	if d.GPU {
-		working, more = d.Activations, "raise --gpu-memory-utilization"
+		working, more = d.Working, "raise --gpu-memory-utilization"
 	}
 	spare := available - d.Weights - working
-	if spare < d.Page {
+	if least := (1 + d.StatePages) * d.Page; spare < least {
 		return Plan{}, fmt.Errorf("the model does not fit: it needs %s for weights and %s of working memory, and %s is available; "+
 			"%s, lower --max-num-batched-tokens or --max-num-seqs, or use a smaller model",
-			bytes(d.Weights), bytes(working+d.Page), bytes(available), more)
+			bytes(d.Weights), bytes(working+least), bytes(available), more)
 	}
 	if d.CacheBytes > spare {
 		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes asks for %s, but the model leaves only %s of memory; lower it", bytes(d.CacheBytes), bytes(spare))
 	}
 
 	p := Plan{Pages: d.CacheBytes / d.Page, MaxLen: cmp.Or(d.MaxLen, d.ModelLen)}
-	context := cache.PagesFor(p.MaxLen)
+	context := cache.PagesFor(p.MaxLen) + d.StatePages
+	useful := d.Seqs * (context + usualSnapshots*(d.StatePages+min(d.StatePages, 1)))
 	switch {
 	case d.CacheBytes == 0 && d.GPU:
-		p.Pages = min(spare/d.Page, d.Seqs*context)
+		p.Pages = min(spare/d.Page, useful)
 	case d.CacheBytes == 0:
 		// Requests and other programs keep half, or a fifth if one whole context needs more. Only
 		// a context that the user asked for may take it all.
 		most := spare / d.Page
 		if d.MaxLen == 0 {
-			most -= most / 5
+			most -= (most - d.StatePages) / 5
 		}
-		p.Pages = min(max(spare/2/d.Page, context), most, d.Seqs*context)
-	case p.Pages == 0:
-		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes %d is less than one page of this model's cache, %d bytes; raise it", d.CacheBytes, d.Page)
+		p.Pages = min(max(spare/2/d.Page, context), most, useful)
+	case p.Pages <= d.StatePages:
+		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes %d is less than one page of this model's cache and any recurrent state, %d bytes; raise it",
+			d.CacheBytes, (1+d.StatePages)*d.Page)
 	}
-	if p.Pages < context {
+	if most := (p.Pages - d.StatePages) * graph.PageTokens; p.Pages < context {
 		if d.MaxLen != 0 {
 			return Plan{}, fmt.Errorf("--max-model-len %d needs %s of cache, and there is %s; lower it to %d, or give the cache more memory",
-				d.MaxLen, bytes(context*d.Page), bytes(p.Pages*d.Page), p.Pages*graph.PageTokens)
+				d.MaxLen, bytes(context*d.Page), bytes(p.Pages*d.Page), most)
 		}
-		p.MaxLen = p.Pages * graph.PageTokens
+		p.MaxLen = most
 	}
 	return p, nil
 }

@@ -79,3 +79,22 @@ func cutAtMarker(prompt, content string) (string, error) {
 	// The template trims messages, so it would have trimmed this one's end too.
 	return strings.TrimRightFunc(prompt[:at], jinja.IsSpace), nil
 }
+
+// Kept returns how many bytes of a conversation's prompt will still be there after a reply and a new
+// question. Many templates then drop earlier reasoning, or the opening of the reply.
+func (t *Template) Kept(c Conversation, o Options, prompt string) int {
+	c.Messages = slices.Clip(c.Messages)
+	if !o.ContinueFinalMessage {
+		c.Messages = append(c.Messages, Message{Role: "assistant", Content: "\u2400"})
+	}
+	c.Messages, o.ContinueFinalMessage = append(c.Messages, Message{Role: "user", Content: "?"}), false
+	later, err := t.render(c, o)
+	if err != nil {
+		return len(prompt)
+	}
+	n := 0
+	for n < min(len(prompt), len(later)) && prompt[n] == later[n] {
+		n++
+	}
+	return n
+}

@@ -25,9 +25,9 @@ import (
 type Config struct {
 	Program *graph.Program
 	Limits  backend.Limits
-	// MaxLen bounds prompt plus reply. The cache must hold that many tokens.
+	// MaxLen bounds prompt plus reply. The cache must hold that many tokens, and a sequence's state.
 	MaxLen int
-	// PrefixCaching reuses computed prefixes, if the program's state allows it.
+	// PrefixCaching reuses computed prefixes.
 	PrefixCaching bool
 	// MaxRequests, if not zero, bounds those waiting and running together.
 	MaxRequests int
@@ -71,7 +71,7 @@ var errNoToken = errors.New("no token can be chosen: the request excludes them a
 func New(executor backend.Executor, c Config) *Engine {
 	e := &Engine{
 		config: c, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
-		born: time.Now(), sched: sched.New(sched.Config{Limits: c.Limits, Reuse: c.PrefixCaching && c.Program.Truncatable(), Without: c.Without,
+		born: time.Now(), sched: sched.New(sched.Config{Limits: c.Limits, StatePages: executor.StatePages(), Reuse: c.PrefixCaching, Without: c.Without,
 			Goal: c.Goal.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(), Disk: c.Disk}),
 		stats: Stats{Pages: c.Limits.Pages},
 	}

@@ -199,15 +199,6 @@ func TestDeviceFaultReachesEveryRequest(t *testing.T) {
 	}
 }
 
-func TestPerSequenceStateIsNeverReusedForAPrefix(t *testing.T) {
-	executor, c := compile(t, 1, 1)
-	c.Program.State(graph.PerSequence, 1, 1)
-	r := engine.Request{Prompt: make([]int32, 50), MaxTokens: 1}
-	if got := enginetest.Generate(t, enginetest.Start(t, executor, c), r, r)[1].Cached; got != 0 {
-		t.Errorf("reused %d tokens", got)
-	}
-}
-
 func TestSaltsAreIsolatedAndEndedRequestsForgotten(t *testing.T) {
 	executor, c := compile(t, 1, 1)
 	defer executor.Close()

@@ -26,6 +26,8 @@ type Request struct {
 	// Priority orders the queue, lowest first. Hint, if set, is the same for a conversation's turns.
 	Priority int
 	Hint     string
+	// Rewrite, if not zero, is how many of the prompt's tokens a later turn's prompt will start with.
+	Rewrite int
 }
 
 // Token is one position of a prompt or reply. Logprob and Top are set only if asked for.

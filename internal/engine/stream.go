@@ -27,7 +27,7 @@ type stream struct {
 
 func newStream(r Request, vocab int) *stream {
 	s := &stream{ready: make(chan struct{}, 1), seq: sched.Seq{
-		Tokens: r.Prompt, MaxNew: r.MaxTokens, Sampling: r.Sampling, Salt: r.Salt, Priority: r.Priority, Hint: r.Hint,
+		Tokens: r.Prompt, MaxNew: r.MaxTokens, Sampling: r.Sampling, Salt: r.Salt, Priority: r.Priority, Hint: r.Hint, Rewrite: r.Rewrite,
 		Logprobs: r.Logprobs || r.ScorePrompt, Score: r.ScorePrompt,
 	}}
 	if s.seq.Logprobs {

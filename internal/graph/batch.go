@@ -62,6 +62,9 @@ type Open struct {
 	Tokens []int32
 	// Computed is how many of Tokens already have their state in the pages.
 	Computed int
+	// State lists the pages that hold the sequence's PerSequence state, as of Computed tokens. Each
+	// row advances it in place, so such a sequence takes no drafts. At zero, their contents are ignored.
+	State []int32
 	// Prompt is how many of Tokens the request gave. The rest are the reply so far.
 	Prompt int
 	// Limit is the most tokens the slot will hold.

@@ -4,7 +4,8 @@ import "math"
 
 // Op is one operation. Its arithmetic, to the bit, is that of the reference back end.
 type Op interface {
-	// Operands returns the values it reads, and the one it writes or nil.
+	// Operands returns the values it reads, and the one it writes or nil. Those that are optional
+	// are left out where they are absent.
 	Operands() (in []*Value, out *Value)
 }
 
@@ -14,26 +15,77 @@ type Embed struct {
 	Out   *Value
 }
 
-// Norm is RMSNorm, applied to each run of as many columns as Scale has.
+// Norm is RMSNorm, applied to each Run of columns. Scale repeats along the row, and Times stands in for
+// a nil one. With a Bias it is LayerNorm.
 type Norm struct {
-	In    *Value
-	Scale *Weight
-	Eps   float32
-	Out   *Value
+	In          *Value
+	Run         int
+	Scale, Bias *Weight
+	Times, Eps  float32
+	Out         *Value
 }
 
-// Linear multiplies by Matrix, [outputs, inputs], then adds Bias if there is one.
+// Linear multiplies by Matrix, [outputs, inputs], then adds Bias if there is one. With FP8, each block
+// of inputs is summed on its own, and that sum is scaled.
 type Linear struct {
 	In           *Value
 	Matrix, Bias *Weight
 	Out          *Value
 }
 
+// Grouped multiplies a row by several matrices of a stack: those of its Choice, or else all. In is
+// one input for them all, or one for each. Their outputs lie side by side.
+type Grouped struct {
+	In     *Value
+	Matrix *Weight
+	Choice *Route
+	Out    *Value
+}
+
+// Uses returns how many matrices a row meets.
+func (op *Grouped) Uses() int { return op.Out.Width / op.Matrix.Shape[len(op.Matrix.Shape)-2] }
+
+// InputStride returns the distance in In from the input of one use to that of the next.
+func (op *Grouped) InputStride() int {
+	if _, _, inputs := op.Matrix.Matrices(); inputs < op.In.Width {
+		return inputs
+	}
+	return 0
+}
+
 // Add is the elementwise sum.
 type Add struct{ A, B, Out *Value }
 
-// SwiGLU is SiLU(Gate) * Up.
-type SwiGLU struct{ Gate, Up, Out *Value }
+// SwiGLU is SiLU(Gate) * Up. A Limit other than zero first bounds Gate from above, and Up on both sides.
+type SwiGLU struct {
+	Gate, Up *Value
+	Limit    float32
+	Out      *Value
+}
+
+// Gate is Times * sigmoid(In * Scale), multiplied by By unless that is nil.
+type Gate struct {
+	In, By       *Value
+	Scale, Times float32
+	Out          *Value
+}
+
+// Mix combines streams, which are runs of Run columns. Stream i of Out is that of Onto, or zero, plus
+// each stream j of In times the weight [i][j]. The weights are the row of Weights from column First on,
+// or without that, all Factor.
+type Mix struct {
+	In, Weights, Onto *Value
+	Run, First        int
+	Factor            float32
+	Out               *Value
+}
+
+// Join gives each of Heads its columns of A and then of B.
+type Join struct {
+	A, B  *Value
+	Heads int
+	Out   *Value
+}
 
 // Rotary turns each head of In by the row's position.
 type Rotary struct {
@@ -48,6 +100,18 @@ type Rope struct {
 	HeadDim int
 	Freqs   []float64 // radians per position
 	Axes    []uint8   // the position axis that each frequency follows; nil means the first
+	// Adjacent pairs columns 2j and 2j+1 instead.
+	Adjacent bool
+	// Back is taken from the position on every axis.
+	Back int32
+}
+
+// Pair returns the columns that frequency j turns.
+func (r *Rope) Pair(j int) (x, y int) {
+	if r.Adjacent {
+		return 2 * j, 2*j + 1
+	}
+	return j, j + len(r.Freqs)
 }
 
 // Angles sets the cosine and sine for each frequency. The angle is formed in float64, since
@@ -58,59 +122,13 @@ func (r *Rope) Angles(cos, sin []float32, at Position) {
 		if r.Axes != nil {
 			position = at[r.Axes[j]]
 		}
-		s, c := math.Sincos(float64(float64(position) * freq))
+		s, c := math.Sincos(float64(float64(position-r.Back) * freq))
 		cos[j], sin[j] = float32(c), float32(s)
 	}
 }
-
-// Attention rounds K and V into Cache, then attends causally over the cache, with grouped queries.
-// The context is cut at multiples of SpanTokens; each span has its own softmax, and spans merge in
-// order. So spans may be computed anywhere, and prefill and decode agree.
-type Attention struct {
-	Q, K, V *Value
-	Cache   *State
-	Scale   float32
-	Out     *Value
-}
-
-// SpanTokens is the length of an attention span. Changing it changes the bits.
-const SpanTokens = 16 * PageTokens
-
-// Dim returns the width of a head. The cache holds a key and a value of that width.
-func (op *Attention) Dim() int { return op.Cache.Width / 2 }
-
-// Group returns the number of query heads that share a key head.
-func (op *Attention) Group() int { return op.Q.Width / op.K.Width }
 
 // Select keeps the rows whose logits the batch needs.
 type Select struct{ In, Out *Value }
 
 // Sample turns each selected row's logits into a Result, and verifies drafts.
 type Sample struct{ Logits *Value }
-
-// Operands implements Op.
-func (op *Embed) Operands() ([]*Value, *Value) { return nil, op.Out }
-
-// Operands implements Op.
-func (op *Norm) Operands() ([]*Value, *Value) { return []*Value{op.In}, op.Out }
-
-// Operands implements Op.
-func (op *Linear) Operands() ([]*Value, *Value) { return []*Value{op.In}, op.Out }
-
-// Operands implements Op.
-func (op *Add) Operands() ([]*Value, *Value) { return []*Value{op.A, op.B}, op.Out }
-
-// Operands implements Op.
-func (op *SwiGLU) Operands() ([]*Value, *Value) { return []*Value{op.Gate, op.Up}, op.Out }
-
-// Operands implements Op.
-func (op *Rotary) Operands() ([]*Value, *Value) { return []*Value{op.In}, op.Out }
-
-// Operands implements Op.
-func (op *Attention) Operands() ([]*Value, *Value) { return []*Value{op.Q, op.K, op.V}, op.Out }
-
-// Operands implements Op.
-func (op *Select) Operands() ([]*Value, *Value) { return []*Value{op.In}, op.Out }
-
-// Operands implements Op.
-func (op *Sample) Operands() ([]*Value, *Value) { return []*Value{op.Logits}, nil }

@@ -23,10 +23,19 @@ func (p *Program) Randomize(format arith.Format) {
 				arith.F32:  {Keep: 0x007fffff_007fffff, Set: 0x3f000000_3f000000},
 			}
 		}
-		masks[format].Seed = uint64(i)
-		w.Format, w.Data, w.Random = format, masks[format], &masks[format]
+		masks[format].Seed, w.Scales = uint64(i), nil
+		w.randomize(format, masks[format])
 	}
 }
+
+// RandomizeFP8 makes a random matrix FP8, subnormal numbers included, with magnitudes up to about 1/16.
+func (w *Weight) RandomizeFP8(block [2]int) {
+	seed := w.Random.Seed
+	w.randomize(arith.FP8, Random{Seed: seed, Keep: 0x9f9f9f9f_9f9f9f9f})
+	w.Quantize(block).randomize(arith.F32, Random{Seed: ^seed, Keep: 0x00ffffff_00ffffff, Set: 0x3e000000_3e000000})
+}
+
+func (w *Weight) randomize(format arith.Format, r Random) { w.Format, w.Data, w.Random = format, r, &r }
 
 // Random is an endless file. Its 64-bit word number i is SplitMix(Seed, i)&Keep | Set.
 type Random struct{ Seed, Keep, Set uint64 }

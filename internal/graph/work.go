@@ -1,5 +1,7 @@
 package graph
 
+import "math"
+
 // Work is what a program costs, whatever runs it. A multiplication and an addition are two flops.
 type Work struct {
 	// RowFlops are for each row, OutputFlops for each output row besides, and PairFlops for each key
@@ -8,36 +10,74 @@ type Work struct {
 	// RowWeights are the bytes of weights that every step reads, and OutputWeights those that a step
 	// with outputs reads besides.
 	RowWeights, OutputWeights int
-	// TokenState is how many numbers the cache keeps for a token.
-	TokenState int
-	// Layers counts the attention layers, KVHeads their key heads, and Width the residual stream.
+	// ExpertWeights are the bytes of all routed experts, of which a row reads ExpertShare.
+	ExpertWeights int
+	ExpertShare   float64
+	// TokenState is how many numbers attention keeps for a token, and SequenceState how many FP32
+	// numbers are kept for a sequence.
+	TokenState, SequenceState int
+	// Sparse, if not zero, is the most keys that a row attends to. Choosing them takes IndexFlops for
+	// each token of its context, and IndexState more numbers for each token.
+	Sparse, IndexFlops, IndexState int
+	// Layers counts attention and recurrent layers, KVHeads the former's key heads, and Width is the
+	// embedding's.
 	Layers, KVHeads, Width int
 }
 
 // Work adds up the operations that matter.
 func (p *Program) Work() (w Work) {
+	product := func(out *Value, matrix *Weight, routed bool) {
+		flops, bytes := &w.RowFlops, &w.RowWeights
+		if routed {
+			bytes = &w.ExpertWeights
+		} else if out.Selected {
+			flops, bytes = &w.OutputFlops, &w.OutputWeights
+		}
+		_, _, inputs := matrix.Matrices()
+		*flops, *bytes = *flops+2*out.Width*inputs, *bytes+matrix.Bytes()
+	}
 	for _, op := range p.Ops {
 		switch op := op.(type) {
 		case *Embed:
 			w.Width = op.Out.Width
 		case *Linear:
-			flops, bytes := &w.RowFlops, &w.RowWeights
-			if op.Out.Selected {
-				flops, bytes = &w.OutputFlops, &w.OutputWeights
-			}
-			*flops, *bytes = *flops+2*op.Matrix.Len(), *bytes+op.Matrix.Bytes()
+			product(op.Out, op.Matrix, false)
+		case *Grouped:
+			product(op.Out, op.Matrix, op.Choice != nil)
+		case *Route:
+			w.ExpertShare = float64(op.Top) / float64(op.In.Width)
+		case *Delta:
+			_, _, dim, _ := op.Dims()
+			w.RowFlops, w.Layers = w.RowFlops+7*dim*op.V.Width, w.Layers+1
+		case *Index:
+			w.Sparse = op.Out.Width
+			w.IndexFlops += 2 * op.Q.Width / op.Cache.Every
+			w.IndexState += op.Cache.Width / op.Cache.Every
 		case *Attention:
-			w.PairFlops += 4 * op.Q.Width
+			w.PairFlops += 2 * (op.Q.Width + op.Out.Width)
 			w.TokenState += op.Cache.Heads * op.Cache.Width
 			w.Layers, w.KVHeads = w.Layers+1, op.Cache.Heads
+		}
+	}
+	for _, s := range p.States {
+		if s.Kind == PerSequence {
+			w.SequenceState += s.Heads * s.Width
 		}
 	}
 	return w
 }
 
+// StepWeights returns the bytes of weights that a step reads for its rows, if experts are chosen evenly.
+func (w Work) StepWeights(rows int) float64 {
+	return float64(w.RowWeights) + float64(w.ExpertWeights)*(1-math.Pow(1-w.ExpertShare, float64(rows)))
+}
+
 // Reach returns the context at which attention doubles a row's arithmetic, or zero if it never does.
 func (w Work) Reach() float64 {
-	if w.PairFlops == 0 {
+	switch {
+	case w.Sparse > 0:
+		return float64(w.RowFlops+w.Sparse*w.PairFlops) / float64(w.IndexFlops)
+	case w.PairFlops == 0:
 		return 0
 	}
 	return float64(w.RowFlops) / float64(w.PairFlops)

@@ -2,8 +2,10 @@ package model
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 
@@ -14,50 +16,162 @@ import (
 
 const mismatchRemedy = "config.json and the weights must come from the same model; download it again"
 
-// Bind points each weight at its tensor, having checked every name, shape and type. A tensor that
+// A multimodal checkpoint has the tensors of the model's text part under nestedPrefix.
+const prefix, nestedPrefix = "model.", "model.language_model."
+
+func unnested(name string) string {
+	if rest, ok := strings.CutPrefix(name, nestedPrefix); ok {
+		return prefix + rest
+	}
+	return name
+}
+
+type binder struct {
+	*checkpoint.Weights
+	nested   bool
+	matrices map[*graph.Weight]bool
+	used     map[string]bool
+}
+
+// Bind points each weight at its tensors, having checked every name, shape and type. A tensor that
 // the model would not use is an error too, since it means mathematics that would be left out.
 func (m *Model) Bind(weights *checkpoint.Weights) error {
-	used := map[string]bool{}
+	names := weights.Names()
+	b := &binder{Weights: weights, matrices: m.matrices(), used: map[string]bool{},
+		nested: slices.ContainsFunc(names, func(name string) bool { return name != unnested(name) })}
 	for _, w := range m.Program.Weights {
-		for _, name := range []string{w.Name, w.Alias} {
-			if t, ok := weights.Tensor(name); ok && name != "" {
-				used[name] = true
-				if err := bind(w, t); err != nil {
-					return err
-				}
-			}
-		}
-		if w.Data == nil {
-			return fmt.Errorf("the checkpoint lacks tensor %s; %s", w.Name, mismatchRemedy)
+		if err := b.bind(w); err != nil {
+			return err
 		}
 	}
-	for _, name := range weights.Names() {
+	for _, op := range m.Program.Ops {
+		if op, ok := op.(*graph.NGram); ok {
+			if err := b.bindHashes(op); err != nil {
+				return err
+			}
+		}
+	}
+	for _, name := range names {
+		skipped := slices.ContainsFunc(m.skipped, func(prefix string) bool { return strings.HasPrefix(unnested(name), prefix) })
 		// Old releases saved the rotary frequencies, which follow from the config.
-		if !used[name] && !strings.HasSuffix(name, ".rotary_emb.inv_freq") {
+		if !b.used[name] && !skipped && !strings.HasSuffix(name, ".rotary_emb.inv_freq") {
 			return fmt.Errorf("tensor %q has no place in the %s model that config.json describes; %s", name, m.Type, mismatchRemedy)
 		}
 	}
 	return nil
 }
 
-func bind(w *graph.Weight, t *checkpoint.Tensor) error {
-	if !slices.Equal(t.Shape, w.Shape) {
-		return fmt.Errorf("tensor %s in %s has shape %v, but config.json implies %v; %s", t.Name, t.File, t.Shape, w.Shape, mismatchRemedy)
+func (b *binder) onDisk(name string) string {
+	if rest, ok := strings.CutPrefix(name, prefix); ok && b.nested {
+		return nestedPrefix + rest
+	}
+	return name
+}
+
+// take finds a tensor, and marks it as used.
+func (b *binder) take(name string, shape []int) (*checkpoint.Tensor, error) {
+	t, ok := b.Tensor(b.onDisk(name))
+	switch {
+	case !ok:
+		return nil, fmt.Errorf("the checkpoint lacks tensor %s; %s", b.onDisk(name), mismatchRemedy)
+	case !slices.Equal(t.Shape, shape):
+		return nil, fmt.Errorf("tensor %s in %s has shape %v, but config.json implies %v; %s", t.Name, t.File, t.Shape, shape, mismatchRemedy)
+	}
+	b.used[t.Name] = true
+	return t, nil
+}
+
+func (b *binder) floats(name string, shape []int) (*checkpoint.Tensor, arith.Format, error) {
+	t, err := b.take(name, shape)
+	if err != nil {
+		return nil, 0, err
 	}
 	i := slices.IndexFunc(arith.Formats[:], func(f arith.Format) bool { return f.String() == t.DType })
 	if i < 0 {
-		return fmt.Errorf("tensor %s in %s has type %s, which is not supported; use the model's BF16, F16 or F32 release", t.Name, t.File, t.DType)
+		return nil, 0, wrongType(t)
 	}
-	if w.Data == nil {
-		w.Format, w.Data = arith.Formats[i], t
-		return nil
+	return t, arith.Formats[i], nil
+}
+
+func wrongType(t *checkpoint.Tensor) error {
+	return fmt.Errorf("tensor %s in %s has type %s, which is not supported there; use the model's BF16, F16, F32 or native FP8 release", t.Name, t.File, t.DType)
+}
+
+// layouts returns at least one.
+func layouts(w *graph.Weight) [][]graph.Piece {
+	switch {
+	case w.Layouts != nil:
+		return w.Layouts
+	case w.Alias != "":
+		return [][]graph.Piece{{graph.Whole(w.Name, w.Shape...)}, {graph.Whole(w.Alias, w.Shape...)}}
+	}
+	return [][]graph.Piece{{graph.Whole(w.Name, w.Shape...)}}
+}
+
+func (b *binder) bind(w *graph.Weight) error {
+	present := slices.DeleteFunc(slices.Clone(layouts(w)), func(pieces []graph.Piece) bool {
+		_, ok := b.Tensor(b.onDisk(pieces[0].Tensor))
+		return !ok
+	})
+	if len(present) == 0 {
+		present = layouts(w) // to name what is missing
+	}
+	if err := b.bindPieces(w, present[0]); err != nil || w.Alias == "" || len(present) == 1 {
+		return err
 	}
 	// Servers disagree on which of two tied tensors wins, so neither does unless they are equal.
-	same, err := equal(w, &graph.Weight{Name: t.Name, Shape: t.Shape, Format: arith.Formats[i], Data: t})
+	twin := &graph.Weight{Name: w.Alias, Shape: w.Shape}
+	if err := b.bindPieces(twin, present[1]); err != nil {
+		return err
+	}
+	same, err := equal(w, twin)
 	if err == nil && !same {
-		err = fmt.Errorf("config.json ties %s to %s, but the two differ; set tie_word_embeddings to false to use both", t.Name, w.Name)
+		err = fmt.Errorf("config.json ties %s to %s, but the two differ; set tie_word_embeddings to false to use both", w.Alias, w.Name)
 	}
 	return err
+}
+
+func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
+	data := &joined{}
+	for i, p := range pieces {
+		t, format, err := b.floats(p.Tensor, p.Shape)
+		switch {
+		case err != nil:
+			return err
+		case format == arith.FP8 && !b.matrices[w]:
+			return wrongType(t)
+		case i > 0 && format != w.Format:
+			return fmt.Errorf("tensor %s in %s has type %s, and %s has %v; they must have one type", t.Name, t.File, t.DType, b.onDisk(pieces[0].Tensor), w.Format)
+		}
+		w.Format = format
+		data.add(t, p, format.Size(), w.Transposed)
+	}
+	if w.Data, w.Random, w.Scales = data, nil, nil; w.Format == arith.FP8 {
+		return b.bindScales(w, pieces)
+	}
+	return nil
+}
+
+// bindHashes reads the integers that say which rows of its table an n-gram has.
+func (b *binder) bindHashes(op *graph.NGram) error {
+	for _, list := range []*graph.Integers{op.Multipliers, op.Sizes, op.Offsets} {
+		t, err := b.take(list.Name, []int{len(list.Values)})
+		if err != nil {
+			return err
+		}
+		if t.DType != "I64" {
+			return wrongType(t)
+		}
+		if err := binary.Read(io.NewSectionReader(t, 0, t.Size()), binary.LittleEndian, list.Values); err != nil {
+			return err
+		}
+	}
+	for head, size := range op.Sizes.Values {
+		if offset := op.Offsets.Values[head]; size < 1 || offset < 0 || size > int64(op.Table.Shape[0])-offset {
+			return fmt.Errorf("tensors %s and %s put head %d outside the n-gram table; %s", b.onDisk(op.Sizes.Name), b.onDisk(op.Offsets.Name), head, mismatchRemedy)
+		}
+	}
+	return nil
 }
 
 func equal(a, b *graph.Weight) (bool, error) {
@@ -74,6 +188,3 @@ func equal(a, b *graph.Weight) (bool, error) {
 	}
 	return true, nil
 }
-
-// Randomize binds the weights to random numbers, in the format that the config declares.
-func (m *Model) Randomize() { m.Program.Randomize(m.declared) }

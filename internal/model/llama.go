@@ -1,34 +1,25 @@
 package model
 
 import (
-	"fmt"
+	"cmp"
 	"slices"
-	"strconv"
+	"strings"
 
-	"lathe/internal/graph"
 	"lathe/internal/nn"
 )
 
-// llamaConfig describes Llama and its close relatives: Qwen2 adds biases to q, k and v, and Qwen3
-// normalises q and k.
+// llamaConfig describes Llama and its close relatives: Qwen2 adds biases to q, k and v, Qwen3
+// normalises q and k, and Qwen3-MoE has experts.
 type llamaConfig struct {
-	Vocab         int     `json:"vocab_size"`
-	Hidden        int     `json:"hidden_size"`
-	MLPWidth      int     `json:"intermediate_size"`
-	Layers        int     `json:"num_hidden_layers"`
-	Heads         int     `json:"num_attention_heads"`
-	KVHeads       *int    `json:"num_key_value_heads"` // nil: as many as Heads
-	HeadDim       *int    `json:"head_dim"`            // nil: Hidden / Heads
-	MaxLen        int     `json:"max_position_embeddings"`
-	Eps           float32 `json:"rms_norm_eps"`
-	Tied          bool    `json:"tie_word_embeddings"`
-	AttentionBias bool    `json:"attention_bias"`
-	MLPBias       bool    `json:"mlp_bias"`
+	commonConfig
+	qwenExperts
+	MLPWidth   int   `json:"intermediate_size"`
+	KVHeads    *int  `json:"num_key_value_heads"` // nil: as many as Heads
+	HeadDim    *int  `json:"head_dim"`            // nil: Hidden / Heads
+	ExpertStep int   `json:"decoder_sparse_step"`
+	Dense      []int `json:"mlp_only_layers"`
 
 	// These are read only to refuse what is not implemented.
-	Activation string         `json:"hidden_act"`
-	Causal     bool           `json:"is_causal"`
-	LayerTypes []string       `json:"layer_types"`
 	Sliding    bool           `json:"use_sliding_window"`
 	Window     *int           `json:"sliding_window"`
 	FullLayers int            `json:"max_window_layers"`
@@ -40,46 +31,43 @@ func buildLlama(modelType string, config []byte) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	rope, err := readRope(config, *c.HeadDim, c.MaxLen)
+	rope, err := readRope(config, *c.HeadDim, c.MaxLen, wholeHead)
 	if err != nil {
 		return nil, err
 	}
-	attention := nn.Attention{
-		Heads: c.Heads, KVHeads: *c.KVHeads, Rope: rope, Eps: c.Eps,
-		QKVBias: c.AttentionBias || modelType == "qwen2",
-		OutBias: c.AttentionBias && modelType != "qwen2",
-		QKNorm:  modelType == "qwen3",
+	norm := nn.Norm{Eps: c.Eps}
+	attention := nn.Attention{Heads: c.Heads, KVHeads: *c.KVHeads, Rope: rope,
+		QKVBias: c.AttentionBias || modelType == "qwen2", OutBias: c.AttentionBias && modelType != "qwen2"}
+	if strings.HasPrefix(modelType, "qwen3") {
+		attention.QKNorm = &norm
 	}
-	mlp := nn.MLP{Width: c.MLPWidth, Bias: c.MLPBias && modelType == "llama"}
 
-	s := nn.Root()
-	table := s.Param("model.embed_tokens.weight", graph.ByOutputs, c.Vocab, c.Hidden)
-	x := s.Embed(table) // [tokens, hidden]
+	s, vocabulary := nn.Root(), c.vocabulary()
+	x := vocabulary.Embed(s) // [tokens, hidden]
 	for i := range c.Layers {
-		layer := s.In("model.layers." + strconv.Itoa(i))
-		x = s.Add(x, attention.Forward(layer.In("self_attn"), nn.RMSNorm(layer.In("input_layernorm"), x, c.Hidden, c.Eps)))
-		x = s.Add(x, mlp.Forward(layer.In("mlp"), nn.RMSNorm(layer.In("post_attention_layernorm"), x, c.Hidden, c.Eps)))
+		var mlp nn.Block = nn.MLP{Width: c.MLPWidth, Bias: c.MLPBias && modelType == "llama"}
+		if modelType == "qwen3_moe" && (i+1)%c.ExpertStep == 0 && !slices.Contains(c.Dense, i) {
+			mlp = c.moe()
+		}
+		x = residualLayer(layerScope(s, i), x, norm, "self_attn", attention, mlp)
 	}
-	x = nn.RMSNorm(s.In("model.norm"), s.Select(x), c.Hidden, c.Eps) // [outputs, hidden]
-	if c.Tied {
-		table.Alias = "lm_head.weight"
-	} else {
-		table = s.Param("lm_head.weight", graph.ByOutputs, c.Vocab, c.Hidden)
-	}
-	s.Sample(s.Linear(x, table, nil))
+	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.Select(x))) // [outputs, hidden]
 	return &Model{Program: s.Program, MaxLen: c.MaxLen}, nil
 }
 
 // readLlama starts from transformers' defaults, since it may leave those out of a file.
 func readLlama(modelType string, config []byte) (*llamaConfig, error) {
-	c := &llamaConfig{Vocab: 32000, Hidden: 4096, MLPWidth: 11008, Layers: 32, Heads: 32, MaxLen: 2048,
-		Eps: 1e-6, Activation: "silu", Causal: true, Sliding: true}
-	if modelType != "llama" {
+	c := &llamaConfig{commonConfig: common(32000, 4096, 32, 32, 2048, 1e-6), MLPWidth: 11008, Sliding: true}
+	switch modelType {
+	case "qwen3":
+		c.HeadDim = new(128)
+		fallthrough
+	case "qwen2":
 		c.Vocab, c.MLPWidth, c.KVHeads, c.MaxLen = 151936, 22016, new(32), 32768
 		c.Sliding, c.Window, c.FullLayers = false, new(4096), 28
-	}
-	if modelType == "qwen3" {
-		c.HeadDim = new(128)
+	case "qwen3_moe":
+		c = &llamaConfig{commonConfig: common(151936, 2048, 24, 32, 32768, 1e-6), MLPWidth: 6144, KVHeads: new(4), ExpertStep: 1,
+			qwenExperts: qwenExperts{Experts: 128, Top: 8, ExpertWidth: 768}, Window: new(4096)}
 	}
 	if err := decode(config, c); err != nil {
 		return nil, err
@@ -90,27 +78,18 @@ func readLlama(modelType string, config []byte) (*llamaConfig, error) {
 	if c.HeadDim == nil {
 		c.HeadDim = new(c.Hidden / max(c.Heads, 1))
 	}
-	return c, c.check()
+	if err := c.check(); err != nil || modelType != "qwen3_moe" {
+		return c, err
+	}
+	return c, cmp.Or(checkSizes(size{"decoder_sparse_step", c.ExpertStep, 1 << 10}), c.checkExperts(c.Layers))
 }
 
 func (c *llamaConfig) check() error {
-	err := checkSizes(
-		size{"vocab_size", c.Vocab, 1 << 22}, size{"hidden_size", c.Hidden, 1 << 18},
-		size{"intermediate_size", c.MLPWidth, 1 << 20}, size{"num_hidden_layers", c.Layers, 1 << 10},
-		size{"num_attention_heads", c.Heads, 1 << 10}, size{"num_key_value_heads", *c.KVHeads, 1 << 10},
-		size{"head_dim", *c.HeadDim, 1 << 12}, size{"max_position_embeddings", c.MaxLen, 1 << 30})
+	err := cmp.Or(c.checkCommon(), checkSizes(size{"intermediate_size", c.MLPWidth, 1 << 20}), checkHeads(c.Heads, *c.KVHeads, *c.HeadDim))
 	windowed := c.Sliding && c.Window != nil && *c.Window < c.MaxLen && c.FullLayers < c.Layers
 	switch {
 	case err != nil:
 		return err
-	case c.Heads%*c.KVHeads != 0:
-		return fmt.Errorf("num_attention_heads is %d; it must be a multiple of num_key_value_heads, %d", c.Heads, *c.KVHeads)
-	case c.Eps < 0:
-		return fmt.Errorf("rms_norm_eps is %v; it must not be negative", c.Eps)
-	case c.Activation != "silu" && c.Activation != "swish":
-		return unsupported("hidden_act", strconv.Quote(c.Activation), "silu")
-	case !c.Causal:
-		return unsupported("is_causal", false, "causal attention")
 	case slices.ContainsFunc(c.LayerTypes, func(t string) bool { return t != "full_attention" }):
 		return unsupported("layer_types", slices.Compact(slices.Sorted(slices.Values(c.LayerTypes))), "full_attention in every layer")
 	case c.LayerTypes == nil && windowed:

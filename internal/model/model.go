@@ -6,7 +6,6 @@ package model
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -24,18 +23,27 @@ type Model struct {
 	MaxLen int
 
 	declared arith.Format // what the config says its weights are
+	fp8      *quantization
+	// skipped starts the names of the tensors that serving text has no use for.
+	skipped []string
 }
 
 type architecture struct {
-	class string // transformers' class for text generation
+	class string // transformers' classes that generate text start with it
 	build func(modelType string, config []byte) (*Model, error)
 }
 
 // architectures is keyed by model_type.
 var architectures = map[string]architecture{
-	"llama": {"LlamaForCausalLM", buildLlama},
-	"qwen2": {"Qwen2ForCausalLM", buildLlama},
-	"qwen3": {"Qwen3ForCausalLM", buildLlama},
+	"llama":       {"Llama", buildLlama},
+	"qwen2":       {"Qwen2", buildLlama},
+	"qwen3":       {"Qwen3", buildLlama},
+	"qwen3_moe":   {"Qwen3Moe", buildLlama},
+	"qwen3_5":     {"Qwen3_5", buildQwen35},
+	"qwen3_5_moe": {"Qwen3_5Moe", buildQwen35},
+	"qwen4_exp":   {"Qwen4Exp", buildQwen4},
+	"glm_moe_dsa": {"GlmMoeDsa", buildGLM},
+	"glm5_next":   {"Glm5Next", buildGLMNext},
 }
 
 // Build records the model that a config.json describes. Its weights are not yet bound.
@@ -48,62 +56,58 @@ func Build(config []byte) (*Model, error) {
 }
 
 func build(config []byte) (*Model, error) {
+	config, err := flatten(config)
+	if err != nil {
+		return nil, err
+	}
 	var c struct {
-		Type         string         `json:"model_type"`
-		Classes      []string       `json:"architectures"`
-		DType        string         `json:"dtype"`
-		TorchDType   string         `json:"torch_dtype"`
-		Quantization map[string]any `json:"quantization_config"`
+		Type         string        `json:"model_type"`
+		Classes      []string      `json:"architectures"`
+		DType        string        `json:"dtype"`
+		TorchDType   string        `json:"torch_dtype"`
+		Quantization *quantization `json:"quantization_config"`
 	}
 	if err := decode(config, &c); err != nil {
 		return nil, err
 	}
-	arch, ok := architectures[c.Type]
+	modelType := strings.TrimSuffix(c.Type, "_text")
+	arch, ok := architectures[modelType]
 	if !ok {
 		return nil, fmt.Errorf("the architecture (model_type) %q is not supported; use a model of type %s",
 			c.Type, strings.Join(slices.Sorted(maps.Keys(architectures)), ", "))
 	}
-	if len(c.Classes) > 0 && !slices.ContainsFunc(c.Classes, func(class string) bool { return strings.EqualFold(class, arch.class) }) {
-		return nil, fmt.Errorf("architectures is %q, not a text generator that Lathe knows; use a %s checkpoint", c.Classes, arch.class)
+	if len(c.Classes) > 0 && !slices.ContainsFunc(c.Classes, func(class string) bool {
+		return strings.EqualFold(class, arch.class+"ForCausalLM") || strings.EqualFold(class, arch.class+"ForConditionalGeneration")
+	}) {
+		return nil, fmt.Errorf("architectures is %q, not a text generator that Lathe knows; use a %sForCausalLM checkpoint", c.Classes, arch.class)
 	}
-	if len(c.Quantization) > 0 {
-		return nil, errors.New("quantization_config is not supported; use the model's BF16, F16 or F32 release")
-	}
-	m, err := arch.build(c.Type, config)
+	fp8, err := c.Quantization.checked()
 	if err != nil {
 		return nil, err
 	}
-	m.Type = c.Type
+	m, err := arch.build(modelType, config)
+	if err != nil {
+		return nil, err
+	}
+	m.Type, m.fp8 = modelType, fp8
 	m.declared = map[string]arith.Format{"float16": arith.F16, "float32": arith.F32}[cmp.Or(c.DType, c.TorchDType)]
 	return m, nil
 }
 
-// decode fills in the settings that config has, over the defaults already in v.
-func decode(config []byte, v any) error {
-	err := json.Unmarshal(config, v)
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return fmt.Errorf("%s has the wrong type (%s); correct it or download the file again", wrong.Field, wrong.Value)
+// flatten lifts the settings of a multimodal model's text_config to the top. The few that describe the
+// whole checkpoint stay as the top has them.
+func flatten(config []byte) ([]byte, error) {
+	var top map[string]json.RawMessage
+	var nested struct {
+		Text map[string]json.RawMessage `json:"text_config"`
 	}
-	return err
-}
-
-// unsupported is the error for a setting that changes the mathematics.
-func unsupported(setting string, value any, supported string) error {
-	return fmt.Errorf("%s is %v, which changes the model's mathematics and is not implemented; use a checkpoint with %s",
-		setting, value, supported)
-}
-
-// A size is a setting and its limit, which is far above any real model and keeps products in range.
-type size struct {
-	setting      string
-	value, limit int
-}
-
-func checkSizes(sizes ...size) error {
-	for _, s := range sizes {
-		if s.value < 1 || s.value > s.limit {
-			return fmt.Errorf("%s is %d; it must be from 1 to %d", s.setting, s.value, s.limit)
+	if err := cmp.Or(decode(config, &top), decode(config, &nested)); err != nil || nested.Text == nil {
+		return config, err
+	}
+	for _, key := range []string{"model_type", "architectures", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"} {
+		if value, set := top[key]; set && string(value) != "null" {
+			nested.Text[key] = value
 		}
 	}
-	return nil
+	return json.Marshal(nested.Text)
 }

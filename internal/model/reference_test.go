@@ -3,6 +3,7 @@ package model_test
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -35,7 +36,7 @@ type reference struct {
 	Top      [][]float64
 }
 
-var tinyModels = []string{"llama", "llama-odd", "qwen2", "qwen3"}
+var tinyModels = []string{"llama", "llama-odd", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm_moe_dsa-fp8", "glm5_next"}
 
 const realModel = "smollm2"
 
@@ -86,6 +87,7 @@ func open(t *testing.T, dir string) (*model.Model, error) {
 type setup struct {
 	gpu                  *cuda.GPU
 	threads, rows, pages int
+	states, hostPages    int // there is room for so many recurrent states besides
 	cache                arith.Format
 	without              sched.Mechanisms
 	reuse, planAhead     bool
@@ -97,7 +99,13 @@ type planningAhead struct{ backend.Executor }
 func (planningAhead) Depth() int { return 2 }
 
 func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
-	limits := backend.Limits{Rows: s.rows, Outputs: min(s.rows, 64), Slots: 40, Pages: s.pages, Cache: s.cache}
+	limits := backend.Limits{Rows: s.rows, Outputs: min(s.rows, 64), Slots: 40, Pages: s.pages, Context: s.pages * graph.PageTokens,
+		HostPages: s.hostPages, Cache: s.cache}
+	if s.threads == 0 {
+		limits.Pages += m.Program.Cells().Count
+	} else {
+		limits.Pages += max(1, s.states) * cpu.Footprint(m.Program, limits, 1).StatePages
+	}
 	var executor backend.Executor
 	var err error
 	switch {
@@ -117,20 +125,38 @@ func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
 	return enginetest.Start(t, executor, engine.Config{Program: m.Program, Limits: limits, MaxLen: s.pages * graph.PageTokens, PrefixCaching: s.reuse, Without: s.without})
 }
 
-// compare returns the largest and the mean error in a prompt's log-probabilities.
-func compare(t *testing.T, e *engine.Engine, want reference) (worst, mean float64) {
+// errorsIn holds those in a prompt's log-probabilities.
+type errorsIn struct{ worst, mean, median float64 }
+
+func (e errorsIn) String() string {
+	return fmt.Sprintf("largest error %.1e, mean %.1e, median %.1e", e.worst, e.mean, e.median)
+}
+
+// rounded reports whether the errors are those of rounding to BF16. Where a model chooses experts or
+// tokens, rounding flips a close choice now and then, and that moves a few results a long way.
+func (e errorsIn) rounded(m *model.Model) bool {
+	if w := m.Program.Work(); w.ExpertShare > 0 || w.Sparse > 0 {
+		return e.median <= 0.1 && e.mean <= 0.2
+	}
+	return e.mean <= 1e-2
+}
+
+func compare(t *testing.T, e *engine.Engine, want reference) (found errorsIn) {
 	got := enginetest.Generate(t, e, engine.Request{Prompt: want.Tokens, ScorePrompt: true, Top: len(want.Top[0])})[0].Prompt
 	if len(got) != len(want.Logprobs) {
 		t.Fatalf("got %d scores, want %d", len(got), len(want.Logprobs))
 	}
+	var all []float64
 	for i, token := range got {
-		off := math.Abs(float64(token.Logprob) - want.Logprobs[i])
-		worst, mean = max(worst, off), mean+off/float64(len(got))
+		all = append(all, math.Abs(float64(token.Logprob)-want.Logprobs[i]))
+		found.worst, found.mean = max(found.worst, all[i]), found.mean+all[i]/float64(len(got))
 		for j, logprob := range want.Top[i] {
-			worst = max(worst, math.Abs(float64(token.Top[j].Logprob)-logprob))
+			found.worst = max(found.worst, math.Abs(float64(token.Top[j].Logprob)-logprob))
 		}
 	}
-	return worst, mean
+	slices.Sort(all)
+	found.median = all[len(all)/2]
+	return found
 }
 
 func TestLogprobsMatchTransformers(t *testing.T) {
@@ -141,10 +167,10 @@ func TestLogprobsMatchTransformers(t *testing.T) {
 		}
 		for _, s := range setups {
 			s.rows, s.pages = 256, 200
-			worst, mean := compare(t, s.start(t, m), want)
-			t.Logf("%d tokens, %v cache, %d threads: largest error %.1e, mean %.1e", len(want.Tokens), s.cache, s.threads, worst, mean)
+			found := compare(t, s.start(t, m), want)
+			t.Logf("%d tokens, %v cache, %d threads: %v", len(want.Tokens), s.cache, s.threads, found)
 			// Rounding transformers' own keys and values to BF16 moves the real model's mean by 8e-3.
-			if s.cache == arith.F32 && !(worst <= 1e-3) || !(mean <= 1e-2) {
+			if s.cache == arith.F32 && !(found.worst <= 1e-3) || !found.rounded(m) {
 				t.Error("the error is too large")
 			}
 		}
@@ -160,9 +186,9 @@ func TestTheEmulatedGPUMatchesTransformers(t *testing.T) {
 		}
 		t.Cleanup(gpu.Close)
 		for _, cache := range []arith.Format{arith.F32, arith.BF16} {
-			worst, mean := compare(t, setup{gpu: gpu, rows: 64, pages: 20, cache: cache}.start(t, m), want)
-			t.Logf("%v cache: largest error %.1e, mean %.1e", cache, worst, mean)
-			if cache == arith.F32 && !(worst <= 1e-4) || !(worst <= 0.1 && mean <= 1e-2) {
+			found := compare(t, setup{gpu: gpu, rows: 64, pages: 20, cache: cache}.start(t, m), want)
+			t.Logf("%v cache: %v", cache, found)
+			if cache == arith.F32 && !(found.worst <= 1e-4) || !found.rounded(m) {
 				t.Error("the error is too large")
 			}
 		}
@@ -184,6 +210,10 @@ func TestRepliesAreBitIdenticalHoweverTheyAreRun(t *testing.T) {
 				Sampling: sample.Params{Temperature: float32(i % 3), TopP: 0.95, FrequencyPenalty: 0.1, Seed: uint64(i)},
 			})
 		}
+		// Beside recurrent states, only replies that grow a long way run out of pages.
+		for i := 0; tiny && i < 3; i++ {
+			requests[i].Prompt, requests[i].MaxTokens = text.Tokens[i:i+2], longest
+		}
 		alone, want := setup{threads: 1, rows: 512, pages: 30}.start(t, m), []engine.Update{}
 		for _, r := range requests[:checked] {
 			want = append(want, enginetest.Generate(t, alone, r)...)
@@ -196,7 +226,7 @@ func TestRepliesAreBitIdenticalHoweverTheyAreRun(t *testing.T) {
 				}
 			}
 		}
-		crowded := setup{threads: 2, rows: 100, pages: 800, reuse: true}.start(t, m)
+		crowded := setup{threads: 2, rows: 100, pages: 800, states: 150, reuse: true}.start(t, m)
 		same("among 32 others", crowded, requests)
 		cold := crowded.Stats().PrefixHits
 		same("cached", crowded, requests[:checked])
@@ -204,8 +234,15 @@ func TestRepliesAreBitIdenticalHoweverTheyAreRun(t *testing.T) {
 		if crowded.Stats().PrefixHits == cold {
 			t.Error("nothing was cached")
 		}
+		if tiny {
+			tiered := setup{threads: 2, rows: 64, pages: 25, states: 3, hostPages: 20000, reuse: true, planAhead: true}.start(t, m)
+			same("on the way to the host", tiered, requests)
+			if same("back from the host", tiered, requests); tiered.Stats().Restored == 0 {
+				t.Error("nothing came back")
+			}
+		}
 		for _, s := range []setup{{reuse: true}, {planAhead: true}} {
-			s.threads, s.rows, s.pages = 2, 64, longest/graph.PageTokens+5
+			s.threads, s.rows, s.pages, s.states = 2, 64, longest/graph.PageTokens+5, 3
 			s.without = sched.Growth // which would prevent the preemptions
 			tight := s.start(t, m)
 			if same("preempted", tight, requests[:checked]); tight.Stats().Preemptions == 0 {

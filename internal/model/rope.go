@@ -23,11 +23,17 @@ type ropeConfig struct {
 	High        float64  `json:"high_freq_factor"`
 	OriginalLen *float64 `json:"original_max_position_embeddings"`
 
+	Sections []int `json:"mrope_section"`
+
 	PerLayer map[string]any `json:"full_attention"`
 }
 
-// readRope resolves the rotary settings with the precedence that transformers gives them.
-func readRope(config []byte, headDim, maxLen int) (*graph.Rope, error) {
+// wholeHead stands for the partial_rotary_factor of an architecture that has none.
+const wholeHead = 0
+
+// readRope resolves the rotary settings with the precedence that transformers gives them. An architecture
+// that has a usual partial factor also spreads its frequencies over the axes of an image.
+func readRope(config []byte, headDim, maxLen int, usualPartial float64) (*graph.Rope, error) {
 	var top struct {
 		Scaling     *ropeConfig `json:"rope_scaling"`
 		Parameters  *ropeConfig `json:"rope_parameters"`
@@ -43,20 +49,26 @@ func readRope(config []byte, headDim, maxLen int) (*graph.Rope, error) {
 		c = top.Scaling
 	}
 	theta := *cmp.Or(c.Theta, top.Theta, new(10000.))
-	switch partial := *cmp.Or(c.Partial, top.Partial, new(1.)); {
+	partial := *cmp.Or(c.Partial, top.Partial, new(cmp.Or(usualPartial, 1)))
+	turned := int(float64(headDim) * partial)
+	switch {
 	case c.PerLayer != nil:
 		return nil, unsupported("rope_parameters", "set for each layer type", "one rotary embedding")
-	case partial != 1:
+	case partial != 1 && usualPartial == wholeHead:
 		return nil, unsupported("partial_rotary_factor", partial, "a factor of 1")
 	case headDim%2 != 0:
 		return nil, fmt.Errorf("head_dim is %d; a rotary embedding needs an even one", headDim)
+	case partial > 1 || turned < 2 || turned%2 != 0:
+		return nil, fmt.Errorf("partial_rotary_factor is %v; it must give an even number of a head's %d columns", partial, headDim)
+	case c.Sections != nil && len(c.Sections) != len(graph.Position{}):
+		return nil, fmt.Errorf("mrope_section is %v; it must have three numbers", c.Sections)
 	case theta < 1:
 		return nil, fmt.Errorf("rope_theta is %v; it must be at least 1", theta)
 	}
 
-	freqs := make([]float64, headDim/2)
+	freqs := make([]float64, turned/2)
 	for j := range freqs {
-		freqs[j] = math.Pow(theta, -float64(2*j)/float64(headDim))
+		freqs[j] = math.Pow(theta, -float64(2*j)/float64(turned))
 	}
 	switch kind := cmp.Or(c.Type, c.OldType, "default"); kind {
 	case "default":
@@ -68,7 +80,25 @@ func readRope(config []byte, headDim, maxLen int) (*graph.Rope, error) {
 	default:
 		return nil, unsupported("rope_type", strconv.Quote(kind), "default or llama3 rotary embeddings")
 	}
-	return &graph.Rope{HeadDim: headDim, Freqs: freqs}, nil
+	rope := &graph.Rope{HeadDim: headDim, Freqs: freqs}
+	if usualPartial != wholeHead {
+		rope.Axes = c.axes(len(freqs))
+	}
+	return rope, nil
+}
+
+// axes deals out the frequencies in turn, for as long as an axis's section lasts.
+func (c *ropeConfig) axes(n int) []uint8 {
+	sections, axes := c.Sections, make([]uint8, n)
+	if sections == nil {
+		sections = []int{11, 11, 10}
+	}
+	for j := range axes {
+		if j/3 < sections[j%3] {
+			axes[j] = uint8(j % 3)
+		}
+	}
+	return axes
 }
 
 // scaleLlama3 slows the frequencies that made few turns over the training context, keeps those

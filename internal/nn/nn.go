@@ -2,11 +2,7 @@
 // checkpoint names and records its operations; it knows no device, page or request.
 package nn
 
-import (
-	"math"
-
-	"lathe/internal/graph"
-)
+import "lathe/internal/graph"
 
 // Scope records into a program, naming weights under a prefix.
 type Scope struct {
@@ -25,9 +21,50 @@ func (s Scope) Param(name string, shard graph.Shard, shape ...int) *graph.Weight
 	return s.Weight(s.prefix+name, shard, shape...)
 }
 
-// RMSNorm normalises each run of width columns.
-func RMSNorm(s Scope, x *graph.Value, width int, eps float32) *graph.Value {
-	return s.Norm(x, s.Param("weight", graph.Replicated, width), eps)
+// tensor returns a whole tensor of this module.
+func (s Scope) tensor(name string, shape ...int) graph.Piece {
+	return graph.Whole(s.prefix+name, shape...)
+}
+
+// from declares a weight that is made of pieces, and has the first one's name.
+func (s Scope) from(pieces []graph.Piece, shard graph.Shard, shape ...int) *graph.Weight {
+	w := s.Weight(pieces[0].Tensor, shard, shape...)
+	w.Layouts = [][]graph.Piece{pieces}
+	return w
+}
+
+// vector declares a piece as one flat vector.
+func (s Scope) vector(p graph.Piece) *graph.Weight {
+	return s.from([]graph.Piece{p}, graph.Replicated, p.Rows*p.Shape[len(p.Shape)-1])
+}
+
+// perHead returns the same rows of each head's share of a tensor.
+func perHead(tensor graph.Piece, heads, first, rows int) []graph.Piece {
+	pieces := make([]graph.Piece, heads)
+	for h := range pieces {
+		pieces[h] = tensor.Cut(h*tensor.Rows/heads+first, rows)
+	}
+	return pieces
+}
+
+// Norm is a model's RMSNorm. It scales by its weight and Plus.
+type Norm struct{ Eps, Plus float32 }
+
+// Of normalises whole rows.
+func (n Norm) Of(s Scope, x *graph.Value) *graph.Value { return n.Heads(s, x, x.Width) }
+
+// Heads normalises each run of dim columns, with one weight for them all.
+func (n Norm) Heads(s Scope, x *graph.Value, dim int) *graph.Value { return n.record(s, x, dim, dim) }
+
+// Streams normalises each run of width columns, with a weight for each.
+func (n Norm) Streams(s Scope, x *graph.Value, width int) *graph.Value {
+	return n.record(s, x, width, x.Width)
+}
+
+func (n Norm) record(s Scope, x *graph.Value, run, weights int) *graph.Value {
+	scale := s.Param("weight", graph.Replicated, weights)
+	scale.Plus = n.Plus
+	return s.Norm(graph.Norm{In: x, Run: run, Scale: scale, Eps: n.Eps})
 }
 
 // Linear maps [rows, inputs] to [rows, outputs].
@@ -43,39 +80,48 @@ func Linear(s Scope, x *graph.Value, outputs int, shard graph.Shard, biased bool
 	return s.Linear(x, matrix, bias)
 }
 
-// MLP is the SwiGLU feed-forward block.
-type MLP struct {
-	Width int
-	Bias  bool
-}
-
-// Forward maps [tokens, hidden] to the same.
-func (m MLP) Forward(s Scope, x *graph.Value) *graph.Value {
-	gate := Linear(s.In("gate_proj"), x, m.Width, graph.ByOutputs, m.Bias)
-	up := Linear(s.In("up_proj"), x, m.Width, graph.ByOutputs, m.Bias)
-	return Linear(s.In("down_proj"), s.SwiGLU(gate, up), x.Width, graph.ByInputs, m.Bias)
-}
-
-// Attention is grouped-query self-attention with rotary positions.
-type Attention struct {
-	Heads, KVHeads   int
-	Rope             *graph.Rope
-	QKVBias, OutBias bool
-	// QKNorm normalises each query and key head before it is turned.
-	QKNorm bool
-	Eps    float32
-}
-
-// Forward maps [tokens, hidden] to the same.
-func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
-	dim := a.Rope.HeadDim
-	q := Linear(s.In("q_proj"), x, a.Heads*dim, graph.ByOutputs, a.QKVBias)   // [tokens, heads, dim]
-	k := Linear(s.In("k_proj"), x, a.KVHeads*dim, graph.ByOutputs, a.QKVBias) // [tokens, kv heads, dim]
-	v := Linear(s.In("v_proj"), x, a.KVHeads*dim, graph.ByOutputs, a.QKVBias)
-	if a.QKNorm {
-		q = RMSNorm(s.In("q_norm"), q, dim, a.Eps)
-		k = RMSNorm(s.In("k_norm"), k, dim, a.Eps)
+// split is a Linear whose outputs are, for each head, parts of the given widths. It returns each part
+// as a value of its own, or nil if its width is zero.
+func split(s Scope, x *graph.Value, shard graph.Shard, heads int, widths ...int) []*graph.Value {
+	total := 0
+	for _, width := range widths {
+		total += width
 	}
-	mixed := s.Attention(s.Rotary(q, a.Rope), s.Rotary(k, a.Rope), v, dim, float32(1/math.Sqrt(float64(dim))))
-	return Linear(s.In("o_proj"), mixed, x.Width, graph.ByInputs, a.OutBias)
+	tensor, parts, first := s.tensor("weight", heads*total, x.Width), make([]*graph.Value, len(widths)), 0
+	for i, width := range widths {
+		if width > 0 {
+			parts[i] = s.Linear(x, s.from(perHead(tensor, heads, first, width), shard, heads*width, x.Width), nil)
+		}
+		first += width
+	}
+	return parts
+}
+
+// A Block is one half of a layer. It maps [tokens, hidden] to the same.
+type Block interface {
+	Forward(s Scope, x *graph.Value) *graph.Value
+}
+
+// Vocabulary is a model's two ends.
+type Vocabulary struct {
+	Size, Hidden int
+	Tied         bool
+
+	table *graph.Weight
+}
+
+// Embed begins a program.
+func (v *Vocabulary) Embed(s Scope) *graph.Value {
+	v.table = s.Param("model.embed_tokens.weight", graph.ByOutputs, v.Size, v.Hidden)
+	return s.Embed(v.table)
+}
+
+// Sample ends it, from the output rows.
+func (v *Vocabulary) Sample(s Scope, x *graph.Value) {
+	if v.Tied {
+		v.table.Alias = "lm_head.weight"
+	} else {
+		v.table = s.Param("lm_head.weight", graph.ByOutputs, v.Size, v.Hidden)
+	}
+	s.Sample(s.Linear(x, v.table, nil))
 }

@@ -34,7 +34,7 @@ func qwen8B(t *testing.T) graph.Work { return work(t, 151936, 4096, 12288, 36, 3
 
 // twoCores is SmolLM2-135M on a small machine.
 func twoCores(t *testing.T, tokens int) plan.Server {
-	return plan.Server{Model: sim.Model{Hardware: sim.Hardware{Bandwidth: 30e9, Flops: 140e9, Bus: 5e9}, Devices: 1, Work: work(t, 49152, 576, 1536, 30, 9, 3, 64)},
+	return plan.Server{Model: sim.Model{Hardware: sim.Hardware{Bandwidth: 30e9, Flops: 140e9, Bus: 5e9, Sharpness: 2}, Devices: 1, Work: work(t, 49152, 576, 1536, 30, 9, 3, 64)},
 		Policy: sched.Config{Reuse: true, Limits: backend.Limits{Rows: 256, Outputs: 128, Slots: 128, Pages: tokens / graph.PageTokens}}}
 }
 

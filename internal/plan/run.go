@@ -70,7 +70,7 @@ type request struct {
 // Run simulates a workload whose every request fits the server's context.
 func (s Server) Run(ctx context.Context, w Workload) (Figures, error) {
 	s.Policy.Reach, s.Policy.CopySeconds = s.Model.Work.Reach(), s.Model.CopySeconds()
-	r := &run{window: w.Window, device: sim.New(s.Model, s.Policy.Limits), scheduler: sched.New(s.Policy), requests: map[*sched.Seq]*request{}}
+	r := &run{window: w.Window, device: sim.New(s.Model, s.Policy.Limits, s.Policy.StatePages), scheduler: sched.New(s.Policy), requests: map[*sched.Seq]*request{}}
 	if r.window == 0 {
 		r.window = math.Inf(1)
 	}

@@ -13,7 +13,8 @@ import (
 func (s *Scheduler) admit() {
 	if q := s.waiting.age(s.now); q != nil {
 		if s.stuck = nil; q.pin.listed {
-			s.pinMatch(q, s.cache.Match(q.Salt, q.reusable())) // at its new rank
+			s.pinPrefix(q, s.match(q, anywhere)) // at its new rank
+			s.listPin(&q.pin)
 		}
 	}
 	for s.waiting.Len() > 0 && len(s.freeSlots) > 0 && s.waiting.heap[0] != s.stuck {
@@ -23,6 +24,10 @@ func (s *Scheduler) admit() {
 			return
 		}
 		s.waiting.remove(q, s.now)
+		if leader := q.leader.seq; leader != nil && s.config.StatePages > 0 {
+			leader.stopAt(stop{tokens: q.common})
+			q.awaited++ // the state is saved as the leader goes on
+		}
 		last := len(s.freeSlots) - 1
 		q.admitted, q.since, q.slot, s.freeSlots = true, s.now, s.freeSlots[last], s.freeSlots[:last]
 		i, _ := slices.BinarySearchFunc(s.running, q, bySeqRank)
@@ -33,11 +38,12 @@ func (s *Scheduler) admit() {
 // makeRoom pins a sequence's prefix if the rest fits. It breaks pins of worse rank, if that is enough.
 func (s *Scheduler) makeRoom(q *Seq) bool {
 	for {
-		m := s.cache.Match(q.Salt, q.reusable())
-		s.findLeader(q, m)
-		need := min(m.Cost(q.known()), cache.PagesFor(q.known())-q.common/graph.PageTokens)
+		p := s.match(q, anywhere)
+		s.findLeader(q, p.reach)
+		need := min(p.usable().Cost(q.known()), cache.PagesFor(q.known())-q.common/graph.PageTokens)
+		need += s.usualStates(q)*s.config.StatePages + s.snapshotCost(p.snapshot)
 		for _, other := range s.prompts {
-			need += other.owed()
+			need += s.owed(other)
 		}
 
 		// Only pins of better rank are sure to stay, so only they are allowed room to grow.
@@ -45,16 +51,17 @@ func (s *Scheduler) makeRoom(q *Seq) bool {
 		if first < len(s.pins.all) && s.pins.all[first] == &q.pin {
 			first++
 		}
-		need += s.allowance(q, max(m.Tokens, q.common), s.pins.all[:first])
+		need += s.allowance(q, max(p.reach, q.common), s.pins.all[:first])
 		need += s.growth(q, s.cache.Unheld()-need)
 		short, breakable := need-s.cache.Unheld(), 0
-		for _, p := range s.pins.all[first:] {
-			breakable += p.own
+		for _, worse := range s.pins.all[first:] {
+			breakable += worse.own
 		}
 		// With nothing running, waiting helps only if some conversation is still to return or expire.
 		alone := len(s.running) == 0 && !slices.ContainsFunc(s.pins.all[:first], func(p *pin) bool { return !math.IsInf(p.until, 1) })
 		if short <= 0 || alone && first == len(s.pins.all) {
-			s.pinMatch(q, m)
+			s.pinPrefix(q, p)
+			s.listPin(&q.pin)
 			return true
 		}
 		if short > breakable && !alone {
@@ -67,16 +74,16 @@ func (s *Scheduler) makeRoom(q *Seq) bool {
 }
 
 // findLeader looks for an admitted sequence that will compute at least a page more of q's prompt than
-// the cache has, and that is no less urgent.
-func (s *Scheduler) findLeader(q *Seq, m cache.Match) {
-	q.leader, q.common = member{}, 0
-	own := q.reusable()
-	for i, best := 0, m.Tokens; s.config.Reuse && i < len(s.prompts) && best+graph.PageTokens <= len(own); i++ {
+// the cache has, and that is no less urgent. Its recurrent state must not have passed those tokens.
+func (s *Scheduler) findLeader(q *Seq, cached int) {
+	q.leader, q.common, q.awaited = member{}, 0, 0
+	own, recurrent := q.reusable(), s.config.StatePages > 0
+	for i, best := 0, cached; s.config.Reuse && i < len(s.prompts) && best+graph.PageTokens <= len(own); i++ {
 		other, end := s.prompts[i], best+graph.PageTokens
-		if other.computed < end && end <= other.known() && other.Salt == q.Salt && other.rank.priority <= max(q.rank.priority, q.Priority) &&
-			slices.Equal(other.Tokens[best:end], own[best:end]) {
-			if common := cache.CommonPrefix(other.Tokens[:other.known()], own); common >= end {
-				q.leader, q.common, best = member{other, other.number}, common, common
+		if (other.computed < end || recurrent) && end <= other.known() && other.Salt == q.Salt &&
+			other.rank.priority <= max(q.rank.priority, q.Priority) && slices.Equal(other.Tokens[best:end], own[best:end]) {
+			if common := cache.CommonPrefix(other.Tokens[:other.known()], own); common >= end && (other.planned <= common || !recurrent) {
+				q.leader, q.common, q.awaited, best = member{other, other.number}, common, common, common
 			}
 		}
 	}

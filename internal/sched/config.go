@@ -12,6 +12,8 @@ import (
 // Config describes what there is to schedule. Times are in seconds.
 type Config struct {
 	Limits backend.Limits
+	// StatePages is how many pages a sequence's recurrent state takes. With any, there can be no Draft.
+	StatePages int
 	// Reuse keeps computed prefixes for later sequences.
 	Reuse bool
 	// Without turns mechanisms off, to measure what they give.

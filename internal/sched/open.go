@@ -7,10 +7,50 @@ import (
 	"lathe/internal/graph"
 )
 
+// A prefix is what a sequence can reuse: its first reach tokens. With recurrent state, that is as far as a
+// snapshot, which may lie well before the end of the pages that match.
+type prefix struct {
+	cache.Match
+	snapshot cache.Snapshot
+	reach    int
+}
+
+// Where a prefix's snapshot may be.
+const onDevice, anywhere = false, true
+
+func (s *Scheduler) match(q *Seq, where bool) prefix {
+	m := s.cache.Match(q.Salt, q.reusable())
+	if s.config.StatePages == 0 {
+		return prefix{Match: m, reach: m.Tokens}
+	}
+	snapshot := s.cache.Latest(m, q.reusable(), where)
+	return prefix{m, snapshot, snapshot.Tokens}
+}
+
+func (p prefix) usable() cache.Match { return p.Cut(p.reach) }
+
 // waits reports whether an admitted sequence's prefix is still being computed or loaded.
 func (q *Seq) waits() bool {
 	leader := q.leader.seq
-	return q.loading > 0 || leader != nil && leader.number == q.leader.stay && leader.computed < q.common
+	return q.load.to > 0 || leader != nil && leader.number == q.leader.stay && leader.computed < q.awaited
+}
+
+// longestFitting returns the prefix to open on, having made room for it and for one more token.
+func (s *Scheduler) longestFitting(q *Seq) (p prefix, fits bool) {
+	for {
+		p = s.match(q, onDevice)
+		if leader := q.leader.seq; leader != nil && leader.number == q.leader.stay && s.config.StatePages == 0 {
+			p.Match = s.cache.Extend(p.Match, &leader.lease, q.common)
+			p.reach = p.Tokens
+		}
+		if p.usable().Cost(p.reach+1)+s.config.StatePages+s.snapshotCost(p.snapshot) <= s.cache.Unheld() {
+			return p, true
+		}
+		if !s.breakWorst() && !s.preemptFor(q) {
+			// If nothing else uses a page, the pool cannot hold a state beside its snapshot.
+			return prefix{Match: p.Match}, s.cache.Used() == 0
+		}
+	}
 }
 
 // openSeq starts an admitted sequence on the longest prefix that can be had. It reports false if that
@@ -21,30 +61,25 @@ func (s *Scheduler) openSeq(step *Step, q *Seq) bool {
 	}
 	// Its own pin may hold the one page that it needs.
 	s.unpin(&q.pin, cache.Use{Class: wanted, At: s.now})
-	var m cache.Match
-	for {
-		m = s.cache.Match(q.Salt, q.reusable())
-		if leader := q.leader.seq; leader != nil && leader.number == q.leader.stay {
-			m = s.cache.Extend(m, &leader.lease, q.common)
-		}
-		if m.Cost(m.Tokens+1) <= s.cache.Unheld() {
-			break
-		}
-		if !s.breakWorst() && !s.preemptFor(q) {
-			return false
-		}
+	p, fits := s.longestFitting(q)
+	if !fits {
+		return false
 	}
 
 	room := graph.Room(len(q.Tokens), q.limit())
 	q.Tokens = slices.Grow(q.Tokens, room-len(q.Tokens))
 	q.lease.Pages = slices.Grow(q.lease.Pages, cache.PagesFor(room))
-	step.Batch.Copies = s.cache.Acquire(&q.lease, m, step.Batch.Copies)
-	s.cache.Grow(&q.lease, m.Tokens+1)
-	q.opened, q.computed, q.planned, q.leader, q.common, q.lastStep = true, m.Tokens, m.Tokens, member{}, 0, s.steps
-	q.open = &graph.Open{Tokens: q.Tokens, Computed: q.computed, Prompt: q.Prompt, Limit: q.limit(),
+	snapshot := s.pinSnapshots(p.snapshot)
+	step.Batch.Copies = s.cache.Acquire(&q.lease, p.usable(), step.Batch.Copies)
+	s.cache.Grow(&q.lease, p.reach+1)
+	q.opened, q.computed, q.planned, q.leader, q.common, q.lastStep = true, p.reach, p.reach, member{}, 0, s.steps
+	if s.config.StatePages > 0 {
+		s.openState(step, q, snapshot, p.Common)
+	}
+	q.open = &graph.Open{Tokens: q.Tokens, Computed: q.computed, State: slices.Clone(q.state.Pages), Prompt: q.Prompt, Limit: q.limit(),
 		Sampling: q.Sampling, Logprobs: q.Logprobs, Top: q.Top}
 	if !q.started {
-		q.started, q.Cached = true, m.Tokens
+		q.started, q.Cached = true, p.reach
 		step.Started = append(step.Started, q)
 		if s.config.Reuse {
 			s.Queried += int64(q.Prompt)
@@ -61,81 +96,4 @@ func (s *Scheduler) preemptFor(q *Seq) bool {
 	}
 	s.preempt()
 	return true
-}
-
-// readAhead is how many pages of one context the disk is asked for at once.
-const readAhead = 32
-
-// diskPatience is how long a sequence waits for its next page before it computes the rest.
-const diskPatience = 2
-
-// restore brings back the pages after the cached prefix, from wherever that is cheaper than computing them. It
-// reports whether the sequence should wait for them.
-func (s *Scheduler) restore(step *Step, q *Seq) bool {
-	tokens := q.reusable()
-	whole := s.cache.Match(q.Salt, tokens).Whole()
-	key, waiting, unread := s.cache.KeyAt(whole), false, 0
-	for at := whole.Tokens; at+graph.PageTokens <= len(tokens) && unread < readAhead; at += graph.PageTokens {
-		key = key.Next(tokens[at:])
-		place, seconds := s.tiers.Find(key), s.config.CopySeconds
-		if place == cache.OnDisk {
-			seconds += s.config.Disk.ReadSeconds()
-		}
-		if place == cache.Nowhere || s.pace.unit > 0 && seconds > s.pace.unit*s.units(at, graph.PageTokens) {
-			break
-		}
-		if place == cache.OnDisk {
-			s.tiers.Fetch(key)
-		}
-		if waiting = true; place != cache.OnHost || unread > 0 {
-			unread++
-			continue
-		}
-
-		if q.loading == 0 {
-			if !s.tiers.CanLoad() || whole.Cost(at+graph.PageTokens) > s.cache.Unheld() {
-				return !s.tiers.CanLoad()
-			}
-			s.cache.Acquire(&q.lease, whole, nil)
-			q.computed = at
-		}
-		// Growing evicts, and that may take this very page's place on the host.
-		if !s.tiers.CanLoad() || !s.cache.Grow(&q.lease, at+graph.PageTokens) || s.tiers.Find(key) != cache.OnHost {
-			break
-		}
-		s.tiers.Load(key, q.lease.Pages[at/graph.PageTokens])
-		q.loading = at + graph.PageTokens
-	}
-	if q.loading > 0 {
-		q.lastStep, step.loaders = s.steps, append(step.loaders, member{q, q.number})
-		return true
-	}
-	if len(q.lease.Pages) > 0 {
-		s.settle(q)
-		return false
-	}
-	if !waiting {
-		return false
-	}
-	// A disk that has stalled gives no measure of its speed, so each wait has a limit.
-	if q.deadline == 0 {
-		q.deadline = s.now + diskPatience
-	}
-	if s.now >= q.deadline {
-		return false
-	}
-	s.diskDeadline = min(s.diskDeadline, q.deadline)
-	return true
-}
-
-// settle moves what a sequence has loaded into the tree, under its pin.
-func (s *Scheduler) settle(q *Seq) {
-	loaded := max(q.loading, q.computed)
-	s.Restored += int64(loaded - q.computed)
-	s.cache.Keep(&q.lease, q.Tokens[:loaded])
-	m := s.cache.Match(q.Salt, q.reusable())
-	s.cache.Refresh(m)
-	s.pinMatch(q, m)
-	s.cache.Release(&q.lease, cache.Use{Class: wanted, At: s.now})
-	q.loading, q.computed, q.deadline, q.pin.own = 0, 0, 0, s.cache.Own(&q.pin.lease)
 }

@@ -9,10 +9,11 @@ import (
 )
 
 // A pin keeps a context from eviction, for a conversation that is away or a sequence that has not
-// opened. Whatever has a better rank may break it, and so may any sequence that is running.
+// opened. It also keeps a running sequence's snapshots. Whatever has a better rank may break it, and so may any sequence that is running.
 type pin struct {
-	lease cache.Lease
-	rank  rank
+	lease     cache.Lease
+	snapshots []cache.Lease
+	rank      rank
 	// whole counts its full pages, and own those that breaking it would have freed when it was made, alone.
 	whole, own int
 	until      float64   // infinite for a sequence's
@@ -27,20 +28,40 @@ type pins struct {
 
 func byPinRank(p *pin, r rank) int { return p.rank.compare(r) }
 
-// pinMatch moves a sequence's pin to a match.
-func (s *Scheduler) pinMatch(q *Seq, m cache.Match) {
-	var lease cache.Lease
-	s.cache.Pin(&lease, m)
+// pinPrefix moves a sequence's pin to a prefix. The caller lists it, once it has let go of any other
+// lease on the same pages.
+func (s *Scheduler) pinPrefix(q *Seq, p prefix) {
+	next := pin{snapshots: s.pinSnapshots(p.snapshot), rank: q.rank, whole: p.reach / graph.PageTokens, until: math.Inf(1), flow: q.flow}
+	s.cache.Pin(&next.lease, p.Match)
 	s.unpin(&q.pin, s.use(q.flow))
-	q.pin = pin{lease: lease, rank: q.rank, whole: m.Tokens / graph.PageTokens, until: math.Inf(1), flow: q.flow}
-	s.listPin(&q.pin)
+	q.pin = next
+}
+
+// pinSnapshots holds as much of each as the device has.
+func (s *Scheduler) pinSnapshots(snapshots ...cache.Snapshot) (leases []cache.Lease) {
+	for _, snapshot := range snapshots {
+		if m, _ := s.cache.Find(snapshot); m.Tokens > 0 {
+			leases = append(leases, cache.Lease{})
+			s.cache.Pin(&leases[len(leases)-1], m)
+		}
+	}
+	return leases
 }
 
 func (s *Scheduler) listPin(p *pin) {
-	if len(p.lease.Pages) > 0 {
+	if len(p.lease.Pages)+len(p.snapshots) > 0 {
 		i, _ := slices.BinarySearchFunc(s.pins.all, p.rank, byPinRank)
 		p.own, p.listed = s.cache.Own(&p.lease), true
+		for i := range p.snapshots {
+			p.own += s.cache.Own(&p.snapshots[i])
+		}
 		s.pins.all, s.pins.expiry = slices.Insert(s.pins.all, i, p), min(s.pins.expiry, p.until)
+	}
+}
+
+func (s *Scheduler) release(leases []cache.Lease, use cache.Use) {
+	for i := range leases {
+		s.cache.Release(&leases[i], use)
 	}
 }
 
@@ -49,6 +70,7 @@ func (s *Scheduler) unpin(p *pin, use cache.Use) {
 		i, _ := slices.BinarySearchFunc(s.pins.all, p.rank, byPinRank)
 		s.pins.all, s.stuck = slices.Delete(s.pins.all, i, i+1), nil
 		s.cache.Release(&p.lease, use)
+		s.release(p.snapshots, use)
 	}
 	*p = pin{}
 }

@@ -92,6 +92,12 @@ func (f *fake) run(b *graph.Batch) {
 			}
 		}
 		*at(row.Index) = cell{row.Token, extend(state, row.Token)}
+		for i, page := range row.State {
+			if row.Index > 0 && f.pages[page][0] != (cell{int32(-1 - i), state}) {
+				f.t.Fatalf("token %d has the wrong recurrent state in its page %d", row.Index, i)
+			}
+			f.pages[page] = [graph.PageTokens]cell{{int32(-1 - i), extend(state, row.Token)}}
+		}
 		if slices.Contains(f.slots.Outputs, r) {
 			logits = append(logits, make([]float32, vocab)...)
 			logits[len(logits)-vocab+int(at(row.Index).state>>40%vocab)] = 1
@@ -189,6 +195,7 @@ type fakeDisk struct {
 	pages   map[cache.Key][graph.PageTokens]cell
 	pending []func() cache.Outcome
 	stalled bool
+	sound   bool // it loses nothing
 	writes  int
 	touched []cache.Key
 }
@@ -208,7 +215,7 @@ func (d *fakeDisk) Has(key cache.Key) bool {
 func (d *fakeDisk) Read(key cache.Key, page int32) {
 	d.device.host[page] = [graph.PageTokens]cell{}
 	d.pending = append(d.pending, func() cache.Outcome {
-		if d.rng.IntN(10) == 0 {
+		if d.rng.IntN(10) == 0 && !d.sound {
 			delete(d.pages, key)
 		}
 		d.device.host[page] = d.pages[key]
@@ -219,7 +226,7 @@ func (d *fakeDisk) Read(key cache.Key, page int32) {
 func (d *fakeDisk) Write(key cache.Key, page int32) {
 	d.writes++
 	d.pending = append(d.pending, func() cache.Outcome {
-		if d.rng.IntN(10) > 0 {
+		if d.rng.IntN(10) > 0 || d.sound {
 			d.pages[key] = d.device.host[page]
 		}
 		return cache.Outcome{HostPage: page}

@@ -42,6 +42,7 @@ type Scheduler struct {
 	now    float64
 	serial int // of sequences
 	steps  int
+	saving int // snapshots in the steps in flight
 	// stuck is the head of the queue if it did not fit, until something changes that could help it.
 	stuck *Seq
 	// diskDeadline is the first of those of the sequences that the last Plan left waiting.
@@ -53,8 +54,11 @@ type Scheduler struct {
 
 // New returns a scheduler with an empty cache.
 func New(c Config) *Scheduler {
+	if c.StatePages > 0 && c.Draft != nil {
+		panic("sched: recurrent state cannot take back a rejected draft")
+	}
 	s := &Scheduler{config: c, diskDeadline: math.Inf(1), workflows: newWorkflows(), pace: pace{fixed: math.Inf(1)}, replies: replies{usual: 256}}
-	pool := cache.Config{Pages: c.Limits.Pages, Reuse: c.Reuse, WholePages: !s.uses(TokenReuse)}
+	pool := cache.Config{Pages: c.Limits.Pages, StatePages: c.StatePages, Reuse: c.Reuse, WholePages: !s.uses(TokenReuse)}
 	if s.uses(Worth) {
 		pool.Worth = s.worth
 	}
@@ -92,7 +96,7 @@ func (s *Scheduler) Add(q *Seq, now float64) {
 	if q.Score {
 		q.reported = 1
 	}
-	if q.reported >= q.limit() || cache.PagesFor(q.limit()-1) > s.cache.Size() {
+	if q.reported >= q.limit() || cache.PagesFor(q.limit()-1)+s.config.StatePages > s.cache.Size() {
 		panic("sched: a sequence that has nothing to compute, or cannot fit")
 	}
 	s.now, s.serial = now, s.serial+1
@@ -134,8 +138,11 @@ func (s *Scheduler) vacate(q *Seq) {
 		use = s.use(q.flow)
 	}
 	s.unpin(&q.pin, use)
+	s.cache.Keep(&q.load.lease, q.load.tokens[:q.load.from])
+	s.cache.Release(&q.load.lease, use)
+	s.leaveState(q)
 	s.cache.Keep(&q.lease, q.Tokens[:q.computed])
-	if q.End != Unfinished && q.opened {
+	if s.cache.Release(&q.state, use); q.End != Unfinished && q.opened {
 		s.depart(q)
 	}
 	s.cache.Release(&q.lease, use)

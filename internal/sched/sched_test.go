@@ -12,6 +12,11 @@ import (
 )
 
 func TestEverySequenceGetsThePlainResults(t *testing.T) {
+	t.Run("attention", func(t *testing.T) { everySequence(t, 0) })
+	t.Run("recurrent", func(t *testing.T) { everySequence(t, 3) })
+}
+
+func everySequence(t *testing.T, mostStatePages int) {
 	var total Counts
 	longest := 0
 	for seed := range uint64(1500) {
@@ -25,7 +30,12 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 		if rng.IntN(2) == 0 {
 			c.Disk = disk
 		}
-		if rng.IntN(2) == 0 {
+		context := c.Limits.Pages*graph.PageTokens + 1
+		if mostStatePages > 0 {
+			c.StatePages = 1 + rng.IntN(mostStatePages)
+			c.Limits.Pages += c.StatePages + rng.IntN(2)*rng.IntN(20)
+			c.Limits.HostPages *= 3
+		} else if rng.IntN(2) == 0 {
 			c.Draft = func(tokens []int32, pending, n int) []int32 {
 				guess := foresee(tokens, pending, rng.IntN(min(n, 4)+1))
 				for i := range guess {
@@ -40,7 +50,7 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 		for len(all) < 25 {
 			switch action := rng.IntN(20); {
 			case action < 4:
-				all = append(all, randomSeq(rng, all, c.Limits.Pages*graph.PageTokens+1))
+				all = append(all, randomSeq(rng, all, context))
 				r.add(all[len(all)-1])
 			case action == 4 && len(all) > 0:
 				r.Cancel(all[rng.IntN(len(all))])
@@ -76,7 +86,7 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 		total.Restored += r.Restored
 		total.Hits, total.Preemptions, longest = total.Hits+r.Hits, total.Preemptions+r.Preemptions, max(longest, r.longest)
 	}
-	if total.Hits == 0 || total.Restored == 0 || total.Preemptions == 0 || longest < 5 {
+	if total.Hits == 0 || total.Restored == 0 || total.Preemptions == 0 || longest < 5 && mostStatePages == 0 {
 		t.Errorf("the runs missed a case: %+v, at most %d tokens in a step", total, longest)
 	}
 }
@@ -93,6 +103,7 @@ func randomSeq(rng *rand.Rand, earlier []*Seq, limit int) *Seq {
 		q.Tokens = append(q.Tokens, rng.Int32N(vocab))
 	}
 	q.Tokens = q.Tokens[:min(len(q.Tokens), limit-1)]
+	q.Rewrite = rng.IntN(2) * rng.IntN(len(q.Tokens)+1)
 	if !q.Score || len(q.Tokens) == 1 || rng.IntN(2) == 0 {
 		q.MaxNew = 1 + rng.IntN(min(70, limit-len(q.Tokens)))
 	}

@@ -22,6 +22,9 @@ type Seq struct {
 	// Priority orders the queue, lowest first. Hint, if set, is the same for a conversation's turns.
 	Priority int
 	Hint     string
+	// Rewrite, if not zero, is how many of the prompt's tokens will still be there once the conversation
+	// has gone on, and its template has rewritten the history.
+	Rewrite int
 
 	// Prompt is the prompt's length.
 	Prompt int
@@ -35,8 +38,10 @@ type Seq struct {
 
 	rank  rank
 	flow  *workflow // nil without reuse
-	pin   pin       // on its cached prefix, until it opens
+	pin   pin       // on its cached prefix until it opens, and then on its snapshots
 	place place     // in the queue
+	// snapshots are those from which its conversation may go on.
+	snapshots []cache.Snapshot
 	stay
 }
 
@@ -53,12 +58,15 @@ type stay struct {
 	computed, planned int
 	lastStep          int // that it was planned in
 
-	// Before it opens, it may wait for a leader to compute the tokens that they have in common, or
-	// for its lease to be loaded up to a token.
-	leader   member
-	common   int
-	loading  int
-	deadline float64 // of its wait for the disk, or zero
+	// state holds its recurrent state, and stops lists the tokens at which that is still to be saved.
+	state cache.Lease
+	stops []stop
+
+	// Before it opens, it may wait for pages to load, or for a leader that has tokens in common with it to
+	// have computed so many.
+	leader          member
+	common, awaited int
+	load            load
 }
 
 // End says whether a sequence has ended, and why.
@@ -87,9 +95,13 @@ func (q *Seq) decoding() bool {
 // reusable returns the tokens whose state may come from the cache.
 func (q *Seq) reusable() []int32 { return q.Tokens[:q.reported-1] }
 
-// owed returns how many more pages the sequence needs for the tokens that it knows.
-func (q *Seq) owed() int {
-	return max(0, cache.PagesFor(q.known())-max(len(q.lease.Pages), q.pin.whole, q.common/graph.PageTokens))
+// owed returns how many more pages a sequence needs for the tokens that it knows.
+func (s *Scheduler) owed(q *Seq) int {
+	states := len(q.stops)
+	if !q.opened {
+		states += s.usualStates(q)
+	}
+	return states*s.config.StatePages + max(0, cache.PagesFor(q.known())-max(len(q.lease.Pages), q.pin.whole, q.common/graph.PageTokens))
 }
 
 // uncomputed returns about how many of its known tokens the sequence has yet to compute.

@@ -23,6 +23,7 @@ type Step struct {
 	pages         []int32  // backs each Seq.Pages
 	masks         []sample.Mask
 	loaders       []member // whose pages the batch loads
+	saving        []saving
 
 	planned                  float64 // when
 	streamUnits, promptUnits float64
@@ -57,6 +58,7 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 	b := &step.Batch
 	*b = graph.Batch{Evictions: b.Evictions[:0], Copies: b.Copies[:0], Saves: b.Saves[:0], Loads: b.Loads[:0], Seqs: b.Seqs[:0], Results: b.Results}
 	step.Started, step.members, step.loaders, step.pages, step.masks = step.Started[:0], step.members[:0], step.loaders[:0], step.pages[:0], step.masks[:0]
+	step.saving = step.saving[:0]
 	step.rows, step.outputs, step.planned, step.streamUnits, step.promptUnits = s.config.Limits.Rows, s.config.Limits.Outputs, now, 0, 0
 	if s.now, s.steps = now, s.steps+1; s.tiers != nil {
 		s.tiers.Begin(b, s.copyBudget())
@@ -92,9 +94,12 @@ func (step *Step) hasRoom() bool { return step.rows > 0 && step.outputs > 0 }
 // decode plans a sequence's latest token, which a step in flight may have yet to sample.
 func (s *Scheduler) decode(step *Step, q *Seq) {
 	for q.planned >= len(q.lease.Pages)*graph.PageTokens && !s.grow(q, q.planned+1) {
-		if s.preempt() == q {
+		if s.saving > 0 || s.preempt() == q { // a snapshot's pages can be had once it is saved
 			return
 		}
+	}
+	if len(q.stops) > 0 {
+		s.saveState(step, q)
 	}
 	var drafts []int32
 	if room := min(step.rows-1, step.outputs-1, q.limit()-q.planned-2); s.config.Draft != nil && room > 0 {
@@ -142,6 +147,9 @@ func (s *Scheduler) prefill(step *Step, q *Seq, rows int, units float64) {
 	if rows <= 0 || !q.opened && !s.openSeq(step, q) {
 		return
 	}
+	if s.saveState(step, q); len(q.stops) > 0 {
+		rows = min(rows, q.stops[0].tokens-q.planned)
+	}
 	silent := max(0, q.reported-1-q.planned) // rows before the first whose result is wanted
 	rows = min(rows, q.known()-q.planned, silent+step.outputs, max(1, int(min(units/s.units(q.planned, 1), float64(rows)))))
 	for !s.grow(q, q.planned+rows) {
@@ -184,6 +192,9 @@ func (s *Scheduler) Commit(step *Step, now float64) {
 		if m.stay == m.seq.number {
 			s.settle(m.seq)
 		}
+	}
+	for i := range step.saving {
+		s.storeState(&step.saving[i])
 	}
 	results := step.Batch.Results
 	for i, m := range step.members {

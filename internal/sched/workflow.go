@@ -21,12 +21,13 @@ type workflow struct {
 	tokens int // when it last left
 
 	// These describe it while it is away.
-	left    float64
-	prompt  int
-	marks   []mark
-	hint    uint64
-	pin     pin
-	element *list.Element
+	left      float64
+	prompt    int
+	marks     []mark
+	hint      uint64
+	pin       pin
+	snapshots []cache.Snapshot
+	element   *list.Element
 }
 
 // A mark is the hash of a salt and of a prompt's first tokens.
@@ -137,12 +138,12 @@ func (s *Scheduler) arrive(q *Seq) {
 		q.rank.since = flow.since
 	}
 	if s.uses(Holding) {
-		if m := s.cache.Match(q.Salt, q.reusable()); 2*(m.Tokens-flow.floor) > flow.tokens-flow.floor {
-			s.pinMatch(q, m)
+		if p := s.match(q, anywhere); 2*(p.Tokens-flow.floor) > flow.tokens-flow.floor {
+			s.pinPrefix(q, p)
 		}
 	}
 	s.unpin(&flow.pin, s.useWhenLeft(flow))
-	q.pin.own = s.cache.Own(&q.pin.lease)
+	s.listPin(&q.pin)
 }
 
 // depart notes a sequence that has ended, and takes over its lease if the context is worth holding.
@@ -155,12 +156,14 @@ func (s *Scheduler) depart(q *Seq) {
 	if flow.turns == 0 || flow.unsure {
 		flow.floor = q.Cached
 	}
+	s.supersede(flow, q.snapshots)
 	hold := s.holdTime(flow)
 	flow.turns, flow.left, flow.tokens = flow.turns+1, s.now, q.computed
 	w.usual += (float64(max(0, flow.tokens-flow.floor)) - w.usual) / 32
 	w.remember(flow, q)
 	if hold > 0 && (len(flow.marks) > 0 || flow.hint != 0) {
-		flow.pin = pin{lease: q.lease, rank: rank{q.Priority, flow.since, q.rank.serial}, until: s.now + hold, flow: flow}
+		flow.pin = pin{lease: q.lease, snapshots: s.pinSnapshots(q.snapshots...), rank: rank{q.Priority, flow.since, q.rank.serial},
+			until: s.now + hold, flow: flow}
 		q.lease = cache.Lease{}
 		s.listPin(&flow.pin)
 	}

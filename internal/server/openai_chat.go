@@ -53,7 +53,11 @@ func prepareChat(m *served, body []byte) (*chatCall, error) {
 	if err != nil {
 		return nil, err
 	}
-	text, err := r.render(m)
+	conversation, options, err := r.read()
+	if err != nil {
+		return nil, err
+	}
+	text, err := m.render(conversation, options)
 	if err != nil {
 		return nil, err
 	}
@@ -61,6 +65,7 @@ func prepareChat(m *served, body []byte) (*chatCall, error) {
 	if err != nil {
 		return nil, err
 	}
+	call.request.Rewrite = m.rewrite(conversation, options, text, ids)
 	// The Python SDK's stream helper files choices by order of arrival, not by index, and counts the
 	// log-probabilities twice in the first chunk of every choice but one.
 	call.announce = call.n > 1

@@ -83,38 +83,34 @@ func (c *content) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-// render checks the conversation and returns its prompt.
-func (c *openAIConversation) render(m *served) (string, error) {
+// read checks the conversation.
+func (c *openAIConversation) read() (conversation chat.Conversation, options chat.Options, err error) {
 	if len(c.Messages) == 0 {
-		return "", invalid("messages", "must hold at least one message")
+		return conversation, options, invalid("messages", "must hold at least one message")
 	}
-	conversation := chat.Conversation{Messages: make([]chat.Message, len(c.Messages))}
+	conversation.Messages = make([]chat.Message, len(c.Messages))
 	for i := range c.Messages {
-		var err error
 		if conversation.Messages[i], err = c.Messages[i].translate(i); err != nil {
-			return "", err
+			return conversation, options, err
 		}
 	}
 	for i, tool := range c.Tools {
 		if kind := gjson.GetBytes(tool, "type"); kind.Exists() && kind.Str != "function" {
-			return "", invalid(fmt.Sprintf("tools[%d].type", i), `must be "function"`)
+			return conversation, options, invalid(fmt.Sprintf("tools[%d].type", i), `must be "function"`)
 		}
 		if gjson.GetBytes(tool, "function.name").Str == "" {
-			return "", invalid(fmt.Sprintf("tools[%d].function.name", i), "is required")
+			return conversation, options, invalid(fmt.Sprintf("tools[%d].function.name", i), "is required")
 		}
 		conversation.Tools = append(conversation.Tools, tool)
 	}
 	for i, document := range c.Documents {
 		if document[0] != '{' {
-			return "", invalid(fmt.Sprintf("documents[%d]", i), "must be an object")
+			return conversation, options, invalid(fmt.Sprintf("documents[%d]", i), "must be an object")
 		}
 		conversation.Documents = append(conversation.Documents, document)
 	}
-	options, err := c.options()
-	if err != nil {
-		return "", err
-	}
-	return m.render(conversation, options)
+	options, err = c.options()
+	return conversation, options, err
 }
 
 func (c *openAIConversation) options() (chat.Options, error) {

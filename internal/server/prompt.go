@@ -49,6 +49,19 @@ func (m *served) encode(param, text, salt string, addSpecial bool) ([]int32, err
 	return m.pieces.Encode(text, salt, addSpecial), nil
 }
 
+// rewrite returns how many of a rendered conversation's ids its later turns will start with, where the
+// engine needs to know.
+func (m *served) rewrite(c chat.Conversation, o chat.Options, text string, ids []int32) int {
+	if !m.Recurrent {
+		return 0
+	}
+	n := len(ids)
+	for lost := len(text) - m.Template.Kept(c, o, text); lost > 0 && n > 0; lost -= len(m.Tokenizer.Bytes(ids[n])) {
+		n--
+	}
+	return n
+}
+
 // textBytes returns the size of the text that ids stand for, which can be a hundred times theirs.
 func (m *served) textBytes(ids []int32) int {
 	n := 0

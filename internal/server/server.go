@@ -44,6 +44,8 @@ type Model struct {
 	MaxLen     int      // of prompt and reply together, in tokens
 	Vocab      int      // the model's, which may exceed the tokenizer's
 	PageTokens int
+	// Recurrent says that the engine can reuse a prefix only if it was told where that will end.
+	Recurrent bool
 
 	Engine    Engine
 	Tokenizer *tokenizer.Tokenizer

@@ -63,7 +63,11 @@ func (r *tokenizeRequest) text(m *served) (string, error) {
 	case r.Prompt != nil:
 		return *r.Prompt, nil
 	}
-	return r.render(m)
+	conversation, options, err := r.read()
+	if err != nil {
+		return "", err
+	}
+	return m.render(conversation, options)
 }
 
 func detokenize(x *exchange) error {

@@ -45,6 +45,7 @@ type cursor struct {
 	*task
 	slot    int
 	pages   []int32
+	state   []int32
 	at      int // the next row
 	opened  bool
 	results []graph.Result
@@ -58,7 +59,7 @@ func (c *cursor) next(rows int, drafts []int32) graph.Seq {
 	seq := graph.Seq{Slot: c.slot, Rows: 1, Shift: c.shift, Drafts: drafts, Pages: c.pages}
 	if !c.opened {
 		open := c.open
-		open.Computed = c.at
+		open.Computed, open.State = c.at, c.state
 		seq.Open, c.opened = &open, true
 	} else {
 		seq.PagesFrom, seq.Pages = len(c.pages)/2, c.pages[len(c.pages)/2:]
@@ -78,13 +79,14 @@ func (c *cursor) next(rows int, drafts []int32) graph.Seq {
 // A device is an executor under test.
 type device struct {
 	backend.Executor
-	free  []int32 // pages, shuffled
-	slots int
+	free   []int32 // pages, shuffled
+	states []int32 // more, for each slot in turn
+	slots  int
 }
 
 func (d *device) start(k *task) *cursor {
 	n := k.open.Limit/graph.PageTokens + 1
-	c := &cursor{task: k, slot: d.slots, pages: d.free[:n]}
+	c := &cursor{task: k, slot: d.slots, pages: d.free[:n], state: d.states[d.slots*d.StatePages():][:d.StatePages()]}
 	d.free, d.slots = d.free[n:], d.slots+1
 	return c
 }
@@ -108,6 +110,13 @@ func (d *device) run(batches []*graph.Batch, cursors ...*cursor) {
 			}
 			results = results[seq.OutputRows():]
 		}
+	}
+}
+
+// advance runs a task alone, up to a token of its prompt.
+func (d *device) advance(c *cursor, to int) {
+	for c.at < to {
+		d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(min(maxChunk, to-c.at), nil)}}}, c)
 	}
 }
 

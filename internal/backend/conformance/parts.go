@@ -73,19 +73,25 @@ func (s *suite) batching() {
 	}
 }
 
-// sharing starts a task on another's whole pages and a copy of its partial one, and computes the
-// rest of the prompt without outputs.
+// sharing starts a task on another's whole pages and a copy of its partial one and its state, and
+// computes the rest of the prompt without outputs.
 func (s *suite) sharing() {
 	d, k := s.device(s.Compile), s.tasks[1]
 	first, second := d.start(k), d.start(k)
-	d.finish(first, maxChunk)
-
 	second.at = k.open.Prompt - 1 - s.rng.IntN(maxChunk)
+	if d.advance(first, second.at); d.StatePages() == 0 {
+		d.finish(first, maxChunk)
+	}
+
 	whole := second.at / graph.PageTokens
+	copies := []graph.Copy{{From: first.pages[whole], To: second.pages[whole]}}
+	for i, page := range first.state {
+		copies = append(copies, graph.Copy{From: page, To: second.state[i]})
+	}
 	copy(second.pages, first.pages[:whole])
 	seq := second.next(maxChunk, nil)
 	seq.Outputs, seq.Masks = 1, seq.Masks[seq.Rows-1:]
-	d.run([]*graph.Batch{{Copies: []graph.Copy{{From: first.pages[whole], To: second.pages[whole]}}, Seqs: []graph.Seq{seq}}}, second)
+	d.run([]*graph.Batch{{Copies: copies, Seqs: []graph.Seq{seq}}}, second)
 	same(d.finish(second, 1), s.plain[1][k.open.Prompt-1:])
 }
 
@@ -93,11 +99,12 @@ func (s *suite) sharing() {
 // before anyone knows how many were accepted.
 func (s *suite) drafts() {
 	d := s.device(s.Compile)
+	if d.StatePages() > 0 {
+		return // such a program takes none
+	}
 	for i, k := range s.tasks {
 		c := d.start(k)
-		for c.at < k.open.Prompt {
-			d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(maxChunk, nil)}}}, c)
-		}
+		d.advance(c, k.open.Prompt)
 		for c.at < k.open.Limit-7 {
 			drafts, right := make([]int32, 4), s.rng.IntN(5)
 			for j := range drafts {
@@ -117,24 +124,24 @@ func (s *suite) drafts() {
 	}
 }
 
-// tiers moves a prompt's pages to the host, through plain bytes to another executor, and back.
+// tiers moves a prompt's pages and state to the host, through plain bytes to another executor, and back.
 func (s *suite) tiers() {
 	from, to, k := s.device(s.Compile), s.device(s.Compile), s.tasks[1]
 	first, second, other := from.start(k), to.start(k), from.start(s.tasks[3])
-	for first.at < k.open.Prompt {
-		from.run([]*graph.Batch{{Seqs: []graph.Seq{first.next(maxChunk, nil)}}}, first)
-	}
+	whole := (k.open.Prompt - 1) / graph.PageTokens
+	from.advance(first, whole*graph.PageTokens)
 
 	// The first page is overwritten in the batch that evicts it, and the last is saved by a batch without rows.
-	whole := (k.open.Prompt - 1) / graph.PageTokens
 	other.pages[0] = first.pages[0]
+	sources, targets := slices.Concat(first.pages[:whole], first.state), slices.Concat(second.pages[:whole], second.state)
 	var saves, loads []graph.Copy
-	for i := range int32(whole) {
-		saves, loads = append(saves, graph.Copy{From: first.pages[i], To: 2 * i}), append(loads, graph.Copy{From: i, To: second.pages[i]})
+	for i := range int32(len(sources)) {
+		saves, loads = append(saves, graph.Copy{From: sources[i], To: 2 * i}), append(loads, graph.Copy{From: i, To: targets[i]})
 	}
-	from.run([]*graph.Batch{{Evictions: saves[:1], Saves: saves[1 : whole-1], Seqs: []graph.Seq{other.next(maxChunk, nil)}}, {Saves: saves[whole-1:]}}, other)
+	last := len(saves) - 1
+	from.run([]*graph.Batch{{Evictions: saves[:1], Saves: saves[1:last], Seqs: []graph.Seq{other.next(maxChunk, nil)}}, {Saves: saves[last:]}}, other)
 	same(other.results, s.plain[3][:other.at])
-	for i := range int32(whole) {
+	for i := range int32(len(sources)) {
 		copy(to.HostPage(i), from.HostPage(2*i))
 	}
 

@@ -3,27 +3,52 @@ package conformance
 import (
 	"math"
 	"math/rand/v2"
-	"strconv"
 
 	"lathe/internal/arith"
 	"lathe/internal/graph"
 	"lathe/internal/nn"
 )
 
-// Shape sizes a small transformer that uses every operation.
+// Shape sizes a small transformer. The kinds of Family together use every operation.
 type Shape struct {
 	Vocab, Hidden, MLP, Heads, KVHeads, Dim, Rotary int
 	Tied                                            bool
 	Format                                          arith.Format
+	// Block is that of FP8's scales.
+	Block [2]int
+
+	Family Family
+	// These size the blocks that a Dense one lacks.
+	KeyDim, ValueDim, Experts, Chosen, Pool int
 }
 
+// Family says which blocks a transformer has.
+type Family uint8
+
+// The families.
+const (
+	Dense Family = iota
+	// Gated has Gated DeltaNet, gated attention, and experts.
+	Gated
+	// Streams has those with sparse attention, in gated residual streams, and an n-gram table.
+	Streams
+	// Latent has KDA, latent attention and sigmoid routing, between hyper-connections.
+	Latent
+	Families
+)
+
 // RandomShape returns a shape whose sizes seldom fill a panel.
-func RandomShape(rng *rand.Rand) Shape {
+func RandomShape(rng *rand.Rand, family Family) Shape {
 	s := Shape{Vocab: 21 + rng.IntN(90), Hidden: 8 + rng.IntN(60), MLP: 1 + rng.IntN(90), KVHeads: 1 + rng.IntN(2),
-		Dim: []int{2, 16, 22, 40, 64}[rng.IntN(5)], Tied: rng.IntN(2) == 0, Format: arith.Formats[rng.IntN(len(arith.Formats))]}
+		Dim: []int{2, 16, 22, 40, 64}[rng.IntN(5)], Tied: rng.IntN(2) == 0, Format: arith.Formats[rng.IntN(len(arith.Formats))],
+		Block: [2]int{1 << rng.IntN(6), 1 << rng.IntN(8)}, Family: family,
+		KeyDim: graph.DeltaChains * (1 + rng.IntN(4)), ValueDim: 1 + rng.IntN(36), Experts: 3 + rng.IntN(20), Pool: 1 << rng.IntN(3)}
 	s.Heads, s.Rotary = s.KVHeads*[]int{1, 2, 3, 7}[rng.IntN(4)], max(1, s.Dim/2-rng.IntN(3))
+	s.Chosen = []int{24, 40, graph.SpanTokens + 12}[rng.IntN(3)]
 	return s
 }
+
+var norm = nn.Norm{Eps: 1e-6}
 
 // Program records the transformer, with random weights.
 func (s Shape) Program() *graph.Program {
@@ -31,19 +56,81 @@ func (s Shape) Program() *graph.Program {
 	for j := range s.Rotary {
 		rope.Freqs, rope.Axes = append(rope.Freqs, math.Pow(0.8, float64(j))), append(rope.Axes, uint8(j%3))
 	}
-	root := nn.Root()
-	table := root.Param("embed", graph.ByOutputs, s.Vocab, s.Hidden)
-	x := root.Embed(table)
-	for i := range 2 {
-		layer := root.In(strconv.Itoa(i))
-		attention := nn.Attention{Heads: s.Heads, KVHeads: s.KVHeads, Rope: rope, QKNorm: true, QKVBias: i == 1, Eps: 1e-6}
-		x = root.Add(x, attention.Forward(layer, nn.RMSNorm(layer, x, s.Hidden, 1e-6)))
-		x = root.Add(x, nn.MLP{Width: s.MLP}.Forward(layer, nn.RMSNorm(layer, x, s.Hidden, 1e-6)))
+	root, vocabulary := nn.Root(), nn.Vocabulary{Size: s.Vocab, Hidden: s.Hidden, Tied: s.Tied}
+	trunk := [Families]func(nn.Scope, *graph.Value, *graph.Rope) *graph.Value{s.dense, s.gated, s.streams, s.latent}[s.Family]
+	vocabulary.Sample(root, trunk(root, vocabulary.Embed(root), rope))
+	if s.Format != arith.FP8 {
+		root.Randomize(s.Format)
+		return root.Program
 	}
-	if !s.Tied {
-		table = root.Param("head", graph.ByOutputs, s.Vocab, s.Hidden)
+	root.Randomize(arith.BF16)
+	for _, op := range root.Ops {
+		switch op := op.(type) {
+		case *graph.Linear:
+			if !op.Out.Selected {
+				op.Matrix.RandomizeFP8(s.Block)
+			}
+		case *graph.Grouped:
+			op.Matrix.RandomizeFP8(s.Block)
+		}
 	}
-	root.Sample(root.Linear(nn.RMSNorm(root, root.Select(x), s.Hidden, 1e-6), table, nil))
-	root.Randomize(s.Format)
 	return root.Program
+}
+
+// residual applies blocks in turn, and returns the output rows.
+func residual(s nn.Scope, x *graph.Value, blocks ...nn.Block) *graph.Value {
+	for _, block := range blocks {
+		x = s.Add(x, block.Forward(s, norm.Of(s, x)))
+	}
+	return norm.Of(s, s.Select(x))
+}
+
+func (s Shape) attention(rope *graph.Rope) nn.Attention {
+	return nn.Attention{Heads: s.Heads, KVHeads: s.KVHeads, Rope: rope, QKNorm: &norm, Gated: s.Family != Dense}
+}
+
+func (s Shape) deltaNet() nn.DeltaNet {
+	return nn.DeltaNet{KeyHeads: s.KVHeads, KeyDim: s.KeyDim, Heads: 2 * s.KVHeads, ValueDim: s.ValueDim, Taps: 4, Eps: norm.Eps, SigmoidGate: s.Family == Streams}
+}
+
+func (s Shape) moe() nn.MoE {
+	return nn.MoE{Experts: s.Experts, Top: 3, Width: s.MLP, Normalize: s.Family != Gated, Times: 1.5, Shared: s.MLP, SharedGate: true}
+}
+
+func (s Shape) dense(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+	biased, mlp := s.attention(rope), nn.MLP{Width: s.MLP}
+	biased.QKVBias = true
+	return residual(root, x, s.attention(rope), mlp, biased, mlp)
+}
+
+func (s Shape) gated(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+	return residual(root, x, s.deltaNet(), s.moe(), s.attention(rope))
+}
+
+func (s Shape) streams(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+	r, attention := nn.GatedResidual{Streams: nn.Streams{Count: 3, Hidden: s.Hidden}, Rank: s.KeyDim, Norm: norm}, s.attention(rope)
+	attention.Indexer = nn.NewBlockIndexer(3, s.Dim, s.Chosen, s.Pool, norm, *rope)
+	ngrams := nn.NGrams{Streams: r.Streams, Longest: 3, Dim: 4, Sizes: []int64{11, 13, 17, 19}, Multiple: 8, Shards: 2, End: 1, Taps: 3, Norm: norm}
+	x = ngrams.Forward(root, r.Spread(root, x))
+	for _, block := range []nn.Block{s.deltaNet(), attention} {
+		x = r.Around(root, x, func(x *graph.Value) *graph.Value { return block.Forward(root, x) })
+	}
+	return norm.Of(root, r.Read(root, root.Select(x)))
+}
+
+func (s Shape) latent(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+	h := nn.HyperConnection{Streams: nn.Streams{Count: 2, Hidden: s.Hidden}, Rounds: 3, Eps: 1e-6, NormEps: norm.Eps}
+	rope.Adjacent, rope.HeadDim = true, min(s.Dim, 128)
+	own := *rope
+	own.HeadDim = 2 * s.Rotary
+	attention := &nn.LatentAttention{Heads: s.Heads, QueryRank: s.MLP, Rank: s.Dim, Plain: s.KeyDim, ValueDim: s.ValueDim, Rope: &own, Norm: norm,
+		Indexer: nn.TokenIndexer{Heads: 5, Dim: rope.HeadDim, Tokens: s.Chosen, Rope: rope, Pool: s.Pool}}
+	moe := s.moe()
+	moe.Sigmoid, moe.SharedGate, moe.Limit = true, false, 0.05
+	x = h.Spread(root, x)
+	for _, block := range []nn.Block{nn.KDA{Heads: 2, Dim: s.KeyDim, Taps: 2, Eps: norm.Eps, Floor: -1}, attention, moe, attention} {
+		x = h.Around(root, "", x, func(x *graph.Value) *graph.Value { return block.Forward(root, norm.Of(root, x)) })
+		attention.Shares = block == moe
+	}
+	return norm.Of(root, h.Mean(root, root.Select(x)))
 }

@@ -58,7 +58,7 @@ func (s *suite) near(got, want []graph.Result) {
 		largest = max(largest, off)
 		spread += (float64(want[i].Top[0].Logprob) + math.Log(float64(s.Shape.Vocab))) / float64(len(got))
 	}
-	if s.Shape.Format != arith.BF16 {
+	if s.Shape.Format == arith.F16 || s.Shape.Format == arith.F32 {
 		spread /= 5 // only attention rounds to BF16
 	}
 	if !(largest <= largestError*spread && mean <= meanError*spread) {

@@ -34,9 +34,10 @@ type Case struct {
 	Seed  uint64
 }
 
-// RandomCase returns a small case. Neighbouring seeds differ in the cache's format.
+// RandomCase returns a small case. Neighbouring seeds differ in the cache's format, and
+// pairs of them in their family.
 func RandomCase(seed uint64) Case {
-	return Case{RandomShape(rand.New(rand.NewPCG(seed, 0))), []arith.Format{arith.BF16, arith.F32}[seed%2], seed}
+	return Case{RandomShape(rand.New(rand.NewPCG(seed, 0)), Family(seed/2)%Families), []arith.Format{arith.BF16, arith.F32}[seed%2], seed}
 }
 
 const maxChunk = 150
@@ -55,6 +56,9 @@ type suite struct {
 func (t Target) Check(c Case) error {
 	s := &suite{Target: t, Case: c, rng: rand.New(rand.NewPCG(c.Seed, 1)),
 		limits: backend.Limits{Rows: 4 * maxChunk, Outputs: 4 * maxChunk, Slots: 4, Pages: 100, HostPages: 40, Cache: c.Cache}}
+	cells := c.Shape.Program().Cells().Count // a page holds at least one
+	s.limits.Pages, s.limits.HostPages = s.limits.Pages+s.limits.Slots*cells, s.limits.HostPages+2*cells
+	s.limits.Context = 100 * graph.PageTokens
 	// One reply crosses into the second attention span, and one prompt into the third.
 	for _, prompt := range []int{2*graph.SpanTokens + 9, graph.SpanTokens - 7, 1, 17} {
 		s.tasks = append(s.tasks, newTask(s.rng, c.Shape, prompt, 20))
@@ -107,6 +111,7 @@ func (s *suite) device(compile Compile) *device {
 	for _, page := range s.rng.Perm(s.limits.Pages) {
 		d.free = append(d.free, int32(page))
 	}
+	d.states, d.free = d.free[:s.limits.Slots*d.StatePages()], d.free[s.limits.Slots*d.StatePages():]
 	return d
 }
 

@@ -48,11 +48,7 @@ func (e *executor) newAttention(op *graph.Attention) *attentionStage {
 	s := &attentionStage{e: e, op: op, blockRows: max(1, blockQueries/op.Group())}
 	s.blocks = make([]block, 0, e.limits.Rows/s.blockRows+e.limits.Slots)
 	queries, dim := s.blockRows*op.Group(), stride(op.Dim())
-	floats := (2*queries+kernel.TileRows)*dim + kernel.TileRows*stride(graph.SpanTokens)
-	for _, w := range e.pool.workers {
-		w.scratch = make([]float32, max(len(w.scratch), floats))
-		w.totals = make([]arith.Softmax, max(len(w.totals), queries))
-	}
+	e.needScratch((2*queries+kernel.TileRows)*dim+kernel.TileRows*stride(graph.SpanTokens), queries)
 	return s
 }
 
@@ -85,14 +81,10 @@ func (s *attentionStage) run(w *worker, task int) {
 	b, head := s.blocks[len(s.blocks)-1-task%len(s.blocks)], task/len(s.blocks)
 	first, n := &e.slots.Rows[b.first], b.rows*group
 
-	scratch := w.scratch
-	carve := func(rows, width int) (m kernel.Rows) {
-		m, scratch = kernel.Rows{Data: scratch, Stride: stride(width), N: rows}, scratch[rows*stride(width):]
-		return m
-	}
+	scratch := carver(w.scratch)
 	a := attend{isa: e.isa, scale: op.Scale, dim: dim, group: group, index: first.Index, totals: w.totals,
-		queries: carve(n, dim), out: carve(n, dim),
-		weights: carve(kernel.TileRows, graph.SpanTokens), mixed: carve(kernel.TileRows, dim)}
+		queries: scratch.rows(n, dim), out: scratch.rows(n, dim),
+		weights: scratch.rows(kernel.TileRows, graph.SpanTokens), mixed: scratch.rows(kernel.TileRows, dim)}
 	a.keys = kernel.Paged{Format: e.limits.Cache, PageStride: e.pageBytes, Dim: dim,
 		Data: e.cache[e.stateAt[op.Cache.ID]+head*headBytes(dim, e.limits.Cache):]}
 	a.values = a.keys

@@ -33,10 +33,9 @@ type executor struct {
 	values   []kernel.Rows // by value; N is not set
 	angles   map[*graph.Rope]kernel.Rows
 
-	cache     []byte
-	hostTier  []byte
-	pageBytes int
-	stateAt   []int // by state, its offset in a page
+	pageLayout
+	cache, hostTier []byte
+	groupings       map[*graph.Route]*grouping
 }
 
 // A worker is one thread's private memory.
@@ -45,11 +44,33 @@ type worker struct {
 	sampler *sample.Sampler
 	scratch []float32
 	totals  []arith.Softmax
+	ranks   []uint32 // of an Index's pools
+}
+
+// needScratch makes sure that each worker has so many floats, and normalisers for so many queries.
+func (e *executor) needScratch(floats, queries int) {
+	for _, w := range e.pool.workers {
+		if len(w.scratch) < floats {
+			w.scratch = make([]float32, floats)
+		}
+		if len(w.totals) < queries {
+			w.totals = make([]arith.Softmax, queries)
+		}
+	}
+}
+
+// A carver hands out a worker's scratch as matrices.
+type carver []float32
+
+func (c *carver) rows(n, width int) (m kernel.Rows) {
+	m, *c = kernel.Rows{Data: *c, Stride: stride(width), N: n}, (*c)[n*stride(width):]
+	return m
 }
 
 // Compile loads the program's weights and returns an executor for it.
 func Compile(p *graph.Program, limits backend.Limits, o Options) (backend.Executor, error) {
-	e := &executor{isa: o.ISA, limits: limits, slots: host.NewSlots(limits), angles: map[*graph.Rope]kernel.Rows{}}
+	e := &executor{isa: o.ISA, limits: limits, slots: host.NewSlots(limits), angles: map[*graph.Rope]kernel.Rows{},
+		groupings: map[*graph.Route]*grouping{}}
 	workers := make([]*worker, o.Threads)
 	for i := range workers {
 		workers[i] = &worker{sampler: sample.New(p.Vocab(), o.ISA)}
@@ -80,7 +101,7 @@ func (e *executor) allocate(p *graph.Program, stages [][]graph.Op) error {
 	for _, v := range p.Values {
 		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
 	}
-	e.stateAt, e.pageBytes = planPage(p, e.limits)
+	e.pageLayout = planPage(p, e.limits)
 	if e.cache, err = e.reserve((e.limits.Pages + e.limits.HostPages) * e.pageBytes); err == nil {
 		e.hostTier = e.cache[e.limits.Pages*e.pageBytes:]
 	}

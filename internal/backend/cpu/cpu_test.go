@@ -17,9 +17,9 @@ import (
 
 func TestConformance(t *testing.T) {
 	for _, isa := range kernel.Available() {
-		programs := 10
+		programs := 16
 		if isa == kernel.Plain {
-			programs = 2
+			programs = 8
 		}
 		t.Run(fmt.Sprint(isa), func(t *testing.T) {
 			compiled := 0

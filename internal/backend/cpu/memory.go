@@ -7,16 +7,17 @@ import (
 
 	"lathe/internal/backend"
 	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/host"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
 )
 
-// Footprint returns the bytes that Compile reserves: for the weights, for a step's working memory, and
-// for each cache page. Only the parts that have been used become resident.
-func Footprint(p *graph.Program, limits backend.Limits, threads int) (weights, working, page int) {
+// Footprint returns the bytes that Compile reserves. Only the parts that have been used become resident.
+func Footprint(p *graph.Program, limits backend.Limits, threads int) backend.Footprint {
 	_, floats := planActivations(p, split(p.Ops), limits)
-	_, page = planPage(p, limits)
-	return packedBytes(p), 4*floats + threads*p.Vocab()*sample.BytesPerToken, page
+	page := planPage(p, limits)
+	return backend.Footprint{Weights: packedBytes(p), Working: 4*floats + threads*p.Vocab()*sample.BytesPerToken,
+		Page: page.pageBytes, StatePages: page.StatePages()}
 }
 
 // reserve maps zeroed memory outside Go's heap, where the collector would count it as live data
@@ -32,6 +33,10 @@ func (e *executor) reserve(size int) ([]byte, error) {
 
 func asFloats(b []byte) []float32 {
 	return unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4)
+}
+
+func asBytes(f []float32) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(f))), 4*len(f))
 }
 
 // stride returns the distance between a value's rows. The extra cache line keeps the rows of a tile
@@ -79,19 +84,45 @@ func planActivations(p *graph.Program, stages [][]graph.Op, limits backend.Limit
 	return offsets, total
 }
 
-// planPage gives each state an offset within a page. A page holds all layers, so that the memory in
-// use is the pages in use, and a page is copied in one piece.
-func planPage(p *graph.Program, limits backend.Limits) (offsets []int, total int) {
-	head := 0
-	for _, s := range p.States {
-		offsets = append(offsets, total)
-		head = headBytes(s.Width/2, limits.Cache)
-		total += s.Heads * head
+// A pageLayout gives each PerToken state an offset within a page. A page holds all layers, so that the
+// memory in use is the pages in use, and a page is copied in one piece.
+type pageLayout struct {
+	pageBytes int
+	stateAt   []int // by state
+	cells     graph.Cells
+}
+
+func planPage(p *graph.Program, limits backend.Limits) pageLayout {
+	l, head := pageLayout{stateAt: make([]int, len(p.States)), cells: p.Cells()}, 0
+	place := func(s *graph.State, bytes int) {
+		l.stateAt[s.ID], l.pageBytes = l.pageBytes, l.pageBytes+(bytes+63)&^63
+	}
+	for _, op := range p.Ops {
+		switch op := op.(type) {
+		case *graph.Index:
+			place(op.Cache, op.Cache.PerPage()*limits.Cache.Size())
+		case *graph.Attention:
+			if op.Chosen != nil {
+				place(op.Cache, op.Cache.PerPage()*limits.Cache.Size())
+				continue
+			}
+			head = headBytes(op.Dim(), limits.Cache)
+			place(op.Cache, op.Cache.Heads*head)
+		}
 	}
 	// Attention reads one head from many pages. With an odd number of heads from one page to the
 	// next, those reads spread over all cache sets.
-	if head > 0 && total%(2*head) == 0 {
-		total += head
+	if head > 0 && l.pageBytes%(2*head) == 0 {
+		l.pageBytes += head
 	}
-	return offsets, total
+	l.pageBytes = max(l.pageBytes, l.cells.Bytes())
+	return l
+}
+
+func (l *pageLayout) StatePages() int { return l.cells.Pages(l.pageBytes / l.cells.Bytes()) }
+
+// cell returns a head of a sequence's state from a column on, which starts a cell, to that cell's end.
+func (e *executor) cell(s *graph.State, row *host.Row, head, column int) []float32 {
+	n, each := e.cells.Of(s, head, column), e.pageBytes/e.cells.Bytes()
+	return asFloats(e.page(row.State[n/each]))[n%each*e.cells.Floats:][:min(e.cells.Floats, s.Width-column)]
 }

@@ -2,7 +2,9 @@ package cpu
 
 import (
 	"fmt"
+	"slices"
 
+	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
 )
@@ -15,16 +17,13 @@ type rowStage struct {
 	rowsPerTask int
 }
 
-// rowStage returns the last stage if it works on the same rows as v, and otherwise starts one.
-func (e *executor) rowStage(v *graph.Value) *rowStage {
-	if n := len(e.stages); n > 0 {
-		if last, ok := e.stages[n-1].(*rowStage); ok && last.like.Selected == v.Selected {
-			return last
-		}
+// addRowStep extends the last stage if it works on the same rows as v, and otherwise starts one.
+func (e *executor) addRowStep(v *graph.Value, step func(r int)) {
+	if last, ok := e.stages[len(e.stages)-1].(*rowStage); ok && last.like.Selected == v.Selected {
+		last.steps = append(last.steps, step)
+	} else {
+		e.stages = append(e.stages, &rowStage{e: e, like: v, steps: []func(int){step}})
 	}
-	s := &rowStage{e: e, like: v}
-	e.stages = append(e.stages, s)
-	return s
 }
 
 func (s *rowStage) prepare() int {
@@ -54,24 +53,121 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 				table.Output(e.row(op.Out, r), int(row.Token))
 			}
 		}
+	case *graph.NGram:
+		return e.ngram(op)
 	case *graph.Norm:
-		scale := e.vectors[op.Scale]
-		return func(r int) {
-			in, out := e.row(op.In, r), e.row(op.Out, r)
-			for at := 0; at < len(in); at += len(scale) {
-				e.isa.Norm(out[at:], in[at:at+len(scale)], scale, op.Eps)
-			}
-		}
+		return e.norm(op)
 	case *graph.Add:
 		return func(r int) { e.isa.Add(e.row(op.Out, r), e.row(op.A, r), e.row(op.B, r)) }
 	case *graph.SwiGLU:
-		return func(r int) { e.isa.SwiGLU(e.row(op.Out, r), e.row(op.Gate, r), e.row(op.Up, r)) }
+		return func(r int) { e.swiGLU(e.row(op.Out, r), e.row(op.Gate, r), e.row(op.Up, r), op.Limit) }
+	case *graph.Gate:
+		return func(r int) {
+			out := e.row(op.Out, r)
+			if e.isa.Sigmoid(out, e.row(op.In, r), op.Scale, op.Times); op.By != nil {
+				e.isa.Multiply(out, out, e.row(op.By, r))
+			}
+		}
+	case *graph.Mix:
+		return func(r int) { e.mix(op, r) }
+	case *graph.Join:
+		a, b := op.A.Width/op.Heads, op.B.Width/op.Heads
+		return func(r int) {
+			for h := range op.Heads {
+				out := e.row(op.Out, r)[h*(a+b):]
+				copy(out[:a], e.row(op.A, r)[h*a:])
+				copy(out[a:a+b], e.row(op.B, r)[h*b:])
+			}
+		}
+	case *graph.Route:
+		bias := e.vectors[op.Bias]
+		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.In, r), bias) }
+	case *graph.Balance:
+		scale, base := e.vectors[op.Scale], e.vectors[op.Base]
+		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.In, r), scale, base) }
+	case *graph.Agree:
+		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.A, r), e.row(op.B, r)) }
+	case *graph.Conv:
+		return e.conv(op)
+	case *graph.Pool:
+		return e.pooling(op)
+	case *graph.Remember:
+		return func(r int) { e.remember(op, r) }
+	case *graph.Decay:
+		return e.decay(op)
 	case *graph.Rotary:
 		return e.rotary(op)
 	case *graph.Select:
 		return func(r int) { copy(e.row(op.Out, r), e.row(op.In, e.slots.Outputs[r])) }
 	default:
 		panic(fmt.Sprintf("cpu: unknown operation %T", op))
+	}
+}
+
+func (e *executor) ngram(op *graph.NGram) func(r int) {
+	table, dim, format := e.matrices[op.Table].Data, op.Table.Shape[1], op.Table.Format
+	return func(r int) {
+		out := e.row(op.Out, r)
+		for head := range len(out) / dim {
+			entry := op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) })
+			for i := range dim {
+				out[head*dim+i] = format.Load(table, entry*dim+i)
+			}
+		}
+	}
+}
+
+func (e *executor) norm(op *graph.Norm) func(r int) {
+	scale, bias := e.vectors[op.Scale], e.vectors[op.Bias]
+	if scale == nil {
+		scale = slices.Repeat([]float32{op.Times}, op.Run)
+	}
+	return func(r int) {
+		in, out := e.row(op.In, r), e.row(op.Out, r)
+		for at := 0; at < len(in); at += op.Run {
+			if bias != nil {
+				op.Layer(out[at:], in[at:at+op.Run], scale, bias)
+			} else {
+				e.isa.Norm(out[at:], in[at:at+op.Run], scale[at%len(scale):], op.Eps)
+			}
+		}
+	}
+}
+
+func (e *executor) swiGLU(out, gate, up []float32, limit float32) {
+	if limit == 0 {
+		e.isa.SwiGLU(out, gate, up)
+		return
+	}
+	var bounded [256]float32
+	for at := 0; at < len(out); at += len(bounded) {
+		part := out[at:min(at+len(bounded), len(out))]
+		for i := range part {
+			part[i], bounded[i] = gate[at+i], up[at+i]
+			if part[i] > limit {
+				part[i] = limit
+			}
+			if bounded[i] > limit || bounded[i] < -limit {
+				bounded[i] = max(min(bounded[i], limit), -limit)
+			}
+		}
+		e.isa.SwiGLU(part, part, bounded[:])
+	}
+}
+
+func (e *executor) mix(op *graph.Mix, r int) {
+	in, out, streams := e.row(op.In, r), e.row(op.Out, r), op.In.Width/op.Run
+	if op.Onto != nil {
+		copy(out, e.row(op.Onto, r))
+	} else {
+		clear(out)
+	}
+	for n := range len(out) / op.Run * streams {
+		weight := op.Factor
+		if op.Weights != nil {
+			weight = e.row(op.Weights, r)[op.First+n]
+		}
+		e.isa.Blend(out[n/streams*op.Run:][:op.Run], 1, in[n%streams*op.Run:], weight)
 	}
 }
 
@@ -91,7 +187,13 @@ func (e *executor) rotary(op *graph.Rotary) func(r int) {
 		out := e.row(op.Out, r)
 		copy(out, e.row(op.In, r))
 		for at := 0; at < len(out); at += op.Rope.HeadDim {
-			e.isa.Rotate(out[at:][:n], out[at+n:][:n], cos, sin)
+			if !op.Rope.Adjacent {
+				e.isa.Rotate(out[at:][:n], out[at+n:][:n], cos, sin)
+				continue
+			}
+			for j := range n {
+				out[at+2*j], out[at+2*j+1] = arith.Rotate(out[at+2*j], out[at+2*j+1], cos[j], sin[j])
+			}
 		}
 	}
 }

@@ -17,7 +17,7 @@ type stage interface {
 // of operations that stay within a row.
 func split(ops []graph.Op) (groups [][]graph.Op) {
 	for i, op := range ops {
-		if i > 0 && fuses(ops[i-1], op) {
+		if i > 0 && fuses(groups[len(groups)-1], op) {
 			groups[len(groups)-1] = append(groups[len(groups)-1], op)
 		} else {
 			groups = append(groups, []graph.Op{op})
@@ -26,45 +26,50 @@ func split(ops []graph.Op) (groups [][]graph.Op) {
 	return groups
 }
 
-func fuses(a, b graph.Op) bool {
-	inA, outA := a.Operands()
-	inB, outB := b.Operands()
-	_, linearA := a.(*graph.Linear)
-	_, linearB := b.(*graph.Linear)
-	if linearA && linearB {
-		return slices.Equal(inA, inB)
+func fuses(group []graph.Op, op graph.Op) bool {
+	switch a := group[0].(type) {
+	case *graph.Linear:
+		b, ok := op.(*graph.Linear)
+		return ok && a.In == b.In
+	case *graph.Grouped:
+		b, ok := op.(*graph.Grouped)
+		return ok && a.In == b.In && a.Choice == b.Choice && slices.Equal(a.Matrix.Shape, b.Matrix.Shape)
 	}
-	return rowwise(a) && rowwise(b) && outA.Selected == outB.Selected
+	return graph.Rowwise(group[0]) && graph.Rowwise(op) && graph.Rows(group[0]).Selected == graph.Rows(op).Selected && !graph.Awaits(op, group)
 }
 
-func rowwise(op graph.Op) bool {
-	switch op.(type) {
-	case *graph.Linear, *graph.Attention, *graph.Sample:
-		return false
-	default:
-		return true
-	}
-}
-
-// bind appends the stages that compute one group of operations.
+// bind appends the stages that compute one group of operations. A cache write is the last step of
+// whatever prepared the keys.
 func (e *executor) bind(ops []graph.Op) {
+	var s stage
 	switch op := ops[0].(type) {
 	case *graph.Linear:
-		e.stages = append(e.stages, e.newLinear(ops))
+		s = e.newLinear(ops)
+	case *graph.Grouped:
+		s = e.newGrouped(ops)
+	case *graph.Delta:
+		s = &deltaStage{e, op}
+	case *graph.Index:
+		e.addRowStep(op.K, e.entryWrite(op.Cache, op.K, nil))
+		s = e.newIndex(op)
 	case *graph.Attention:
-		// The cache write is the last step of whatever prepared the keys.
-		rows := e.rowStage(op.K)
-		rows.steps = append(rows.steps, e.cacheWrite(op))
-		e.stages = append(e.stages, e.newAttention(op))
+		if op.Chosen != nil {
+			e.addRowStep(op.K, e.entryWrite(op.Cache, op.K, op.V))
+			s = e.newSparse(op)
+		} else {
+			e.addRowStep(op.K, e.cacheWrite(op))
+			s = e.newAttention(op)
+		}
 	case *graph.Sample:
-		e.stages = append(e.stages, &sampleStage{e, op.Logits})
+		s = &sampleStage{e, op.Logits}
 	default:
-		_, out := op.Operands()
-		rows := e.rowStage(out)
+		rows := &rowStage{e: e, like: graph.Rows(op)}
 		for _, op := range ops {
 			rows.steps = append(rows.steps, e.rowStep(op))
 		}
+		s = rows
 	}
+	e.stages = append(e.stages, s)
 }
 
 // sampleStage has a task for each sequence.

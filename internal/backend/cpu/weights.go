@@ -10,17 +10,19 @@ import (
 // loadBytes is how much a thread reads before it packs: little enough to stay in its own cache.
 const loadBytes = 256 << 10
 
-func isMatrix(w *graph.Weight) bool { return len(w.Shape) == 2 }
-
-// packedSize is rounded up to a cache line.
-func packedSize(w *graph.Weight) int {
-	return (kernel.Pad(w.Shape[0])*w.Shape[1]*w.Format.Size() + 63) &^ 63
+// layout returns how a matrix or a stack is packed, and its size, rounded up to a cache line. Each matrix
+// of a stack has whole panels. A host table stays as it is stored, since it is read by rows.
+func layout(w *graph.Weight) (panels kernel.Panels, count, size int) {
+	groups, outputs, inputs := w.Matrices()
+	panels, count = kernel.Panels{Format: w.Format, Inputs: inputs, Block: w.Block[1]}, groups*ceilDiv(outputs, kernel.Width)
+	return panels, count, (count*panels.PanelBytes() + 63) &^ 63
 }
 
 func packedBytes(p *graph.Program) (total int) {
 	for _, w := range p.Weights {
-		if isMatrix(w) {
-			total += packedSize(w)
+		if len(w.Shape) > 1 {
+			_, _, size := layout(w)
+			total += size
 		}
 	}
 	return total
@@ -34,38 +36,56 @@ func (e *executor) load(p *graph.Program, threads int) error {
 	}
 	e.matrices, e.vectors = map[*graph.Weight]kernel.Panels{}, map[*graph.Weight][]float32{}
 	for _, w := range p.Weights {
-		if !isMatrix(w) {
+		if len(w.Shape) == 1 {
 			if e.vectors[w], err = w.Floats(); err != nil {
 				return err
 			}
 			continue
 		}
-		panels := kernel.Panels{Data: memory, Format: w.Format, Inputs: w.Shape[1]}
-		e.matrices[w] = panels.Slice(0, kernel.Pad(w.Shape[0])/kernel.Width)
-		memory = memory[packedSize(w):]
+		panels, count, size := layout(w)
+		panels.Data, memory = memory, memory[size:]
+		e.matrices[w] = panels.Slice(0, count)
 	}
 
 	var group errgroup.Group
 	group.SetLimit(threads)
 	for _, w := range p.Weights {
-		if isMatrix(w) {
+		if w.Host {
+			group.Go(func() error { return w.Read(e.matrices[w].Data[:w.Bytes()], 0) })
+		} else if len(w.Shape) > 1 {
 			group.Go(func() error { return pack(e.matrices[w], w) })
 		}
 	}
 	return group.Wait()
 }
 
-func pack(dst kernel.Panels, w *graph.Weight) error {
-	step := min(max(1, loadBytes/dst.PanelBytes()), dst.Len())
-	buffer := make([]byte, step*dst.PanelBytes())
-	for from := 0; from < dst.Len(); from += step {
-		part, offset := dst.Slice(from, min(from+step, dst.Len())), from*dst.PanelBytes()
-		stored := min(len(part.Data), w.Bytes()-offset)
-		if err := w.Read(buffer[:stored], offset); err != nil {
+func pack(dst kernel.Panels, w *graph.Weight) (err error) {
+	var scales []float32
+	if w.Scales != nil {
+		if scales, err = w.Scales.Floats(); err != nil {
 			return err
 		}
-		clear(buffer[stored:])
-		part.Pack(buffer)
+	}
+	groups, outputs, inputs := w.Matrices()
+	each, row := dst.Len()/groups, inputs*w.Format.Size()
+	step := min(max(1, loadBytes/dst.PanelBytes()), each)
+	buffer := make([]byte, step*kernel.Width*row)
+	for group := range groups {
+		for from := 0; from < each; from += step {
+			part, first := dst.Slice(group*each+from, group*each+min(from+step, each)), from*kernel.Width
+			stored := min(part.Len()*kernel.Width, outputs-first) * row
+			if err := w.Read(buffer[:stored], (group*outputs+first)*row); err != nil {
+				return err
+			}
+			if clear(buffer[stored:]); scales == nil {
+				part.Pack(buffer)
+				continue
+			}
+			down, across := w.Blocks()
+			part.PackFP8(buffer, func(output int) []float32 {
+				return scales[(group*down+min(first+output, outputs-1)/w.Block[0])*across:]
+			})
+		}
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"fmt"
 	"math"
 
 	"lathe/internal/arith"
@@ -12,105 +13,150 @@ import (
 // attention is what all of a program's attention layers share.
 type attention struct {
 	geometry
-	// dim is a head's width in the cache and the queries.
-	dim    int
-	format arith.Format
-	layers int
-	// cache is [layer][page], so that one layer's reads stay within few of the GPU's memory pages.
-	cache  *buffer
-	angles map[*graph.Rope]view
-
-	// These exist only where the tensor cores attend.
+	// dim is a key head's width in the cache and the queries.
+	dim int
+	// heights has the queries in a tile of each kind. It is zero unless the tensor cores attend, and the
+	// rest is then absent.
+	heights          [2]int
 	tiles            [2]*buffer
 	merges, partials *buffer
 	mostPartials     int
 }
 
-type geometry struct{ heads, kvHeads, headDim int }
+type geometry struct {
+	heads, kvHeads, keyDim, valueDim int
+	latent                           bool
+	// A sparse row attends to the top pools of so many tokens. top is zero if it attends to all.
+	top, pool int
+}
+
+func geometryOf(op *graph.Attention) geometry {
+	g := geometry{op.Q.Width / op.Dim(), op.Cache.Heads, op.Dim(), op.ValueDim(), op.V == nil, 0, 1}
+	if op.Chosen != nil {
+		g.top, g.pool = op.Chosen.Top, op.Chosen.Cache.Every
+	}
+	return g
+}
 
 func (g geometry) group() int { return g.heads / g.kvHeads }
 
+// inRegisters reports whether attention.cu serves, where a warp holds whole heads.
+func (g geometry) inRegisters() bool { return g.top == 0 && g.keyDim <= 128 }
+
+// context returns the most tokens that a row attends to, if its sequence has so many up to it.
+func (g geometry) context(tokens int) int {
+	if g.top == 0 {
+		return tokens
+	}
+	return min(tokens, (g.top+1)*g.pool-1)
+}
+
+// tokenColumns is what a key head keeps for a token.
+func (g geometry) tokenColumns() int {
+	if g.latent {
+		return padded(g.keyDim)
+	}
+	return 2 * padded(g.keyDim)
+}
+
+func padded(dim int) int { return ceilDiv(dim, 16) * 16 }
+
 const (
 	// A narrow tile is for a few rows, whose cost is reading the cache. A wide one shares each read
-	// among more queries. A warp has 16.
+	// among more queries.
 	narrow, wide = 0, 1
-	// widestHead is the most that a warp's registers hold.
-	widestHead = 128
+	// narrowQueries is the most queries of one sequence and key head that narrow tiles take.
+	narrowQueries = 64
 	// partialBytes bounds the rows times spans that a step can compute apart. For Qwen3-8B it covers
 	// 64 rows on a context of 128,000. Beyond it, a sequence's context is one block's work.
 	partialBytes = 512 << 20
 )
 
-var tileWarps = [2]int{narrow: 2, wide: 8}
-
-// narrowQueries is the most queries of one sequence and key head that narrow tiles take.
-const narrowQueries = 64
-
-// layerBytes is what one layer keeps in a page.
-func (a *attention) layerBytes() int {
-	return a.kvHeads * 2 * graph.PageTokens * a.dim * a.format.Size()
+// tileHeights returns zeros if no kernel fits the card.
+func (g geometry) tileHeights(sharedBytes int) (heights [2]int) {
+	if g.inRegisters() {
+		return [2]int{narrow: 32, wide: 128}
+	}
+	// These follow attention_wide.cu: its shared memory, and 128 registers for its sums.
+	row := 2*padded(g.keyDim) + 16
+	stages := 2 * 32 * row * g.tokenColumns() / padded(g.keyDim)
+	for height := 16; height <= 64 && stages+height*(row+228) <= sharedBytes && height*ceilDiv(g.valueDim, 128) <= 128; height *= 2 {
+		if heights[narrow] = 16; g.top == 0 || height < 2*padded(g.group()) {
+			heights[wide] = height
+		}
+	}
+	return heights
 }
 
 func (p *plan) newAttention(g geometry) *attention {
-	a := &attention{geometry: g, dim: ceilDiv(g.headDim, 16) * 16, format: p.limits.Cache, cache: &buffer{}, angles: map[*graph.Rope]view{}}
-	if p.rounds() && a.dim <= widestHead {
-		m := &p.memory
-		a.mostPartials = min(partialBytes/(4*g.heads*(2+a.dim)), p.limits.Rows*ceilDiv(p.limits.Context, graph.SpanTokens))
-		a.partials, a.merges = reserve[float32](m, a.mostPartials*g.heads*(2+a.dim)), reserve[kernel.Merge](m, p.limits.Rows)
-		for kind, warps := range tileWarps {
-			a.tiles[kind] = reserve[kernel.Tile](m, (p.limits.Rows+a.mostPartials)*ceilDiv(g.group(), 16*warps))
+	a, m := &attention{geometry: g, dim: padded(g.keyDim)}, &p.memory
+	if p.rounds() {
+		a.heights = g.tileHeights(p.card.SharedBytes)
+	}
+	if a.heights[narrow] > 0 {
+		floats := g.heads * (2 + padded(g.valueDim))
+		a.mostPartials = min(partialBytes/(4*floats), p.limits.Rows*ceilDiv(g.context(p.limits.Context), graph.SpanTokens))
+		a.partials, a.merges = reserve[float32](m, a.mostPartials*floats), reserve[kernel.Merge](m, p.limits.Rows)
+		for kind, height := range a.heights {
+			a.tiles[kind] = reserve[kernel.Tile](m, (p.limits.Rows+a.mostPartials)*ceilDiv(g.group(), height))
 		}
 	}
 	return a
 }
 
 func (p *plan) attend(s attentionStage) error {
-	g := geometry{s.Q.Width / s.Dim(), s.Cache.Heads, s.Dim()}
 	if p.attention == nil {
-		p.attention = p.newAttention(g)
+		p.attention = p.newAttention(geometryOf(s.Attention))
 	}
 	a := p.attention
-	if g != a.geometry {
+	if geometryOf(s.Attention) != a.geometry {
 		return unsupported("attention layers of different shapes")
 	}
-	layer := a.layers
-	a.layers++
-	// The kernels' Cache has a Rows' layout, with the number of heads for a stride.
-	cache := func() kernel.Rows {
-		return kernel.Rows{Data: a.cache.at + driver.Address(layer*p.limits.Pages*a.layerBytes()), Stride: int64(a.kvHeads)}
-	}
-
-	queryFormat := arith.F32
+	cache, queryFormat := p.pool.views[s.Cache], arith.F32
 	if a.partials != nil {
 		queryFormat = arith.BF16
+	}
+	var chosen view
+	if s.Chosen != nil {
+		chosen = p.views[s.Chosen.Out]
 	}
 	queries, out := p.activation(p.limits.Rows, a.heads*a.dim, queryFormat, p.stage, p.stage), p.value(s.Out)
 	p.rotary(s, queries, cache)
 	t := &task{name: "attention", cost: func(l load) (int, int) {
-		return l.keys*a.layerBytes()/graph.PageTokens + l.rows*(queries.rowBytes()+out.rowBytes()), 4 * l.pairs * a.heads * a.headDim
+		pairs := min(l.pairs, l.rows*a.context(l.pairs))
+		return min(l.keys, pairs)*cache.width*cache.format.Size() + l.rows*(queries.rowBytes()+out.rowBytes()), 2 * pairs * a.heads * (a.keyDim + a.valueDim)
 	}}
+	common := fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP=%d POOL=%d OUT=%s", a.valueDim, padded(a.valueDim), a.top, a.pool, out.cType())
 	if p.add(s.Out, t); a.partials == nil {
 		p.plain = true
-		spec := p.kernel("attention_plain", "HEAD_DIM=%d DIM=%d CACHED=%s OUT=%s", a.headDim, a.dim, cType(a.format), out.cType())
+		spec := p.kernel("attention_plain", "%s KEY_COLUMNS=%d KEY_DIM=%d LATENT=%t CACHED=%s", common, a.keyDim, a.dim, a.latent, cache.cType())
 		t.issue = func(q *queue, rows int) {
-			q.launch(spec, driver.Grid{rows, a.heads}, p.step, queries, cache(), a.group(), s.Scale, out)
+			q.launch(spec, driver.Grid{rows, a.heads}, p.step, queries, cache, chosen, a.group(), s.Scale, out)
 		}
 		return nil
 	}
 
 	var specs [2]kernel.Spec
-	for kind, warps := range tileWarps {
-		specs[kind] = p.kernel("attention", "KV_HEADS=%d GROUP=%d HEAD_DIM=%d DIM=%d LIST=%d WARPS=%d OUT=%s",
-			a.kvHeads, a.group(), a.headDim, a.dim, kind, warps, out.cType())
+	for kind, height := range a.heights {
+		macros := fmt.Sprintf("%s KV_HEADS=%d GROUP=%d LIST=%d", common, a.kvHeads, a.group(), kind)
+		if a.inRegisters() {
+			specs[kind] = p.kernel("attention", "%s WARPS=%d PAGE_STRIDE=%d", macros, height/16, cache.stride)
+		} else {
+			specs[kind] = p.kernel("attention_wide", "%s TILES=%d KEY_DIM=%d LATENT=%t", macros, height/16, a.dim, a.latent)
+		}
 	}
-	merge := p.kernel("attention_merge", "HEAD_DIM=%d DIM=%d OUT=%s", a.headDim, a.dim, out.cType())
+	merge, scale := p.kernel("attention_merge", "%s", common), s.Scale*math.Log2E
 	t.issue = func(q *queue, rows int) {
 		// A block takes further tiles until none is left, so these sizes are only a matter of speed.
 		// Three narrow blocks fit a multiprocessor's shared memory.
-		blocks := [2]int{narrow: 3 * p.card.Processors, wide: max(p.card.Processors, ceilDiv(rows*a.group(), 16*tileWarps[wide])*a.kvHeads)}
+		blocks := [2]int{narrow: 3 * p.card.Processors, wide: max(p.card.Processors, ceilDiv(rows*a.group(), a.heights[wide])*a.kvHeads)}
 		for kind, spec := range specs {
-			if kind == narrow || rows*a.group() > narrowQueries {
-				q.launch(spec, driver.Grid{blocks[kind], 1}, p.step, queries, cache().Data, s.Scale*math.Log2E, a.partials, out)
+			switch grid := (driver.Grid{blocks[kind], 1}); {
+			case kind == wide && rows*a.group() <= narrowQueries:
+			case a.inRegisters():
+				q.launch(spec, grid, p.step, queries, cache.address(), scale, a.partials, out)
+			default:
+				q.launch(spec, grid, p.step, queries, cache, chosen, scale, a.partials, out)
 			}
 		}
 		q.launch(merge, driver.Grid{min(rows*a.heads, 8*p.card.Processors), 1}, p.step, a.partials, a.heads, out)
@@ -118,12 +164,12 @@ func (p *plan) attend(s attentionStage) error {
 	return nil
 }
 
-func (p *plan) rotary(s attentionStage, queries view, cache func() kernel.Rows) {
-	a, rope := p.attention, s.qTurn.Rope
-	if _, planned := a.angles[rope]; !planned {
-		a.angles[rope] = p.angles(rope, s.Out)
+func (p *plan) rotary(s attentionStage, queries, cache view) {
+	a, qs, ks, vs := p.attention, p.views[s.Q], p.views[s.K], p.views[s.V]
+	var angles view
+	if s.qTurn != nil {
+		qs, ks, angles = p.views[s.qTurn.In], p.views[s.kTurn.In], p.turns(s.qTurn.Rope, s.Out)
 	}
-	qs, ks, vs := p.views[s.qTurn.In], p.views[s.kTurn.In], p.views[s.V]
 	var qScale, kScale *buffer
 	var eps float32
 	if s.qNorm != nil {
@@ -131,19 +177,30 @@ func (p *plan) rotary(s attentionStage, queries view, cache func() kernel.Rows) 
 		qScale, kScale, eps = p.vector(s.qNorm.Scale), p.vector(s.kNorm.Scale), s.qNorm.Eps
 	}
 	const warps = 4
-	spec := p.kernel("rotary", "HEAD_DIM=%d DIM=%d WARPS=%d CACHED=%s QUERY=%s", a.headDim, a.dim, warps, cType(a.format), queries.cType())
+	spec := p.kernel("rotary", "HEAD_DIM=%d DIM=%d LATENT=%t WARPS=%d CACHED=%s QUERY=%s", a.keyDim, a.dim, a.latent, warps, cache.cType(), queries.cType())
 	p.add(s.Out, &task{name: "rotary", issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, ceilDiv(a.heads+a.kvHeads, warps)},
-			p.step, qs, ks, vs, qScale, kScale, eps, a.angles[rope], len(rope.Freqs), a.heads, queries, cache())
+			p.step, qs, ks, vs, qScale, kScale, eps, angles, angles.width/2, a.heads, a.kvHeads, queries, cache)
 	}, cost: func(l load) (int, int) {
-		return l.rows * (4*(qs.width+ks.width+vs.width) + queries.rowBytes() + a.layerBytes()/graph.PageTokens), 0
+		return l.rows * (4*(qs.width+ks.width+vs.width) + queries.rowBytes() + cache.width*cache.format.Size()), 0
 	}})
 }
 
-// pageBytes returns the size of a page in all layers.
-func (p *plan) pageBytes() int {
-	if p.attention == nil {
-		return 0
+func (p *plan) index(op *graph.Index) {
+	dim, pools, cache := op.K.Width, p.limits.Context/op.Cache.Every+1, p.pool.views[op.Cache]
+	heads, blocks := op.Q.Width/dim, min(p.limits.Rows, p.card.Processors)
+	if p.ranks.stride < pools {
+		p.ranks = view{buffer: reserve[uint32](&p.memory, blocks*pools), stride: pools}
 	}
-	return p.attention.layers * p.attention.layerBytes()
+	tensor := p.rounds() && heads <= 32 && dim <= 128 && dim%16 == 0 // a warp's registers then hold the queries
+	threads := min(blockSize(pools, 64), 512)
+	spec := p.kernel("index", "THREADS=%d HEADS=%d DIM=%d TOP=%d POOL=%d CACHED=%s TENSOR=%t", threads, heads, dim, op.Top, op.Cache.Every, cache.cType(), tensor)
+	queries, weights, ranks, out := p.views[op.Q], p.views[op.Weights], p.ranks, p.choices(op.Out)
+	p.add(op.Out, &task{name: "index", issue: func(q *queue, rows int) {
+		first := min(rows, blocks)
+		q.launch(spec, driver.Grid{first, min(ceilDiv(8*p.card.Processors, first), ceilDiv(pools, 2*threads))}, p.step, 0, queries, weights, cache, ranks, out)
+		q.launch(spec, driver.Grid{first, 1}, p.step, 1, queries, weights, cache, ranks, out)
+	}, cost: func(l load) (int, int) {
+		return l.keys / op.Cache.Every * dim * cache.format.Size(), 2 * l.pairs / op.Cache.Every * op.Q.Width
+	}})
 }

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"slices"
 	"testing"
@@ -14,6 +15,9 @@ import (
 	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/graph"
+	"lathe/internal/model"
+	"lathe/internal/model/shapes"
 )
 
 // Spilled registers cost more than any tuning gains, so here they are errors.
@@ -26,9 +30,9 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 	for capability, shared := range map[int]int{80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10} {
 		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
 			var specs []kernel.Spec
-			add := func(shape conformance.Shape, cache arith.Format, rows int) {
-				p, err := newPlan(&driver.Device{Processors: 132, SharedBytes: shared}, shape.Program(),
-					backend.Limits{Rows: rows, Outputs: rows, Slots: 1, Pages: 100, Cache: cache})
+			addProgram := func(program *graph.Program, cache arith.Format, rows int) {
+				p, err := newPlan(&driver.Device{Processors: 132, SharedBytes: shared}, program,
+					backend.Limits{Rows: rows, Outputs: rows, Slots: 1, Pages: 10000, Cache: cache})
 				must(t, err)
 				for _, spec := range p.specs {
 					if !slices.Contains(specs, spec) {
@@ -36,9 +40,19 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 					}
 				}
 			}
+			add := func(shape conformance.Shape, cache arith.Format, rows int) { addProgram(shape.Program(), cache, rows) }
 			add(large, arith.BF16, 4096)
 			add(large, arith.F32, 8)
 			add(grouped, arith.BF16, 8)
+			if capability == 90 || capability == 120 {
+				// The tilings of their plain products differ from large's only in a constant.
+				for _, name := range shapes.Names() {
+					before := len(specs)
+					addProgram(released(t, name), arith.BF16, 4096)
+					specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "linear" })...)
+				}
+			}
+			add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Streams), arith.F32, 8)
 			if capability == 90 {
 				add(half, arith.BF16, 8)
 				add(odd, arith.BF16, 8)
@@ -48,7 +62,7 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 			must(t, err)
 			builder.CacheDir, builder.Flags = "", []string{"--no-cache", "--ptxas-options=-warn-spills", "--ptxas-options=-Werror"}
 			for _, name := range builder.Names() {
-				if !slices.ContainsFunc(specs, func(s kernel.Spec) bool { return s.Name == name }) {
+				if capability == 90 && !slices.ContainsFunc(specs, func(s kernel.Spec) bool { return s.Name == name }) {
 					t.Errorf("no program uses %s.cu", name)
 				}
 			}
@@ -65,6 +79,13 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 			must(t, group.Wait())
 		})
 	}
+}
+
+func released(t *testing.T, name string) *graph.Program {
+	m, err := model.Build(shapes.Config(name, `"num_hidden_layers": 4`))
+	must(t, err)
+	m.Randomize()
+	return m.Program
 }
 
 func must(t testing.TB, err error) {

@@ -56,14 +56,17 @@ type Usage struct {
 // overhead is for what the driver allocates itself: kernels, graphs and its own tables.
 const overhead = 256 << 20
 
-// Footprint returns the bytes that Compile takes on the device: for the weights, for a step's
-// working memory, and for each cache page. It needs only the card's description.
-func Footprint(card *driver.Device, program *graph.Program, limits backend.Limits) (weights, working, page int, err error) {
+// Footprint returns the bytes that Compile takes. It needs only the card's description.
+func Footprint(card *driver.Device, program *graph.Program, limits backend.Limits) (backend.Footprint, error) {
 	p, err := newPlan(card, program, limits)
 	if err != nil {
-		return 0, 0, 0, err
+		return backend.Footprint{}, err
 	}
-	return footprint(p.weights), footprint(p.working) + overhead, p.pageBytes(), nil
+	f := backend.Footprint{Weights: footprint(p.weights), Working: footprint(p.working) + overhead, Page: p.pool.pageBytes(), StatePages: p.pool.statePages}
+	for _, table := range p.pinned {
+		f.Host += table.Bytes()
+	}
+	return f, nil
 }
 
 // Compile loads the program's weights and returns an executor for it.
@@ -75,7 +78,7 @@ func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) 
 	if err != nil {
 		return nil, err
 	}
-	e := &Executor{plan: p, queue: g.newQueue(), side: g.newQueue(), host: newHostTier(g.Device, limits.HostPages, p.pageBytes()),
+	e := &Executor{plan: p, queue: g.newQueue(), side: g.newQueue(), host: newHostTier(g.Device, limits.HostPages, p.pool.pageBytes()),
 		vocab: program.Vocab(), shuffle: o.Shuffle, running: make([]*slot, limits.Slots)}
 	if err := e.prepare(); err != nil {
 		e.Close()
@@ -89,10 +92,11 @@ func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) 
 
 func (e *Executor) prepare() error {
 	q := e.queue
-	allocate(q, slices.Concat(e.weights, e.working)...)
-	if a := e.attention; a != nil {
-		a.cache.size = e.limits.Pages * e.pageBytes()
-		allocate(q, a.cache)
+	allocate(q, append(slices.Concat(e.weights, e.working), e.pool.buffer)...)
+	for _, table := range e.pinned {
+		if err := pinTable(q, table); err != nil {
+			return err
+		}
 	}
 	for _, fill := range e.constants {
 		fill(q)
@@ -127,6 +131,9 @@ func smallest(buckets []bucket, rows int) bucket {
 
 // Depth implements backend.Executor.
 func (e *Executor) Depth() int { return 2 }
+
+// StatePages implements backend.Executor.
+func (e *Executor) StatePages() int { return e.pool.statePages }
 
 // Submit implements backend.Executor.
 func (e *Executor) Submit(b *graph.Batch) {

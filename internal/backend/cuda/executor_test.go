@@ -36,12 +36,12 @@ func TestAStepOnlyUploadsAndReplays(t *testing.T) {
 	count := cudatest.Counter(t)
 	g, p, limits := open(t), small.Program(), backend.Limits{Rows: 64, Outputs: 4, Slots: 4, Pages: 40}
 	idle := count("device bytes")
-	weights, working, page, err := cuda.Footprint(g.Device, p, limits)
+	need, err := cuda.Footprint(g.Device, p, limits)
 	must(t, err)
 	e, err := g.Compile(p, limits, cuda.Options{})
 	must(t, err)
 	// Only the allowance for the driver's own memory separates the two.
-	if used, planned := int(count("device bytes")-idle), weights+working+limits.Pages*page; planned-used < 256<<20 || planned-used > 258<<20 {
+	if used, planned := int(count("device bytes")-idle), need.Weights+need.Working+limits.Pages*need.Page; planned-used < 256<<20 || planned-used > 258<<20 {
 		t.Errorf("%d bytes were planned, and %d are used", planned, used)
 	}
 
@@ -141,8 +141,11 @@ func TestCompileFailsCleanly(t *testing.T) {
 
 	s := nn.Root()
 	table := s.Param("table", graph.Replicated, 8, 8)
-	s.Sample(s.Linear(s.Select(s.Rotary(s.Embed(table), &graph.Rope{HeadDim: 8, Freqs: []float64{1}})), table, nil))
-	refused(s.Program, limits, "graph.Rotary")
+	x := s.Embed(table)
+	selected := s.Select(x)
+	s.Add(x, x)
+	s.Sample(s.Linear(selected, table, nil))
+	refused(s.Program, limits, "work on every row after Select")
 }
 
 // With no kernel running, a step's time is the host's: scheduling, tables, driver calls and results.

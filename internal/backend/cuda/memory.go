@@ -34,6 +34,8 @@ type view struct {
 	offset        int // in bytes
 	width, stride int
 	format        arith.Format
+	// part says that other columns, not zeros, lie between its rows.
+	part bool
 }
 
 func (v view) address() driver.Address { return v.buffer.address() + driver.Address(v.offset) }
@@ -46,7 +48,7 @@ func (v view) from(row int) view {
 }
 
 func (v view) columns(first, n int) view {
-	v.offset, v.width = v.offset+first*v.format.Size(), n
+	v.offset, v.width, v.part = v.offset+first*v.format.Size(), n, v.part || n < v.width
 	return v
 }
 
@@ -69,6 +71,7 @@ func newMatrix(rows, width int, format arith.Format) view {
 type memory struct {
 	weights, working []*buffer
 	placements       []placement
+	pinned           []placement // of tables that stay on the host
 	activations      []activation
 	constants        []func(*queue) // fill in tables once they are allocated
 }
@@ -83,21 +86,26 @@ type placement struct {
 type activation struct {
 	view
 	rows, busyUntil int
+	// choices says that it only ever holds valid choices, so that no order of tasks can stray out of bounds.
+	choices bool
 }
 
 // matrix stacks matrices of one format and width.
 func (m *memory) matrix(weights ...*graph.Weight) view {
 	rows := 0
 	for _, w := range weights {
-		rows += w.Shape[0]
+		rows += rowsOf(w)
 	}
-	whole := newMatrix(rows, weights[0].Shape[1], weights[0].Format)
+	_, _, inputs := weights[0].Matrices()
+	whole := newMatrix(rows, inputs, weights[0].Format)
 	m.weights, rows = append(m.weights, whole.buffer), 0
 	for _, w := range weights {
-		m.placements, rows = append(m.placements, placement{w, whole.from(rows)}), rows+w.Shape[0]
+		m.placements, rows = append(m.placements, placement{w, whole.from(rows)}), rows+rowsOf(w)
 	}
 	return whole
 }
+
+func rowsOf(w *graph.Weight) int { return w.Len() / w.Shape[len(w.Shape)-1] }
 
 // vector joins vectors, widened to FP32. It returns nil if the first is nil.
 func (m *memory) vector(weights ...*graph.Weight) *buffer {
@@ -120,16 +128,27 @@ func reserve[T any](m *memory, n int) *buffer {
 	return b
 }
 
+// constant plans a table whose values can be worked out once all buffers have their addresses.
+func constant[T any](m *memory, n int, values func() []T) *buffer {
+	b := reserve[T](m, n)
+	m.constants = append(m.constants, func(q *queue) { write(q, b.at, values()...) })
+	return b
+}
+
 // activation returns a matrix that nothing else uses from one stage to another.
 func (m *memory) activation(rows, width int, format arith.Format, from, until int) view {
+	return m.share(activation{view: view{width: width, format: format}, rows: rows, busyUntil: until}, from)
+}
+
+func (m *memory) share(want activation, from int) view {
 	i := slices.IndexFunc(m.activations, func(a activation) bool {
-		return a.rows == rows && a.width == width && a.format == format && a.busyUntil < from
+		return a.rows == want.rows && a.width == want.width && a.format == want.format && a.choices == want.choices && a.busyUntil < from
 	})
 	if i < 0 {
-		i, m.activations = len(m.activations), append(m.activations, activation{view: newMatrix(rows, width, format), rows: rows})
-		m.working = append(m.working, m.activations[i].buffer)
+		want.view = newMatrix(want.rows, want.width, want.format)
+		i, m.activations, m.working = len(m.activations), append(m.activations, want), append(m.working, want.buffer)
 	}
-	m.activations[i].busyUntil = until
+	m.activations[i].busyUntil = want.busyUntil
 	return m.activations[i].view
 }
 

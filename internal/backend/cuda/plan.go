@@ -28,7 +28,11 @@ type plan struct {
 	advance     *task
 	products    map[shape][]*product
 	attention   *attention // nil if the program has none
-	plain       bool       // some product or attention does not use the tensor cores
+	pool        pool
+	angles      map[*graph.Rope]view
+	sortings    map[*graph.Route]*sorting
+	ranks       view // every Index's scratch
+	plain       bool // some product or attention does not use the tensor cores
 
 	// The tables that kernel.Step points to.
 	step, rows, outputs, seqs, chosen, slots, tokens, pages *buffer
@@ -47,7 +51,7 @@ type task struct {
 
 // A load is the size of a step.
 type load struct {
-	rows, keys, pairs int // keys in all its contexts, and pairs of a row and a key that it sees
+	seqs, rows, keys, pairs int // keys in all its contexts, and pairs of a row and a key that it sees
 }
 
 var (
@@ -63,12 +67,15 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 	}
 	limits.Context = cmp.Or(limits.Context, limits.Pages*graph.PageTokens)
 	p := &plan{card: card, limits: limits, stages: stages, views: map[*graph.Value]view{}, products: map[shape][]*product{},
+		angles: map[*graph.Rope]view{}, sortings: map[*graph.Route]*sorting{},
 		specs:      []kernel.Spec{uploadKernel, copyKernel, checksumKernel, randomKernel(arith.BF16), randomKernel(arith.F32)},
 		slotTokens: limits.Context + 1, slotPages: limits.Context/graph.PageTokens + 1}
 	m := &p.memory
 	p.step, p.rows, p.outputs = reserve[kernel.Step](m, 1), reserve[kernel.Row](m, limits.Rows), reserve[kernel.Output](m, limits.Outputs)
 	p.seqs, p.chosen, p.slots = reserve[kernel.Seq](m, limits.Slots), reserve[int32](m, limits.Outputs), reserve[kernel.Slot](m, limits.Slots)
 	p.tokens, p.pages = reserve[int32](m, limits.Slots*p.slotTokens), reserve[int32](m, limits.Slots*p.slotPages)
+
+	p.planPool(program)
 
 	var finishers []func()
 	before := 0 // the trunk's tasks ahead of the head
@@ -79,9 +86,15 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 		case normStage:
 			p.norm(stage)
 		case productStage:
-			err = p.product(stage)
-		case *graph.SwiGLU:
-			p.add(stage.Out, p.swiGLU(stage.Out, p.views[stage.Gate], p.views[stage.Up], p.value(stage.Out)))
+			p.product(stage)
+		case groupedStage:
+			p.grouped(stage)
+		case rowsStage:
+			p.rowSteps(stage)
+		case *graph.NGram:
+			p.ngram(stage)
+		case *graph.Delta:
+			p.delta(stage)
 		case attentionStage:
 			err = p.attend(stage)
 		case *graph.Sample:
@@ -143,10 +156,12 @@ func (p *plan) value(v *graph.Value) view {
 	formats := map[arith.Format]bool{}
 	format := arith.F32
 	for _, reader := range p.stages.readers[v] {
-		if format = arith.F32; p.rounds() {
-			if linear, ok := reader.(*graph.Linear); ok {
-				format = linear.Matrix.Format
-			}
+		format = arith.F32
+		switch op := reader.(type) {
+		case *graph.Linear:
+			format = p.operands(op.Matrix)
+		case *graph.Grouped:
+			format = p.operands(op.Matrix)
 		}
 		formats[format] = true
 	}
@@ -155,6 +170,37 @@ func (p *plan) value(v *graph.Value) view {
 	}
 	p.views[v] = p.activation(p.mostRows(v), v.Width, format, p.stage, max(p.stage, p.stages.lastUse[v]))
 	return p.views[v]
+}
+
+// choices gives a list of choices its memory.
+func (p *plan) choices(v *graph.Value) view {
+	until := max(p.stage, p.stages.lastUse[v])
+	p.views[v] = p.share(activation{view: view{width: v.Width, format: arith.F32}, rows: p.mostRows(v), busyUntil: until, choices: true}, p.stage)
+	return p.views[v]
+}
+
+// operands returns the format in which a product takes its input. FP32 means without the tensor cores.
+func (p *plan) operands(w *graph.Weight) arith.Format {
+	_, _, inputs := w.Matrices()
+	scaled := w.Format == arith.FP8
+	switch {
+	case !p.rounds(), (scaled || len(w.Shape) > 2) && inputs%16 != 0, scaled && w.Block[1] < min(inputs, 64):
+		return arith.F32
+	case scaled:
+		return arith.BF16
+	}
+	return w.Format
+}
+
+// operand returns a value as a product with a weight needs it, having planned a copy if it is not.
+func (p *plan) operand(v *graph.Value, w *graph.Weight) view {
+	have, format := p.views[v], p.operands(w)
+	if have.format == format && !have.part {
+		return have
+	}
+	copied := p.activation(p.mostRows(v), v.Width, format, p.stage, p.stage)
+	p.addSteps(v, []rowStep{{RowStep: kernel.RowStep{Kind: kernel.RowCopy}, in: []view{have}, out: copied, parts: v.Width}})
+	return copied
 }
 
 // rounds reports whether operands may be rounded to 16 bits.

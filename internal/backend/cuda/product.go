@@ -54,7 +54,7 @@ const libraryRows = 64
 
 func (s shape) allowsLibrary(rows int) bool { return rows >= libraryRows && !s.biased }
 
-func (p *plan) product(s productStage) error {
+func (p *plan) product(s productStage) {
 	first := s.linears[0]
 	var matrices, biases []*graph.Weight
 	outputs, until := 0, p.stage
@@ -62,11 +62,8 @@ func (p *plan) product(s productStage) error {
 		matrices, biases = append(matrices, op.Matrix), append(biases, op.Bias)
 		outputs, until = outputs+op.Out.Width, max(until, p.stages.lastUse[op.Out])
 	}
-	r := &product{x: p.views[first.In], weights: p.matrix(matrices...), bias: p.vector(biases...),
+	r := &product{x: p.operand(first.In, first.Matrix), weights: p.matrix(matrices...), bias: p.vector(biases...),
 		live: func() driver.Address { return p.live(first.In) }}
-	if r.x.stride != r.weights.stride {
-		return unsupported("product of a product")
-	}
 	r.shape = shape{outputs: outputs, inputs: first.In.Width, mostRows: p.mostRows(first.In), operands: r.x.format,
 		gated: s.gate != nil, biased: r.bias != nil}
 	plain := r.operands == arith.F32
@@ -87,7 +84,7 @@ func (p *plan) product(s productStage) error {
 	t := &task{name: r.String(), cost: r.cost}
 	if p.add(first.In, t); plain {
 		t.issue, p.plain = p.plainProduct(r), true
-		return nil
+		return
 	}
 	if r.methods = map[int]method{}; len(p.products[r.shape]) > 0 {
 		r.methods = p.products[r.shape][0].methods
@@ -100,7 +97,6 @@ func (p *plan) product(s productStage) error {
 	if r.allowsLibrary(r.mostRows) {
 		p.need(standardTiling.kernel(r.ungated().shape))
 	}
-	return nil
 }
 
 // tilings returns the standard one, then the others that suit any of the buckets.

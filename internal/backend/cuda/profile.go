@@ -32,7 +32,7 @@ func (e *Executor) Profile(b *graph.Batch) ([]Timing, error) {
 	if err := e.queue.Finish(); err != nil {
 		return nil, err
 	}
-	size := load{rows: len(e.tables.rows)}
+	size := load{seqs: len(b.Seqs), rows: len(e.tables.rows)}
 	for i, seq := range b.Seqs {
 		rows, reach := seq.Rows+len(seq.Drafts), f.slots[i].reach
 		size.keys, size.pairs = size.keys+reach, size.pairs+rows*reach-rows*(rows-1)/2

@@ -29,6 +29,17 @@ func (p *plan) embed(op *graph.Embed) (finish func()) {
 	}
 }
 
+func (p *plan) ngram(op *graph.NGram) {
+	dim, integers := op.Table.Shape[1], slices.Concat(op.Multipliers.Values, op.Sizes.Values, op.Offsets.Values)
+	table := view{buffer: &buffer{size: op.Table.Bytes()}, width: dim, stride: dim, format: op.Table.Format}
+	p.pinned = append(p.pinned, placement{op.Table, table})
+	out, hashes := p.value(op.Out), constant(&p.memory, len(integers), func() []int64 { return integers })
+	spec := p.kernel("ngram", "WEIGHT=%s OUT=%s", table.cType(), out.cType())
+	p.add(op.Out, &task{name: "n-grams", issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{rows, len(op.Sizes.Values)}, p.step, table, hashes, len(op.Multipliers.Values), op.End, out)
+	}})
+}
+
 func (p *plan) norm(s normStage) {
 	var a, b, sum view
 	var selected, scale *buffer
@@ -52,7 +63,7 @@ func (p *plan) norm(s normStage) {
 		sum = p.value(last)
 	}
 	if s.norm != nil {
-		last, scale, eps, width = s.norm.Out, p.vector(s.norm.Scale), s.norm.Eps, s.norm.Scale.Len()
+		last, scale, eps, width = s.norm.Out, p.vector(s.norm.Scale), s.norm.Eps, s.norm.Run
 	}
 	a, out := p.views[first], p.value(last)
 
@@ -98,17 +109,20 @@ func (p *plan) sample(op *graph.Sample) {
 	}}
 }
 
-// angles plans a step's rotary angles, and returns where they will be.
-func (p *plan) angles(rope *graph.Rope, like *graph.Value) view {
+// turns plans a step's rotary angles, the first time, and returns where they will be.
+func (p *plan) turns(rope *graph.Rope, like *graph.Value) view {
+	if angles, planned := p.angles[rope]; planned {
+		return angles
+	}
 	frequencies := make([]kernel.Frequency, len(rope.Freqs))
 	for j, radians := range rope.Freqs {
-		if frequencies[j].Radians = radians; rope.Axes != nil {
+		if frequencies[j].Radians, frequencies[j].Back = radians, rope.Back; rope.Axes != nil {
 			frequencies[j].Axis = int32(rope.Axes[j])
 		}
 	}
-	table := reserve[kernel.Frequency](&p.memory, len(frequencies))
-	p.constants = append(p.constants, func(q *queue) { write(q, table.at, frequencies...) })
-	out := view{buffer: reserve[float32](&p.memory, p.limits.Rows*2*len(frequencies)), stride: 2 * len(frequencies)}
+	table := constant(&p.memory, len(frequencies), func() []kernel.Frequency { return frequencies })
+	out := view{buffer: reserve[float32](&p.memory, p.limits.Rows*2*len(frequencies)), width: 2 * len(frequencies), stride: 2 * len(frequencies)}
+	p.angles[rope] = out
 	spec := p.kernel("angles", "")
 	p.add(like, &task{name: "angles", issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, 1}, p.step, table, len(frequencies), out)

@@ -4,11 +4,13 @@ import (
 	"fmt"
 	"slices"
 
+	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
 )
 
 // A stage is a run of operations that the kernels do together: one of the types below, or a lone
-// Embed, SwiGLU or Sample.
+// Embed, NGram, Delta or Sample.
 type (
 	// productStage has products of one input, and the SwiGLU of the two if there is one.
 	productStage struct {
@@ -21,7 +23,18 @@ type (
 		pick *graph.Select
 		norm *graph.Norm
 	}
-	// attentionStage has both norms or neither.
+	// groupedStage has a product with a stack or with FP8, or two of those and their SwiGLU.
+	groupedStage struct {
+		products []*graph.Grouped
+		bias     *graph.Weight
+		gate     *graph.SwiGLU
+	}
+	// rowsStage has any operations that stay within a row, and then perhaps an Index.
+	rowsStage struct {
+		ops   []graph.Op
+		index *graph.Index
+	}
+	// attentionStage has both norms or neither, and likewise turns.
 	attentionStage struct {
 		*graph.Attention
 		qNorm, kNorm *graph.Norm
@@ -49,7 +62,7 @@ func split(p *graph.Program) (*stages, error) {
 	for len(s.rest) > 0 {
 		before := s.rest
 		var stage any
-		for _, match := range []func() any{s.attention, s.product, s.norm, s.single} {
+		for _, match := range []func() any{s.attention, s.grouped, s.product, s.rows, s.norm, s.single} {
 			if stage = match(); stage != nil {
 				break
 			}
@@ -92,15 +105,82 @@ func (s *stages) feeds(v, operand *graph.Value) bool { return v == operand && le
 func (s *stages) attention() any {
 	a := attentionStage{qNorm: take[graph.Norm](s), kNorm: take[graph.Norm](s),
 		qTurn: take[graph.Rotary](s), kTurn: take[graph.Rotary](s), Attention: take[graph.Attention](s)}
+	if a.Attention != nil && a == (attentionStage{Attention: a.Attention}) {
+		return a
+	}
 	if a.Attention == nil || a.kTurn == nil || !s.feeds(a.qTurn.Out, a.Q) || !s.feeds(a.kTurn.Out, a.K) ||
-		a.qTurn.Rope != a.kTurn.Rope || a.qTurn.Rope.HeadDim != a.Dim() {
+		a.qTurn.Rope != a.kTurn.Rope || a.qTurn.Rope.HeadDim != a.Dim() || a.qTurn.Rope.Adjacent {
 		return nil
 	}
 	if a.qNorm != nil && (a.kNorm == nil || !s.feeds(a.qNorm.Out, a.qTurn.In) || !s.feeds(a.kNorm.Out, a.kTurn.In) ||
-		a.qNorm.Scale.Len() != a.Dim() || a.kNorm.Scale.Len() != a.Dim() || a.qNorm.Eps != a.kNorm.Eps) {
+		!simple(a.qNorm) || !simple(a.kNorm) || a.qNorm.Run != a.Dim() || a.kNorm.Run != a.Dim() || a.qNorm.Eps != a.kNorm.Eps) {
 		return nil
 	}
 	return a
+}
+
+// simple reports whether a norm is RMSNorm with one weight for all its runs.
+func simple(op *graph.Norm) bool {
+	return op.Bias == nil && op.Scale != nil && op.Scale.Len() == op.Run
+}
+
+// takeGrouped also takes a Linear of FP8, as a product with a stack of one.
+func (s *stages) takeGrouped() (op *graph.Grouped, bias *graph.Weight) {
+	if linear := take(s, func(op *graph.Linear) bool { return op.Matrix.Format == arith.FP8 }); linear != nil {
+		return &graph.Grouped{In: linear.In, Matrix: linear.Matrix, Out: linear.Out}, linear.Bias
+	}
+	return take[graph.Grouped](s), nil
+}
+
+func (s *stages) grouped() any {
+	first, bias := s.takeGrouped()
+	if first == nil {
+		return nil
+	}
+	rest := s.rest
+	if up, upBias := s.takeGrouped(); up != nil && bias == nil && upBias == nil && up.In == first.In && up.Choice == first.Choice &&
+		up.Matrix.Format == first.Matrix.Format && up.Matrix.Block == first.Matrix.Block {
+		if gate := take(s, func(op *graph.SwiGLU) bool { return s.feeds(first.Out, op.Gate) && s.feeds(up.Out, op.Up) }); gate != nil {
+			return groupedStage{products: []*graph.Grouped{first, up}, gate: gate}
+		}
+	}
+	s.rest = rest
+	return groupedStage{products: []*graph.Grouped{first}, bias: bias}
+}
+
+// rows leaves to a normStage what that does as well, and to an attentionStage all that it can take.
+func (s *stages) rows() any {
+	var r rowsStage
+	start := s.rest
+	length := func(match func() any) int {
+		before := s.rest
+		defer func() { s.rest = before }()
+		if match() == nil {
+			return 0
+		}
+		return len(before) - len(s.rest)
+	}
+	normLength := length(s.norm)
+	for ; len(r.ops) < kernel.MostRowSteps-1 && length(s.attention) == 0; s.rest = s.rest[1:] {
+		op := s.rest[0]
+		if !listable(op) || graph.Rows(op).Selected != graph.Rows(start[0]).Selected || graph.Awaits(op, r.ops) {
+			break
+		}
+		r.ops = append(r.ops, op)
+	}
+	if r.index = take[graph.Index](s); r.index == nil && len(r.ops) <= normLength {
+		return nil
+	}
+	return r
+}
+
+func listable(op graph.Op) bool {
+	switch op.(type) {
+	case *graph.Embed, *graph.NGram, *graph.Select:
+		return false
+	default:
+		return graph.Rowwise(op)
+	}
 }
 
 func (s *stages) product() any {
@@ -116,7 +196,7 @@ func (s *stages) product() any {
 		p.linears = append(p.linears, op)
 	}
 	p.gate = take(s, func(op *graph.SwiGLU) bool {
-		return len(p.linears) == 2 && s.feeds(first.Out, op.Gate) && s.feeds(p.linears[1].Out, op.Up)
+		return len(p.linears) == 2 && op.Limit == 0 && s.feeds(first.Out, op.Gate) && s.feeds(p.linears[1].Out, op.Up)
 	})
 	return p
 }
@@ -130,20 +210,16 @@ func (s *stages) norm() any {
 	if n.pick = take(s, func(op *graph.Select) bool { return last == nil || s.feeds(last, op.In) }); n.pick != nil {
 		last = n.pick.Out
 	}
-	if n.norm = take(s, func(op *graph.Norm) bool { return last == nil || last == op.In }); n == (normStage{}) {
+	if n.norm = take(s, simple, func(op *graph.Norm) bool { return last == nil || last == op.In }); n == (normStage{}) {
 		return nil
 	}
 	return n
 }
 
 func (s *stages) single() any {
-	if op := take[graph.Embed](s); op != nil {
-		return op
-	}
-	if op := take[graph.Sample](s); op != nil {
-		return op
-	}
-	if op := take[graph.SwiGLU](s); op != nil {
+	switch op := s.rest[0].(type) {
+	case *graph.Embed, *graph.NGram, *graph.Delta, *graph.Sample:
+		s.rest = s.rest[1:]
 		return op
 	}
 	return nil

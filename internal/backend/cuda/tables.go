@@ -61,7 +61,7 @@ func (e *Executor) stage(f *frame, b *graph.Batch) {
 		Row: patch(f, e.rows, 0, t.rows...), Output: patch(f, e.outputs, 0, t.outputs...), Seq: patch(f, e.seqs, 0, t.seqs...),
 		Chosen: pointer[int32](e.chosen), Results: addressOf(f.results),
 		Slot: pointer[kernel.Slot](e.slots), Tokens: pointer[int32](e.tokens), Pages: pointer[int32](e.pages),
-		SlotTokens: int32(e.slotTokens), SlotPages: int32(e.slotPages),
+		SlotTokens: int32(e.slotTokens), SlotPages: int32(e.slotPages), Cells: e.pool.table(),
 	}
 	if a := e.attention; a != nil {
 		step.Merge = patch(f, a.merges, 0, t.merges...)
@@ -98,14 +98,16 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 	}
 	patch(f, e.slots, number, state)
 	patch(f, e.tokens, number*e.slotTokens, o.Tokens...)
+	patch(f, e.pool.states, number*e.pool.statePages, o.State[:e.pool.statePages]...)
 }
 
 func (e *Executor) addRows(f *frame, seq *graph.Seq, s *slot) {
 	t := &e.tables
-	silent := seq.Rows - seq.Outputs
-	t.seqs = append(t.seqs, kernel.Seq{Slot: int32(seq.Slot), Silent: int32(silent), FirstOutput: int32(len(t.outputs)), Outputs: int32(seq.OutputRows())})
+	silent, rows := seq.Rows-seq.Outputs, seq.Rows+len(seq.Drafts)
+	t.seqs = append(t.seqs, kernel.Seq{Slot: int32(seq.Slot), FirstRow: int32(len(t.rows)), Rows: int32(rows),
+		Silent: int32(silent), FirstOutput: int32(len(t.outputs)), Outputs: int32(seq.OutputRows())})
 	bias, ends := pin(f, s.bias), pin(f, s.ends)
-	for r := range seq.Rows + len(seq.Drafts) {
+	for r := range rows {
 		if r >= silent {
 			output := kernel.Output{Row: int32(len(t.rows)), Bias: bias, Ends: ends}
 			if len(seq.Masks) > 0 {
@@ -113,7 +115,7 @@ func (e *Executor) addRows(f *frame, seq *graph.Seq, s *slot) {
 			}
 			t.outputs = append(t.outputs, output)
 		}
-		row := kernel.Row{Slot: int32(seq.Slot), Offset: int32(r), Draft: -1, Position: graph.Position{seq.Shift, seq.Shift, seq.Shift}}
+		row := kernel.Row{Slot: int32(seq.Slot), Offset: int32(r), After: int32(rows - 1 - r), Draft: -1, Position: graph.Position{seq.Shift, seq.Shift, seq.Shift}}
 		if r >= seq.Rows {
 			row.Draft = seq.Drafts[r-seq.Rows]
 		}
@@ -131,20 +133,28 @@ func (e *Executor) addRows(f *frame, seq *graph.Seq, s *slot) {
 // No choice here changes a bit.
 func (e *Executor) tile(number, rows, reach int) {
 	t, a := &e.tables, e.attention
-	queries, spans := rows*a.group(), ceilDiv(reach, graph.SpanTokens)
 	kind := narrow
-	if queries > narrowQueries && (e.shuffle == nil || e.shuffle.IntN(2) == 0) {
+	if rows*a.group() > narrowQueries && (e.shuffle == nil || e.shuffle.IntN(2) == 0) {
 		kind = wide
 	}
-	height := 16 * tileWarps[kind]
-	count := ceilDiv(queries, height)
 	// Spans go to different blocks if the sequence alone would leave most of the device idle.
-	apart := kind == narrow || 2*count*a.kvHeads <= e.card.Processors
+	apart := kind == narrow || 2*ceilDiv(rows*a.group(), a.heights[kind])*a.kvHeads <= e.card.Processors
 	if e.shuffle != nil {
 		apart = e.shuffle.IntN(2) == 0
 	}
+	if a.top == 0 {
+		t.addTiles(a, kind, apart, kernel.Tile{Slot: int32(number), Row: int32(len(t.rows))}, rows, reach)
+		return
+	}
+	for r := range rows { // each has a context of its own
+		t.addTiles(a, kind, apart, kernel.Tile{Slot: int32(number), Row: int32(len(t.rows) + r)}, 1, a.context(reach-(rows-1-r)))
+	}
+}
 
-	tile := kernel.Tile{Slot: int32(number), Row: int32(len(t.rows)), Queries: int32(queries), Spans: int32(spans), Partial: int32(t.partials)}
+// addTiles completes a tile for rows that share a context of at most so many tokens.
+func (t *tables) addTiles(a *attention, kind int, apart bool, tile kernel.Tile, rows, context int) {
+	queries, spans, height := rows*a.group(), ceilDiv(context, graph.SpanTokens), a.heights[kind]
+	tile.Queries, tile.Spans, tile.Partial = int32(queries), int32(spans), int32(t.partials)
 	first, last := -1, -1
 	if apart && spans > 1 && t.partials+rows*spans <= a.mostPartials {
 		first, last = 0, spans-1
@@ -154,7 +164,7 @@ func (e *Executor) tile(number, rows, reach int) {
 		}
 	}
 	for span := first; span <= last; span++ {
-		for i := count - 1; i >= 0; i-- { // later rows see more, so they start first
+		for i := ceilDiv(queries, height) - 1; i >= 0; i-- { // later rows see more, so they start first
 			tile.First, tile.Span = int32(i*height), int32(span)
 			t.tiles[kind] = append(t.tiles[kind], tile)
 		}

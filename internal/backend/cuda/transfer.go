@@ -15,12 +15,12 @@ type page struct {
 }
 
 func (e *Executor) onDevice(n int32) page {
-	a := e.attention
-	return page{kernel.Pointer[uint32](a.cache.at + driver.Address(int(n)*a.layerBytes())), uint64(e.limits.Pages * a.layerBytes() / 16)}
+	c := &e.pool
+	return page{kernel.Pointer[uint32](c.at + driver.Address(int(n)*c.planeBytes)), uint64(e.limits.Pages * c.planeBytes / 16)}
 }
 
 func (e *Executor) onHost(n int32) page {
-	return page{kernel.Pointer[uint32](driver.Pinned(e.HostPage(n)).Address()), uint64(e.attention.layerBytes() / 16)}
+	return page{kernel.Pointer[uint32](driver.Pinned(e.HostPage(n)).Address()), uint64(e.pool.planeBytes / 16)}
 }
 
 func (e *Executor) list(copies []graph.Copy, to, from func(int32) page) {
@@ -33,7 +33,7 @@ func (e *Executor) list(copies []graph.Copy, to, from func(int32) page) {
 // transfer queues the listed copies.
 func (e *Executor) transfer(q *queue, f *frame) {
 	if len(e.transfers) > 0 && e.host.err == nil {
-		q.launch(copyKernel, driver.Grid{transferBlocks, 1}, pin(f, e.transfers), len(e.transfers), e.attention.layers, e.attention.layerBytes()/16)
+		q.launch(copyKernel, driver.Grid{transferBlocks, 1}, pin(f, e.transfers), len(e.transfers), e.pool.planes, e.pool.planeBytes/16)
 		e.transfers = e.transfers[:0]
 	}
 }

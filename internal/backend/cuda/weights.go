@@ -42,12 +42,12 @@ func (g *GPU) loadWeights(placements []placement) error {
 		switch {
 		case len(at.Shape) == 1:
 			pieces = append(pieces, piece{placement: at})
-		case at.Random != nil:
-			randomize(own, at.to, at.Shape[0], *at.Random)
+		case at.Random != nil && at.Format != arith.FP8:
+			randomize(own, at.to, rowsOf(at.Weight), *at.Random)
 		default:
 			step := max(1, pieceBytes/at.to.rowBytes())
-			for first := 0; first < at.Shape[0]; first += step {
-				pieces = append(pieces, piece{at, first, min(step, at.Shape[0]-first)})
+			for first := 0; first < rowsOf(at.Weight); first += step {
+				pieces = append(pieces, piece{at, first, min(step, rowsOf(at.Weight)-first)})
 			}
 		}
 	}
@@ -97,6 +97,21 @@ func (p piece) load(s *driver.Stream, pinned driver.Pinned) error {
 	}
 	s.Upload(p.to.from(p.first).address(), pinned)
 	return s.Finish()
+}
+
+// pinTable reads a table into host memory from which kernels can read it.
+func pinTable(q *queue, table placement) error {
+	pinned := q.Pin(table.Bytes())
+	if err := q.Err(); err != nil {
+		return fmt.Errorf("pinning %d bytes of host memory for %s: %w", len(pinned), table.Name, err)
+	}
+	table.to.at = pinned.Address()
+	var group errgroup.Group
+	group.SetLimit(mostReaders)
+	for at := 0; at < len(pinned); at += pieceBytes {
+		group.Go(func() error { return table.Read(pinned[at:min(at+pieceBytes, len(pinned))], at) })
+	}
+	return group.Wait()
 }
 
 func randomKernel(f arith.Format) kernel.Spec {

@@ -17,6 +17,11 @@ type Row struct {
 	Index     int       // in its sequence
 	Position  graph.Position
 	Pages     []int32 // its sequence's page table
+	State     []int32 // its sequence's pages of PerSequence state
+	// Before and After count its sequence's other rows in the step.
+	Before, After int
+
+	tokens []int32
 }
 
 // Run is the rows of one sequence of the current step.
@@ -84,7 +89,8 @@ func (s *slot) open(open *graph.Open) {
 func (s *slot) row(seq *graph.Seq, r int) Row {
 	index := s.Computed + r
 	at := int32(index) + seq.Shift
-	row := Row{Index: index, Position: graph.Position{at, at, at}, Pages: s.pages}
+	row := Row{Index: index, Position: graph.Position{at, at, at}, Pages: s.pages, State: s.State,
+		Before: r, After: seq.Rows + len(seq.Drafts) - 1 - r, tokens: s.Tokens}
 	if r >= seq.Rows {
 		row.Token = seq.Drafts[r-seq.Rows]
 		return row
@@ -97,6 +103,17 @@ func (s *slot) row(seq *graph.Seq, r int) Row {
 		row.Position = seq.Positions[r]
 	}
 	return row
+}
+
+// Token returns the token so far back from row r, or -1 before the sequence's start.
+func (s *Slots) Token(r, back int) int32 {
+	switch row := &s.Rows[r]; {
+	case back <= row.Before:
+		return s.Rows[r-back].Token
+	case back <= row.Index:
+		return row.tokens[row.Index-back]
+	}
+	return -1
 }
 
 // Finish is the Sample operation for sequence i of the batch: it fills in that sequence's results

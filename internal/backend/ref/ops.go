@@ -15,22 +15,95 @@ func embed(table []float32, width int, row host.Row) []float32 {
 	return table[int(row.Token)*width:][:width]
 }
 
-func norm(x, scale []float32, eps float32) (out []float32) {
-	for group := range slices.Chunk(x, len(scale)) {
+func norm(op *graph.Norm, x, scale, bias []float32) []float32 {
+	out := make([]float32, len(x))
+	if scale == nil {
+		scale = []float32{op.Times}
+	}
+	for at := 0; at < len(x); at += op.Run {
+		run := x[at:][:op.Run]
+		if bias != nil {
+			op.Layer(out[at:], run, scale, bias)
+			continue
+		}
 		var squares arith.Lanes
-		squares.AddSquares(group)
-		factor := arith.InverseRMS(squares.Sum(), len(group), eps)
-		out = append(out, zip(group, scale, func(v, s float32) float32 { return v * factor * s })...)
+		squares.AddSquares(run)
+		factor := arith.InverseRMS(squares.Sum(), op.Run, op.Eps)
+		for i, v := range run {
+			out[at+i] = v * factor * scale[(at+i)%len(scale)]
+		}
 	}
 	return out
 }
 
-func linear(x, matrix, bias []float32) (out []float32) {
-	for weights := range slices.Chunk(matrix, len(x)) {
-		out = append(out, dot(x, weights))
+// product multiplies by one matrix of a weight.
+func (e *executor) product(x []float32, w *graph.Weight, group int) []float32 {
+	_, outputs, inputs := w.Matrices()
+	out := make([]float32, outputs)
+	for o := range out {
+		weights := e.weights[w][(group*outputs+o)*inputs:]
+		if w.Scales == nil {
+			out[o] = dot(x, weights)
+			continue
+		}
+		down, across := w.Blocks()
+		for block, scale := range e.weights[w.Scales][(group*down+o/w.Block[0])*across:][:across] {
+			var sum float32
+			for i := block * w.Block[1]; i < min((block+1)*w.Block[1], inputs); i++ {
+				sum = arith.FMA(x[i], weights[i]/arith.FP8Unit, sum)
+			}
+			out[o] = arith.FMA(sum, scale*arith.FP8Unit, out[o])
+		}
 	}
-	if bias != nil {
-		return zip(out, bias, add)
+	return out
+}
+
+func (e *executor) grouped(op *graph.Grouped, r int) (out []float32) {
+	for use := range op.Uses() {
+		group := use
+		if op.Choice != nil {
+			group = int(e.in(op.Choice.Out, r)[op.Choice.Top+use])
+		}
+		out = append(out, e.product(e.in(op.In, r)[use*op.InputStride():][:op.Matrix.Shape[2]], op.Matrix, group)...)
+	}
+	return out
+}
+
+func swiGLU(gate, up []float32, limit float32) []float32 {
+	if limit == 0 {
+		return zip(gate, up, arith.SwiGLU)
+	}
+	return zip(gate, up, func(gate, up float32) float32 { return arith.SwiGLU(min(gate, limit), max(min(up, limit), -limit)) })
+}
+
+func gate(op *graph.Gate, x, by []float32) []float32 {
+	out := make([]float32, len(x))
+	for i, v := range x {
+		if out[i] = arith.Sigmoid(v, op.Scale, op.Times); by != nil {
+			out[i] *= by[i]
+		}
+	}
+	return out
+}
+
+func mix(op *graph.Mix, x, weights, onto []float32) []float32 {
+	out, streams := make([]float32, op.Out.Width), len(x)/op.Run
+	copy(out, onto)
+	for c := range out {
+		for j := range streams {
+			weight := op.Factor
+			if weights != nil {
+				weight = weights[op.First+c/op.Run*streams+j]
+			}
+			out[c] = arith.FMA(x[j*op.Run+c%op.Run], weight, out[c])
+		}
+	}
+	return out
+}
+
+func join(a, b []float32, heads int) (out []float32) {
+	for h := range heads {
+		out = append(append(out, a[h*len(a)/heads:][:len(a)/heads]...), b[h*len(b)/heads:][:len(b)/heads]...)
 	}
 	return out
 }
@@ -42,43 +115,11 @@ func rotary(x []float32, rope *graph.Rope, at graph.Position) []float32 {
 	out := slices.Clone(x)
 	for head := range slices.Chunk(out, rope.HeadDim) {
 		for j := range n {
-			head[j], head[j+n] = arith.Rotate(head[j], head[j+n], cos[j], sin[j])
+			x, y := rope.Pair(j)
+			head[x], head[y] = arith.Rotate(head[x], head[y], cos[j], sin[j])
 		}
 	}
 	return out
-}
-
-// attention takes one row's queries, and the keys and values of each token in its context.
-func attention(op *graph.Attention, queries []float32, context [][]float32) []float32 {
-	dim := op.Dim()
-	result := make([]float32, len(queries))
-	for h := range len(queries) / dim {
-		query, out := queries[h*dim:][:dim], result[h*dim:][:dim]
-		keyAt := h / op.Group() * dim
-		valueAt := op.K.Width + keyAt
-
-		total := arith.Softmax{Max: arith.NegInf}
-		for span := range slices.Chunk(context, graph.SpanTokens) {
-			weights := make([]float32, len(span))
-			for t, entry := range span {
-				weights[t] = dot(query, entry[keyAt:])
-			}
-			part := arith.Softmax{Max: arith.Vector{}.Max(weights)}
-			part.Sum = arith.Vector{}.ExpSum(weights, weights, part.Max, op.Scale)
-			a, b := total.Merge(part, op.Scale)
-			for d := range out {
-				var mixed float32
-				for t, entry := range span {
-					mixed = arith.FMA(weights[t], entry[valueAt+d], mixed)
-				}
-				out[d] = arith.Blend(out[d], a, mixed, b)
-			}
-		}
-		for d := range out {
-			out[d] *= 1 / total.Sum
-		}
-	}
-	return result
 }
 
 // dot is one chain of fused multiply-adds, in order.

@@ -18,8 +18,11 @@ type executor struct {
 	program *graph.Program
 	format  arith.Format // of the cache
 	weights map[*graph.Weight][]float32
-	// A page holds, for each token and then each state, that token's keys and values, as FP32.
+	// A page holds FP32 numbers: each PerToken state's entries in turn, or else cells.
 	pages, hostPages [][]byte
+	pageBytes        int
+	stateAt          []int // by state
+	cells            graph.Cells
 	slots            *host.Slots
 	sampler          *sample.Sampler
 	values           [][][]float32 // [value][row][column]
@@ -31,24 +34,33 @@ func Compile(p *graph.Program, limits backend.Limits) (backend.Executor, error) 
 		program: p,
 		format:  limits.Cache,
 		weights: map[*graph.Weight][]float32{},
+		cells:   p.Cells(),
 		slots:   host.NewSlots(limits),
 		sampler: sample.New(p.Vocab(), arith.Vector{}),
 		values:  make([][][]float32, len(p.Values)),
 	}
-	for _, w := range p.Weights {
+	for _, w := range p.Stored() {
 		var err error
 		if e.weights[w], err = w.Floats(); err != nil {
 			return nil, err
 		}
 	}
+	for _, s := range p.States {
+		if e.stateAt = append(e.stateAt, e.pageBytes); s.Kind == graph.PerToken {
+			e.pageBytes += 4 * s.PerPage()
+		}
+	}
+	e.pageBytes = max(e.pageBytes, e.cells.Bytes())
 	for range limits.Pages + limits.HostPages {
-		e.pages = append(e.pages, make([]byte, 4*graph.PageTokens*p.Work().TokenState))
+		e.pages = append(e.pages, make([]byte, e.pageBytes))
 	}
 	e.hostPages = e.pages[limits.Pages:]
 	return e, nil
 }
 
 func (e *executor) Close() {}
+
+func (e *executor) StatePages() int { return e.cells.Pages(e.pageBytes / e.cells.Bytes()) }
 
 func (e *executor) HostPage(n int32) []byte { return e.hostPages[n] }
 
@@ -70,6 +82,7 @@ func (e *executor) Wait() error {
 	return nil
 }
 
+// run takes the rows in order, so each finds the state that the one before it left.
 func (e *executor) run(op graph.Op) {
 	switch op := op.(type) {
 	case *graph.Sample:
@@ -78,10 +91,13 @@ func (e *executor) run(op graph.Op) {
 			e.slots.Finish(i, e.sampler, logits, op.Logits.Width, op.Logits.Width)
 		}
 		return
-	case *graph.Attention:
-		for r := range e.slots.Rows {
-			e.store(op, r)
+	case *graph.Remember:
+		for r, row := range e.slots.Rows {
+			if past := op.Past; past.Heads > 0 {
+				e.setHead(past, row, row.Index%past.Heads, e.values[op.In.ID][r])
+			}
 		}
+		return
 	}
 
 	_, out := op.Operands()
@@ -95,60 +111,71 @@ func (e *executor) run(op graph.Op) {
 	}
 }
 
+// in returns a row of a value, or nil if the value is absent.
+func (e *executor) in(v *graph.Value, r int) []float32 {
+	if v == nil {
+		return nil
+	}
+	return e.values[v.ID][r]
+}
+
 // row returns row r of an operation's output.
 func (e *executor) row(op graph.Op, r int) []float32 {
-	in := func(v *graph.Value) []float32 { return e.values[v.ID][r] }
+	in := func(v *graph.Value) []float32 { return e.in(v, r) }
+	out := make([]float32, graph.Rows(op).Width)
 	switch op := op.(type) {
 	case *graph.Embed:
 		return embed(e.weights[op.Table], op.Out.Width, e.slots.Rows[r])
+	case *graph.NGram:
+		for head, part := range slices.Collect(slices.Chunk(out, op.Table.Shape[1])) {
+			copy(part, e.weights[op.Table][len(part)*op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) }):])
+		}
 	case *graph.Norm:
-		return norm(in(op.In), e.weights[op.Scale], op.Eps)
+		return norm(op, in(op.In), e.weights[op.Scale], e.weights[op.Bias])
 	case *graph.Linear:
-		return linear(in(op.In), e.weights[op.Matrix], e.weights[op.Bias])
+		if out = e.product(in(op.In), op.Matrix, 0); op.Bias != nil {
+			return zip(out, e.weights[op.Bias], add)
+		}
+	case *graph.Grouped:
+		return e.grouped(op, r)
+	case *graph.Route:
+		op.Row(out, in(op.In), e.weights[op.Bias])
 	case *graph.Add:
 		return zip(in(op.A), in(op.B), add)
 	case *graph.SwiGLU:
-		return zip(in(op.Gate), in(op.Up), arith.SwiGLU)
+		return swiGLU(in(op.Gate), in(op.Up), op.Limit)
+	case *graph.Gate:
+		return gate(op, in(op.In), in(op.By))
+	case *graph.Mix:
+		return mix(op, in(op.In), in(op.Weights), in(op.Onto))
+	case *graph.Join:
+		return join(in(op.A), in(op.B), op.Heads)
+	case *graph.Balance:
+		op.Row(out, in(op.In), e.weights[op.Scale], e.weights[op.Base])
+	case *graph.Agree:
+		op.Row(out, in(op.A), in(op.B))
 	case *graph.Rotary:
 		return rotary(in(op.In), op.Rope, e.slots.Rows[r].Position)
+	case *graph.Conv:
+		return conv(op, e.window(op.Window, r), e.weights[op.Taps])
+	case *graph.Pool:
+		for c, rows := 0, e.window(op.Window, r); c < len(out) && (e.slots.Rows[r].Index+1)%op.Size() == 0; c++ {
+			out[c] = op.Column(rows, e.weights[op.Bias], c)
+		}
+	case *graph.Decay:
+		for c, x := range zip(in(op.In), e.weights[op.Bias], add) {
+			out[c] = op.Of(x, arith.Exp(e.weights[op.LogRate][c/(len(out)/op.LogRate.Len())]))
+		}
+	case *graph.Delta:
+		return e.delta(op, r)
+	case *graph.Index:
+		return e.index(op, r)
 	case *graph.Attention:
-		return attention(op, in(op.Q), e.context(op.Cache, e.slots.Rows[r]))
+		return e.attention(op, r)
 	case *graph.Select:
-		return e.values[op.In.ID][e.slots.Outputs[r]]
+		return e.in(op.In, e.slots.Outputs[r])
 	default:
 		panic(fmt.Sprintf("ref: unknown operation %T", op))
 	}
-}
-
-// store rounds row r's keys and values into the cache.
-func (e *executor) store(op *graph.Attention, r int) {
-	row := e.slots.Rows[r]
-	entry := e.entry(op.Cache, row.Pages, row.Index)
-	var rounded [4]byte
-	for i, v := range slices.Concat(e.values[op.K.ID][r], e.values[op.V.ID][r]) {
-		e.format.Store(rounded[:], 0, v)
-		arith.F32.Store(entry, i, e.format.Load(rounded[:], 0))
-	}
-}
-
-// context returns the cache entries that a row sees, its own last.
-func (e *executor) context(s *graph.State, row host.Row) [][]float32 {
-	entries := make([][]float32, row.Index+1)
-	for i := range entries {
-		entry := e.entry(s, row.Pages, i)
-		entries[i] = make([]float32, s.Heads*s.Width)
-		for j := range entries[i] {
-			entries[i][j] = arith.F32.Load(entry, j)
-		}
-	}
-	return entries
-}
-
-func (e *executor) entry(s *graph.State, pages []int32, index int) []byte {
-	page := e.pages[pages[index/graph.PageTokens]]
-	at := index % graph.PageTokens * len(page) / graph.PageTokens
-	for _, earlier := range e.program.States[:s.ID] {
-		at += 4 * earlier.Heads * earlier.Width
-	}
-	return page[at:]
+	return out
 }

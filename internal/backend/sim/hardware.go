@@ -9,6 +9,8 @@ type Hardware struct {
 	Bandwidth, Flops, Link, Bus float64
 	// LayerSeconds is what a layer costs beyond its bytes and flops.
 	LayerSeconds float64
+	// Sharpness is Overlap's.
+	Sharpness float64
 }
 
 // What servers reach of a GPU's nominal rates. They are fitted to published figures of other servers
@@ -25,7 +27,7 @@ const (
 // gpu takes the maker's figures: MiB, TB/s, dense BF16 TFLOPS, and GB/s in one direction.
 func gpu(name string, memory int, bandwidth, flops, link float64) Hardware {
 	const pcie5 = 40e9
-	return Hardware{name, memory << 20, bandwidthShare * bandwidth * 1e12, flopsShare * flops * 1e12, linkShare * link * 1e9, pcie5, layerSeconds}
+	return Hardware{name, memory << 20, bandwidthShare * bandwidth * 1e12, flopsShare * flops * 1e12, linkShare * link * 1e9, pcie5, layerSeconds, 2}
 }
 
 // GPUs is keyed by the names that flags use.

@@ -86,7 +86,43 @@ func tileF32_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xS
 func tileF32_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func tileF8_E4M3_1x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_1x4(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_2x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_2x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_3x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_4x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_5x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_6x1(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func addAVX2(dst []float32, a []float32, b []float32)
+
+//go:noescape
+func multiplyAVX2(dst []float32, a []float32, b []float32)
+
+//go:noescape
+func addProductAVX2(dst []float32, a []float32, b []float32)
+
+//go:noescape
+func sigmoidAVX2(dst []float32, x []float32, scale float32, times float32)
 
 //go:noescape
 func swigluAVX2(dst []float32, gate []float32, up []float32)
@@ -108,3 +144,12 @@ func addSquaresAVX2(x []float32, lanes *[16]float32)
 
 //go:noescape
 func addExpsAVX2(dst []float32, x []float32, shift float32, scale float32, lanes *[16]float32)
+
+//go:noescape
+func widenBF16AVX2(dst *float32, stride int, src *byte, n int)
+
+//go:noescape
+func widenF32AVX2(dst *float32, stride int, src *byte, n int)
+
+//go:noescape
+func deltaAVX2(state *float32, values *[16]float32, q *float32, k *float32, decay *float32, decayStride int, n int, beta float32)

@@ -20,3 +20,10 @@ func rotateAVX2(_, _, _, _ []float32)                          { panic(noAssembl
 func maxAVX2([]float32) float32                                { panic(noAssembly) }
 func addSquaresAVX2([]float32, *[16]float32)                   { panic(noAssembly) }
 func addExpsAVX2(_, _ []float32, _, _ float32, _ *[16]float32) { panic(noAssembly) }
+func multiplyAVX2(_, _, _ []float32)                           { panic(noAssembly) }
+func addProductAVX2(_, _, _ []float32)                         { panic(noAssembly) }
+func sigmoidAVX2(_, _ []float32, _, _ float32)                 { panic(noAssembly) }
+func widenBF16AVX2(*float32, int, *byte, int)                  { panic(noAssembly) }
+func widenF32AVX2(*float32, int, *byte, int)                   { panic(noAssembly) }
+
+func deltaAVX2(_ *float32, _ *[16]float32, _, _, _ *float32, _, _ int, _ float32) { panic(noAssembly) }

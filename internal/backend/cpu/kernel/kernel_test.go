@@ -26,13 +26,16 @@ func sameBits(a, b []float32) bool {
 
 func TestVectorKernelsMatchTheirTwins(t *testing.T) {
 	kernels := map[string]func(isa ISA, a, b, c, d []float32) float32{
-		"Add":    func(isa ISA, a, b, c, _ []float32) float32 { isa.Add(a, b, c); return 0 },
-		"SwiGLU": func(isa ISA, a, b, c, _ []float32) float32 { isa.SwiGLU(a, b, c); return 0 },
-		"Norm":   func(isa ISA, a, b, c, _ []float32) float32 { isa.Norm(a, b, c, 1e-5); return 0 },
-		"Rotate": func(isa ISA, a, b, c, d []float32) float32 { isa.Rotate(a, b, c, d); return 0 },
-		"Blend":  func(isa ISA, a, b, _, _ []float32) float32 { isa.Blend(a, 0.3, b, 0.9); return 0 },
-		"Max":    func(isa ISA, _, b, _, _ []float32) float32 { return isa.Max(b) },
-		"ExpSum": func(isa ISA, a, b, _, _ []float32) float32 { return isa.ExpSum(a, b, 0.7, 1.3) },
+		"Add":        func(isa ISA, a, b, c, _ []float32) float32 { isa.Add(a, b, c); return 0 },
+		"Multiply":   func(isa ISA, a, b, c, _ []float32) float32 { isa.Multiply(a, b, c); return 0 },
+		"AddProduct": func(isa ISA, a, b, c, _ []float32) float32 { isa.AddProduct(a, b, c); return 0 },
+		"Sigmoid":    func(isa ISA, a, b, _, _ []float32) float32 { isa.Sigmoid(a, b, 0.25, -5); return 0 },
+		"SwiGLU":     func(isa ISA, a, b, c, _ []float32) float32 { isa.SwiGLU(a, b, c); return 0 },
+		"Norm":       func(isa ISA, a, b, c, _ []float32) float32 { isa.Norm(a, b, c, 1e-5); return 0 },
+		"Rotate":     func(isa ISA, a, b, c, d []float32) float32 { isa.Rotate(a, b, c, d); return 0 },
+		"Blend":      func(isa ISA, a, b, _, _ []float32) float32 { isa.Blend(a, 0.3, b, 0.9); return 0 },
+		"Max":        func(isa ISA, _, b, _, _ []float32) float32 { return isa.Max(b) },
+		"ExpSum":     func(isa ISA, a, b, _, _ []float32) float32 { return isa.ExpSum(a, b, 0.7, 1.3) },
 	}
 	odd := []float32{0, float32(math.Copysign(0, -1)), arith.NegInf, -arith.NegInf, float32(math.NaN()), 1e-42, -87, 88, -1e30}
 	rng := rand.New(rand.NewPCG(1, 2))
@@ -133,6 +136,27 @@ func TestPagedProductsFollowThePageTable(t *testing.T) {
 			isa.Mix(Rows{gotMixed, Pad(dim), rows}, weights, values, tokens)
 			if !sameBits(gotScores, scores) || !sameBits(gotMixed, mixed) {
 				t.Fatalf("%v, %v: %d rows, %d tokens of width %d differ", isa, format, rows, tokens, dim)
+			}
+		}
+	}
+}
+
+func TestEveryFP8NumberIsWidenedExactly(t *testing.T) {
+	matrix := make([]byte, 256)
+	for i := range matrix {
+		matrix[i] = byte(i)
+	}
+	w := Panels{Format: arith.FP8, Inputs: 1, Block: 128}
+	w.Data = make([]byte, 256/Width*w.PanelBytes())
+	w.PackFP8(matrix, func(int) []float32 { return []float32{3} })
+	for _, isa := range Available() {
+		got := make([]float32, 256)
+		isa.Linear(Rows{got, 256, 1}, Rows{[]float32{1}, 1, 1}, w)
+		for i, v := range got {
+			exponent, fraction := i>>3&15, float64(i&7)/8
+			want := math.Ldexp(min(float64(exponent), 1)+fraction, max(exponent, 1)-7) * float64(1-i>>7*2)
+			if i&0x7f != 0x7f && float64(v) != 3*want {
+				t.Errorf("%v: %#x times 3 gave %v, want %v", isa, i, v, 3*want)
 			}
 		}
 	}

@@ -26,10 +26,19 @@ type Panels struct {
 	Data   []byte
 	Format arith.Format
 	Inputs int
+	// Block is how many FP8 inputs share a scale. Each block's rows are followed by one row of F32 scales.
+	Block int
 }
 
+const scaleBytes = 4 * Width
+
 // PanelBytes returns the size of one panel.
-func (p Panels) PanelBytes() int { return p.Inputs * Width * p.Format.Size() }
+func (p Panels) PanelBytes() int {
+	if p.Format == arith.FP8 {
+		return p.Inputs*Width + (p.Inputs+p.Block-1)/p.Block*scaleBytes
+	}
+	return p.Inputs * Width * p.Format.Size()
+}
 
 // Len returns the number of panels.
 func (p Panels) Len() int { return len(p.Data) / p.PanelBytes() }
@@ -40,7 +49,7 @@ func (p Panels) Slice(from, to int) Panels {
 	return p
 }
 
-// Pack fills the panels from a row-major matrix of the same format and size.
+// Pack fills the panels from a row-major matrix of the same size and format, which is not FP8.
 func (p Panels) Pack(src []byte) {
 	size, row := p.Format.Size(), p.Inputs*p.Format.Size()
 	for at := 0; at < len(p.Data); at += p.PanelBytes() {
@@ -56,6 +65,24 @@ func (p Panels) Pack(src []byte) {
 				low, high = 2*j, 2*j+1
 			}
 			packPairs(dst[4*j:], src[low*row:][:row], src[high*row:][:row])
+		}
+	}
+}
+
+// PackFP8 is Pack for FP8. scales returns those of an output's blocks.
+func (p Panels) PackFP8(src []byte, scales func(output int) []float32) {
+	for output := 0; output < p.Len()*Width; output += 4 {
+		dst, lane := p.Data[output/Width*p.PanelBytes():], output%Width
+		for first := 0; first < p.Inputs; first += p.Block {
+			n, from := min(p.Block, p.Inputs-first), src[output*p.Inputs+first:]
+			a, b, c, d := from[:n], from[p.Inputs:][:n], from[2*p.Inputs:][:n], from[3*p.Inputs:][:n]
+			for i := range a {
+				binary.LittleEndian.PutUint32(dst[i*Width+lane:], uint32(a[i])|uint32(b[i])<<8|uint32(c[i])<<16|uint32(d[i])<<24)
+			}
+			for j := range 4 {
+				arith.F32.Store(dst[n*Width:], lane+j, scales(output + j)[first/p.Block]*arith.FP8Unit)
+			}
+			dst = dst[n*Width+scaleBytes:]
 		}
 	}
 }

@@ -1,5 +1,7 @@
 package kernel
 
+import "lathe/internal/arith"
+
 const (
 	// prefetchBytes is how far ahead of its loads a tile that streams weights asks for them, shared
 	// among its panels. From 1024 to 4096 measure alike; with none, four rows take 15% longer.
@@ -33,6 +35,9 @@ func NextTile(n int) int {
 // Linear sets dst to x times w, writing whole panels.
 func (isa ISA) Linear(dst, x Rows, w Panels) {
 	t := tile{dst: dst, x: x, format: w.Format, pages: firstPage, perPage: w.Inputs, inputs: w.Inputs}
+	if w.Format == arith.FP8 {
+		t.perPage = w.Block
+	}
 	if x.N <= TileRows {
 		isa.stream(&t, dst, x, w)
 	} else {

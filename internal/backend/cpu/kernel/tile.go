@@ -1,6 +1,10 @@
 package kernel
 
-import "lathe/internal/arith"
+import (
+	"slices"
+
+	"lathe/internal/arith"
+)
 
 // TileRows is the most rows that one tile multiplies: twelve accumulators of AVX2's 16 registers.
 const TileRows = 6
@@ -12,7 +16,8 @@ const tilePanels = 4
 const tileUnroll = 4
 
 // A tile multiplies a few rows by a few panels. The inputs come perPage at a time: panel p's rows
-// for page i start at w[pages[i]*pageStride + p*panelStride].
+// for page i start at w[pages[i]*pageStride + p*panelStride]. FP8 has only one page, in which
+// perPage is the Panels' Block.
 type tile struct {
 	dst, x                      Rows
 	format                      arith.Format
@@ -30,17 +35,24 @@ type tileFunc func(dst *float32, dstStride, dstPanelStride int, x *float32, xStr
 	pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 func (isa ISA) run(t *tile) {
-	if isa == Plain {
+	switch {
+	case isa == Plain && t.format == arith.FP8:
+		t.plainFP8()
+		return
+	case isa == Plain:
 		t.plain()
 		return
 	}
 	// Assembly checks no bounds.
 	_ = t.dst.Data[(t.x.N-1)*t.dst.Stride+(t.panels-1)*t.dstPanelStride+Width-1]
 	_ = t.x.Data[(t.x.N-1)*t.x.Stride+t.inputs-1]
-	last := (t.panels - 1) * t.panelStride
+	last, size := (t.panels-1)*t.panelStride, t.perPage*Width*t.format.Size()
+	if t.format == arith.FP8 {
+		size = Panels{Format: t.format, Inputs: t.inputs, Block: t.perPage}.PanelBytes()
+	}
 	for _, page := range t.pages {
 		at := int(page) * t.pageStride
-		_, _ = t.w[at+min(last, 0)], t.w[at+max(last, 0)+t.perPage*Width*t.format.Size()-1]
+		_, _ = t.w[at+min(last, 0)], t.w[at+max(last, 0)+size-1]
 	}
 	tilesAVX2[t.format][t.x.N][t.panels](&t.dst.Data[0], 4*t.dst.Stride, 4*t.dstPanelStride, &t.x.Data[0], 4*t.x.Stride,
 		&t.w[0], t.panelStride, &t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead, t.drift)
@@ -60,6 +72,26 @@ func (t *tile) plain() {
 		}
 		for r := range t.x.N {
 			copy(t.dst.Right(p*t.dstPanelStride).Row(r, Width), sums[r][:])
+		}
+	}
+}
+
+func (t *tile) plainFP8() {
+	for p := range t.panels {
+		for r := range t.x.N {
+			x, out, panel := t.x.Row(r, t.inputs), t.dst.Right(p*t.dstPanelStride).Row(r, Width), t.w[p*t.panelStride:]
+			clear(out)
+			for block := range slices.Chunk(x, t.perPage) {
+				scales := panel[len(block)*Width:]
+				for j := range out {
+					var sum float32
+					for i, v := range block {
+						sum = arith.FMA(v, arith.FP8.Load(panel, i*Width+j)/arith.FP8Unit, sum)
+					}
+					out[j] = arith.FMA(sum, arith.F32.Load(scales, j), out[j])
+				}
+				panel = scales[scaleBytes:]
+			}
 		}
 	}
 }

@@ -30,4 +30,12 @@ var tilesAVX2 = [...][TileRows + 1][tilePanels + 1]tileFunc{
 		5: {1: tileF32_5x1},
 		6: {1: tileF32_6x1},
 	},
+	{
+		1: {1: tileF8_E4M3_1x1, 2: tileF8_E4M3_1x2, 4: tileF8_E4M3_1x4},
+		2: {1: tileF8_E4M3_2x1, 2: tileF8_E4M3_2x2},
+		3: {1: tileF8_E4M3_3x1},
+		4: {1: tileF8_E4M3_4x1},
+		5: {1: tileF8_E4M3_5x1},
+		6: {1: tileF8_E4M3_6x1},
+	},
 }

@@ -24,6 +24,55 @@ func (isa ISA) Add(dst, a, b []float32) {
 	}
 }
 
+// Multiply sets dst to a * b.
+func (isa ISA) Multiply(dst, a, b []float32) {
+	n := isa.head(len(dst))
+	if n > 0 {
+		multiplyAVX2(dst[:n], a[:n], b[:n])
+	}
+	for i := n; i < len(dst); i++ {
+		dst[i] = a[i] * b[i]
+	}
+}
+
+// AddProduct adds a * b to dst.
+func (isa ISA) AddProduct(dst, a, b []float32) {
+	n := isa.head(len(dst))
+	if n > 0 {
+		addProductAVX2(dst[:n], a[:n], b[:n])
+	}
+	for i := n; i < len(dst); i++ {
+		dst[i] = arith.FMA(a[i], b[i], dst[i])
+	}
+}
+
+// Sigmoid sets dst to times * sigmoid(x * scale).
+func (isa ISA) Sigmoid(dst, x []float32, scale, times float32) {
+	n := isa.head(len(dst))
+	if n > 0 {
+		sigmoidAVX2(dst[:n], x[:n], scale, times)
+	}
+	for i := n; i < len(dst); i++ {
+		dst[i] = arith.Sigmoid(x[i], scale, times)
+	}
+}
+
+// Widen converts n numbers of BF16 or F32. Each 16 go to dst a stride after the last.
+func (isa ISA) Widen(dst []float32, stride int, src []byte, f arith.Format, n int) {
+	head := isa.head(n)
+	if head > 0 {
+		_, _ = dst[(head/Width-1)*stride+Width-1], src[head*f.Size()-1]
+		if f == arith.BF16 {
+			widenBF16AVX2(&dst[0], 4*stride, &src[0], head)
+		} else {
+			widenF32AVX2(&dst[0], 4*stride, &src[0], head)
+		}
+	}
+	for i := head; i < n; i++ {
+		dst[i/Width*stride+i%Width] = f.Load(src, i)
+	}
+}
+
 // SwiGLU sets dst to SiLU(gate) * up.
 func (isa ISA) SwiGLU(dst, gate, up []float32) {
 	n := isa.head(len(dst))

@@ -24,11 +24,16 @@ func hostHeader() string {
 		{"NO_TOKEN", sample.None}, {"RARE_BITS", fmt.Sprintf("%#xull", uint64(sample.RareBits))}, {"COMMON_NOISE", floats(sample.CommonNoise)},
 		{"EXP_MIN", floats(arith.ExpMin)}, {"EXP_MAX", floats(arith.ExpMax)}, {"EXP_ROUNDER", floats(arith.ExpRounder)},
 		{"LOG2_E", floats(math.Log2E)}, {"LN2_HIGH", floats(arith.Ln2High)}, {"LN2_LOW", floats(arith.Ln2Low)},
-		{"EXP_SERIES", floats(arith.ExpSeries[:]...)},
+		{"EXP_SERIES", floats(arith.ExpSeries[:]...)}, {"FP8_UNIT", arith.FP8Unit}, {"FORMAT_F32", int(arith.F32)}, {"FORMAT_BF16", int(arith.BF16)},
+		{"DELTA_CHAINS", graph.DeltaChains}, {"DELTA_COLUMNS", graph.DeltaColumns}, {"MOST_ROW_STEPS", MostRowSteps},
 	} {
 		fmt.Fprintf(&h, "#define %s %v\n", c.name, c.value)
 	}
-	for _, t := range []reflect.Type{reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency]()} {
+	for i, kind := range strings.Fields(rowKinds) {
+		fmt.Fprintf(&h, "#define ROW_%s %d\n", kind, i)
+	}
+	for _, t := range []reflect.Type{reflect.TypeFor[RowStep](), reflect.TypeFor[Stack](),
+		reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency]()} {
 		h.name(t)
 	}
 	return h.String()

@@ -1,6 +1,8 @@
 package kernel
 
 import (
+	"strings"
+
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
@@ -30,6 +32,17 @@ type Step struct {
 	Slot                  Pointer[Slot]
 	Tokens, Pages         Pointer[int32]
 	SlotTokens, SlotPages int32
+	Cells                 Cells
+}
+
+// Cells says where recurrent state lies. The Pool is [plane][page], with PlaneFloats in each.
+type Cells struct {
+	Pool Pointer[float32]
+	// Pages has SlotPages for each slot.
+	Pages                             Pointer[int32]
+	SlotPages, PoolPages, PlaneFloats int32
+	// A cell has so many Floats.
+	Floats, PerPlane, PerPage int32
 }
 
 // Slot is a running sequence.
@@ -48,8 +61,8 @@ type Slot struct {
 
 // Row is one token of the step.
 type Row struct {
-	// Offset counts from the slot's first token that is not computed.
-	Slot, Offset int32
+	// Offset counts from the slot's first token that is not computed, and After the sequence's later rows.
+	Slot, Offset, After int32
 	// Draft is the row's token, or negative if the slot has it.
 	Draft int32
 	// Unless the row is Placed, its index in the sequence is added to its Position.
@@ -67,7 +80,7 @@ type Output struct {
 }
 
 // Seq is one sequence's rows: Silent ones, then those with outputs.
-type Seq struct{ Slot, Silent, FirstOutput, Outputs int32 }
+type Seq struct{ Slot, FirstRow, Rows, Silent, FirstOutput, Outputs int32 }
 
 // Tile is a block's share of attention, for each key head.
 type Tile struct {
@@ -83,9 +96,80 @@ type Merge struct{ Row, Partial int32 }
 
 // Frequency turns one pair of a head's columns.
 type Frequency struct {
-	Radians float64
-	Axis    int32
+	Radians    float64
+	Axis, Back int32
 }
+
+// RowStep is one operation of rows.cu. Each kind reads the fields that its graph.Op has, and a null In or
+// Vector is absent.
+type RowStep struct {
+	Kind, Format int32 // Format is Out's
+	In           [3]Operand
+	Out          Operand
+	Vector       [2]Pointer[float32]
+	// A window's Past rows start at the cell First.
+	Run, Count, First, Past      int32
+	Adjacent, Softmax, Normalize int32
+	Scale, Times, Limit, Eps     float32
+}
+
+// Operand is a matrix.
+type Operand struct {
+	Data          Pointer[float32]
+	Width, Stride int32
+}
+
+// The kinds of RowStep, in the order of rowKinds.
+const (
+	RowCopy int32 = iota
+	RowAdd
+	RowSwiGLU
+	RowGate
+	RowMix
+	RowJoin
+	RowRotary
+	RowConv
+	RowPool
+	RowDecay
+	RowNorm
+	RowRoute
+	RowBalance
+	RowAgree
+	RowRemember
+	RowKey
+)
+
+const rowKinds = "COPY ADD SWIGLU GATE MIX JOIN ROTARY CONV POOL DECAY NORM ROUTE BALANCE AGREE REMEMBER KEY"
+
+// RowKindName returns a kind's name, for reports.
+func RowKindName(kind int32) string { return strings.ToLower(strings.Fields(rowKinds)[kind]) }
+
+// MostRowSteps bounds those of one launch.
+const MostRowSteps = 16
+
+// Stack is a product for grouped.cu. Each array has an entry for the gate's matrices, or the only ones,
+// and one for those of up.
+type Stack struct {
+	Weights [2]Pointer[uint32]
+	Scales  [2]Pointer[float32]
+	Bias    Pointer[float32]
+	// Count is the number of Sorted batches, or null if rows have no choice.
+	Count  Pointer[int32]
+	Sorted Sorted
+	// A weight's rows are Stride apart. The rest is as in graph.Grouped, graph.Weight and graph.SwiGLU.
+	Outputs, Inputs, Stride, Uses, InputStride int32
+	BlockOutputs, BlockInputs, Down, Across    int32
+	Limit                                      float32
+}
+
+// Sorted lists a step's uses by matrix. Use u of row r has the number r*Stack.Uses + u.
+type Sorted struct {
+	Batches Pointer[Batch]
+	Uses    Pointer[int32]
+}
+
+// Batch is some of those that have one matrix.
+type Batch struct{ Matrix, First, Uses int32 }
 
 // PatchWords is the most that a Patch holds.
 const PatchWords = 256
@@ -96,7 +180,7 @@ type Patch struct {
 	Words    int32
 }
 
-// Transfer copies a page. Each stride is the distance between its layers, in units of 16 bytes.
+// Transfer copies a page. Each stride is the distance between its planes, in units of 16 bytes.
 type Transfer struct {
 	To, From             Pointer[uint32]
 	ToStride, FromStride uint64

@@ -18,6 +18,7 @@ func main() {
 	ConstraintExpr(buildTag)
 	source := tiles()
 	vectors()
+	delta()
 	Generate()
 	if err := os.WriteFile(*table, source, 0o644); err != nil {
 		log.Fatal(err)

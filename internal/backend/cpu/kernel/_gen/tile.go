@@ -47,7 +47,7 @@ type tile struct {
 	xStride, ahead, drift reg.Register
 	w                     []reg.Register        // each panel's current row
 	sums                  [][][2]reg.VecVirtual // [row][panel][half]
-	highHalves            reg.VecVirtual
+	mask                  reg.VecVirtual
 }
 
 func (t *tile) rowBytes() int { return 16 * t.format.Size() }
@@ -60,7 +60,12 @@ func (t *tile) emit() string {
 	t.begin()
 	pages, left, count := Load(Param("pages"), GP64()), Load(Param("inputs"), GP64()), GP64()
 
-	Label("page")
+	scaled := t.format == arith.FP8
+	if scaled {
+		t.eachSum(func(_, _ int, sum reg.VecVirtual, at Mem) { VMOVUPS(sum, at) })
+	} else {
+		Label("page")
+	}
 	MOVLQSX(Mem{Base: pages}, t.w[0])
 	ADDQ(Imm(4), pages)
 	IMULQ(argument("pageStride"), t.w[0])
@@ -69,6 +74,9 @@ func (t *tile) emit() string {
 		MOVQ(t.w[p-1], t.w[p])
 		ADDQ(argument("panelStride"), t.w[p])
 	}
+	if scaled {
+		Label("page")
+	}
 	Load(Param("perPage"), count)
 	CMPQ(left, count)
 	CMOVQLT(left, count)
@@ -76,10 +84,15 @@ func (t *tile) emit() string {
 
 	t.loop("many", count, unroll)
 	t.loop("one", count, 1)
+	if scaled {
+		t.addScaled()
+	}
 	TESTQ(left, left)
 	JNZ(LabelRef("page"))
 
-	t.store()
+	if !scaled {
+		t.eachSum(func(_, _ int, sum reg.VecVirtual, at Mem) { VMOVUPS(sum, at) })
+	}
 	VZEROUPPER()
 	RET()
 	return name
@@ -104,9 +117,8 @@ func (t *tile) begin() {
 		LEAQ(Mem{Base: t.xStride, Index: t.xStride, Scale: 2}, t.x[1])
 		ADDQ(t.x[0], t.x[1])
 	}
-	if t.format == arith.BF16 {
-		t.highHalves = YMM()
-		VMOVUPS(splatBits(0xffff0000), t.highHalves)
+	if bits, needed := map[arith.Format]uint32{arith.BF16: 0xffff0000, arith.FP8: 0xbf80bf80}[t.format]; needed {
+		t.mask = load(splatBits(bits))
 	}
 	for range t.panels {
 		t.w = append(t.w, GP64())
@@ -174,10 +186,17 @@ func (t *tile) widen(row Mem) [2]reg.VecVirtual {
 	case arith.BF16:
 		VMOVDQU(row, high)
 		VPSLLD(Imm(16), high, low)
-		VPAND(t.highHalves, high, high)
+		VPAND(t.mask, high, high)
 	case arith.F16:
 		VCVTPH2PS(row, low)
 		VCVTPH2PS(row.Offset(16), high)
+	case arith.FP8:
+		VPMOVSXBW(row, high)
+		VPSLLW(Imm(7), high, high)
+		VPAND(t.mask, high, high)
+		VCVTPH2PS(high.AsX(), low)
+		VEXTRACTI128(Imm(1), high, high.AsX())
+		VCVTPH2PS(high.AsX(), high)
 	case arith.F32:
 		VMOVUPS(row, low)
 		VMOVUPS(row.Offset(32), high)
@@ -185,7 +204,21 @@ func (t *tile) widen(row Mem) [2]reg.VecVirtual {
 	return [2]reg.VecVirtual{low, high}
 }
 
-func (t *tile) store() {
+// addScaled ends a block of FP8: its sums go into dst, and start again.
+func (t *tile) addScaled() {
+	t.eachSum(func(panel, half int, sum reg.VecVirtual, at Mem) {
+		total := load(at)
+		VFMADD231PS(Mem{Base: t.w[panel], Disp: 32 * half}, sum, total)
+		VMOVUPS(total, at)
+		VXORPS(sum, sum, sum)
+	})
+	for _, w := range t.w {
+		ADDQ(Imm(64), w)
+	}
+}
+
+// eachSum visits the sums, each with its place in dst.
+func (t *tile) eachSum(visit func(panel, half int, sum reg.VecVirtual, at Mem)) {
 	dst := Load(Param("dst"), GP64())
 	for r, row := range t.sums {
 		if r > 0 {
@@ -198,7 +231,7 @@ func (t *tile) store() {
 				ADDQ(argument("dstPanelStride"), at)
 			}
 			for half, sum := range halves {
-				VMOVUPS(sum, Mem{Base: at, Disp: 32 * half})
+				visit(p, half, sum, Mem{Base: at, Disp: 32 * half})
 			}
 		}
 	}

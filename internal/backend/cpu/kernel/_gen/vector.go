@@ -21,6 +21,35 @@ func vectors() {
 	})
 	end()
 
+	function("multiplyAVX2", "func(dst, a, b []float32)")
+	each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
+		v := load(m[1])
+		VMULPS(m[2], v, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
+	function("addProductAVX2", "func(dst, a, b []float32)")
+	each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
+		v := load(m[0])
+		VFMADD231PS(m[2], load(m[1]), v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
+	function("sigmoidAVX2", "func(dst, x []float32, scale, times float32)")
+	scale, times := broadcast("scale"), broadcast("times")
+	each([]string{"dst", "x"}, func(_ int, m []Mem) {
+		v := YMM()
+		VMULPS(m[1], scale, v)
+		VXORPS(splatBits(1<<31), v, v)
+		v = exp(v)
+		VADDPS(splat(1), v, v)
+		VDIVPS(v, times, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
 	function("swigluAVX2", "func(dst, gate, up []float32)")
 	each([]string{"dst", "gate", "up"}, func(_ int, m []Mem) {
 		gate, v := load(m[1]), YMM()
@@ -66,6 +95,29 @@ func vectors() {
 	end()
 
 	reductions()
+	widen(arith.BF16)
+	widen(arith.F32)
+}
+
+func widen(f arith.Format) {
+	function("widen"+f.String()+"AVX2", "func(dst *float32, stride int, src *byte, n int)")
+	dst, src, n := Load(Param("dst"), GP64()), Load(Param("src"), GP64()), Load(Param("n"), GP64())
+	Label("loop")
+	for half := range 2 {
+		v, from := YMM(), Mem{Base: src, Disp: 8 * half * f.Size()}
+		if f == arith.BF16 {
+			VPMOVZXWD(from, v)
+			VPSLLD(Imm(16), v, v)
+		} else {
+			VMOVUPS(from, v)
+		}
+		VMOVUPS(v, Mem{Base: dst, Disp: 32 * half})
+	}
+	ADDQ(argument("stride"), dst)
+	ADDQ(Imm(uint64(16*f.Size())), src)
+	SUBQ(Imm(16), n)
+	JGT(LabelRef("loop"))
+	end()
 }
 
 func reductions() {

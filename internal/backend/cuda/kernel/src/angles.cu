@@ -11,7 +11,7 @@ KERNEL(angles, THREADS, Nothing)(const Step* step, const Frequency* frequencies,
   const int base = row.placed ? 0 : index_of(step, row);
   for (int j = threadIdx.x; j < count; j += THREADS) {
     double sine, cosine;
-    sincos((base + row.position[frequencies[j].axis]) * frequencies[j].radians, &sine, &cosine);
+    sincos((base + row.position[frequencies[j].axis] - frequencies[j].back) * frequencies[j].radians, &sine, &cosine);
     out[blockIdx.x][j] = float(cosine);
     out[blockIdx.x][count + j] = float(sine);
   }

@@ -10,6 +10,7 @@ constexpr float LARGEST = 0x1.fffffep127f;
 DEVICE float widen(f32 v) { return v; }
 DEVICE float widen(bf16 v) { return __uint_as_float(u32(v.bits) << 16); }
 DEVICE float widen(f16 v) { return widen_f16(v.bits); }
+DEVICE float widen(f8_e4m3 v) { return widen_f16(u16((v.bits & 0x80) << 8 | (v.bits & 0x7f) << 7)); }  // divided by FP8_UNIT
 
 DEVICE void store(f32& to, float v) { to = v; }
 DEVICE void store(bf16& to, float v) { to.bits = u16(pack_bf16(v, 0)); }
@@ -47,6 +48,19 @@ DEVICE double exact_log(double x) {
 }
 
 DEVICE float gated(float gate, float up) { return gate / (1 + exact_exp(-gate)) * up; }
+
+// A limit of zero is none.
+DEVICE float gated(float gate, float up, float limit) {
+  if (limit == 0) return gated(gate, up);
+  return gated(gate > limit ? limit : gate, up > limit ? limit : up < -limit ? -limit : up);
+}
+
+DEVICE float sigmoid(float x, float scale, float times) { return times / (1 + exact_exp(-(x * scale))); }
+
+DEVICE float softplus(float x) { return x <= 20 ? float(exact_log(1 + double(exact_exp(x)))) : x; }
+
+DEVICE u32 flip(u32 bits) { return bits ^ u32(int(~bits) >> 31) >> 1; }
+DEVICE u32 descending(float x) { return flip(__float_as_uint((x > NEG_INF ? x : NEG_INF) + 0)); }
 
 DEVICE float inverse_rms(float squares, int n, float eps) { return 1 / sqrtf(squares / n + eps); }
 

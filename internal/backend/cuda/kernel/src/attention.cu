@@ -143,7 +143,7 @@ struct Job {
 KERNEL(attention, THREADS, Shared)(const Step* step, Rows<const bf16> queries, const bf16* layer, float scale,
                                    Partial* partials, Rows<OUT> out) {
   release_next();
-  const Cache<const bf16, DIM> cache = {layer, KV_HEADS};
+  const Cache<const bf16, DIM> cache = {layer, PAGE_STRIDE};
   const u32 stages = shared_address(&shared_memory<Shared>());
   const int lane = threadIdx.x % 32;
 

@@ -1,4 +1,4 @@
-// Merges, in order, the spans that attention.cu computed apart. A thread has one column of a head.
+// Merges, in order, the spans that attention.cu or attention_wide.cu computed apart. A thread has one column of a head.
 #include "softmax.cuh"
 
 constexpr int THREADS = (HEAD_DIM + 31) / 32 * 32;
@@ -8,7 +8,7 @@ KERNEL(attention_merge, THREADS, Nothing)(const Step* step, const Partial* parti
   const int jobs = step->merges * heads, d = threadIdx.x;
   for (int job = blockIdx.x; job < jobs && d < HEAD_DIM; job += gridDim.x) {
     const Merge merge = step->merge[job / heads];
-    const int head = job % heads, spans = index_of(step, step->row[merge.row]) / SPAN_TOKENS + 1;
+    const int head = job % heads, spans = (chosen_count(index_of(step, step->row[merge.row]), TOP, POOL) - 1) / SPAN_TOKENS + 1;
     await_inputs();
     Softmax total;
     float mixed = 0;

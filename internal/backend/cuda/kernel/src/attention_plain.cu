@@ -1,4 +1,5 @@
-// Attention in FP32 with the CPU's bits, for one head of one row in each warp.
+// Attention in FP32 with the CPU's bits, for one head of one row in each warp. Keys have KEY_COLUMNS,
+// padded to KEY_DIM, and values HEAD_DIM. With TOP pools, a row attends to the tokens chosen for it.
 #include "reduce.cuh"
 #include "step.cuh"
 
@@ -8,15 +9,16 @@ struct Shared {
   float weights[SPAN_TOKENS];
 };
 
-KERNEL(attention_plain, 32, Shared)(const Step* step, Rows<const float> queries, Cache<const CACHED, DIM> cache, int group,
-                                    float scale, Rows<OUT> out) {
+KERNEL(attention_plain, 32, Shared)(const Step* step, Rows<const float> queries, Cache<const CACHED, KEY_DIM, LATENT> cache,
+                                    Rows<const float> chosen, int group, float scale, Rows<OUT> out) {
   release_next();
   await_inputs();
   const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
   if (row >= step->rows) return;
   const int* pages = pages_of(step, step->row[row].slot);
-  const int end = index_of(step, step->row[row]) + 1;
-  const float* query = queries[row] + head * DIM;
+  const int end = chosen_count(index_of(step, step->row[row]), TOP, POOL);
+  const auto key_of = [&](int n) { return cache.key(pages, TOP ? int(chosen[row][n]) : n, head / group); };
+  const float* query = queries[row] + head * KEY_DIM;
   float* weights = shared_memory<Shared>().weights;
 
   float top = NEG_INF, total = 0, result[EACH] = {};
@@ -25,9 +27,9 @@ KERNEL(attention_plain, 32, Shared)(const Step* step, Rows<const float> queries,
     float best = NEG_INF;
     __syncwarp();
     for (int t = lane; t < count; t += 32) {
-      const CACHED* key = cache.key(pages, begin + t, head / group);
+      const CACHED* key = key_of(begin + t);
       float score = 0;
-      for (int d = 0; d < HEAD_DIM; d++) score = fmaf(query[d], widen(key[d]), score);
+      for (int d = 0; d < KEY_COLUMNS; d++) score = fmaf(query[d], widen(key[d]), score);
       weights[t] = score, best = fmaxf(best, score);
     }
     best = warp_reduce(best, Most());
@@ -37,7 +39,7 @@ KERNEL(attention_plain, 32, Shared)(const Step* step, Rows<const float> queries,
     float sum = 0, mixed[EACH] = {};
     for (int t = lane % 16; t < count; t += 16) sum += weights[t];
     for (int t = 0; t < count && lane < HEAD_DIM; t++) {
-      const CACHED* value = cache.key(pages, begin + t, head / group) + cache.TO_VALUES;
+      const CACHED* value = key_of(begin + t) + cache.TO_VALUES;
 #pragma unroll
       for (int i = 0; i < EACH; i++)
         if (32 * i + lane < HEAD_DIM) mixed[i] = fmaf(weights[t], widen(value[32 * i + lane]), mixed[i]);

@@ -94,6 +94,13 @@ DEVICE u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+// Multiplies two pairs of BF16, subnormal ones included.
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000u));
+  return pair;
+}
+
 DEVICE u16 round_f16(float v) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v));

@@ -8,7 +8,6 @@
 using Rank = u64;
 constexpr Rank NO_RANK = ~0ull, ANY_RANK = NO_RANK - 1;
 
-DEVICE u32 flip(u32 bits) { return bits ^ u32(int(~bits) >> 31) >> 1; }
 DEVICE Rank rank_of(int token, float logit) { return logit > NEG_INF ? Rank(flip(__float_as_uint(logit + 0))) << 32 | token : NO_RANK; }
 DEVICE int token_of(Rank rank) { return int(u32(rank)); }  // NO_RANK gives NO_TOKEN
 DEVICE float logit_of(Rank rank) { return rank == NO_RANK ? NEG_INF : __uint_as_float(flip(u32(rank >> 32))); }

@@ -1,7 +1,8 @@
 // Everything between the projections and attention, for one head of one row in each warp: RMSNorm
 // if there are scales, rotation, and rounding into the queries or the cache.
 //
-// Heads have HEAD_DIM columns, padded to DIM. Queries are [row][head][DIM] of QUERY.
+// Heads have HEAD_DIM columns, padded to DIM. Queries are [row][head][DIM] of QUERY. A LATENT cache
+// has no values, and there may be no pairs to turn.
 #include "reduce.cuh"
 #include "step.cuh"
 
@@ -19,12 +20,12 @@ DEVICE bool stays_finite(float v) {
 
 KERNEL(rotary, THREADS, Shared)(const Step* step, Rows<const float> q, Rows<const float> k, Rows<const float> v,
                                 const float* q_scale, const float* k_scale, float eps, Rows<const float> angles, int pairs,
-                                int heads, Rows<QUERY> queries, Cache<CACHED, DIM> cache) {
+                                int heads, int kv_heads, Rows<QUERY> queries, Cache<CACHED, DIM, LATENT> cache) {
   release_next();
   const int row = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const bool is_key = blockIdx.y * WARPS + warp >= heads;
   const int head = blockIdx.y * WARPS + warp - (is_key ? heads : 0);
-  if (row >= step->rows || (is_key && head >= cache.heads)) return;
+  if (row >= step->rows || (is_key && head >= kv_heads)) return;
   const Row& entry = step->row[row];
   CACHED* key = is_key ? cache.key(pages_of(step, entry.slot), index_of(step, entry), head) : nullptr;
   const float* scale = is_key ? k_scale : q_scale;
@@ -38,7 +39,7 @@ KERNEL(rotary, THREADS, Shared)(const Step* step, Rows<const float> q, Rows<cons
   for (int i = 0; i < EACH; i++) {
     const int d = 32 * i + lane, pair = d < pairs ? d : d - pairs;
     x[i] = d < HEAD_DIM ? in[d] : 0;
-    value[i] = is_key && d < HEAD_DIM ? values[d] : 0;
+    value[i] = !LATENT && is_key && d < HEAD_DIM ? values[d] : 0;
     cosine[i] = pair < pairs ? angles[row][pair] : 1;
     sine[i] = pair < pairs ? angles[row][pairs + pair] : 0;
   }
@@ -76,7 +77,7 @@ KERNEL(rotary, THREADS, Shared)(const Step* step, Rows<const float> q, Rows<cons
     if (d >= DIM) break;
     if (is_key) {
       store(key[d], broken ? __uint_as_float(0x7fc00000) : x[i]);
-      store(key[cache.TO_VALUES + d], broken ? 0 : value[i]);
+      if (!LATENT) store(key[cache.TO_VALUES + d], broken ? 0 : value[i]);
     } else {
       store(queries[row][head * DIM + d], x[i]);
     }

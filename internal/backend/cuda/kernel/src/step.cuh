@@ -10,14 +10,27 @@ DEVICE int* tokens_of(const Step* step, int slot) { return step->tokens + i64(sl
 
 DEVICE const int* pages_of(const Step* step, int slot) { return step->pages + i64(slot) * step->slot_pages; }
 
-// One layer's cache: [page][key head][keys, values][token][COLUMNS], padded with zeros to COLUMNS.
-template <class T, int COLUMNS>
-struct Cache {
-  static constexpr int TO_VALUES = PAGE_TOKENS * COLUMNS;
-  T* data;
-  i64 heads;
+// A head of a sequence's state from a column on, to the end of its cell. The state has so many columns,
+// and starts at a cell.
+DEVICE float* cell_of(const Step* step, int slot, int first, int columns, int head, int column) {
+  const Cells& c = step->cells;
+  const int cell = first + head * ((columns + c.floats - 1) / c.floats) + column / c.floats, rest = cell % c.per_page;
+  const i64 plane = i64(rest / c.per_plane) * c.pool_pages + c.pages[i64(slot) * c.slot_pages + cell / c.per_page];
+  return c.pool + plane * c.plane_floats + rest % c.per_plane * c.floats + column % c.floats;
+}
 
-  DEVICE T* keys(int page, int head) const { return data + (page * heads + head) * (2 * TO_VALUES); }
+// How many tokens an Index of so many pools chooses for a row. Without any pools, that is all.
+DEVICE int chosen_count(int index, int top, int pool) { return top ? min((index + 1) / pool, top) * pool + (index + 1) % pool : index + 1; }
+
+// One layer's cache: [page][key head][keys, values][token][COLUMNS], padded with zeros to COLUMNS. The
+// values of a latent one are its keys.
+template <class T, int COLUMNS, bool IS_LATENT = false>
+struct Cache {
+  static constexpr int TO_VALUES = IS_LATENT ? 0 : PAGE_TOKENS * COLUMNS;
+  T* data;
+  i64 page_stride;
+
+  DEVICE T* keys(int page, int head) const { return data + page * page_stride + head * (PAGE_TOKENS * COLUMNS + TO_VALUES); }
   DEVICE T* key(const int* pages, int index, int head) const {
     return keys(pages[index / PAGE_TOKENS], head) + index % PAGE_TOKENS * COLUMNS;
   }

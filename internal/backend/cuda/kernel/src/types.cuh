@@ -1,5 +1,6 @@
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -10,6 +11,9 @@ struct bf16 {
 };
 struct f16 {
   u16 bits;
+};
+struct f8_e4m3 {
+  u8 bits;
 };
 using f32 = float;
 

@@ -1,0 +1,114 @@
+package cpu
+
+import (
+	"slices"
+
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// A grouping sorts a step's uses of a stack by matrix, so that each matrix is read once.
+type grouping struct {
+	uses    []use
+	ends    []int // by matrix, in uses
+	batches []batch
+}
+
+// A use is a row, and which of its choices it is.
+type use struct{ row, choice int }
+
+// A batch is at most blockRows uses of one matrix.
+type batch struct {
+	matrix int
+	uses   []use
+}
+
+func (g *grouping) sort(rows, choices int, matrixOf func(use) int) {
+	clear(g.ends)
+	for n := range rows * choices {
+		g.ends[matrixOf(use{n / choices, n % choices})]++
+	}
+	g.batches = g.batches[:0]
+	start := 0
+	for matrix, count := range g.ends {
+		for i, parts := 0, ceilDiv(count, blockRows); i < parts; i++ {
+			g.batches = append(g.batches, batch{matrix, g.uses[start+i*count/parts : start+(i+1)*count/parts]})
+		}
+		g.ends[matrix], start = start, start+count
+	}
+	for n := range rows * choices {
+		u := use{n / choices, n % choices}
+		end := &g.ends[matrixOf(u)]
+		g.uses[*end] = u
+		*end++
+	}
+	// The largest go first, so that the threads finish together.
+	slices.SortFunc(g.batches, func(a, b batch) int { return len(b.uses) - len(a.uses) })
+}
+
+// A groupedStage multiplies one input by several stacks of one shape. A task is a strip of one batch's
+// matrix, in each stack.
+type groupedStage struct {
+	e      *executor
+	ops    []*graph.Grouped
+	stacks []kernel.Panels
+	*grouping
+	sorts  bool // no earlier stage has done so
+	strips int
+}
+
+// groupedPanels is the most that are multiplied at once, which bounds the scratch.
+const groupedPanels = 64
+
+func (e *executor) newGrouped(ops []graph.Op) *groupedStage {
+	s := &groupedStage{e: e}
+	for _, op := range ops {
+		s.ops, s.stacks = append(s.ops, op.(*graph.Grouped)), append(s.stacks, e.matrices[op.(*graph.Grouped).Matrix])
+	}
+	op := s.ops[0]
+	matrices, _, inputs := op.Matrix.Matrices()
+	if s.grouping = e.groupings[op.Choice]; op.Choice == nil || s.grouping == nil {
+		most := max(e.limits.Rows, e.limits.Outputs) * op.Uses()
+		s.grouping, s.sorts = &grouping{make([]use, most), make([]int, matrices), make([]batch, 0, matrices+most/blockRows)}, true
+		e.groupings[op.Choice] = s.grouping
+	}
+	e.needScratch(blockRows*(stride(inputs)+stride(groupedPanels*kernel.Width)), 0)
+	return s
+}
+
+func (s *groupedStage) prepare() int {
+	if op := s.ops[0]; s.sorts {
+		s.sort(s.e.rows(op.In), op.Uses(), func(u use) int {
+			if op.Choice == nil {
+				return u.choice
+			}
+			return int(s.e.row(op.Choice.Out, u.row)[op.Choice.Top+u.choice])
+		})
+	}
+	// One row streams best through four panels at once.
+	s.strips = min(ceilDiv(8*len(s.e.pool.workers), max(len(s.batches), 1)), ceilDiv(s.ops[0].Matrix.Shape[1], 4*kernel.Width))
+	return s.strips * len(s.batches)
+}
+
+func (s *groupedStage) run(w *worker, task int) {
+	b, strip, first := s.batches[task/s.strips], task%s.strips, s.ops[0]
+	_, outputs, inputs := first.Matrix.Matrices()
+	scratch := carver(w.scratch)
+	x, out := scratch.rows(len(b.uses), inputs), scratch.rows(len(b.uses), groupedPanels*kernel.Width)
+	for i, u := range b.uses {
+		copy(x.Row(i, inputs), s.e.row(first.In, u.row)[u.choice*first.InputStride():])
+	}
+
+	panels := ceilDiv(outputs, kernel.Width)
+	fours := ceilDiv(panels, 4)
+	end := min((strip+1)*fours/s.strips*4, panels)
+	for n, op := range s.ops {
+		for from := strip * fours / s.strips * 4; from < end; from += groupedPanels {
+			to := min(from+groupedPanels, end)
+			s.e.isa.Linear(out, x, s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to))
+			for i, u := range b.uses {
+				copy(s.e.row(op.Out, u.row)[u.choice*outputs:][from*kernel.Width:min(to*kernel.Width, outputs)], out.Data[i*out.Stride:])
+			}
+		}
+	}
+}

@@ -1,0 +1,32 @@
+package kernel
+
+import "lathe/internal/arith"
+
+// deltaChains is how many interleaved sums run down the state.
+const deltaChains = 4
+
+// Delta takes one token through the delta rule, for a panel of a head's state with a row for each of k.
+// It replaces the values by the outputs. decay has a factor for each row, or one for all.
+func (isa ISA) Delta(state []float32, values *[Width]float32, q, k, decay []float32, beta float32) {
+	step := min(len(decay)-1, 1)
+	if isa != Plain {
+		_, _, _ = state[len(k)*Width-1], q[len(k)-1], decay[(len(k)-1)*step]
+		deltaAVX2(&state[0], values, &q[0], &k[0], &decay[0], 4*step, len(k), beta)
+		return
+	}
+	for j := range values {
+		var known, out [deltaChains]float32
+		for i := range k {
+			state[i*Width+j] *= decay[i*step]
+			known[i%deltaChains] = arith.FMA(state[i*Width+j], k[i], known[i%deltaChains])
+		}
+		change := (values[j] - fold(known)) * beta
+		for i := range k {
+			state[i*Width+j] = arith.FMA(k[i], change, state[i*Width+j])
+			out[i%deltaChains] = arith.FMA(state[i*Width+j], q[i], out[i%deltaChains])
+		}
+		values[j] = fold(out)
+	}
+}
+
+func fold(sums [deltaChains]float32) float32 { return (sums[0] + sums[2]) + (sums[1] + sums[3]) }

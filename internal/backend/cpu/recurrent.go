@@ -1,0 +1,130 @@
+package cpu
+
+import (
+	"slices"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// A head of a Delta's state is one panel.
+var _ [0]struct{} = [graph.DeltaColumns - kernel.Width]struct{}{}
+
+// earlier returns one cell's worth of the row so far back from row r, from a column on. It returns nil
+// before the sequence's start.
+func (e *executor) earlier(w graph.Window, r, back, column int) []float32 {
+	switch row := &e.slots.Rows[r]; {
+	case back <= row.Before:
+		return e.row(w.In, r-back)[column:min(column+e.cells.Floats, w.In.Width)]
+	case back <= row.Index:
+		return e.cell(w.Past, row, (row.Index-back)%w.Past.Heads, column)
+	}
+	return nil
+}
+
+func (e *executor) remember(op *graph.Remember, r int) {
+	row := &e.slots.Rows[r]
+	for at := 0; row.After < op.Past.Heads && at < op.In.Width; at += e.cells.Floats {
+		copy(e.cell(op.Past, row, row.Index%op.Past.Heads, at), e.row(op.In, r)[at:])
+	}
+}
+
+func (e *executor) conv(op *graph.Conv) func(r int) {
+	size, width := op.Size(), op.Out.Width
+	taps, ones := make([]float32, size*width), slices.Repeat([]float32{1}, e.cells.Floats) // taps is [tap][column]
+	for i, tap := range e.vectors[op.Taps] {
+		taps[i%size*width+i/size] = tap
+	}
+	return func(r int) {
+		for at := 0; at < width; at += len(ones) {
+			out := e.row(op.Out, r)[at:min(at+len(ones), width)]
+			clear(out)
+			for tap := range size {
+				if in := e.earlier(op.Window, r, (size-1-tap)*op.Dilation, at); in != nil {
+					e.isa.AddProduct(out, in, taps[tap*width+at:])
+				}
+			}
+			e.isa.SwiGLU(out, out, ones)
+		}
+	}
+}
+
+func (e *executor) pooling(op *graph.Pool) func(r int) {
+	bias, size := e.vectors[op.Bias], op.Size()
+	windows := kernel.Rows{Data: make([]float32, e.limits.Rows*size*op.In.Width), Stride: op.In.Width} // each row's, in one piece
+	return func(r int) {
+		out := e.row(op.Out, r)
+		if clear(out); (e.slots.Rows[r].Index+1)%size != 0 {
+			return
+		}
+		var rows [graph.PageTokens][]float32
+		for i := range size {
+			rows[i] = windows.Row(r*size+i, op.In.Width)
+			for at := 0; at < op.In.Width; at += e.cells.Floats {
+				copy(rows[i][at:], e.earlier(op.Window, r, size-1-i, at))
+			}
+		}
+		for c := range out {
+			out[c] = op.Column(rows[:size], bias, c)
+		}
+	}
+}
+
+func (e *executor) decay(op *graph.Decay) func(r int) {
+	bias, rates := e.vectors[op.Bias], slices.Clone(e.vectors[op.LogRate])
+	for i := range rates {
+		rates[i] = arith.Exp(rates[i])
+	}
+	run := len(bias) / len(rates)
+	return func(r int) {
+		out := e.row(op.Out, r)
+		e.isa.Add(out, e.row(op.In, r), bias)
+		for h, rate := range rates {
+			head := out[h*run:][:run]
+			if op.Floor != 0 {
+				e.isa.Sigmoid(head, head, rate, op.Floor)
+				e.isa.ExpSum(head, head, 0, 1)
+				continue
+			}
+			for i, x := range head {
+				head[i] = op.Of(x, rate)
+			}
+		}
+	}
+}
+
+// A deltaStage has a task for each sequence and value head. A panel of state stays in the nearest cache
+// while a stretch of rows passes.
+type deltaStage struct {
+	e  *executor
+	op *graph.Delta
+}
+
+// deltaRows is few enough that their keys and queries stay there too.
+const deltaRows = 16
+
+func (s *deltaStage) prepare() int { return len(s.e.slots.Runs) * s.op.Beta.Width }
+
+func (s *deltaStage) run(_ *worker, task int) {
+	e, op := s.e, s.op
+	heads, group, keyDim, valueDim := op.Dims()
+	run, h := e.slots.Runs[task/heads], task%heads
+	panels, factors := op.State.Heads/heads, op.Decay.Width/heads
+	for first, end := run.First, run.First+run.Rows; first < end; first += deltaRows {
+		for p := range panels {
+			state := e.cell(op.State, &e.slots.Rows[first], h*panels+p, 0)
+			if e.slots.Rows[first].Index == 0 {
+				clear(state)
+			}
+			from, to := h*valueDim+p*kernel.Width, h*valueDim+min((p+1)*kernel.Width, valueDim)
+			for r := first; r < min(first+deltaRows, end); r++ {
+				var values [kernel.Width]float32
+				copy(values[:], e.row(op.V, r)[from:to])
+				e.isa.Delta(state, &values, e.row(op.Q, r)[h/group*keyDim:], e.row(op.K, r)[h/group*keyDim:][:keyDim],
+					e.row(op.Decay, r)[h*factors:][:factors], e.row(op.Beta, r)[h])
+				copy(e.row(op.Out, r)[from:to], values[:])
+			}
+		}
+	}
+}

@@ -1,0 +1,131 @@
+package cuda
+
+import (
+	"fmt"
+	"math"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/graph"
+)
+
+// A groupTiling is a way to run grouped.cu, which explains the numbers. All give the same bits.
+type groupTiling struct{ warps, outTiles, rowTiles, ahead int }
+
+func (t groupTiling) height() int { return 8 * t.rowTiles }
+
+// groupTilings run from the one that keeps the most weights in flight to the one that loads the least.
+var groupTilings = [...]groupTiling{{2, 1, 1, 4}, {4, 1, 4, 2}, {4, 2, 4, 1}}
+
+// groupTilingFor chooses by the uses that a matrix has on average.
+func groupTilingFor(op *graph.Grouped, rows int) groupTiling {
+	switch matrices, _, _ := op.Matrix.Matrices(); {
+	case rows*op.Uses() <= 8*matrices:
+		return groupTilings[0]
+	case rows*op.Uses() < 256*matrices && op.Choice == nil:
+		return groupTilings[1]
+	}
+	return groupTilings[2]
+}
+
+// A sorting is a step's uses of the experts, by expert. Routing never leaves the device.
+type sorting struct{ count, batches, uses *buffer }
+
+func (s *sorting) table() kernel.Sorted {
+	return kernel.Sorted{Batches: pointer[kernel.Batch](s.batches), Uses: pointer[int32](s.uses)}
+}
+
+// mostBatches bounds those of a step.
+func mostBatches(op *graph.Grouped, rows, height int) int {
+	if op.Choice == nil {
+		return op.Uses() * ceilDiv(rows, height)
+	}
+	return min(rows*op.Uses(), rows*op.Uses()/height+op.Choice.In.Width)
+}
+
+// sort plans the sorting for a product's choice, unless an earlier product has.
+func (p *plan) sort(op *graph.Grouped) *sorting {
+	if op.Choice == nil {
+		return &sorting{}
+	}
+	if s := p.sortings[op.Choice]; s != nil {
+		return s
+	}
+	m, most, choices := &p.memory, p.mostRows(op.In), p.views[op.Choice.Out]
+	s := &sorting{reserve[int32](m, 1), reserve[kernel.Batch](m, mostBatches(op, most, 8)), reserve[int32](m, most*op.Uses())}
+	specs := map[int]kernel.Spec{}
+	for _, rows := range buckets(most) {
+		specs[rows] = p.kernel("sort_uses", "MATRICES=%d HEIGHT=%d", op.Choice.In.Width, groupTilingFor(op, rows).height())
+	}
+	p.add(op.In, &task{name: "sort by expert", issue: func(q *queue, rows int) {
+		q.launch(specs[rows], driver.Grid{1, 1}, p.live(op.In), choices, op.Uses(), s.table(), s.count)
+	}})
+	p.sortings[op.Choice] = s
+	return s
+}
+
+func (p *plan) grouped(s groupedStage) {
+	op, gated := s.products[0], s.gate != nil
+	result := op.Out
+	if gated {
+		result = s.gate.Out
+	}
+	matrices, _, inputs := op.Matrix.Matrices()
+	x, out, outputs := p.operand(op.In, op.Matrix), p.value(result), op.Out.Width/op.Uses()
+	t := &task{name: fmt.Sprintf("%v product %d×%d×%d", op.Matrix.Format, matrices, len(s.products)*outputs, inputs), cost: func(l load) (int, int) {
+		read := 1 - math.Pow(1-float64(op.Uses())/float64(matrices), float64(l.rows)) // if experts are chosen evenly
+		return int(read*float64(len(s.products)*op.Matrix.Bytes())) + l.rows*(x.rowBytes()+out.rowBytes()), 2 * l.rows * len(s.products) * op.Out.Width * inputs
+	}}
+	types := fmt.Sprintf("WEIGHT=%s OUT=%s", cType(op.Matrix.Format), out.cType())
+	if x.format == arith.F32 {
+		var choices view
+		if op.Choice != nil {
+			choices = p.views[op.Choice.Out]
+		}
+		spec, stack := p.kernel("grouped_plain", "%s", types), p.stack(s, &sorting{})
+		t.issue, p.plain = func(q *queue, rows int) {
+			q.launch(spec, driver.Grid{rows * op.Uses(), ceilDiv(outputs, 32)}, p.live(op.In), stack, choices, x, out)
+		}, true
+		p.add(op.In, t)
+		return
+	}
+
+	stack, specs := p.stack(s, p.sort(op)), map[groupTiling]kernel.Spec{}
+	for _, rows := range buckets(p.mostRows(op.In)) {
+		g := groupTilingFor(op, rows)
+		specs[g] = p.kernel("grouped", "%s OPERAND=%s GATED=%t WARPS=%d OUT_TILES=%d ROW_TILES=%d AHEAD=%d",
+			types, x.cType(), gated, g.warps, g.outTiles, g.rowTiles, g.ahead)
+	}
+	t.issue = func(q *queue, rows int) {
+		g := groupTilingFor(op, rows)
+		across := ceilDiv(outputs, g.warps*g.outTiles*16/len(s.products))
+		q.launch(specs[g], driver.Grid{across * mostBatches(op, rows, g.height()), 1}, p.live(op.In), stack, x, out)
+	}
+	p.add(op.In, t)
+}
+
+// stack places a stage's weights, and returns its kernel.Stack.
+func (p *plan) stack(s groupedStage, sorted *sorting) *buffer {
+	op, bias := s.products[0], p.vector(s.bias)
+	_, outputs, inputs := op.Matrix.Matrices()
+	stack := kernel.Stack{Outputs: int32(outputs), Inputs: int32(inputs), Stride: int32(strideOf(inputs)), Uses: int32(op.Uses()), InputStride: int32(op.InputStride())}
+	if w := op.Matrix; w.Scales != nil {
+		down, across := w.Blocks()
+		stack.BlockOutputs, stack.BlockInputs, stack.Down, stack.Across = int32(w.Block[0]), int32(w.Block[1]), int32(down), int32(across)
+	}
+	if s.gate != nil {
+		stack.Limit = s.gate.Limit
+	}
+	var weights, scales [2]*buffer
+	for i, op := range s.products {
+		weights[i], scales[i] = p.matrix(op.Matrix).buffer, p.vector(op.Matrix.Scales)
+	}
+	return constant(&p.memory, 1, func() []kernel.Stack {
+		for i := range weights {
+			stack.Weights[i], stack.Scales[i] = pointer[uint32](weights[i]), pointer[float32](scales[i])
+		}
+		stack.Bias, stack.Count, stack.Sorted = pointer[float32](bias), pointer[int32](sorted.count), sorted.table()
+		return []kernel.Stack{stack}
+	})
+}

@@ -1,0 +1,30 @@
+// What grouped.cu does, in FP32 and with the CPU's bits. A thread has one output of one use.
+#include "arith.cuh"
+
+constexpr int THREADS = 32;
+
+DEVICE float product(const Stack& s, int set, int matrix, int output, const float* x) {
+  const WEIGHT* weights = reinterpret_cast<const WEIGHT*>(s.weights[set]) + (i64(matrix) * s.outputs + output) * s.stride;
+  const int length = s.inputs, block = s.scales[set] ? s.block_inputs : length;
+  float total = 0;
+  for (int first = 0; first < length; first += block) {
+    float sum = 0;
+    for (int i = first; i < min(first + block, length); i++) sum = fmaf(x[i], widen(weights[i]), sum);
+    if (!s.scales[set]) return sum;
+    total = fmaf(sum, s.scales[set][i64(matrix * s.down + output / s.block_outputs) * s.across + first / block] * FP8_UNIT, total);
+  }
+  return total;
+}
+
+KERNEL(grouped_plain, THREADS, Nothing)(const int* live_rows, const Stack* stack, Rows<const float> choices, Rows<const float> x, Rows<OUT> out) {
+  release_next();
+  await_inputs();
+  const Stack& s = *stack;
+  const int row = blockIdx.x / s.uses, use = blockIdx.x % s.uses, output = blockIdx.y * THREADS + threadIdx.x;
+  if (row >= *live_rows || output >= s.outputs) return;
+  const int matrix = choices.data ? int(choices[row][s.uses + use]) : use;
+  const float* in = x[row] + use * s.input_stride;
+  float result = product(s, 0, matrix, output, in);
+  if (s.weights[1]) result = gated(result, product(s, 1, matrix, output, in), s.limit);
+  store(out[row][use * s.outputs + output], s.bias ? result + s.bias[output] : result);
+}

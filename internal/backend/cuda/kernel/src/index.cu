@@ -1,0 +1,122 @@
+// Chooses the tokens that each row attends to: the TOP pools of POOL tokens, by HEADS queries of DIM columns.
+// With TENSOR the scores come from the tensor cores, and otherwise they have the CPU's bits.
+//
+// It is launched twice. First the blocks of each column of the grid share the scoring of one of the first
+// rows, which is what a lone stream needs. Then one block chooses for each of those, and goes on to later rows,
+// which it scores itself.
+#include "reduce.cuh"
+#include "step.cuh"
+
+struct Shared {
+  int counts[256], below[THREADS], ties[THREADS];
+};
+
+// One row's operands.
+struct Scorer {
+  const float *q, *weights;
+  const CACHED* cache;
+  i64 page_stride;
+  const int* pages;
+  int pools;
+
+  DEVICE const CACHED* key(int pool) const { return cache + pages[pool / (PAGE_TOKENS / POOL)] * page_stride + pool % (PAGE_TOKENS / POOL) * DIM; }
+  DEVICE float weight(int head) const { return head >= HEADS ? 0 : weights ? weights[head] : 1; }
+
+#if TENSOR
+  static constexpr int TILES = (HEADS + 15) / 16, WORDS = DIM / 8;
+  struct alignas(DIM % 32 ? 8 : 16) Quarter {
+    u32 pairs[WORDS];
+  };
+
+  // A warp scores eight pools at a time. A lane has a quarter of a key, and the same of its queries.
+  DEVICE void rank(u32* ranks, int thread, int threads) const {
+    const int lane = thread % 32;
+    u32 queries[TILES][DIM / 16][4];
+    float factors[2 * TILES];
+#pragma unroll
+    for (int h = 0; h < 2 * TILES; h++) {
+      const float* own = q + min(8 * h + lane / 4, HEADS - 1) * DIM + lane % 4 * (DIM / 4);
+      factors[h] = weight(8 * h + lane / 4);
+#pragma unroll
+      for (int w = 0; w < WORDS; w++) queries[h / 2][w / 2][w % 2 * 2 + h % 2] = pack_bf16(own[2 * w], own[2 * w + 1]);
+    }
+    for (int first = thread / 32 * 8; first < pools; first += threads / 4) {
+      const Quarter k = reinterpret_cast<const Quarter*>(key(min(first + lane / 4, pools - 1)))[lane % 4];
+      float sums[2] = {};
+#pragma unroll
+      for (int t = 0; t < TILES; t++) {
+        float s[4] = {};
+#pragma unroll
+        for (int d = 0; d < DIM / 16; d++) mma(bf16(), s, queries[t][d], k.pairs[2 * d], k.pairs[2 * d + 1]);
+#pragma unroll
+        for (int e = 0; e < 4; e++) sums[e % 2] = fmaf(fmaxf(s[e], 0), factors[2 * t + e / 2], sums[e % 2]);
+      }
+#pragma unroll
+      for (int e = 0; e < 2; e++) {
+        for (int lanes = 4; lanes < 32; lanes *= 2) sums[e] += shuffle_xor(sums[e], lanes);
+        if (lane < 4 && first + 2 * lane + e < pools) ranks[first + 2 * lane + e] = descending(sums[e]);
+      }
+    }
+  }
+#else
+  DEVICE void rank(u32* ranks, int thread, int threads) const {
+    for (int pool = thread; pool < pools; pool += threads) {
+      const CACHED* k = key(pool);
+      float sum = 0;
+#pragma unroll 1
+      for (int h = 0; h < HEADS; h++) {
+        float score = 0;
+#pragma unroll 8
+        for (int d = 0; d < DIM; d++) score = fmaf(q[h * DIM + d], widen(k[d]), score);
+        sum += (score > 0 ? score : 0) * weight(h);
+      }
+      ranks[pool] = descending(sum);
+    }
+  }
+#endif
+};
+
+// Lists the tokens of the TOP pools with the smallest ranks, the earlier winning a tie.
+DEVICE void choose(const u32* ranks, int pools, float* out) {
+  Shared& shared = shared_memory<Shared>();
+  u32 limit = 0;
+  int wanted = TOP;  // of those that equal the limit so far
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < 256; i += THREADS) shared.counts[i] = 0;
+    __syncthreads();
+    for (int pool = threadIdx.x; pool < pools; pool += THREADS)
+      if ((ranks[pool] ^ limit) >> 8 >> shift == 0) atomicAdd(&shared.counts[ranks[pool] >> shift & 255], 1);
+    __syncthreads();
+    u32 digit = 0;
+    for (; wanted > shared.counts[digit]; digit++) wanted -= shared.counts[digit];
+    limit |= digit << shift;
+  }
+
+  const int each = (pools + THREADS - 1) / THREADS, first = threadIdx.x * each, end = min(first + each, pools);
+  int below = 0, ties = 0;
+  for (int pool = first; pool < end; pool++) below += ranks[pool] < limit, ties += ranks[pool] == limit;
+  shared.below[threadIdx.x] = below, shared.ties[threadIdx.x] = ties, below = ties = 0;
+  __syncthreads();
+  for (int earlier = 0; earlier < threadIdx.x && first < end; earlier++) below += shared.below[earlier], ties += shared.ties[earlier];
+  out += (below + min(ties, wanted)) * POOL;
+  for (int pool = first; pool < end; pool++)
+    if (ranks[pool] < limit || (ranks[pool] == limit && ties++ < wanted))
+      for (int i = 0; i < POOL; i++) *out++ = pool * POOL + i;
+}
+
+KERNEL(index, THREADS, Shared)(const Step* step, int choosing, Rows<const float> q, Rows<const float> weights, Rows<const CACHED> cache,
+                               Rows<u32> scratch, Rows<float> out) {
+  release_next();
+  await_inputs();
+  u32* ranks = scratch[blockIdx.x];
+  for (int row = blockIdx.x; row < step->rows; row += gridDim.x) {
+    const int tokens = index_of(step, step->row[row]) + 1, pools = tokens / POOL, skipped = max(pools - TOP, 0) * POOL;
+    const Scorer scorer = {q[row], weights.data ? weights[row] : nullptr, cache.data, cache.stride, pages_of(step, step->row[row].slot), pools};
+    if (skipped && (!choosing || row >= gridDim.x)) scorer.rank(ranks, blockIdx.y * THREADS + threadIdx.x, gridDim.y * THREADS);
+    if (!choosing) return;
+    if (skipped) choose(ranks, pools, out[row]);
+    for (int token = (skipped ? pools * POOL : 0) + threadIdx.x; token < tokens; token += THREADS) out[row][token - skipped] = token;
+    __syncthreads();  // before the next row's ranks
+  }
+}

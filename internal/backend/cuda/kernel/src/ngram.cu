@@ -1,0 +1,21 @@
+// Looks up one head of one row's n-grams, in a table of WEIGHT that lies in pinned host memory. integers has
+// the multipliers, then each head's size, then its offset.
+#include "step.cuh"
+
+constexpr int THREADS = 64;
+
+KERNEL(ngram, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, const i64* integers, int longest, int end, Rows<OUT> out) {
+  release_next();
+  await_inputs();
+  if (blockIdx.x >= step->rows) return;
+  const Row& row = step->row[blockIdx.x];
+  const int heads = gridDim.y, head = blockIdx.y, index = index_of(step, row), length = 2 + head / (heads / (longest - 1));
+  u64 hash = 0;
+  bool ended = false;
+  for (int back = 0; back < length; back++) {
+    const int token = ended || back > index ? end : tokens_of(step, row.slot)[index - back];
+    hash ^= u64(token) * u64(integers[back]), ended = back > 0 && token == end;
+  }
+  const i64 size = integers[longest + head], entry = (i64(hash) % size + size) % size + integers[longest + heads + head];
+  for (int c = threadIdx.x; c < table.stride; c += THREADS) store(out[blockIdx.x][head * table.stride + c], widen(table.data[entry * table.stride + c]));
+}

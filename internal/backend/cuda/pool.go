@@ -1,0 +1,81 @@
+package cuda
+
+import (
+	"slices"
+
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/graph"
+)
+
+// A pool is the cache. It is [plane][page], so that one layer's reads stay within few of the GPU's memory
+// pages. A plane has the size of the largest state in a page, and holds one or several. In the pages of a
+// sequence's own state, it holds cells.
+type pool struct {
+	*buffer
+	planes, planeBytes int
+	// A state's view has a row for each page, and its width is what it keeps for one entry.
+	views map[*graph.State]view
+
+	cells graph.Cells
+	// states has the numbers of each slot's statePages.
+	states     *buffer
+	statePages int
+}
+
+func (c *pool) pageBytes() int { return c.planes * c.planeBytes }
+
+func (p *plan) planPool(program *graph.Program) {
+	c, format := &p.pool, p.limits.Cache
+	*c = pool{buffer: &buffer{}, views: map[*graph.State]view{}, cells: program.Cells()}
+	for _, op := range program.Ops {
+		switch op := op.(type) {
+		case *graph.Attention:
+			c.views[op.Cache] = view{width: op.Cache.Heads * geometryOf(op).tokenColumns()}
+		case *graph.Index:
+			c.views[op.Cache] = view{width: op.Cache.Width}
+		}
+	}
+	bytes := func(s *graph.State) int {
+		return ceilDiv(graph.PageTokens/s.Every*c.views[s].width*format.Size(), 128) * 128
+	}
+	c.planeBytes = ceilDiv(c.cells.Bytes(), 128) * 128
+	for s := range c.views {
+		c.planeBytes = max(c.planeBytes, bytes(s))
+	}
+
+	used := []int{0} // by plane
+	for _, s := range program.States {
+		if s.Kind != graph.PerToken {
+			continue
+		}
+		plane := slices.IndexFunc(used, func(n int) bool { return n+bytes(s) <= c.planeBytes })
+		if plane < 0 {
+			plane, used = len(used), append(used, 0)
+		}
+		c.views[s] = view{buffer: c.buffer, offset: plane*p.limits.Pages*c.planeBytes + used[plane],
+			width: c.views[s].width, stride: c.planeBytes / format.Size(), format: format}
+		used[plane] += bytes(s)
+	}
+	c.planes = len(used)
+	c.size, c.statePages = p.limits.Pages*c.pageBytes(), c.cells.Pages(c.planes*(c.planeBytes/c.cells.Bytes()))
+	c.states = reserve[int32](&p.memory, max(1, p.limits.Slots*c.statePages))
+}
+
+func (c *pool) table() kernel.Cells {
+	perPlane := int32(c.planeBytes / c.cells.Bytes())
+	return kernel.Cells{Pool: pointer[float32](c.buffer), Pages: pointer[int32](c.states), SlotPages: int32(c.statePages), PoolPages: int32(c.size / c.pageBytes()),
+		PlaneFloats: int32(c.planeBytes / 4), Floats: int32(c.cells.Floats), PerPlane: perPlane, PerPage: perPlane * int32(c.planes)}
+}
+
+func (p *plan) delta(op *graph.Delta) {
+	heads, group, keyDim, valueDim := op.Dims()
+	out, first := p.value(op.Out), p.pool.cells.Of(op.State, 0, 0)
+	spec := p.kernel("delta", "KEY_DIM=%d FACTORS=%d OUT=%s", keyDim, op.Decay.Width/heads, out.cType())
+	qs, ks, vs, decay, beta := p.views[op.Q], p.views[op.K], p.views[op.V], p.views[op.Decay], p.views[op.Beta]
+	p.add(op.Out, &task{name: "delta rule", issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{min(rows, p.limits.Slots), op.State.Heads}, p.step, qs, ks, vs, decay, beta, group, valueDim, first, out)
+	}, cost: func(l load) (int, int) {
+		return 8*l.seqs*op.State.Heads*op.State.Width + 4*l.rows*(2*qs.width+2*vs.width+decay.width), 7 * l.rows * keyDim * vs.width
+	}})
+}

@@ -1,0 +1,143 @@
+package cuda
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/graph"
+)
+
+// A rowStep is a kernel.RowStep whose buffers have no addresses yet.
+type rowStep struct {
+	kernel.RowStep
+	in      []view
+	out     view
+	vectors [2]*buffer
+	// parts is the most into which its columns can be cut, so that each needs only the same part of its inputs.
+	parts int
+}
+
+func (p *plan) rowSteps(s rowsStage) {
+	var steps []rowStep
+	for _, op := range s.ops {
+		steps = append(steps, p.rowStep(op))
+	}
+	if op := s.index; op != nil {
+		p.addSteps(op.K, append(steps, rowStep{RowStep: kernel.RowStep{Kind: kernel.RowKey, Count: int32(op.Cache.Every)},
+			in: []view{p.views[op.K]}, out: p.pool.views[op.Cache], parts: op.K.Width}))
+		p.index(op)
+	} else {
+		p.addSteps(graph.Rows(s.ops[0]), steps)
+	}
+}
+
+func (p *plan) rowStep(op graph.Op) rowStep {
+	in, out := op.Operands()
+	s := rowStep{parts: graph.Rows(op).Width}
+	window := func(w graph.Window) { s.Past, s.First = int32(w.Past.Heads), int32(p.pool.cells.Of(w.Past, 0, 0)) }
+	var vectors [2]*graph.Weight
+	var angles view
+	switch op := op.(type) {
+	case *graph.Add:
+		s.Kind = kernel.RowAdd
+	case *graph.SwiGLU:
+		s.Kind, s.Limit = kernel.RowSwiGLU, op.Limit
+	case *graph.Gate:
+		s.Kind, s.Scale, s.Times = kernel.RowGate, op.Scale, op.Times
+	case *graph.Mix:
+		s.Kind, s.Run, s.First, s.Times, s.parts = kernel.RowMix, int32(op.Run), int32(op.First), op.Factor, 1
+		in = []*graph.Value{op.In, op.Weights, op.Onto}
+	case *graph.Join:
+		s.Kind, s.Count, s.parts = kernel.RowJoin, int32(op.Heads), op.Heads
+	case *graph.Rotary:
+		s.Kind, s.Run, s.Adjacent, s.parts = kernel.RowRotary, int32(op.Rope.HeadDim), flag(op.Rope.Adjacent), s.parts/op.Rope.HeadDim
+		angles = p.turns(op.Rope, out)
+	case *graph.Norm:
+		s.Kind, s.Run, s.Times, s.Eps, s.parts = kernel.RowNorm, int32(op.Run), op.Times, op.Eps, s.parts/op.Run
+		if vectors = [2]*graph.Weight{op.Scale, op.Bias}; op.Scale != nil {
+			s.Count = int32(op.Scale.Len())
+		}
+	case *graph.Conv:
+		s.Kind, s.Count, vectors[0] = kernel.RowConv, int32(op.Dilation), op.Taps
+		window(op.Window)
+	case *graph.Pool:
+		s.Kind, vectors[0] = kernel.RowPool, op.Bias
+		window(op.Window)
+	case *graph.Remember:
+		s.Kind, s.out.width = kernel.RowRemember, op.In.Width
+		window(op.Window)
+	case *graph.Decay:
+		s.Kind, s.Run, s.Limit, vectors = kernel.RowDecay, int32(out.Width/op.LogRate.Len()), op.Floor, [2]*graph.Weight{op.LogRate, op.Bias}
+	case *graph.Route:
+		s.Kind, s.Count, s.Softmax, s.Normalize, s.Times, s.parts = kernel.RowRoute, int32(op.Top), flag(op.Softmax), flag(op.Normalize), op.Times, 1
+		vectors[0], s.out, out = op.Bias, p.choices(out), nil
+	case *graph.Balance:
+		s.Kind, s.Run, s.Count, s.Eps, s.parts = kernel.RowBalance, int32(op.Streams), int32(op.Rounds), op.Eps, 1
+		vectors = [2]*graph.Weight{op.Scale, op.Base}
+	case *graph.Agree:
+		s.Kind, s.parts = kernel.RowAgree, 1
+	default:
+		panic(fmt.Sprintf("cuda: unknown operation %T", op))
+	}
+	for _, v := range in {
+		s.in = append(s.in, p.views[v])
+	}
+	if angles.buffer != nil {
+		s.in = append(s.in, angles)
+	}
+	if s.vectors = [2]*buffer{p.vector(vectors[0]), p.vector(vectors[1])}; out != nil {
+		s.out = p.value(out)
+	}
+	return s
+}
+
+func flag(set bool) int32 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+// addSteps plans one launch for steps on the rows of a value.
+func (p *plan) addSteps(like *graph.Value, steps []rowStep) {
+	parts, widest, bytes := 32, 0, 0
+	var names []string
+	for _, s := range steps {
+		parts, widest, bytes = min(parts, s.parts&-s.parts), max(widest, s.out.width), bytes+4*(s.in[0].width+s.out.width)
+		names = append(names, kernel.RowKindName(s.Kind))
+	}
+	for parts > 1 && widest/parts < 128 {
+		parts /= 2
+	}
+	threads := 32
+	if columns := widest / parts; columns > 512 {
+		threads = 512
+	} else if columns > 128 {
+		threads = 128
+	}
+	spec := p.kernel("rows", "THREADS=%d EXACT=%t", threads, !p.rounds())
+	table := constant(&p.memory, len(steps), func() (all []kernel.RowStep) {
+		for _, s := range steps {
+			all = append(all, s.placed())
+		}
+		return all
+	})
+	p.add(like, &task{name: strings.Join(slices.Compact(names), ", "), issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{rows, parts}, p.step, p.live(like), table, len(steps))
+	}, cost: func(l load) (int, int) { return l.rows * bytes, 0 }})
+}
+
+func (s rowStep) placed() kernel.RowStep {
+	operand := func(v view) kernel.Operand {
+		return kernel.Operand{Data: kernel.Pointer[float32](v.address()), Width: int32(v.width), Stride: int32(v.stride)}
+	}
+	for i, v := range s.in {
+		s.In[i] = operand(v)
+	}
+	s.Out, s.Format = operand(s.out), int32(s.out.format)
+	s.Vector = [2]kernel.Pointer[float32]{pointer[float32](s.vectors[0]), pointer[float32](s.vectors[1])}
+	return s.RowStep
+}

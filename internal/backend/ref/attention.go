@@ -1,0 +1,111 @@
+package ref
+
+import (
+	"cmp"
+	"slices"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend/host"
+	"lathe/internal/graph"
+)
+
+// entry returns where a PerToken state keeps its entry number n.
+func (e *executor) entry(s *graph.State, row host.Row, n int) []byte {
+	size, each := 4*s.Heads*s.Width, graph.PageTokens/s.Every
+	return e.pages[row.Pages[n/each]][e.stateAt[s.ID]+n%each*size:][:size]
+}
+
+// store rounds a row's entry into the cache.
+func (e *executor) store(s *graph.State, row host.Row, values []float32) {
+	entry := e.entry(s, row, row.Index/s.Every)
+	var rounded [4]byte
+	for i, v := range values {
+		e.format.Store(rounded[:], 0, v)
+		arith.F32.Store(entry, i, e.format.Load(rounded[:], 0))
+	}
+}
+
+func floats(b []byte) []float32 {
+	out := make([]float32, len(b)/4)
+	for i := range out {
+		out[i] = arith.F32.Load(b, i)
+	}
+	return out
+}
+
+func (e *executor) index(op *graph.Index, r int) (tokens []float32) {
+	row, pool, dim := e.slots.Rows[r], op.Cache.Every, op.K.Width
+	if (row.Index+1)%pool == 0 {
+		e.store(op.Cache, row, e.in(op.K, r))
+	}
+	complete := (row.Index + 1) / pool
+	pools, scores := make([]int, complete), make([]float32, complete)
+	for p := range pools {
+		key := floats(e.entry(op.Cache, row, p))
+		for h := range op.Q.Width / dim {
+			score := arith.Positive(dot(e.in(op.Q, r)[h*dim:][:dim], key))
+			if op.Weights != nil {
+				score *= e.in(op.Weights, r)[h]
+			}
+			scores[p] += float32(score)
+		}
+		pools[p] = p
+	}
+	slices.SortStableFunc(pools, func(a, b int) int { return cmp.Compare(arith.Descending(scores[a]), arith.Descending(scores[b])) })
+	pools = pools[:min(complete, op.Top)]
+	slices.Sort(pools)
+	for _, p := range append(pools, complete) {
+		for token := p * pool; token < min((p+1)*pool, row.Index+1); token++ {
+			tokens = append(tokens, float32(token))
+		}
+	}
+	return tokens
+}
+
+func (e *executor) attention(op *graph.Attention, r int) []float32 {
+	row := e.slots.Rows[r]
+	e.store(op.Cache, row, slices.Concat(e.in(op.K, r), e.in(op.V, r)))
+	var context [][]float32
+	for token := range row.Index + 1 {
+		if op.Chosen == nil || slices.Contains(e.in(op.Chosen.Out, r), float32(token)) {
+			context = append(context, floats(e.entry(op.Cache, row, token)))
+		}
+	}
+	return attend(op, e.in(op.Q, r), context)
+}
+
+// attend takes one row's queries, and the keys and values of each token in its context.
+func attend(op *graph.Attention, queries []float32, context [][]float32) []float32 {
+	dim, valueDim := op.Dim(), op.ValueDim()
+	result := make([]float32, op.Out.Width)
+	for h := range len(queries) / dim {
+		query, out := queries[h*dim:][:dim], result[h*valueDim:][:valueDim]
+		keyAt := h / op.Group() * dim
+		valueAt := keyAt
+		if op.V != nil {
+			valueAt += op.K.Width
+		}
+
+		total := arith.Softmax{Max: arith.NegInf}
+		for span := range slices.Chunk(context, graph.SpanTokens) {
+			weights := make([]float32, len(span))
+			for t, entry := range span {
+				weights[t] = dot(query, entry[keyAt:])
+			}
+			part := arith.Softmax{Max: arith.Vector{}.Max(weights)}
+			part.Sum = arith.Vector{}.ExpSum(weights, weights, part.Max, op.Scale)
+			a, b := total.Merge(part, op.Scale)
+			for d := range out {
+				var mixed float32
+				for t, entry := range span {
+					mixed = arith.FMA(weights[t], entry[valueAt+d], mixed)
+				}
+				out[d] = arith.Blend(out[d], a, mixed, b)
+			}
+		}
+		for d := range out {
+			out[d] *= 1 / total.Sum
+		}
+	}
+	return result
+}

@@ -1,0 +1,91 @@
+package ref
+
+import (
+	"lathe/internal/arith"
+	"lathe/internal/backend/host"
+	"lathe/internal/graph"
+)
+
+// place returns the bytes of one number of a sequence's state.
+func (e *executor) place(s *graph.State, row host.Row, head, column int) []byte {
+	cell, each := e.cells.Of(s, head, column), e.pageBytes/e.cells.Bytes()
+	return e.pages[row.State[cell/each]][cell%each*e.cells.Bytes()+4*(column%e.cells.Floats):]
+}
+
+func (e *executor) head(s *graph.State, row host.Row, head int) []float32 {
+	values := make([]float32, s.Width)
+	for c := range values {
+		values[c] = arith.F32.Load(e.place(s, row, head, c), 0)
+	}
+	return values
+}
+
+func (e *executor) setHead(s *graph.State, row host.Row, head int, values []float32) {
+	for c, v := range values {
+		arith.F32.Store(e.place(s, row, head, c), 0, v)
+	}
+}
+
+// window returns the rows that row r sees, its own last.
+func (e *executor) window(w graph.Window, r int) (rows [][]float32) {
+	row := e.slots.Rows[r]
+	for back := w.Past.Heads; back >= 0; back-- {
+		switch {
+		case back <= row.Before:
+			rows = append(rows, e.in(w.In, r-back))
+		case back <= row.Index:
+			rows = append(rows, e.head(w.Past, row, (row.Index-back)%w.Past.Heads))
+		default:
+			rows = append(rows, make([]float32, w.In.Width))
+		}
+	}
+	return rows
+}
+
+func conv(op *graph.Conv, rows [][]float32, taps []float32) []float32 {
+	out := make([]float32, op.Out.Width)
+	for c := range out {
+		for i, tap := range taps[c*op.Size():][:op.Size()] {
+			out[c] = arith.FMA(rows[i*op.Dilation][c], tap, out[c])
+		}
+		out[c] = arith.SwiGLU(out[c], 1)
+	}
+	return out
+}
+
+func (e *executor) delta(op *graph.Delta, r int) (out []float32) {
+	row := e.slots.Rows[r]
+	heads, group, keyDim, valueDim := op.Dims()
+	blocks, factors := op.State.Heads/heads, op.Decay.Width/heads
+	for h := range heads {
+		q, k, decay := e.in(op.Q, r)[h/group*keyDim:][:keyDim], e.in(op.K, r)[h/group*keyDim:][:keyDim], e.in(op.Decay, r)[h*factors:]
+		for block := range blocks {
+			state := e.head(op.State, row, h*blocks+block) // [key dim][column]
+			if row.Index == 0 {
+				clear(state)
+			}
+			for c := range min(graph.DeltaColumns, valueDim-block*graph.DeltaColumns) {
+				column := make([]float32, keyDim)
+				for i := range column {
+					column[i] = state[i*graph.DeltaColumns+c] * decay[i%factors]
+				}
+				change := (e.in(op.V, r)[len(out)] - chains(column, k)) * e.in(op.Beta, r)[h]
+				for i := range column {
+					column[i] = arith.FMA(k[i], change, column[i])
+					state[i*graph.DeltaColumns+c] = column[i]
+				}
+				out = append(out, chains(column, q))
+			}
+			e.setHead(op.State, row, h*blocks+block, state)
+		}
+	}
+	return out
+}
+
+func chains(x, y []float32) float32 {
+	var sums [graph.DeltaChains]float32
+	for i := range x {
+		sums[i%len(sums)] = arith.FMA(x[i], y[i], sums[i%len(sums)])
+	}
+	return (sums[0] + sums[2]) + (sums[1] + sums[3])
+}

@@ -1,0 +1,135 @@
+package cache
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"math"
+	"slices"
+
+	"lathe/internal/graph"
+)
+
+// A Snapshot is a sequence's recurrent state after some tokens, and the page that it was then filling,
+// if any. With the whole pages before that, it is all that is needed to go on from there.
+//
+// The tree holds it as a context of its own, whose salt is a hash of those tokens, and whose own tokens
+// no request can have. So it is pinned, evicted and moved through the tiers as any other is.
+type Snapshot struct {
+	// Tokens is where it stands. Zero is no snapshot.
+	Tokens int
+	Salt   string
+}
+
+// Filler returns the tokens under which the tree has a snapshot's pages.
+func (c *Cache) Filler(s Snapshot) []int32 {
+	if s.Tokens == 0 {
+		return nil
+	}
+	return c.filler[:(c.config.StatePages+min(s.Tokens%pageTokens, 1))*pageTokens]
+}
+
+// Find returns as many of a snapshot's pages as the device has, and whether that is all.
+func (c *Cache) Find(s Snapshot) (m Match, whole bool) {
+	if s.Tokens == 0 {
+		return Match{}, true
+	}
+	m = c.Match(s.Salt, c.Filler(s))
+	return m, m.Tokens == len(c.Filler(s))
+}
+
+// after names the snapshot of a page in the tree and some further tokens.
+func (c *Cache) after(n *node, rest []int32) Snapshot {
+	var text [1 + len(Key{}) + 4*pageTokens]byte
+	text[0] = 2 // the text of a page's key starts with 0, and of a root's with 1
+	copy(text[1:], c.keys[n.page][:])
+	for i, token := range rest {
+		binary.LittleEndian.PutUint32(text[1+len(Key{})+4*i:], uint32(token))
+	}
+	sum := sha256.Sum256(text[:1+len(Key{})+4*len(rest)])
+	return Snapshot{int(n.depth)*pageTokens + len(rest), string(sum[:])}
+}
+
+// Name returns the snapshot of a lease's first tokens, which fill at least a page, and has Latest look for it.
+// The lease must have published their whole pages.
+func (c *Cache) Name(l *Lease, tokens []int32) Snapshot {
+	n, rest := &c.nodes[l.Pages[len(tokens)/pageTokens-1]], tokens[len(tokens)/pageTokens*pageTokens:]
+	n.followed |= 1 << len(rest)
+	return c.after(n, rest)
+}
+
+// Restored notes that a lease's pages from a token on came back from the tiers, where any snapshot may follow them.
+func (c *Cache) Restored(l *Lease, from int) {
+	for _, page := range l.Pages[from/pageTokens:] {
+		c.nodes[page].followed = math.MaxUint16
+	}
+}
+
+// Latest returns the last snapshot of the tokens that their match reaches. All its pages are on the
+// device or, if anywhere is set, in some tier.
+func (c *Cache) Latest(m Match, tokens []int32, anywhere bool) Snapshot {
+	for n := m.last; n != nil && n.page >= 0; n = n.parent {
+		rest := tokens[int(n.depth)*pageTokens:]
+		for more := min(len(rest), pageTokens-1); more >= 0 && n.followed != 0; more-- {
+			if n.followed>>more&1 != 0 {
+				if s := c.after(n, rest[:more]); c.has(s, anywhere && c.config.Tiers != nil) {
+					return s
+				}
+			}
+		}
+	}
+	return Snapshot{}
+}
+
+func (c *Cache) has(s Snapshot, anywhere bool) bool {
+	m, whole := c.Find(s)
+	if whole || !anywhere {
+		return whole
+	}
+	for key, at := c.KeyAt(m), m.Tokens; at < len(c.Filler(s)); at += pageTokens {
+		if key = key.Next(c.filler); c.config.Tiers.Find(key) == Nowhere {
+			return false
+		}
+	}
+	return true
+}
+
+// Cut shortens a match to the whole pages among its first tokens.
+func (m Match) Cut(tokens int) Match {
+	for ; m.Tokens > tokens; m.Tokens, m.last = m.Tokens-pageTokens, m.last.parent {
+		if m.last.holders > 0 {
+			m.held--
+		}
+	}
+	return m
+}
+
+// CopyState appends the copies between a snapshot's pages and a sequence's: its state's, and then the
+// one that it fills after so many tokens. With save they go to the snapshot, and otherwise from it.
+func CopyState(copies []graph.Copy, snapshot, state, lease *Lease, tokens int, save bool) []graph.Copy {
+	for i, page := range snapshot.Pages {
+		c := graph.Copy{From: page}
+		if i < len(state.Pages) {
+			c.To = state.Pages[i]
+		} else {
+			c.To = lease.Pages[tokens/pageTokens]
+		}
+		if save {
+			c.From, c.To = c.To, c.From
+		}
+		copies = append(copies, c)
+	}
+	return copies
+}
+
+// Store turns a lease of a snapshot's pages into a pin on it.
+func (c *Cache) Store(l *Lease, s Snapshot) {
+	l.salt = s.Salt
+	c.Keep(l, c.Filler(s))
+}
+
+// MoveRest moves the page that a lease is filling after so many tokens, if any, to the end of another.
+func MoveRest(to, from *Lease, tokens int) {
+	if i := tokens / pageTokens; tokens%pageTokens > 0 {
+		to.Pages, from.Pages = append(to.Pages, from.Pages[i]), slices.Delete(from.Pages, i, i+1)
+	}
+}

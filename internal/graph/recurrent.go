@@ -1,0 +1,100 @@
+package graph
+
+import "lathe/internal/arith"
+
+// A Window lets an operation read In for the Past.Heads tokens before a row, as zeros before the
+// sequence's start. Those of earlier steps are in Past, token i in head i mod Past.Heads.
+type Window struct {
+	In   *Value
+	Past *State
+}
+
+// Remember puts a step's last rows into a window's Past. It follows the window's reader at a distance,
+// behind an operation that mixes rows, so that neither needs to wait for other rows.
+type Remember struct{ Window }
+
+// Conv is a causal convolution of each column, followed by SiLU. Taps is [column][tap], the oldest
+// first, and the taps are Dilation tokens apart.
+type Conv struct {
+	Window
+	Taps     *Weight
+	Dilation int
+	Out      *Value
+}
+
+// Size returns the number of taps.
+func (op *Conv) Size() int { return op.Past.Heads/op.Dilation + 1 }
+
+// Pool averages the last Size rows, in those that complete a pool of Size tokens, and gives zeros
+// in the others. With a Bias, [Size][column], the right half of In holds logits, and each column's
+// average is weighted by their softmax.
+type Pool struct {
+	Window
+	Bias *Weight
+	Out  *Value
+}
+
+// Size returns the number of tokens in a pool.
+func (op *Pool) Size() int { return op.Past.Heads + 1 }
+
+// Column returns one column of a complete pool, given its rows, the oldest first.
+func (op *Pool) Column(rows [][]float32, bias []float32, c int) float32 {
+	var sum, total float32
+	if bias == nil {
+		for _, row := range rows {
+			sum += row[c]
+		}
+		return sum / float32(len(rows))
+	}
+	top, width := arith.NegInf, op.Out.Width
+	for i, row := range rows {
+		if logit := row[width+c] + bias[i*width+c]; logit > top {
+			top = logit
+		}
+	}
+	for i, row := range rows {
+		weight := arith.Exp(row[width+c] + bias[i*width+c] - top)
+		sum, total = arith.FMA(weight, row[c], sum), total+weight
+	}
+	return sum / total
+}
+
+// Decay returns the share of a Delta's state that outlasts a token. With x = In + Bias and a rate
+// exp(LogRate) for each head, it is exp(-rate * softplus(x)), or with a Floor other than zero,
+// exp(Floor * sigmoid(rate * x)).
+type Decay struct {
+	In            *Value
+	LogRate, Bias *Weight
+	Floor         float32
+	Out           *Value
+}
+
+// Of returns one column's share.
+func (op *Decay) Of(x, rate float32) float32 {
+	if op.Floor != 0 {
+		return arith.Exp(arith.Sigmoid(x, rate, op.Floor))
+	}
+	return arith.Exp(-float32(rate * arith.Softplus(x)))
+}
+
+// Delta is the gated delta rule, token by token. Each value head has a matrix S, [key dim][value dim]:
+//
+//	S = Decay * S;  S += k (Beta (v - Sᵀk))ᵀ;  out = Sᵀq
+//
+// Beta has a column for each value head, and Decay one for each head or for each row of its matrix.
+// Consecutive value heads share a head of Q and K. A sum down S runs as DeltaChains interleaved
+// chains, folded as arith.Lanes does. A head of State is DeltaColumns columns of one matrix.
+type Delta struct {
+	Q, K, V, Decay, Beta *Value
+	State                *State
+	Out                  *Value
+}
+
+// The key dim is a multiple of DeltaChains. Changing that changes the bits.
+const DeltaChains, DeltaColumns = 4, 16
+
+// Dims returns the number of value heads, how many share a key head, and the widths of both kinds.
+func (op *Delta) Dims() (heads, group, key, value int) {
+	heads, key = op.Beta.Width, op.State.Width/DeltaColumns
+	return heads, heads * key / op.K.Width, key, op.V.Width / heads
+}

@@ -1,0 +1,176 @@
+package model
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"reflect"
+	"slices"
+	"strings"
+
+	"lathe/internal/arith"
+	"lathe/internal/graph"
+)
+
+// quantization is a config's quantization_config.
+type quantization struct {
+	Method  string `json:"quant_method"`
+	Format  string `json:"fmt"`
+	Experts string `json:"expert_dtype"`
+	Block   []int  `json:"weight_block_size"`
+	// Both list the modules that stay as they were.
+	Kept    []string `json:"modules_to_not_convert"`
+	Ignored []string `json:"ignored_layers"`
+}
+
+// A checkpoint has one scale for each block of so many rows and columns.
+const storedBlock = 128
+
+// checked returns nil if the model is not quantized.
+func (q *quantization) checked() (*quantization, error) {
+	const remedy = "use the model's BF16, F16 or F32 release, or its native FP8 one (E4M3 with 128×128 block scales)"
+	switch {
+	case q == nil || reflect.ValueOf(*q).IsZero():
+		return nil, nil
+	case !strings.EqualFold(q.Method, "fp8"):
+		return nil, fmt.Errorf("quantization_config has the method %q, which is not supported; %s", q.Method, remedy)
+	case !strings.EqualFold(cmp.Or(q.Format, "e4m3"), "e4m3") || cmp.Or(q.Experts, "fp8") != "fp8":
+		return nil, fmt.Errorf("quantization_config has the fmt %q and the expert_dtype %q, which are not supported; %s", q.Format, q.Experts, remedy)
+	case q.Block != nil && !slices.Equal(q.Block, []int{storedBlock, storedBlock}):
+		return nil, fmt.Errorf("quantization_config has the weight_block_size %v, which is not supported; %s", q.Block, remedy)
+	}
+	return q, nil
+}
+
+// covers guesses, without the checkpoint, whether a matrix of the layers is FP8.
+func (q *quantization) covers(w *graph.Weight) bool {
+	name := "." + w.Name + "."
+	return strings.Contains(name, ".layers.") && !slices.ContainsFunc(slices.Concat(q.Kept, q.Ignored, []string{"mlp.gate", "shared_expert_gate"}),
+		func(module string) bool { return strings.Contains(name, "."+unnested(module)+".") })
+}
+
+// matrices returns the weights that may be FP8: those that are only multiplied by.
+func (m *Model) matrices() map[*graph.Weight]bool {
+	found := map[*graph.Weight]bool{}
+	for _, op := range m.Program.Ops {
+		switch op := op.(type) {
+		case *graph.Linear:
+			found[op.Matrix] = op.Matrix.Alias == ""
+		case *graph.Grouped:
+			found[op.Matrix] = true
+		}
+	}
+	return found
+}
+
+// Randomize binds the weights to random numbers, in the formats that the config declares.
+func (m *Model) Randomize() { m.randomize(m.declared) }
+
+// Guess gives the weights the smallest formats that the checkpoint is likely to have.
+func (m *Model) Guess() { m.randomize(arith.BF16) }
+
+func (m *Model) randomize(format arith.Format) {
+	m.Program.Randomize(format)
+	for w, possible := range m.matrices() {
+		if possible && m.fp8 != nil && m.fp8.covers(w) {
+			w.RandomizeFP8(blockOf(w, layouts(w)[0]))
+		}
+	}
+}
+
+// tensorRows returns the rows of each matrix in a piece's tensor. Its blocks start afresh with each.
+func tensorRows(p graph.Piece) int { return p.Shape[len(p.Shape)-2] }
+
+// blockOf returns the largest block of a weight that never straddles two of the checkpoint's.
+func blockOf(w *graph.Weight, pieces []graph.Piece) [2]int {
+	_, group, _ := w.Matrices()
+	size, at := storedBlock, 0
+	for _, p := range pieces {
+		edges := at // in the weight's matrix. Their lowest set bit is the greatest common divisor.
+		if toEdge := -(p.First % tensorRows(p)) & (storedBlock - 1); toEdge < p.Rows {
+			edges |= toEdge
+		}
+		if size = (size | edges) & -(size | edges); !w.Transposed {
+			at = (at + p.Rows) % group
+		}
+	}
+	if w.Transposed {
+		return [2]int{storedBlock, size}
+	}
+	return [2]int{size, storedBlock}
+}
+
+// bindScales gives an FP8 weight the scales of its pieces.
+func (b *binder) bindScales(w *graph.Weight, pieces []graph.Piece) error {
+	scales := &scaleReader{w: w}
+	for _, p := range pieces {
+		shape := slices.Clone(p.Shape)
+		for i := len(shape) - 2; i < len(shape); i++ {
+			shape[i] = (shape[i] + storedBlock - 1) / storedBlock
+		}
+		name := p.Tensor + "_scale_inv"
+		if _, ok := b.Tensor(b.onDisk(name)); !ok {
+			return fmt.Errorf("tensor %s is FP8, and the checkpoint lacks its block scales, %s; use a native FP8 release, or download it again",
+				b.onDisk(p.Tensor), b.onDisk(name))
+		}
+		t, format, err := b.floats(name, shape)
+		if err == nil && format == arith.FP8 {
+			err = wrongType(t)
+		}
+		if err != nil {
+			return err
+		}
+		scales.pieces = append(scales.pieces, scaledPiece{p, &graph.Weight{Name: t.Name, Shape: shape, Format: format, Data: t}})
+	}
+	w.Quantize(blockOf(w, pieces)).Data, w.Data = scales, finiteFP8{w.Data}
+	return nil
+}
+
+// A scaleReader is a weight's scales as F32, gathered from those of its pieces.
+type scaleReader struct {
+	w      *graph.Weight
+	pieces []scaledPiece
+}
+
+type scaledPiece struct {
+	graph.Piece
+	scales *graph.Weight
+}
+
+func (r *scaleReader) ReadAt(dst []byte, offset int64) (int, error) {
+	_, group, _ := r.w.Matrices()
+	down, across := r.w.Blocks()
+	all, at := make([]byte, r.w.Scales.Bytes()), 0
+	for i, p := range r.pieces {
+		shape := p.scales.Shape[len(p.scales.Shape)-2:]
+		stored := make([]byte, shape[0]*shape[1]*p.scales.Format.Size())
+		if err := p.scales.Read(stored, p.First/tensorRows(p.Piece)*len(stored)); err != nil {
+			return 0, err
+		}
+		for row := range p.Rows {
+			from := (p.First + row) % tensorRows(p.Piece) / storedBlock * shape[1]
+			to, stride := (at/group*down+at%group/r.w.Block[0])*across, 1
+			first := at%group%r.w.Block[0] == 0 // of its block
+			if at++; r.w.Transposed {
+				to, stride, first = i*down*across+row/r.w.Block[1], across, row%r.w.Block[1] == 0
+			}
+			for column := 0; first && column < shape[1]; column++ {
+				arith.F32.Store(all, to+column*stride, p.scales.Format.Load(stored, from+column))
+			}
+		}
+	}
+	return bytes.NewReader(all).ReadAt(dst, offset)
+}
+
+// finiteFP8 refuses the two NaNs, so that kernels need not widen them.
+type finiteFP8 struct{ io.ReaderAt }
+
+func (r finiteFP8) ReadAt(dst []byte, offset int64) (int, error) {
+	n, err := r.ReaderAt.ReadAt(dst, offset)
+	if bytes.IndexByte(dst[:n], 0x7f) >= 0 || bytes.IndexByte(dst[:n], 0xff) >= 0 {
+		return 0, errors.New("it holds a NaN; download it again")
+	}
+	return n, err
+}

@@ -1,0 +1,107 @@
+package model
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"lathe/internal/graph"
+	"lathe/internal/nn"
+)
+
+// glmNextConfig describes GLM-5.3-Flash. Three of its layers in four are KDA, its indexer scores pools
+// of tokens, it has no rotary embedding, and hyper-connections replace the residual.
+type glmNextConfig struct {
+	glmConfig
+	Limit      float32 `json:"swiglu_limit"`
+	Pool       int     `json:"index_kpool"`
+	Tail       bool    `json:"index_kpool_always_select_tail"`
+	Streams    int     `json:"hc_mult"`
+	BalanceEps float32 `json:"hc_eps"`
+	Rounds     int     `json:"hc_sinkhorn_iters"`
+
+	KDAHeads int      `json:"linear_num_heads"`
+	KDADim   int      `json:"linear_head_dim"`
+	Taps     int      `json:"linear_conv_kernel_dim"`
+	Floor    *float32 `json:"linear_lower_bound"`
+}
+
+func buildGLMNext(_ string, config []byte) (*Model, error) {
+	c, err := readGLMNext(config)
+	if err != nil {
+		return nil, err
+	}
+	blocks, err := c.blocks(c.Pool, c.Limit)
+	if err != nil {
+		return nil, err
+	}
+	recurrent, err := c.recurrent(4)
+	if err = cmp.Or(err, blocks.checkSharing(recurrent)); err != nil {
+		return nil, err
+	}
+	blocks.latent.Indexer.Pool = c.Pool
+	kda := nn.KDA{Heads: c.KDAHeads, Dim: c.KDADim, Taps: c.Taps, Eps: c.Eps, Floor: *cmp.Or(c.Floor, new(float32))}
+	residual := nn.HyperConnection{Streams: nn.Streams{Count: c.Streams, Hidden: c.Hidden}, Rounds: c.Rounds, Eps: c.BalanceEps, NormEps: c.Eps}
+
+	s, vocabulary, norm := nn.Root(), c.vocabulary(), nn.Norm{Eps: c.Eps}
+	x := residual.Spread(s, vocabulary.Embed(s)) // [tokens, streams, hidden]
+	for i := range c.Layers {
+		layer, mixer := layerScope(s, i), blocks.attention(i)
+		if recurrent[i] {
+			mixer = kda
+		}
+		x = residual.Around(layer, "hc_attn", x, func(x *graph.Value) *graph.Value {
+			return mixer.Forward(layer.In("self_attn"), norm.Of(layer.In("input_layernorm"), x))
+		})
+		x = residual.Around(layer, "hc_ffn", x, func(x *graph.Value) *graph.Value {
+			return blocks.mlps[i].Forward(layer.In("mlp"), norm.Of(layer.In("post_attention_layernorm"), x))
+		})
+	}
+	vocabulary.Sample(s, norm.Of(s.In("model.norm"), residual.Mean(s, s.Select(x))))
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: append(c.skipped(), "model.visual.")}, nil
+}
+
+func readGLMNext(config []byte) (*glmNextConfig, error) {
+	const usualFloor float32 = -5
+	c := &glmNextConfig{glmConfig: usualGLM(), Limit: 10, Pool: 16, Tail: true, Streams: 4, BalanceEps: 1e-6, Rounds: 20,
+		KDAHeads: 64, KDADim: 128, Taps: 4, Floor: new(usualFloor)}
+	c.Hidden, c.Layers, c.MaxLen, c.Experts, c.QueryRank, c.Plain, c.Turned = 4096, 45, 1<<20, 288, 1536, 256, 0
+	if err := decode(config, c); err != nil {
+		return nil, err
+	}
+	c.DenseLayers = 3 // whatever the file says
+
+	// The release groups KDA's settings, and those then win.
+	type grouped struct {
+		Heads *int     `json:"num_heads"`
+		Dim   *int     `json:"head_dim"`
+		Taps  *int     `json:"short_conv_kernel_size"`
+		Floor *float32 `json:"gate_lower_bound"`
+		Safe  *bool    `json:"safe_gate"`
+	}
+	var file struct {
+		KDA *json.RawMessage `json:"linear_attn_config"`
+	}
+	if _ = decode(config, &file); file.KDA != nil { // any value is a raw message
+		g := grouped{&c.KDAHeads, &c.KDADim, &c.Taps, c.Floor, nil}
+		if err := decode(*file.KDA, &g); err != nil {
+			return nil, fmt.Errorf("linear_attn_config: %w", err)
+		}
+		if c.Floor = g.Floor; c.Floor == nil && *cmp.Or(g.Safe, new(true)) {
+			c.Floor = new(usualFloor)
+		}
+	}
+
+	switch {
+	case c.Turned != 0:
+		return nil, unsupported("qk_rope_head_dim", c.Turned, "no rotary columns")
+	case !c.Tail:
+		return nil, unsupported("index_kpool_always_select_tail", false, "the unfinished pool always chosen")
+	case c.Limit <= 0 || c.BalanceEps < 0 || c.Floor != nil && *c.Floor >= 0:
+		return nil, errors.New("swiglu_limit must be positive, hc_eps not negative, and linear_lower_bound negative")
+	}
+	return c, cmp.Or(checkSizes(size{"hc_mult", c.Streams, 8}, size{"hc_sinkhorn_iters", c.Rounds, 1 << 10},
+		size{"linear_num_heads", c.KDAHeads, 1 << 10}, size{"linear_head_dim", c.KDADim, 256}, size{"linear_conv_kernel_dim", c.Taps, 16}),
+		checkMultiple("linear_head_dim", c.KDADim, "the kernels' step", graph.DeltaChains))
+}

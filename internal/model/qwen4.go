@@ -1,0 +1,123 @@
+package model
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/big"
+	"slices"
+	"strconv"
+
+	"lathe/internal/graph"
+	"lathe/internal/nn"
+)
+
+// qwen4Config describes Qwen3.8-Flash-Next. To Qwen3.5's blocks it adds gated residual streams, sparse
+// attention and an n-gram table.
+type qwen4Config struct {
+	qwen35Config
+	OutputGate string `json:"output_gate_type"`
+	Streams    int    `json:"hc_count"`
+	GateRank   int    `json:"hc_lowrank"`
+
+	IndexHeads   int `json:"indexer_n_heads"`
+	IndexKVHeads int `json:"indexer_kv_heads"`
+	IndexDim     int `json:"indexer_head_dim"`
+	IndexTokens  int `json:"indexer_budget"`
+	IndexBlock   int `json:"indexer_compress_ratio"`
+
+	NGramLayers   []int           `json:"ple_layer_ids"` // counted from one
+	NGramWidth    int             `json:"ple_embed_dim"`
+	NGramTaps     int             `json:"ple_conv_kernel_size"`
+	NGramLongest  int             `json:"ngram_size"`
+	NGramHeads    int             `json:"heads_per_ngram"`
+	NGramRows     int             `json:"ngram_vocab_size_base"`
+	NGramMultiple int             `json:"make_ngram_vocab_size_divisible_by"`
+	NGramShards   int             `json:"split_ngram_parts"`
+	End           json.RawMessage `json:"eos_token_id"`
+}
+
+func buildQwen4(_ string, config []byte) (*Model, error) {
+	c := qwen4Config{qwen35Config: usualQwen35(), Streams: 4, GateRank: 320,
+		NGramTaps: 4, NGramLongest: 3, NGramHeads: 8, NGramRows: 20_000_000, NGramMultiple: 128, NGramShards: 512}
+	c.Experts, c.Top = 512, 10
+	if err := decode(config, &c); err != nil {
+		return nil, err
+	}
+	blocks, err := c.blocks(config, 1)
+	if err != nil {
+		return nil, err
+	}
+	residual := nn.GatedResidual{Streams: nn.Streams{Count: c.Streams, Hidden: c.Hidden}, Rank: c.GateRank, Norm: blocks.norm}
+	ngrams, err := c.ngrams(residual, blocks.recurrent)
+	if err = cmp.Or(c.check(blocks.attention.Rope), err); err != nil {
+		return nil, err
+	}
+	blocks.delta.SigmoidGate = c.OutputGate == "sigmoid"
+	blocks.attention.Indexer = nn.NewBlockIndexer(c.IndexHeads, c.IndexDim, c.IndexTokens, c.IndexBlock, blocks.norm, *blocks.attention.Rope)
+
+	s, vocabulary := nn.Root(), c.vocabulary()
+	x := residual.Spread(s, vocabulary.Embed(s)) // [tokens, streams, hidden]
+	for i := range c.Layers {
+		layer := layerScope(s, i)
+		if block, ok := ngrams[i]; ok {
+			x = block.Forward(layer.In("ple"), x)
+		}
+		name, mixer := blocks.mixer(i)
+		x = residual.Around(layer.In("attn_hyper_connection"), x, func(x *graph.Value) *graph.Value { return mixer.Forward(layer.In(name), x) })
+		x = residual.Around(layer.In("mlp_hyper_connection"), x, func(x *graph.Value) *graph.Value { return c.sharedMoE().Forward(layer.In("mlp"), x) })
+	}
+	vocabulary.Sample(s, residual.Read(s.In("model.hyper_connection_mixer"), s.Select(x)))
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: qwenSkipped}, nil
+}
+
+func (c *qwen4Config) check(rope *graph.Rope) error {
+	err := cmp.Or(checkSizes(size{"hc_count", c.Streams, 8}, size{"hc_lowrank", c.GateRank, 1 << 16}, size{"indexer_kv_heads", c.IndexKVHeads, 1}),
+		checkIndexer(size{"indexer_n_heads", c.IndexHeads, 128}, size{"indexer_head_dim", c.IndexDim, 256},
+			size{"indexer_budget", c.IndexTokens, 1 << 16}, size{"indexer_compress_ratio", c.IndexBlock, graph.PageTokens}, c.MaxLen))
+	switch {
+	case err != nil:
+		return err
+	case !slices.Contains([]string{"", "silu", "sigmoid"}, c.OutputGate):
+		return unsupported("output_gate_type", strconv.Quote(c.OutputGate), "silu or sigmoid")
+	case 2*len(rope.Freqs) > c.IndexDim:
+		return fmt.Errorf("indexer_head_dim is %d; it must hold the %d rotary columns", c.IndexDim, 2*len(rope.Freqs))
+	}
+	return nil
+}
+
+// ngrams returns the blocks by layer. Their heads' sizes are the primes from NGramRows on.
+func (c *qwen4Config) ngrams(residual nn.GatedResidual, recurrent []bool) (map[int]nn.NGrams, error) {
+	if len(c.NGramLayers) == 0 {
+		return nil, nil
+	}
+	heads, width := (c.NGramLongest-1)*c.NGramHeads, cmp.Or(c.NGramWidth, c.Hidden)
+	err := cmp.Or(checkSizes(size{"ple_embed_dim", width, 1 << 18}, size{"ple_conv_kernel_size", c.NGramTaps, 16},
+		size{"ngram_size less one", c.NGramLongest - 1, 7}, size{"heads_per_ngram", c.NGramHeads, 64}, size{"ngram_vocab_size_base", c.NGramRows, 1 << 30},
+		size{"make_ngram_vocab_size_divisible_by", c.NGramMultiple, 1 << 20}, size{"split_ngram_parts", c.NGramShards, 1 << 12},
+		size{"the length of ple_layer_ids", len(c.NGramLayers), 16}), checkMultiple("ple_embed_dim", width, "the n-gram heads", heads))
+	if err != nil {
+		return nil, err
+	}
+	ends := []int32{-1}
+	if json.Unmarshal(c.End, &ends[0]) != nil && json.Unmarshal(c.End, &ends) != nil || len(ends) == 0 || ends[0] < 0 {
+		return nil, errors.New("eos_token_id must be a token id or a list of them, since n-grams end there")
+	}
+
+	blocks, prime := map[int]nn.NGrams{}, int64(c.NGramRows)
+	for _, layer := range slices.Compact(slices.Sorted(slices.Values(c.NGramLayers))) {
+		if layer < 1 || layer > c.Layers || !recurrent[layer-1] {
+			return nil, fmt.Errorf("ple_layer_ids has %d; it must name layers of linear attention, counted from one", layer)
+		}
+		block := nn.NGrams{Streams: residual.Streams, Longest: c.NGramLongest, Dim: width / heads, Multiple: c.NGramMultiple,
+			Shards: c.NGramShards, End: ends[0], Taps: c.NGramTaps, Norm: residual.Norm}
+		for ; len(block.Sizes) < heads; prime++ {
+			if big.NewInt(prime).ProbablyPrime(0) { // exact below 2**64
+				block.Sizes = append(block.Sizes, prime)
+			}
+		}
+		blocks[layer-1] = block
+	}
+	return blocks, nil
+}

@@ -1,0 +1,72 @@
+package nn
+
+import (
+	"math"
+
+	"lathe/internal/graph"
+)
+
+// Attention is grouped-query self-attention with rotary positions.
+type Attention struct {
+	Heads, KVHeads   int
+	Rope             *graph.Rope
+	QKVBias, OutBias bool
+	// QKNorm, if set, normalises each query and key head before it is turned.
+	QKNorm *Norm
+	// Gated gives each query head a gate for its output.
+	Gated bool
+	// Indexer, if set, chooses the tokens to attend to.
+	Indexer *BlockIndexer
+}
+
+// Forward implements Block.
+func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
+	var chosen *graph.Index
+	if a.Indexer != nil {
+		chosen = a.Indexer.choose(s.In("indexer"), x)
+	}
+	dim := a.Rope.HeadDim
+	var q, gate *graph.Value // [tokens, heads, dim]
+	if a.Gated {
+		parts := split(s.In("q_proj"), x, graph.ByOutputs, a.Heads, dim, dim)
+		q, gate = parts[0], parts[1]
+	} else {
+		q = Linear(s.In("q_proj"), x, a.Heads*dim, graph.ByOutputs, a.QKVBias)
+	}
+	k := Linear(s.In("k_proj"), x, a.KVHeads*dim, graph.ByOutputs, a.QKVBias) // [tokens, kv heads, dim]
+	v := Linear(s.In("v_proj"), x, a.KVHeads*dim, graph.ByOutputs, a.QKVBias)
+	if a.QKNorm != nil {
+		q, k = a.QKNorm.Heads(s.In("q_norm"), q, dim), a.QKNorm.Heads(s.In("k_norm"), k, dim)
+	}
+	mixed := s.Attention(s.Rotary(q, a.Rope), s.Rotary(k, a.Rope), v, dim, inverseRoot(dim), chosen)
+	if a.Gated {
+		mixed = s.Gate(gate, 1, 1, mixed)
+	}
+	return Linear(s.In("o_proj"), mixed, x.Width, graph.ByInputs, a.OutBias)
+}
+
+func inverseRoot(n int) float32 { return float32(1 / math.Sqrt(float64(n))) }
+
+// BlockIndexer chooses so many Tokens in blocks, by each block's mean key. Constant factors of the
+// scores are left out, since they change no choice.
+type BlockIndexer struct {
+	heads, tokens, block int
+	norm                 Norm
+	queries, keys        *graph.Rope
+}
+
+// NewBlockIndexer turns heads of width dim as attention's are turned. A block stands at its first token.
+func NewBlockIndexer(heads, dim, tokens, block int, norm Norm, rope graph.Rope) *BlockIndexer {
+	rope.HeadDim = dim
+	keys := rope
+	keys.Back = int32(block - 1)
+	return &BlockIndexer{heads, tokens, block, norm, &rope, &keys}
+}
+
+func (b *BlockIndexer) choose(s Scope, x *graph.Value) *graph.Index {
+	dim := b.keys.HeadDim
+	parts := split(s.In("index_qk_proj"), x, graph.Replicated, 1, b.heads*dim, dim)
+	q := s.Rotary(b.norm.Heads(s.In("q_layernorm"), parts[0], dim), b.queries)
+	k := s.Rotary(b.norm.Of(s.In("k_layernorm"), s.Pool(parts[1], b.block, nil)), b.keys)
+	return s.Index(q, k, nil, b.tokens, b.block)
+}

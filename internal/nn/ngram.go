@@ -1,0 +1,56 @@
+package nn
+
+import (
+	"strconv"
+
+	"lathe/internal/arith"
+	"lathe/internal/graph"
+)
+
+// NGrams adds to each stream an embedding of the last few tokens, as far as the stream agrees with it.
+type NGrams struct {
+	Streams
+	// Longest is the most tokens hashed together. Sizes has each head's rows, and Dim their width.
+	Longest, Dim int
+	Sizes        []int64
+	// The table is padded to a Multiple of rows, and stored whole or in Shards.
+	Multiple, Shards int
+	End              int32
+	Taps             int
+	Norm             Norm
+}
+
+// Forward returns the streams with the embedding added.
+func (n NGrams) Forward(s Scope, x *graph.Value) *graph.Value {
+	embedding := n.embed(s.In("ple_embedding"))
+	key := Linear(s.In("key_proj"), embedding, x.Width, graph.Replicated, false)
+	value := Linear(s.In("value_proj"), embedding, n.Hidden, graph.Replicated, false)
+	weights := s.Agree(n.Norm.Streams(s.In("norm_key"), key, n.Hidden), n.Norm.Streams(s.In("norm_query"), x, n.Hidden), n.Hidden)
+	gated := s.Mix(n.Count, graph.Mix{In: value, Run: n.Hidden, Weights: weights})
+	smoothed := s.Conv(n.Norm.Streams(s.In("norm_conv"), gated, n.Hidden), s.vector(s.tensor("conv1d.weight", x.Width, 1, n.Taps)), n.Longest)
+	return s.Add(x, s.Add(gated, smoothed))
+}
+
+func (n NGrams) embed(s Scope) *graph.Value {
+	var offsets, multipliers []int64
+	rows := 0
+	for _, size := range n.Sizes {
+		offsets, rows = append(offsets, int64(rows)), rows+int(size)
+	}
+	for i := range n.Longest {
+		multipliers = append(multipliers, int64(arith.SplitMix(0, uint64(i)))) // for random weights
+	}
+	rows = (rows + n.Multiple - 1) / n.Multiple * n.Multiple
+
+	var shards []graph.Piece
+	for first, each := 0, (rows+n.Shards-1)/n.Shards; first < rows; first += each {
+		shards = append(shards, s.tensor("ngram_embedding.shard_"+strconv.Itoa(len(shards))+".weight", min(each, rows-first), n.Dim))
+	}
+	table := s.from(shards, graph.ByOutputs, rows, n.Dim)
+	table.Host, table.Layouts = true, append(table.Layouts, []graph.Piece{s.tensor("ngram_embedding.weight", rows, n.Dim)})
+	integers := func(name string, values []int64) *graph.Integers {
+		return &graph.Integers{Name: s.prefix + name, Values: values}
+	}
+	return s.NGram(graph.NGram{Table: table, End: n.End, Multipliers: integers("layer_multipliers", multipliers),
+		Sizes: integers("ngram_heads_vocab_sizes", n.Sizes), Offsets: integers("ngram_heads_offsets", offsets)})
+}
