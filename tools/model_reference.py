@@ -109,6 +109,7 @@ GLM_FP8 = {
     "v_head_dim": 32,
     "n_routed_experts": 4,
 }
+ONE_OF_EACH = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1], "num_experts": 3}
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "patch_size": 2}
 QWEN_VISION = {**VISION, "num_position_embeddings": 4}
 GLM_VISION = {**VISION, "projection_intermediate_size": 8}
@@ -139,6 +140,7 @@ TINY = {
     "glm_moe_dsa": Tiny("glm_moe_dsa", "bfloat16", GLM_DSA),
     "glm_moe_dsa-fp8": Tiny("glm_moe_dsa", "float32", GLM_FP8, fp8=True),
     "glm5_next": Tiny("glm5_next", "bfloat16", GLM_NEXT, vision=GLM_VISION),
+    "qwen4_exp-fp8": Tiny("qwen4_exp_text", "float32", {**QWEN4, **ONE_OF_EACH}, fp8=True),
 }
 
 
@@ -171,9 +173,16 @@ def quantize(folder: Path, widened: Path) -> None:
     """Make a checkpoint native FP8, and save the same weights multiplied out."""
     stored, plain = load_file(folder / "model.safetensors"), {}
     for name, weight in list(stored.items()):
+        if not weight.is_floating_point():
+            plain[name] = weight
+            continue
         stored[name] = weight.bfloat16()
         plain[name] = stored[name].float()
-        if weight.dim() == 2 and ".layers." in name and not name.endswith(("gate.weight", "weights_proj.weight")):
+        if ".shard_" in name:  # the shards of an n-gram table share one scale
+            scale = stored[name.partition(".shard_")[0] + ".weight_scale"] = torch.tensor(0.013)
+            stored[name] = (weight / scale).to(torch.float8_e4m3fn)
+            plain[name] = stored[name].float() * scale
+        elif weight.dim() == 2 and ".layers." in name and not name.endswith(("gate.weight", "weights_proj.weight")):
             rows, columns = weight.shape
             scales = weight.abs().max() / 448 * 8 ** torch.rand(-(-rows // BLOCK), -(-columns // BLOCK))
             spread = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :columns]

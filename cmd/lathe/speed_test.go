@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -18,6 +19,7 @@ import (
 	"lathe/internal/backend"
 	"lathe/internal/backend/cpu"
 	"lathe/internal/graph"
+	"lathe/internal/model/shapes"
 	"lathe/internal/testenv"
 )
 
@@ -32,9 +34,57 @@ func BenchmarkServe(b *testing.B) {
 	defer weights.Close()
 	must(b, m.Bind(weights))
 
+	reportMedians(b, func() map[string]float64 { return measure(b, dir, m.Program) })
+}
+
+// BenchmarkArchitectures does the same for a few layers of each large model, with random weights.
+func BenchmarkArchitectures(b *testing.B) {
+	run := func(name string, config []byte) {
+		b.Run(name, func(b *testing.B) {
+			dir := b.TempDir()
+			must(b, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
+			_, m, err := open(dir)
+			must(b, err)
+			m.Randomize()
+			p := serve(b, dir, "--load-format", "dummy", "--max-model-len", "4096")
+			reportMedians(b, func() map[string]float64 {
+				const short, long, reply = 8, 1024, 33
+				f := map[string]float64{"decode1-tok/s": (reply - 1) / p.load(b, m.Program.Vocab(), 1, short, reply).decode.Seconds()}
+				ceilings(b, f)
+				f["prefill-tok/s"] = long / p.load(b, m.Program.Vocab(), 1, long, 1).first.Seconds()
+				shares(f, m.Program.Work())
+				return f
+			})
+		})
+	}
+	for _, name := range shapes.Names() {
+		run(name, shapes.Slice(name, `"quantization_config": null`))
+		if strings.HasPrefix(name, "glm") {
+			run(name+"-fp8", shapes.Slice(name, ""))
+		}
+	}
+}
+
+func ceilings(b *testing.B, f map[string]float64) {
+	if path := os.Getenv("LATHE_BENCH_CEILINGS"); path != "" {
+		out, err := exec.Command(path).Output()
+		must(b, err)
+		f["read-GB/s"], f["fma-GFLOP/s"] = gjson.GetBytes(out, "read_gb_s").Num, gjson.GetBytes(out, "fma_gflop_s").Num
+	}
+}
+
+// shares counts the weights that a token meets, and its operations in the layers apart from attention.
+func shares(f map[string]float64, w graph.Work) {
+	if f["read-GB/s"] > 0 {
+		f["decode1-%read"] = 100 * (w.StepWeights(1) + float64(w.OutputWeights)) * f["decode1-tok/s"] / (f["read-GB/s"] * 1e9)
+		f["prefill-%fma"] = 100 * float64(w.RowFlops) * f["prefill-tok/s"] / (f["fma-GFLOP/s"] * 1e9)
+	}
+}
+
+func reportMedians(b *testing.B, round func() map[string]float64) {
 	figures := map[string][]float64{}
 	for b.Loop() {
-		for unit, value := range measure(b, dir, m.Program) {
+		for unit, value := range round() {
 			figures[unit] = append(figures[unit], value)
 		}
 	}
@@ -54,21 +104,12 @@ func measure(b *testing.B, dir string, program *graph.Program) map[string]float6
 	defer p.stop(b)
 
 	f["decode1-tok/s"] = (reply - 1) / p.load(b, program.Vocab(), 1, short, reply).decode.Seconds()
-	if path := os.Getenv("LATHE_BENCH_CEILINGS"); path != "" {
-		out, err := exec.Command(path).Output()
-		must(b, err)
-		f["read-GB/s"], f["fma-GFLOP/s"] = gjson.GetBytes(out, "read_gb_s").Num, gjson.GetBytes(out, "fma_gflop_s").Num
-	}
+	ceilings(b, f)
 	f["prefill-tok/s"] = long / p.load(b, program.Vocab(), 1, long, 1).first.Seconds()
 	f["decode4-tok/s"] = 4 * (reply - 1) / p.load(b, program.Vocab(), 4, short, reply).decode.Seconds()
 	f["decode4/decode1"] = f["decode4-tok/s"] / f["decode1-tok/s"]
 
-	work := program.Work()
-	stepBytes, tokenFlops := work.StepWeights(1)+float64(work.OutputWeights), float64(work.RowFlops)
-	if f["read-GB/s"] > 0 {
-		f["decode1-%read"] = 100 * stepBytes * f["decode1-tok/s"] / (f["read-GB/s"] * 1e9)
-		f["prefill-%fma"] = 100 * tokenFlops * f["prefill-tok/s"] / (f["fma-GFLOP/s"] * 1e9)
-	}
+	shares(f, program.Work())
 	if status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid)); err == nil {
 		var kiB float64
 		_, peak, _ := strings.Cut(string(status), "VmHWM:")

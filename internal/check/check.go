@@ -77,13 +77,19 @@ func List(gpu, quick bool) (checks []Check) {
 			return Target(g).Check(conformance.Case{Shape: c.shape, Cache: c.cache, Seed: uint64(i)})
 		}})
 	}
-	size := tiny
+	dense := tiny
 	if gpu && !quick {
-		size = large
+		dense = large
 	}
-	checks = append(checks, Check{"invariance", func(g *cuda.GPU, _ *Result) error { return invariance(g, size) }})
-	if gpu {
-		checks = append(checks, Check{"kernels", func(g *cuda.GPU, r *Result) error { return timeKernels(g, size, r) }})
+	for i, s := range append([]size{dense}, hybrids(quick || !gpu)...) {
+		suffix := ""
+		if i > 0 {
+			suffix = "/" + s.name
+		}
+		checks = append(checks, Check{"invariance" + suffix, func(g *cuda.GPU, _ *Result) error { return invariance(g, s) }})
+		if gpu {
+			checks = append(checks, Check{"kernels" + suffix, func(g *cuda.GPU, r *Result) error { return timeKernels(g, s, r) }})
+		}
 	}
 	return checks
 }

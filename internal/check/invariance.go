@@ -24,7 +24,11 @@ func invariance(g *cuda.GPU, s size) error {
 	if err != nil {
 		return err
 	}
-	pages := (s.longest+reply)/graph.PageTokens + 1
+	state, err := statePages(g, program)
+	if err != nil {
+		return err
+	}
+	pages := (s.longest+reply)/graph.PageTokens + 1 + 3*state
 	limits := backend.Limits{Rows: s.rows, Outputs: s.requests, Slots: s.requests, Pages: s.requests * pages, Context: s.longest + reply}
 	compile := onCPU
 	if g != nil {
@@ -39,9 +43,9 @@ func invariance(g *cuda.GPU, s size) error {
 	rng := rand.New(rand.NewPCG(1, 1))
 	requests := make([]engine.Request, s.requests)
 	for i := range requests {
-		requests[i] = engine.Request{Prompt: s.tokens(rng, 1+rng.IntN(s.longest>>(i%6))), MaxTokens: reply, Logprobs: true, Top: 5, Sampling: usual}
+		requests[i] = engine.Request{Prompt: randomTokens(rng, program, 1+rng.IntN(s.longest>>(i%6))), MaxTokens: reply, Logprobs: true, Top: 5, Sampling: usual}
 	}
-	requests[0].Prompt = s.tokens(rng, s.longest)
+	requests[0].Prompt = randomTokens(rng, program, s.longest)
 
 	var want [][]engine.Token
 	var failures []error

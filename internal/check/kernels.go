@@ -22,8 +22,13 @@ func timeKernels(g *cuda.GPU, s size, r *Result) error {
 	if err != nil {
 		return err
 	}
+	state, err := statePages(g, program)
+	if err != nil {
+		return err
+	}
 	seqs, each := slices.Max(s.batches), s.context/graph.PageTokens+1
-	limits := backend.Limits{Rows: s.rows, Outputs: seqs, Slots: seqs, Pages: max(seqs*each, s.rows/graph.PageTokens), Context: max(s.rows, s.context+1, s.history) + 1}
+	pages := max(seqs*each, s.rows/graph.PageTokens)
+	limits := backend.Limits{Rows: s.rows, Outputs: seqs, Slots: seqs, Pages: pages + seqs*state, Context: max(s.rows, s.context+1, s.history) + 1}
 	e, err := g.Compile(program, limits, cuda.Options{})
 	if err != nil {
 		return err
@@ -36,9 +41,12 @@ func timeKernels(g *cuda.GPU, s size, r *Result) error {
 		b := &graph.Batch{Results: make([]graph.Result, count)}
 		for slot := first; slot < first+count; slot++ {
 			seq := graph.Seq{Slot: slot, Rows: length - from, Outputs: 1,
-				Open: &graph.Open{Tokens: s.tokens(rng, length), Computed: from, Prompt: length, Limit: length + 1, Sampling: usual}}
+				Open: &graph.Open{Tokens: randomTokens(rng, program, length), Computed: from, Prompt: length, Limit: length + 1, Sampling: usual}}
 			for token := 0; token < length; token += graph.PageTokens {
 				seq.Pages = append(seq.Pages, int32(slot*each+len(seq.Pages)))
+			}
+			for i := range state {
+				seq.Open.State = append(seq.Open.State, int32(pages+slot*state+i))
 			}
 			b.Seqs = append(b.Seqs, seq)
 		}

@@ -131,6 +131,7 @@ func (op *Agree) Row(out, a, b []float32) {
 // NGram looks up hashes of a row's last tokens in Table, and joins the rows found. There are equally many
 // heads for each length from two to that of Multipliers. A head hashes into its Sizes rows from its
 // Offsets on. Tokens before the sequence's start, or before an earlier End, count as End.
+// An FP8 Table has one scale.
 type NGram struct {
 	Table                       *Weight
 	Multipliers, Sizes, Offsets *Integers

@@ -74,11 +74,16 @@ func (b *binder) take(name string, shape []int) (*checkpoint.Tensor, error) {
 	switch {
 	case !ok:
 		return nil, fmt.Errorf("the checkpoint lacks tensor %s; %s", b.onDisk(name), mismatchRemedy)
-	case !slices.Equal(t.Shape, shape):
+	case !slices.Equal(squeezed(t.Shape), squeezed(shape)):
 		return nil, fmt.Errorf("tensor %s in %s has shape %v, but config.json implies %v; %s", t.Name, t.File, t.Shape, shape, mismatchRemedy)
 	}
 	b.used[t.Name] = true
 	return t, nil
+}
+
+// squeezed leaves out dimensions of one, which move no number, and on which releases differ.
+func squeezed(shape []int) []int {
+	return slices.DeleteFunc(slices.Clone(shape), func(n int) bool { return n == 1 })
 }
 
 func (b *binder) floats(name string, shape []int) (*checkpoint.Tensor, arith.Format, error) {
@@ -146,10 +151,13 @@ func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 		w.Format = format
 		data.add(t, p, format.Size(), w.Transposed)
 	}
-	if w.Data, w.Random, w.Scales = data, nil, nil; w.Format == arith.FP8 {
-		return b.bindScales(w, pieces)
+	if w.Data, w.Random, w.Scales = data, nil, nil; w.Format != arith.FP8 {
+		return nil
 	}
-	return nil
+	if w.Data = (finiteFP8{data}); w.Host {
+		return b.bindTableScale(w)
+	}
+	return b.bindScales(w, pieces)
 }
 
 // bindHashes reads the integers that say which rows of its table an n-gram has.

@@ -6,13 +6,20 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/backend/cuda"
+	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/model"
+	"lathe/internal/model/shapes"
 )
 
 func must[T any](v T, err error) T {
@@ -46,6 +53,9 @@ func TestOtherSpellingsBuildTheSameProgram(t *testing.T) {
 		{"llama", `"rope_parameters": null, "rope_theta": 10000.0, "rope_scaling": {"rope_type": "llama3", ` + llama3 + `}`},
 		{"llama", `"rope_parameters": null, "rope_scaling": {"type": "llama3", ` + llama3 + `}`},
 		{"llama", `"rope_scaling": {}, "rope_theta": 5, "architectures": null, "quantization_config": null`},
+		{"qwen3_5", `"layer_types": null, "rope_parameters": {"mrope_section": [2, 1, 1]}, "partial_rotary_factor": null`},
+		{"glm_moe_dsa", `"indexer_types": null, "index_topk_pattern": "FSFS", "mlp_layer_types": null, "first_k_dense_replace": 1`},
+		{"glm_moe_dsa", `"indexer_types": null, "index_topk_freq": 2, "index_skip_topk_offset": 1`},
 		{"qwen3", `"rope_parameters": null, "rope_theta": 1000000, "rope_scaling": null`},
 		{"qwen2", `"layer_types": null, "use_sliding_window": false, "sliding_window": 4, "max_window_layers": 0`},
 		{"qwen2", `"layer_types": null, "use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2`},
@@ -82,6 +92,68 @@ func TestUnservableConfigsAreRefusedByName(t *testing.T) {
 		_, err := model.Build(edited("qwen2", changes))
 		wantError(t, err, cause)
 	}
+}
+
+func TestUnservableHybridsAreRefusedByName(t *testing.T) {
+	for _, c := range [][3]string{
+		{"glm-5.3", `"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}`, "weight_block_size"},
+		{"glm-5.3", `"quantization_config": {"quant_method": "compressed-tensors"}`, "compressed-tensors"},
+		{"glm-5.3", `"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}`, "e5m2"},
+		{"glm-5.3", `"n_group": 8, "topk_group": 4`, "topk_group"},
+		{"glm-5.3", `"index_topk_pattern": "FS"`, "has 2 entries"},
+		{"glm-5.3", `"index_topk_pattern": "SF", "num_hidden_layers": 2`, "share an indexer"},
+		{"glm-5.3-flash", `"index_kpool": 32`, "index_kpool"},
+		{"glm-5.3-flash", `"linear_attn_config": {"head_dim": 126}`, "linear_head_dim"},
+		{"qwen3.8-27b", `"layer_types": ["sliding_attention"], "num_hidden_layers": 1`, "sliding_attention"},
+		{"qwen3.8-27b", `"attention_bias": true`, "attention_bias"},
+		{"qwen3.8-flash-next", `"ple_layer_ids": [4]`, "ple_layer_ids"},
+		{"qwen3.8-flash-next", `"eos_token_id": null`, "eos_token_id"},
+	} {
+		_, err := model.Build(shapes.Config(c[0], c[1]))
+		wantError(t, err, c[2])
+	}
+}
+
+// A model that is built must also be one whose memory the back ends can plan.
+func TestAnySettingGivesAModelOrAnError(t *testing.T) {
+	values := []any{nil, -1, 0, 1, 2, 3, 5, 16, 0.5, 1e12, "", true, []int{}, []int{0}, []string{"full_attention"}, map[string]any{}}
+	rng, built := rand.New(rand.NewPCG(1, 1)), 0
+	for trial := range 4000 {
+		name := tinyModels[trial%len(tinyModels)]
+		var config map[string]any
+		must(0, json.Unmarshal(edited(name, ""), &config))
+		settings, isNested := config["text_config"].(map[string]any)
+		if !isNested {
+			settings = config
+		}
+		keys := slices.Sorted(maps.Keys(settings))
+		for range 2 {
+			settings[keys[rng.IntN(len(keys))]] = values[rng.IntN(len(values))]
+		}
+		m, err := model.Build(must(json.Marshal(config)))
+		if err != nil || len(m.Program.Ops) > 500 {
+			continue
+		}
+		m.Randomize()
+		limits := backend.Limits{Rows: 8, Outputs: 8, Slots: 1, Pages: 9}
+		if _, err := cuda.Footprint(&driver.Device{Processors: 4, SharedBytes: 99 << 10}, m.Program, limits); err != nil || cpu.Footprint(m.Program, limits, 1).Page == 0 {
+			t.Fatalf("%s: %v", must(json.Marshal(config)), err)
+		}
+		built++
+	}
+	if built < 100 {
+		t.Errorf("only %d were built", built)
+	}
+}
+
+func TestANaNAmongFP8WeightsIsRefused(t *testing.T) {
+	dir := t.TempDir()
+	must(0, os.CopyFS(dir, os.DirFS("testdata/glm_moe_dsa-fp8")))
+	file := must(os.ReadFile(filepath.Join(dir, "model.safetensors")))
+	file[len(file)-1] = 0xff // the smallest type is stored last
+	must(0, os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600))
+	_, err := cpu.Compile(must(open(t, dir)).Program, backend.Limits{Rows: 1, Outputs: 1, Slots: 1, Pages: 1}, cpu.Options{Threads: 1})
+	wantError(t, err, "_proj.weight: it holds a NaN")
 }
 
 // variant opens a copy of a tiny model with changes to its config and to its safetensors header.

@@ -51,7 +51,7 @@ func (q *quantization) covers(w *graph.Weight) bool {
 		func(module string) bool { return strings.Contains(name, "."+unnested(module)+".") })
 }
 
-// matrices returns the weights that may be FP8: those that are only multiplied by.
+// matrices returns the weights that may be FP8: those that are only multiplied by, and n-gram tables.
 func (m *Model) matrices() map[*graph.Weight]bool {
 	found := map[*graph.Weight]bool{}
 	for _, op := range m.Program.Ops {
@@ -60,6 +60,8 @@ func (m *Model) matrices() map[*graph.Weight]bool {
 			found[op.Matrix] = op.Matrix.Alias == ""
 		case *graph.Grouped:
 			found[op.Matrix] = true
+		case *graph.NGram:
+			found[op.Table] = true
 		}
 	}
 	return found
@@ -85,6 +87,9 @@ func tensorRows(p graph.Piece) int { return p.Shape[len(p.Shape)-2] }
 
 // blockOf returns the largest block of a weight that never straddles two of the checkpoint's.
 func blockOf(w *graph.Weight, pieces []graph.Piece) [2]int {
+	if w.Host {
+		return [2]int(w.Shape) // a table has one scale
+	}
 	_, group, _ := w.Matrices()
 	size, at := storedBlock, 0
 	for _, p := range pieces {
@@ -110,22 +115,36 @@ func (b *binder) bindScales(w *graph.Weight, pieces []graph.Piece) error {
 		for i := len(shape) - 2; i < len(shape); i++ {
 			shape[i] = (shape[i] + storedBlock - 1) / storedBlock
 		}
-		name := p.Tensor + "_scale_inv"
-		if _, ok := b.Tensor(b.onDisk(name)); !ok {
-			return fmt.Errorf("tensor %s is FP8, and the checkpoint lacks its block scales, %s; use a native FP8 release, or download it again",
-				b.onDisk(p.Tensor), b.onDisk(name))
-		}
-		t, format, err := b.floats(name, shape)
-		if err == nil && format == arith.FP8 {
-			err = wrongType(t)
-		}
+		stored, err := b.scales(p.Tensor, p.Tensor+"_scale_inv", shape)
 		if err != nil {
 			return err
 		}
-		scales.pieces = append(scales.pieces, scaledPiece{p, &graph.Weight{Name: t.Name, Shape: shape, Format: format, Data: t}})
+		scales.pieces = append(scales.pieces, scaledPiece{p, stored})
 	}
-	w.Quantize(blockOf(w, pieces)).Data, w.Data = scales, finiteFP8{w.Data}
+	w.Quantize(blockOf(w, pieces)).Data = scales
 	return nil
+}
+
+func (b *binder) bindTableScale(w *graph.Weight) (err error) {
+	w.Quantize(blockOf(w, nil))
+	w.Scales, err = b.scales(w.Name, layouts(w)[1][0].Tensor+"_scale", []int{1})
+	return err
+}
+
+// scales returns a tensor of the checkpoint that scales another.
+func (b *binder) scales(of, name string, shape []int) (*graph.Weight, error) {
+	if _, ok := b.Tensor(b.onDisk(name)); !ok {
+		return nil, fmt.Errorf("tensor %s is FP8, and the checkpoint lacks its scales, %s; use a native FP8 release, or download it again",
+			b.onDisk(of), b.onDisk(name))
+	}
+	t, format, err := b.floats(name, shape)
+	if err != nil {
+		return nil, err
+	}
+	if format == arith.FP8 {
+		return nil, wrongType(t)
+	}
+	return &graph.Weight{Name: t.Name, Shape: shape, Format: format, Data: t}, nil
 }
 
 // A scaleReader is a weight's scales as F32, gathered from those of its pieces.

@@ -36,7 +36,8 @@ type reference struct {
 	Top      [][]float64
 }
 
-var tinyModels = []string{"llama", "llama-odd", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm_moe_dsa-fp8", "glm5_next"}
+var tinyModels = []string{"llama", "llama-odd", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_exp-fp8",
+	"glm_moe_dsa", "glm_moe_dsa-fp8", "glm5_next"}
 
 const realModel = "smollm2"
 

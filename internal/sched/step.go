@@ -82,7 +82,7 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 	b.Results = b.Results[:s.config.Limits.Outputs-step.outputs]
 
 	if len(s.running)+s.waiting.Len() > 0 {
-		s.cache.SaveAhead(cache.PagesFor(s.config.Limits.Rows) + len(s.running))
+		s.cache.SaveAhead(cache.PagesFor(s.config.Limits.Rows) + len(s.running) + 2*s.config.StatePages)
 	} else {
 		s.cache.Flush()
 	}

@@ -72,6 +72,8 @@ func (s Shape) Program() *graph.Program {
 			}
 		case *graph.Grouped:
 			op.Matrix.RandomizeFP8(s.Block)
+		case *graph.NGram:
+			op.Table.RandomizeFP8([2]int(op.Table.Shape))
 		}
 	}
 	return root.Program

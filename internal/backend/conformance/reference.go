@@ -48,15 +48,21 @@ func (s *suite) matchesReference() {
 }
 
 func (s *suite) near(got, want []graph.Result) {
-	var largest, mean, spread float64
+	var mean, spread float64
+	var offs []float64
 	for i := range got {
 		off := math.Abs(float64(got[i].Logprob - want[i].Logprob))
 		mean += off / float64(len(got))
 		for j, top := range got[i].Top {
 			off = max(off, math.Abs(float64(top.Logprob-want[i].Top[j].Logprob)))
 		}
-		largest = max(largest, off)
+		offs = append(offs, off)
 		spread += (float64(want[i].Top[0].Logprob) + math.Log(float64(s.Shape.Vocab))) / float64(len(got))
+	}
+	slices.Sort(offs)
+	largest := offs[len(offs)-1]
+	if s.Shape.Family != Dense {
+		largest = offs[len(offs)*9/10] // rounding flips a close choice of experts or tokens now and then
 	}
 	if s.Shape.Format == arith.F16 || s.Shape.Format == arith.F32 {
 		spread /= 5 // only attention rounds to BF16

@@ -84,3 +84,18 @@ func TestPoolWakesItsSleepers(t *testing.T) {
 	}
 	p.close()
 }
+
+func TestAStepOfAnyFamilyAllocatesNothing(t *testing.T) {
+	for family := range conformance.Families {
+		p := conformance.RandomShape(rand.New(rand.NewPCG(3, 3)), family).Program()
+		e, err := Compile(p, backend.Limits{Rows: 8, Outputs: 2, Slots: 2, Pages: 400}, Options{Threads: 2, ISA: kernel.Available()[0]})
+		if err != nil {
+			t.Fatal(err)
+		}
+		batch := stepAt(2, 4, 300, e.StatePages())
+		if n := testing.AllocsPerRun(10, func() { e.Submit(batch); _ = e.Wait() }); n > 0 {
+			t.Errorf("family %d: %v allocations", family, n)
+		}
+		e.Close()
+	}
+}

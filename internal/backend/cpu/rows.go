@@ -106,12 +106,16 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 
 func (e *executor) ngram(op *graph.NGram) func(r int) {
 	table, dim, format := e.matrices[op.Table].Data, op.Table.Shape[1], op.Table.Format
+	scale := float32(1)
+	if op.Table.Scales != nil {
+		scale = e.vectors[op.Table.Scales][0]
+	}
 	return func(r int) {
 		out := e.row(op.Out, r)
 		for head := range len(out) / dim {
 			entry := op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) })
 			for i := range dim {
-				out[head*dim+i] = format.Load(table, entry*dim+i)
+				out[head*dim+i] = format.Load(table, entry*dim+i) * scale
 			}
 		}
 	}

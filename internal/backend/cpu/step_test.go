@@ -9,18 +9,25 @@ import (
 	"lathe/internal/capacity"
 	"lathe/internal/graph"
 	"lathe/internal/model"
+	"lathe/internal/model/shapes"
 )
 
-var shapes = map[string]string{
+var configs = map[string]string{
 	"qwen3-0.6b": `{"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28,
 		"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": true}`,
 	"smollm2-135m": `{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
 		"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true}`,
 }
 
+func init() {
+	for _, name := range shapes.Names() {
+		configs[name] = string(shapes.Slice(name, ""))
+	}
+}
+
 // BenchmarkStep times one step on random weights, without the engine. It is for profiling.
 func BenchmarkStep(b *testing.B) {
-	for name, config := range shapes {
+	for name, config := range configs {
 		b.Run(name, func(b *testing.B) {
 			m, err := model.Build([]byte(config))
 			if err != nil {
@@ -28,6 +35,7 @@ func BenchmarkStep(b *testing.B) {
 			}
 			m.Randomize()
 			limits := backend.Limits{Rows: 256, Outputs: 16, Slots: 16, Pages: 300}
+			limits.Pages += limits.Slots * Footprint(m.Program, limits, 1).StatePages
 			e, err := Compile(m.Program, limits, Options{Threads: capacity.Threads(), ISA: kernel.Available()[0]})
 			if err != nil {
 				b.Fatal(err)
@@ -37,7 +45,7 @@ func BenchmarkStep(b *testing.B) {
 
 			for _, c := range [][3]int{{1, 1, 100}, {2, 1, 100}, {4, 1, 100}, {8, 1, 100}, {16, 1, 100}, {1, 1, 4096}, {1, 256, 128}, {1, 256, 4096}} {
 				b.Run(fmt.Sprintf("seqs=%d,rows=%d,context=%d", c[0], c[1], c[2]), func(b *testing.B) {
-					batch := stepAt(c[0], c[1], c[2])
+					batch := stepAt(c[0], c[1], c[2], e.StatePages())
 					for b.Loop() {
 						e.Submit(batch)
 						if err := e.Wait(); err != nil {
@@ -52,13 +60,19 @@ func BenchmarkStep(b *testing.B) {
 }
 
 // stepAt returns a batch that can be replayed, since it opens its slots afresh.
-func stepAt(seqs, rows, context int) *graph.Batch {
+func stepAt(seqs, rows, context, statePages int) *graph.Batch {
 	batch, page := &graph.Batch{Results: make([]graph.Result, seqs)}, int32(0)
 	for slot := range seqs {
 		seq := graph.Seq{Slot: slot, Rows: rows, Outputs: 1,
 			Open: &graph.Open{Tokens: make([]int32, context+rows), Computed: context, Limit: context + rows + 1}}
 		for ; len(seq.Pages)*graph.PageTokens < context+rows; page++ {
 			seq.Pages = append(seq.Pages, page)
+		}
+		for ; len(seq.Open.State) < statePages; page++ {
+			seq.Open.State = append(seq.Open.State, page)
+		}
+		for i := range rows {
+			seq.Open.Tokens[context+i] = int32(slot + i) // equal ones would choose the same experts
 		}
 		batch.Seqs = append(batch.Seqs, seq)
 	}

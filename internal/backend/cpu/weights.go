@@ -42,6 +42,11 @@ func (e *executor) load(p *graph.Program, threads int) error {
 			}
 			continue
 		}
+		if w.Host && w.Scales != nil {
+			if e.vectors[w.Scales], err = w.Scales.Floats(); err != nil {
+				return err
+			}
+		}
 		panels, count, size := layout(w)
 		panels.Data, memory = memory, memory[size:]
 		e.matrices[w] = panels.Slice(0, count)

@@ -52,8 +52,8 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 					specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "linear" })...)
 				}
 			}
-			add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Streams), arith.F32, 8)
 			if capability == 90 {
+				add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Latent), arith.F32, 8)
 				add(half, arith.BF16, 8)
 				add(odd, arith.BF16, 8)
 			}

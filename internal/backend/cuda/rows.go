@@ -33,10 +33,10 @@ func (p *plan) ngram(op *graph.NGram) {
 	dim, integers := op.Table.Shape[1], slices.Concat(op.Multipliers.Values, op.Sizes.Values, op.Offsets.Values)
 	table := view{buffer: &buffer{size: op.Table.Bytes()}, width: dim, stride: dim, format: op.Table.Format}
 	p.pinned = append(p.pinned, placement{op.Table, table})
-	out, hashes := p.value(op.Out), constant(&p.memory, len(integers), func() []int64 { return integers })
+	out, scale, hashes := p.value(op.Out), p.vector(op.Table.Scales), constant(&p.memory, len(integers), func() []int64 { return integers })
 	spec := p.kernel("ngram", "WEIGHT=%s OUT=%s", table.cType(), out.cType())
 	p.add(op.Out, &task{name: "n-grams", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{rows, len(op.Sizes.Values)}, p.step, table, hashes, len(op.Multipliers.Values), op.End, out)
+		q.launch(spec, driver.Grid{rows, len(op.Sizes.Values)}, p.step, table, scale, hashes, len(op.Multipliers.Values), op.End, out)
 	}})
 }
 

@@ -130,6 +130,9 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 		for head, part := range slices.Collect(slices.Chunk(out, op.Table.Shape[1])) {
 			copy(part, e.weights[op.Table][len(part)*op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) }):])
 		}
+		for i := 0; op.Table.Scales != nil && i < len(out); i++ {
+			out[i] *= e.weights[op.Table.Scales][0]
+		}
 	case *graph.Norm:
 		return norm(op, in(op.In), e.weights[op.Scale], e.weights[op.Bias])
 	case *graph.Linear:

@@ -34,3 +34,18 @@ func Config(name, changes string) []byte {
 	}
 	return text
 }
+
+// sliced keeps every width, and each kind of layer in about its share. The vocabulary is cut too, or the
+// head would be most of the weights.
+var sliced = map[string]string{
+	"qwen3.8-27b":        `"num_hidden_layers": 4`,
+	"qwen3.6-35b-a3b":    `"num_hidden_layers": 4`,
+	"qwen3.8-flash-next": `"num_hidden_layers": 4, "num_experts": 128, "ngram_vocab_size_base": 100000, "eos_token_id": 0`,
+	"glm-5.3":            `"num_hidden_layers": 2, "index_topk_pattern": "FS", "first_k_dense_replace": 0, "n_routed_experts": 32`,
+	"glm-5.3-flash":      `"num_hidden_layers": 4, "mlp_layer_types": ["sparse", "sparse", "sparse", "sparse"], "n_routed_experts": 32`,
+}
+
+// Slice is Config for a few layers of a model, which take at most 8 GB.
+func Slice(name, changes string) []byte {
+	return Config(name, strings.TrimSuffix(`"vocab_size": 4096, `+sliced[name]+","+changes, ","))
+}

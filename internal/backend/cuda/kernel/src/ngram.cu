@@ -4,7 +4,8 @@
 
 constexpr int THREADS = 64;
 
-KERNEL(ngram, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, const i64* integers, int longest, int end, Rows<OUT> out) {
+KERNEL(ngram, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, const float* scale, const i64* integers, int longest,
+                                int end, Rows<OUT> out) {
   release_next();
   await_inputs();
   if (blockIdx.x >= step->rows) return;
@@ -17,5 +18,7 @@ KERNEL(ngram, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, cons
     hash ^= u64(token) * u64(integers[back]), ended = back > 0 && token == end;
   }
   const i64 size = integers[longest + head], entry = (i64(hash) % size + size) % size + integers[longest + heads + head];
-  for (int c = threadIdx.x; c < table.stride; c += THREADS) store(out[blockIdx.x][head * table.stride + c], widen(table.data[entry * table.stride + c]));
+  const float factor = scale ? *scale * FP8_UNIT : 1;
+  for (int c = threadIdx.x; c < table.stride; c += THREADS)
+    store(out[blockIdx.x][head * table.stride + c], widen(table.data[entry * table.stride + c]) * factor);
 }
