@@ -76,7 +76,7 @@ func TestAHybridsStateSurvivesARestart(t *testing.T) {
 
 func TestTheLargestModelsArePlannedOrRefusedFromTheirConfigs(t *testing.T) {
 	for args, want := range map[string]string{
-		"plan qwen3.8-27b --duration 1m":                          `(?s)fits: 50 GiB.*recurrent state.* 147 MiB.*Lathe +\d`,
+		"plan qwen3.8-27b --duration 1m":                          `(?s)fits: 50 GiB.*recurrent state.* 150 MiB.*Lathe +\d`,
 		"plan qwen3.6-35b-a3b --gpu h200 --workload fixed":        `(?s)fits: 65 GiB.*Lathe +\d`,
 		"plan qwen3.8-flash-next --gpus 4 --workload fixed":       `(?s)table takes 95 GiB of host memory.*Lathe +\d`,
 		"plan glm-5.3-flash --gpu b200 --gpus 4 --workload fixed": `(?s)fits: 7\d GiB.*Lathe +\d`,
