@@ -8,12 +8,10 @@ import (
 
 // Seq is one reply in the making. The caller sets the first group of fields before Add, and
 // afterwards only reads.
+//
+// A step visits every running sequence, and its time is mostly cache misses. So the fields that it needs
+// lie together, from the end of Sampling to the middle of stay.
 type Seq struct {
-	// Tokens is the prompt. The scheduler appends the reply.
-	Tokens   []int32
-	MaxNew   int
-	Sampling sample.Params
-	Mask     sample.Mask // if not nil, limits every token of the reply
 	Logprobs bool
 	Top      int
 	// Score asks for a result for every prompt token but the first, so none of them is reused.
@@ -24,7 +22,12 @@ type Seq struct {
 	Hint     string
 	// Rewrite, if not zero, is how many of the prompt's tokens will still be there once the conversation
 	// has gone on, and its template has rewritten the history.
-	Rewrite int
+	Rewrite  int
+	Sampling sample.Params
+	Mask     sample.Mask // if not nil, limits every token of the reply
+	// Tokens is the prompt. The scheduler appends the reply.
+	Tokens []int32
+	MaxNew int
 
 	// Prompt is the prompt's length.
 	Prompt int
@@ -32,9 +35,10 @@ type Seq struct {
 	Cached int
 	End    End
 
+	started bool
 	// reported is the index of the next token to have a result. It survives preemption.
 	reported int
-	started  bool
+	stay
 
 	rank  rank
 	flow  *workflow // nil without reuse
@@ -42,26 +46,23 @@ type Seq struct {
 	place place     // in the queue
 	// snapshots are those from which its conversation may go on.
 	snapshots []cache.Snapshot
-	stay
 }
 
 // A stay is a sequence's time in a slot.
 type stay struct {
 	number           int // of the stays that have ended
 	admitted, opened bool
-	since            float64 // when it was admitted
 	slot             int
 	open             *graph.Open // until the device has been told
-	lease            cache.Lease
 	// computed tokens have their state in the lease. Once the steps in flight have run, at most
 	// planned will have: fewer if drafts are rejected.
 	computed, planned int
 	lastStep          int // that it was planned in
+	// stops lists the tokens at which its recurrent state is still to be saved.
+	stops        []stop
+	lease, state cache.Lease
 
-	// state holds its recurrent state, and stops lists the tokens at which that is still to be saved.
-	state cache.Lease
-	stops []stop
-
+	since float64 // when it was admitted
 	// Before it opens, it may wait for pages to load, or for a leader that has tokens in common with it to
 	// have computed so many.
 	leader          member

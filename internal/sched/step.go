@@ -109,7 +109,7 @@ func (s *Scheduler) decode(step *Step, q *Seq) {
 		}
 	}
 	q.lastStep, step.streamUnits = s.steps, step.streamUnits+s.units(q.planned, 1+len(drafts))
-	step.add(q, graph.Seq{Rows: 1, Outputs: 1, Drafts: drafts})
+	step.add(q, 1, 1, drafts)
 }
 
 // planPrompts serves the prompts with the least left to compute first. The oldest of the best
@@ -159,12 +159,14 @@ func (s *Scheduler) prefill(step *Step, q *Seq, rows int, units float64) {
 	}
 	if rows > 0 {
 		q.lastStep, step.promptUnits = s.steps, step.promptUnits+s.units(q.planned, rows)
-		step.add(q, graph.Seq{Rows: rows, Outputs: max(0, rows-silent)})
+		step.add(q, rows, max(0, rows-silent), nil)
 	}
 }
 
-func (step *Step) add(q *Seq, seq graph.Seq) {
-	seq.Slot, seq.Open, q.open = q.slot, q.open, nil
+func (step *Step) add(q *Seq, rows, outputs int, drafts []int32) {
+	step.Batch.Seqs, step.members = append(step.Batch.Seqs, graph.Seq{}), append(step.members, member{q, q.number})
+	seq := &step.Batch.Seqs[len(step.members)-1]
+	seq.Rows, seq.Outputs, seq.Drafts, seq.Slot, seq.Open, q.open = rows, outputs, drafts, q.slot, q.open, nil
 	from := len(step.pages)
 	step.pages = append(step.pages, q.lease.Pages[q.lease.Synced:]...)
 	seq.PagesFrom, seq.Pages, q.lease.Synced = q.lease.Synced, step.pages[from:], len(q.lease.Pages)
@@ -179,7 +181,6 @@ func (step *Step) add(q *Seq, seq graph.Seq) {
 	q.planned += seq.Rows + len(seq.Drafts)
 	step.rows -= seq.Rows + len(seq.Drafts)
 	step.outputs -= seq.OutputRows()
-	step.Batch.Seqs, step.members = append(step.Batch.Seqs, seq), append(step.members, member{q, q.number})
 }
 
 // Commit takes in the results of the oldest step in flight.
