@@ -3,7 +3,6 @@ package cache
 import (
 	"crypto/sha256"
 	"encoding/binary"
-	"math"
 	"slices"
 
 	"lathe/internal/graph"
@@ -57,21 +56,34 @@ func (c *Cache) Name(l *Lease, tokens []int32) Snapshot {
 	return c.after(n, rest)
 }
 
-// Restored notes that a lease's pages from a token on came back from the tiers, where any snapshot may follow them.
-func (c *Cache) Restored(l *Lease, from int) {
-	for _, page := range l.Pages[from/pageTokens:] {
-		c.nodes[page].followed = math.MaxUint16
+// Restored looks in the tiers for the snapshots among some tokens, whose pages from one on have just come
+// back into a lease.
+func (c *Cache) Restored(l *Lease, tokens []int32, from int) {
+	for i := max(from/pageTokens-1, 0); i < len(l.Pages) && c.config.StatePages > 0; i++ {
+		c.discover(&c.nodes[l.Pages[i]], tokens)
+	}
+}
+
+func (c *Cache) discover(n *node, tokens []int32) {
+	rest := tokens[int(n.depth)*pageTokens:]
+	for more := range min(len(rest)+1, pageTokens) {
+		if n.followed>>more&1 == 0 && c.has(c.after(n, rest[:more]), true) {
+			n.followed |= 1 << more
+		}
 	}
 }
 
 // Latest returns the last snapshot of the tokens that their match reaches. All its pages are on the
 // device or, if anywhere is set, in some tier.
 func (c *Cache) Latest(m Match, tokens []int32, anywhere bool) Snapshot {
+	if anywhere = anywhere && c.config.Tiers != nil; anywhere && m.last != nil {
+		c.discover(m.last, tokens) // whoever restored that page may have gone on otherwise
+	}
 	for n := m.last; n != nil && n.page >= 0; n = n.parent {
 		rest := tokens[int(n.depth)*pageTokens:]
 		for more := min(len(rest), pageTokens-1); more >= 0 && n.followed != 0; more-- {
 			if n.followed>>more&1 != 0 {
-				if s := c.after(n, rest[:more]); c.has(s, anywhere && c.config.Tiers != nil) {
+				if s := c.after(n, rest[:more]); c.has(s, anywhere) {
 					return s
 				}
 			}

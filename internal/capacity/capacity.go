@@ -53,8 +53,8 @@ func Fit(d Demand, available int) (Plan, error) {
 	}
 
 	p := Plan{Pages: d.CacheBytes / d.Page, MaxLen: cmp.Or(d.MaxLen, d.ModelLen)}
-	context := cache.PagesFor(p.MaxLen) + d.StatePages
-	useful := d.Seqs * (context + usualSnapshots*(d.StatePages+min(d.StatePages, 1)))
+	context, snapshot := cache.PagesFor(p.MaxLen)+d.StatePages, d.StatePages+min(d.StatePages, 1)
+	useful := d.Seqs * (context + usualSnapshots*snapshot)
 	switch {
 	case d.CacheBytes == 0 && d.GPU:
 		p.Pages = min(spare/d.Page, useful)
@@ -65,7 +65,7 @@ func Fit(d Demand, available int) (Plan, error) {
 		if d.MaxLen == 0 {
 			most -= (most - d.StatePages) / 5
 		}
-		p.Pages = min(max(spare/2/d.Page, context), most, useful)
+		p.Pages = min(max(spare/2/d.Page, context+snapshot), most, useful)
 	case p.Pages <= d.StatePages:
 		return Plan{}, fmt.Errorf("--kv-cache-memory-bytes %d is less than one page of this model's cache and any recurrent state, %d bytes; raise it",
 			d.CacheBytes, (1+d.StatePages)*d.Page)
@@ -75,7 +75,8 @@ func Fit(d Demand, available int) (Plan, error) {
 			return Plan{}, fmt.Errorf("--max-model-len %d needs %s of cache, and there is %s; lower it to %d, or give the cache more memory",
 				d.MaxLen, bytes(context*d.Page), bytes(p.Pages*d.Page), most)
 		}
-		p.MaxLen = most
+		// A context can be resumed only if there is room for the snapshot too.
+		p.MaxLen = max(most-snapshot*graph.PageTokens, most/2)
 	}
 	return p, nil
 }

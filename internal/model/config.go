@@ -63,10 +63,10 @@ func (c *commonConfig) vocabulary() *nn.Vocabulary {
 }
 
 // recurrent says which of a hybrid's layers are linear attention. Unless layer_types lists them, those
-// are all but every so many.
+// are all but every so many. The others have had several names, and the architecture decides what they are.
 func (c *commonConfig) recurrent(interval int) ([]bool, error) {
 	return c.perLayer("layer_types", c.LayerTypes, func(i int) bool { return (i+1)%interval != 0 },
-		"linear_attention", "full_attention", "indexed_attention")
+		"linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention")
 }
 
 // perLayer reads a list that gives each layer one of some kinds, and reports which have the first.

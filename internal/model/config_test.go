@@ -94,6 +94,15 @@ func TestUnservableConfigsAreRefusedByName(t *testing.T) {
 	}
 }
 
+func TestSparseLayersMayHaveTheirOlderNames(t *testing.T) {
+	for name, kind := range map[string]string{"glm-5.3-flash": "deepseek_sparse_attention", "qwen3.8-flash-next": "qwen_sparse_attention"} {
+		got, err := model.Build(shapes.Slice(name, `"layer_types": ["linear_attention", "linear_attention", "linear_attention", "`+kind+`"]`))
+		if err != nil || !reflect.DeepEqual(got, must(model.Build(shapes.Slice(name, "")))) {
+			t.Errorf("%s changes the model (error %v)", kind, err)
+		}
+	}
+}
+
 func TestUnservableHybridsAreRefusedByName(t *testing.T) {
 	for _, c := range [][3]string{
 		{"glm-5.3", `"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}`, "weight_block_size"},

@@ -74,7 +74,7 @@ func (s *Scheduler) makeRoom(q *Seq) bool {
 }
 
 // findLeader looks for an admitted sequence that will compute at least a page more of q's prompt than
-// the cache has, and that is no less urgent. Its recurrent state must not have passed those tokens.
+// the cache has, and that is no less urgent. Its recurrent state must not be past those tokens, nor open there.
 func (s *Scheduler) findLeader(q *Seq, cached int) {
 	q.leader, q.common, q.awaited = member{}, 0, 0
 	own, recurrent := q.reusable(), s.config.StatePages > 0
@@ -82,7 +82,7 @@ func (s *Scheduler) findLeader(q *Seq, cached int) {
 		other, end := s.prompts[i], best+graph.PageTokens
 		if (other.computed < end || recurrent) && end <= other.known() && other.Salt == q.Salt &&
 			other.rank.priority <= max(q.rank.priority, q.Priority) && slices.Equal(other.Tokens[best:end], own[best:end]) {
-			if common := cache.CommonPrefix(other.Tokens[:other.known()], own); common >= end && (other.planned <= common || !recurrent) {
+			if common := cache.CommonPrefix(other.Tokens[:other.known()], own); common >= end && (max(other.planned, other.pin.reach) <= common || !recurrent) {
 				q.leader, q.common, q.awaited, best = member{other, other.number}, common, common, common
 			}
 		}
@@ -112,7 +112,7 @@ func (s *Scheduler) growth(q *Seq, spare int) int {
 		}
 		f := future{grows: cache.PagesFor(r.Prompt+s.replies.expect(r)-1) - cache.PagesFor(r.known())}
 		if s.holdTime(r.flow) == 0 {
-			f.frees = max(0, cache.PagesFor(r.known())-cache.PagesFor(max(r.Cached, r.common, r.pin.whole*graph.PageTokens))) + f.grows
+			f.frees = max(0, cache.PagesFor(r.known())-cache.PagesFor(max(r.Cached, r.common, r.pin.reach))) + f.grows
 		}
 		s.futures, total = append(s.futures, f), total+f.grows
 	}

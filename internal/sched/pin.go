@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"lathe/internal/cache"
-	"lathe/internal/graph"
 )
 
 // A pin keeps a context from eviction, for a conversation that is away or a sequence that has not
@@ -14,8 +13,8 @@ type pin struct {
 	lease     cache.Lease
 	snapshots []cache.Lease
 	rank      rank
-	// whole counts its full pages, and own those that breaking it would have freed when it was made, alone.
-	whole, own int
+	// reach counts the tokens that a sequence can reuse from it, and own the pages that breaking it would have freed when it was made, alone.
+	reach, own int
 	until      float64   // infinite for a sequence's
 	flow       *workflow // nil without reuse
 	listed     bool
@@ -31,7 +30,7 @@ func byPinRank(p *pin, r rank) int { return p.rank.compare(r) }
 // pinPrefix moves a sequence's pin to a prefix. The caller lists it, once it has let go of any other
 // lease on the same pages.
 func (s *Scheduler) pinPrefix(q *Seq, p prefix) {
-	next := pin{snapshots: s.pinSnapshots(p.snapshot), rank: q.rank, whole: p.reach / graph.PageTokens, until: math.Inf(1), flow: q.flow}
+	next := pin{snapshots: s.pinSnapshots(p.snapshot), rank: q.rank, reach: p.reach, until: math.Inf(1), flow: q.flow}
 	s.cache.Pin(&next.lease, p.Match)
 	s.unpin(&q.pin, s.use(q.flow))
 	q.pin = next

@@ -118,7 +118,7 @@ func (s *Scheduler) settle(q *Seq) {
 	loaded := max(l.from, l.to)
 	if s.cache.Keep(&l.lease, l.tokens[:loaded]); !l.snapshot {
 		s.Restored += int64(loaded - l.from)
-		s.cache.Restored(&l.lease, l.from)
+		s.cache.Restored(&l.lease, l.tokens, l.from)
 	}
 	p := s.match(q, anywhere)
 	snapshot, _ := s.cache.Find(p.snapshot)

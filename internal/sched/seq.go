@@ -102,10 +102,10 @@ func (s *Scheduler) owed(q *Seq) int {
 	if !q.opened {
 		states += s.usualStates(q)
 	}
-	return states*s.config.StatePages + max(0, cache.PagesFor(q.known())-max(len(q.lease.Pages), q.pin.whole, q.common/graph.PageTokens))
+	return states*s.config.StatePages + max(0, cache.PagesFor(q.known())-max(len(q.lease.Pages), max(q.pin.reach, q.common)/graph.PageTokens))
 }
 
 // uncomputed returns about how many of its known tokens the sequence has yet to compute.
 func (q *Seq) uncomputed() int {
-	return q.known() - max(q.planned, q.common, q.pin.whole*graph.PageTokens)
+	return q.known() - max(q.planned, q.common, q.pin.reach)
 }

@@ -54,6 +54,19 @@ func TestHybridRequestsThatArriveTogetherComputeTheirPrefixOnce(t *testing.T) {
 	}
 }
 
+func TestNewcomersDoNotWaitForATurnThatOpensPastTheirPrefix(t *testing.T) {
+	r := newRig(t, hybrid, 1)
+	first := r.serve(&Seq{Tokens: slices.Concat(words(0, 300), words(0, 70)), MaxNew: 1}, 0)
+	before := r.device.rows
+	r.add(&Seq{Tokens: slices.Concat(first.Tokens, words(0, 9)), MaxNew: 1})
+	for own := range uint64(3) {
+		r.add(&Seq{Tokens: slices.Concat(words(0, 300), words(1+own, 70)), MaxNew: 1})
+	}
+	if r.drain(); r.device.rows-before != 10+300+3*70 {
+		t.Errorf("%d rows were computed", r.device.rows-before)
+	}
+}
+
 func TestAHybridConversationComputesOnlyWhatChanged(t *testing.T) {
 	for depth := 1; depth <= 2; depth++ {
 		r := newRig(t, hybrid, depth)

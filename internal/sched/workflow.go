@@ -253,7 +253,7 @@ func (s *Scheduler) allowance(q *Seq, cached int, ahead []*pin) int {
 		add(r.flow, len(r.Tokens)-shared)
 	}
 	for _, r := range s.running {
-		addSeq(r, max(r.Cached, r.common, r.pin.whole*graph.PageTokens))
+		addSeq(r, max(r.Cached, r.common, r.pin.reach))
 	}
 	for _, p := range ahead {
 		if p.flow.turns > 0 {

@@ -101,9 +101,9 @@ func (p piece) load(s *driver.Stream, pinned driver.Pinned) error {
 
 // pinTable reads a table into host memory from which kernels can read it.
 func pinTable(q *queue, table placement) error {
-	pinned := q.Pin(table.Bytes())
+	pinned := q.TryPin(table.Bytes())
 	if err := q.Err(); err != nil {
-		return fmt.Errorf("pinning %d bytes of host memory for %s: %w", len(pinned), table.Name, err)
+		return fmt.Errorf("pinning %d bytes of host memory for %s: %w", table.Bytes(), table.Name, err)
 	}
 	table.to.at = pinned.Address()
 	var group errgroup.Group

@@ -82,10 +82,18 @@ func View[T any](p Pinned) []T {
 // Pin returns pinned memory with undefined contents. If the stream has failed it returns ordinary
 // memory, which the caller may fill to no effect.
 func (s *Stream) Pin(size int) Pinned {
+	if pinned := s.TryPin(size); pinned != nil {
+		return pinned
+	}
+	return make(Pinned, size)
+}
+
+// TryPin is Pin for sizes that the heap could not stand in for. After an error it returns nil.
+func (s *Stream) TryPin(size int) Pinned {
 	var at uintptr
 	s.call("cuMemHostAlloc", uintptr(unsafe.Pointer(&at)), uintptr(size), pinForDevice)
 	if s.own("cuMemFreeHost", at); s.err != nil {
-		return make(Pinned, size)
+		return nil
 	}
 	return unsafe.Slice(pointerTo[byte](at), size)
 }
