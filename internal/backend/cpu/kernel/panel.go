@@ -13,9 +13,9 @@ const Width = 16
 func Pad(n int) int { return (n + Width - 1) / Width * Width }
 
 // Lane returns where in a panel's row output j is stored. BF16 keeps outputs j and j+8 in one
-// 32-bit word, so that a shift widens the first eight and a mask the rest.
+// 32-bit word, so that a shift widens the first eight and a mask the rest. FP8 pairs them likewise.
 func Lane(f arith.Format, j int) int {
-	if f == arith.BF16 {
+	if f == arith.BF16 || f == arith.FP8 {
 		return j%8*2 + j/8
 	}
 	return j
@@ -71,16 +71,19 @@ func (p Panels) Pack(src []byte) {
 
 // PackFP8 is Pack for FP8. scales returns those of an output's blocks.
 func (p Panels) PackFP8(src []byte, scales func(output int) []float32) {
-	for output := 0; output < p.Len()*Width; output += 4 {
-		dst, lane := p.Data[output/Width*p.PanelBytes():], output%Width
+	for word := range p.Len() * Width / 4 {
+		dst, lane := p.Data[word/4*p.PanelBytes():], word%4*4
+		low := word/4*Width + lane/2
+		outputs := [4]int{low, low + 8, low + 1, low + 9} // of the word's four lanes
 		for first := 0; first < p.Inputs; first += p.Block {
-			n, from := min(p.Block, p.Inputs-first), src[output*p.Inputs+first:]
-			a, b, c, d := from[:n], from[p.Inputs:][:n], from[2*p.Inputs:][:n], from[3*p.Inputs:][:n]
+			n := min(p.Block, p.Inputs-first)
+			row := func(i int) []byte { return src[outputs[i]*p.Inputs+first:][:n] }
+			a, b, c, d := row(0), row(1), row(2), row(3)
 			for i := range a {
 				binary.LittleEndian.PutUint32(dst[i*Width+lane:], uint32(a[i])|uint32(b[i])<<8|uint32(c[i])<<16|uint32(d[i])<<24)
 			}
-			for j := range 4 {
-				arith.F32.Store(dst[n*Width:], lane+j, scales(output + j)[first/p.Block]*arith.FP8Unit)
+			for _, output := range outputs {
+				arith.F32.Store(dst[n*Width:], output%Width, scales(output)[first/p.Block]*arith.FP8Unit)
 			}
 			dst = dst[n*Width+scaleBytes:]
 		}

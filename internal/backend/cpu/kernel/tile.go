@@ -86,7 +86,7 @@ func (t *tile) plainFP8() {
 				for j := range out {
 					var sum float32
 					for i, v := range block {
-						sum = arith.FMA(v, arith.FP8.Load(panel, i*Width+j)/arith.FP8Unit, sum)
+						sum = arith.FMA(v, arith.FP8.Load(panel, i*Width+Lane(arith.FP8, j))/arith.FP8Unit, sum)
 					}
 					out[j] = arith.FMA(sum, arith.F32.Load(scales, j), out[j])
 				}

@@ -13,7 +13,8 @@ import (
 // shapes lists the rows and panels of each tile.
 var shapes = [][2]int{{1, 1}, {1, 2}, {1, 4}, {2, 1}, {2, 2}, {3, 1}, {4, 1}, {5, 1}, {6, 1}}
 
-const unroll = 4
+// A turn of the loop takes unroll inputs, or stagedInputs of FP8.
+const unroll, stagedInputs = 4, 8
 
 // tiles emits every tile, and returns the Go source of a table of them.
 func tiles() []byte {
@@ -48,13 +49,18 @@ type tile struct {
 	w                     []reg.Register        // each panel's current row
 	sums                  [][][2]reg.VecVirtual // [row][panel][half]
 	mask                  reg.VecVirtual
+	staging               reg.Register
 }
 
 func (t *tile) rowBytes() int { return 16 * t.format.Size() }
 
 func (t *tile) emit() string {
 	name := fmt.Sprintf("tile%s_%dx%d", t.format, t.rows, t.panels)
-	TEXT(name, NOSPLIT, "func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, "+
+	attributes := NOSPLIT
+	if t.format == arith.FP8 {
+		attributes = 0 // its frame is too large
+	}
+	TEXT(name, attributes, "func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, "+
 		"pages *int32, pageStride, perPage, inputs, ahead, drift int)")
 	Pragma("noescape")
 	t.begin()
@@ -82,7 +88,11 @@ func (t *tile) emit() string {
 	CMOVQLT(left, count)
 	SUBQ(count, left)
 
-	t.loop("many", count, unroll)
+	if scaled {
+		t.loop("most", count, stagedInputs)
+	} else {
+		t.loop("many", count, unroll)
+	}
 	t.loop("one", count, 1)
 	if scaled {
 		t.addScaled()
@@ -117,8 +127,13 @@ func (t *tile) begin() {
 		LEAQ(Mem{Base: t.xStride, Index: t.xStride, Scale: 2}, t.x[1])
 		ADDQ(t.x[0], t.x[1])
 	}
-	if bits, needed := map[arith.Format]uint32{arith.BF16: 0xffff0000, arith.FP8: 0xbf80bf80}[t.format]; needed {
-		t.mask = load(splatBits(bits))
+	switch t.format {
+	case arith.BF16:
+		t.mask = load(splatBits(0xffff0000))
+	case arith.FP8:
+		t.staging = GP64()
+		LEAQ(AllocLocal(32*stagedInputs*t.panels+64).Offset(63), t.staging)
+		ANDQ(I8(-64), t.staging)
 	}
 	for range t.panels {
 		t.w = append(t.w, GP64())
@@ -136,8 +151,12 @@ func (t *tile) loop(label string, count reg.Register, n int) {
 	CMPQ(count, Imm(uint64(n)))
 	JLT(LabelRef(label + "_done"))
 	Label(label)
+	staged := t.format == arith.FP8 && n > 1
+	if staged {
+		t.stage(n)
+	}
 	for i := range n {
-		t.input(i)
+		t.input(i, staged)
 	}
 	for _, x := range t.x[:(t.rows+2)/3] {
 		ADDQ(Imm(uint64(4*n)), x)
@@ -145,7 +164,7 @@ func (t *tile) loop(label string, count reg.Register, n int) {
 	for _, w := range t.w {
 		ADDQ(U32(n*t.rowBytes()), w)
 	}
-	if n == unroll {
+	for range n / unroll {
 		ADDQ(t.drift, t.ahead)
 	}
 	SUBQ(Imm(uint64(n)), count)
@@ -154,15 +173,55 @@ func (t *tile) loop(label string, count reg.Register, n int) {
 	Label(label + "_done")
 }
 
+// stage turns n inputs of FP8 into F16, in memory. Done on the way to each product, the long chain of small
+// steps fills the processor's queues, and one row takes 3.7 cycles an input on Zen 3, against 2.4.
+func (t *tile) stage(n int) {
+	for i := 0; i < n; i += 2 {
+		for p, w := range t.w {
+			row := Mem{Base: w, Disp: i * t.rowBytes()}
+			t.prefetch(row)
+			for half, pair := range halves(load(row), func(v reg.VecVirtual) Op { return v }) {
+				VMOVDQA(pair, t.staged(p, i, half))
+			}
+		}
+	}
+}
+
+// halves returns the even and the odd bytes of FP8 as F16s: the sign in its place, and the rest one bit lower.
+func halves(bytes reg.VecVirtual, size func(reg.VecVirtual) Op) [2]reg.VecVirtual {
+	both := [2]reg.VecVirtual{YMM(), bytes}
+	VPSLLW(Imm(8), size(bytes), size(both[0]))
+	for _, v := range both {
+		VPSRAW(Imm(1), size(v), size(v))
+		VPAND(splatBits(0xbf80bf80), size(v), size(v))
+	}
+	return both
+}
+
+// staged returns where half of a panel's row lies. Two inputs share 32 bytes.
+func (t *tile) staged(panel, i, half int) Mem {
+	return Mem{Base: t.staging, Disp: ((i/2*t.panels+panel)*2+half)*32 + i%2*16}
+}
+
+func (t *tile) prefetch(row Mem) {
+	if row.Disp%64 == 0 {
+		PREFETCHT0(row.Idx(t.ahead, 1))
+	}
+}
+
 // input adds the products of one input, i places past the pointers.
-func (t *tile) input(i int) {
+func (t *tile) input(i int, staged bool) {
 	x := make([]reg.VecVirtual, t.rows)
 	for p, w := range t.w {
 		row := Mem{Base: w, Disp: i * t.rowBytes()}
-		if row.Disp%64 == 0 {
-			PREFETCHT0(row.Idx(t.ahead, 1))
+		weights := [2]reg.VecVirtual{YMM(), YMM()}
+		if staged {
+			VCVTPH2PS(t.staged(p, i, 0), weights[0])
+			VCVTPH2PS(t.staged(p, i, 1), weights[1])
+		} else {
+			t.prefetch(row)
+			weights = t.widen(row)
 		}
-		weights := t.widen(row)
 		for r := range t.rows {
 			if p == 0 {
 				at := Mem{Base: t.x[r/3], Disp: 4 * i}
@@ -191,12 +250,12 @@ func (t *tile) widen(row Mem) [2]reg.VecVirtual {
 		VCVTPH2PS(row, low)
 		VCVTPH2PS(row.Offset(16), high)
 	case arith.FP8:
-		VPMOVSXBW(row, high)
-		VPSLLW(Imm(7), high, high)
-		VPAND(t.mask, high, high)
-		VCVTPH2PS(high.AsX(), low)
-		VEXTRACTI128(Imm(1), high, high.AsX())
-		VCVTPH2PS(high.AsX(), high)
+		VMOVDQU(row, high.AsX())
+		both := halves(high, func(v reg.VecVirtual) Op { return v.AsX() })
+		for _, v := range both {
+			VCVTPH2PS(v.AsX(), v)
+		}
+		return both
 	case arith.F32:
 		VMOVUPS(row, low)
 		VMOVUPS(row.Offset(32), high)
