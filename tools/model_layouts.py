@@ -27,8 +27,12 @@ def tensors(settings: dict[str, Any]) -> dict[str, Any]:
         if model_type == "glm_moe_dsa":
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
         else:
-            model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, text_config=settings))
-    state = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("model.visual.")}
+            model = AutoModelForImageTextToText.from_config(
+                AutoConfig.for_model(model_type, text_config=settings)
+            )
+    state = {
+        name: tensor for name, tensor in model.state_dict().items() if not name.startswith("model.visual.")
+    }
     fused = {name: state.pop(name) for name in list(state) if "qwen" in model_type and ".experts." in name}
     return fused | dict(revert_weight_conversion(model, state))
 
@@ -48,7 +52,9 @@ def folded(stored: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def main(shapes: Path, out: Path) -> None:
-    layouts = {path.stem: folded(tensors(json.loads(path.read_text()))) for path in sorted(shapes.glob("*.json"))}
+    layouts = {
+        path.stem: folded(tensors(json.loads(path.read_text()))) for path in sorted(shapes.glob("*.json"))
+    }
     out.write_text(json.dumps(layouts, separators=(",", ":")).replace('{"name"', '\n{"name"') + "\n")
 
 

@@ -110,7 +110,14 @@ GLM_FP8 = {
     "n_routed_experts": 4,
 }
 ONE_OF_EACH = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1], "num_experts": 3}
-VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "patch_size": 2}
+VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+}
 QWEN_VISION = {**VISION, "num_position_embeddings": 4}
 GLM_VISION = {**VISION, "projection_intermediate_size": 8}
 BLOCK = 128
@@ -182,7 +189,11 @@ def quantize(folder: Path, widened: Path) -> None:
             scale = stored[name.partition(".shard_")[0] + ".weight_scale"] = torch.tensor(0.013)
             stored[name] = (weight / scale).to(torch.float8_e4m3fn)
             plain[name] = stored[name].float() * scale
-        elif weight.dim() == 2 and ".layers." in name and not name.endswith(("gate.weight", "weights_proj.weight")):
+        elif (
+            weight.dim() == 2
+            and ".layers." in name
+            and not name.endswith(("gate.weight", "weights_proj.weight"))
+        ):
             rows, columns = weight.shape
             scales = weight.abs().max() / 448 * 8 ** torch.rand(-(-rows // BLOCK), -(-columns // BLOCK))
             spread = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :columns]

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -63,7 +64,7 @@ func TestAHybridsStateSurvivesARestart(t *testing.T) {
 			if device == "cuda" {
 				cudatest.Emulate(t)
 			}
-			model, flags := tinyModel(t, "glm5_next"), append(smallSteps, "--device", device, "--kv-disk-cache", t.TempDir())
+			model, flags := tinyModel(t, "glm5_next"), slices.Concat(smallSteps, []string{"--device", device, "--kv-disk-cache", t.TempDir()})
 			p := serve(t, model, flags...)
 			want, _ := p.ask(t, "a", nil)
 			p.stop(t)

@@ -90,8 +90,12 @@ type Delta struct {
 	Out                  *Value
 }
 
-// The key dim is a multiple of DeltaChains. Changing that changes the bits.
-const DeltaChains, DeltaColumns = 4, 16
+const (
+	// DeltaChains divides the key dim. Changing it changes the bits.
+	DeltaChains = 4
+	// DeltaColumns is the width of a head of a Delta's state.
+	DeltaColumns = 16
+)
 
 // Dims returns the number of value heads, how many share a key head, and the widths of both kinds.
 func (op *Delta) Dims() (heads, group, key, value int) {

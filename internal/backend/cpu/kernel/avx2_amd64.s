@@ -3866,40 +3866,38 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y2
+	VMOVUPS      splat00800080<>+0(SB), Y3
 	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y2
-	VPSLLW       $0x08, Y2, Y3
-	VPSRAW       $0x01, Y3, Y3
-	VPAND        splatbf80bf80<>+0(SB), Y3, Y3
-	VPSRAW       $0x01, Y2, Y2
-	VPAND        splatbf80bf80<>+0(SB), Y2, Y2
-	VMOVDQA      Y3, (BX)
-	VMOVDQA      Y2, 32(BX)
-	VMOVUPS      32(SI), Y2
-	VPSLLW       $0x08, Y2, Y3
-	VPSRAW       $0x01, Y3, Y3
-	VPAND        splatbf80bf80<>+0(SB), Y3, Y3
-	VPSRAW       $0x01, Y2, Y2
-	VPAND        splatbf80bf80<>+0(SB), Y2, Y2
-	VMOVDQA      Y3, 64(BX)
-	VMOVDQA      Y2, 96(BX)
+	VMOVUPS      (SI), Y4
+	VPMADDUBSW   Y4, Y3, Y5
+	VPSRAW       $0x01, Y4, Y4
+	VPAND        Y2, Y5, Y5
+	VMOVDQA      Y5, (BX)
+	VPAND        Y2, Y4, Y4
+	VMOVDQA      Y4, 32(BX)
+	VMOVUPS      32(SI), Y4
+	VPMADDUBSW   Y4, Y3, Y5
+	VPSRAW       $0x01, Y4, Y4
+	VPAND        Y2, Y5, Y5
+	VMOVDQA      Y5, 64(BX)
+	VPAND        Y2, Y4, Y4
+	VMOVDQA      Y4, 96(BX)
 	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y2
-	VPSLLW       $0x08, Y2, Y3
-	VPSRAW       $0x01, Y3, Y3
-	VPAND        splatbf80bf80<>+0(SB), Y3, Y3
-	VPSRAW       $0x01, Y2, Y2
-	VPAND        splatbf80bf80<>+0(SB), Y2, Y2
-	VMOVDQA      Y3, 128(BX)
-	VMOVDQA      Y2, 160(BX)
-	VMOVUPS      96(SI), Y2
-	VPSLLW       $0x08, Y2, Y3
-	VPSRAW       $0x01, Y3, Y3
-	VPAND        splatbf80bf80<>+0(SB), Y3, Y3
-	VPSRAW       $0x01, Y2, Y2
-	VPAND        splatbf80bf80<>+0(SB), Y2, Y2
+	VMOVUPS      64(SI), Y4
+	VPMADDUBSW   Y4, Y3, Y5
+	VPSRAW       $0x01, Y4, Y4
+	VPAND        Y2, Y5, Y5
+	VMOVDQA      Y5, 128(BX)
+	VPAND        Y2, Y4, Y4
+	VMOVDQA      Y4, 160(BX)
+	VMOVUPS      96(SI), Y4
+	VPMADDUBSW   Y4, Y3, Y3
+	VPSRAW       $0x01, Y4, Y4
+	VPAND        Y2, Y3, Y3
 	VMOVDQA      Y3, 192(BX)
-	VMOVDQA      Y2, 224(BX)
+	VPAND        Y2, Y4, Y4
+	VMOVDQA      Y4, 224(BX)
 	VCVTPH2PS    (BX), Y2
 	VCVTPH2PS    32(BX), Y3
 	VBROADCASTSS (AX), Y4
@@ -3954,17 +3952,17 @@ most_done:
 
 one:
 	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), X2
-	VPSLLW       $0x08, X2, X3
-	VPSRAW       $0x01, X3, X3
-	VPAND        splatbf80bf80<>+0(SB), X3, X3
+	VMOVDQU      (SI), X3
+	VPSLLW       $0x08, X3, X2
 	VPSRAW       $0x01, X2, X2
 	VPAND        splatbf80bf80<>+0(SB), X2, X2
-	VCVTPH2PS    X3, Y3
 	VCVTPH2PS    X2, Y2
+	VPSRAW       $0x01, X3, X3
+	VPAND        splatbf80bf80<>+0(SB), X3, X3
+	VCVTPH2PS    X3, Y3
 	VBROADCASTSS (AX), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VFMADD231PS  Y2, Y4, Y1
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
 	ADDQ         $0x04, AX
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x01, DI
@@ -3992,6 +3990,12 @@ DATA splatbf80bf80<>+8(SB)/8, $0xbf80bf80bf80bf80
 DATA splatbf80bf80<>+16(SB)/8, $0xbf80bf80bf80bf80
 DATA splatbf80bf80<>+24(SB)/8, $0xbf80bf80bf80bf80
 GLOBL splatbf80bf80<>(SB), RODATA|NOPTR, $32
+
+DATA splat00800080<>+0(SB)/8, $0x0080008000800080
+DATA splat00800080<>+8(SB)/8, $0x0080008000800080
+DATA splat00800080<>+16(SB)/8, $0x0080008000800080
+DATA splat00800080<>+24(SB)/8, $0x0080008000800080
+GLOBL splat00800080<>(SB), RODATA|NOPTR, $32
 
 // func tileF8_E4M3_1x2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 // Requires: AVX, AVX2, CMOV, F16C, FMA3, MMX+
@@ -4029,74 +4033,68 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y4
+	VMOVUPS      splat00800080<>+0(SB), Y5
 	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, (BX)
-	VMOVDQA      Y4, 32(BX)
+	VMOVUPS      (SI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, (BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 32(BX)
 	PREFETCHT0   (DI)(CX*1)
-	VMOVUPS      (DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 64(BX)
-	VMOVDQA      Y4, 96(BX)
-	VMOVUPS      32(SI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 128(BX)
-	VMOVDQA      Y4, 160(BX)
-	VMOVUPS      32(DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 192(BX)
-	VMOVDQA      Y4, 224(BX)
+	VMOVUPS      (DI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 64(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 96(BX)
+	VMOVUPS      32(SI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 128(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 160(BX)
+	VMOVUPS      32(DI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 192(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 224(BX)
 	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 256(BX)
-	VMOVDQA      Y4, 288(BX)
+	VMOVUPS      64(SI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 256(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 288(BX)
 	PREFETCHT0   64(DI)(CX*1)
-	VMOVUPS      64(DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 320(BX)
-	VMOVDQA      Y4, 352(BX)
-	VMOVUPS      96(SI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 384(BX)
-	VMOVDQA      Y4, 416(BX)
-	VMOVUPS      96(DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
+	VMOVUPS      64(DI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 320(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 352(BX)
+	VMOVUPS      96(SI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 384(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 416(BX)
+	VMOVUPS      96(DI), Y6
+	VPMADDUBSW   Y6, Y5, Y5
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y5, Y5
 	VMOVDQA      Y5, 448(BX)
-	VMOVDQA      Y4, 480(BX)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 480(BX)
 	VCVTPH2PS    (BX), Y4
 	VCVTPH2PS    32(BX), Y5
 	VBROADCASTSS (AX), Y6
@@ -4184,28 +4182,28 @@ most_done:
 
 one:
 	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), X4
-	VPSLLW       $0x08, X4, X5
-	VPSRAW       $0x01, X5, X5
-	VPAND        splatbf80bf80<>+0(SB), X5, X5
+	VMOVDQU      (SI), X5
+	VPSLLW       $0x08, X5, X4
 	VPSRAW       $0x01, X4, X4
 	VPAND        splatbf80bf80<>+0(SB), X4, X4
-	VCVTPH2PS    X5, Y5
 	VCVTPH2PS    X4, Y4
+	VPSRAW       $0x01, X5, X5
+	VPAND        splatbf80bf80<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
 	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VFMADD231PS  Y4, Y6, Y1
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
 	PREFETCHT0   (DI)(CX*1)
-	VMOVDQU      (DI), X4
-	VPSLLW       $0x08, X4, X5
-	VPSRAW       $0x01, X5, X5
-	VPAND        splatbf80bf80<>+0(SB), X5, X5
+	VMOVDQU      (DI), X5
+	VPSLLW       $0x08, X5, X4
 	VPSRAW       $0x01, X4, X4
 	VPAND        splatbf80bf80<>+0(SB), X4, X4
-	VCVTPH2PS    X5, Y5
 	VCVTPH2PS    X4, Y4
-	VFMADD231PS  Y5, Y6, Y2
-	VFMADD231PS  Y4, Y6, Y3
+	VPSRAW       $0x01, X5, X5
+	VPAND        splatbf80bf80<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         $0x04, AX
 	ADDQ         $0x00000010, SI
 	ADDQ         $0x00000010, DI
@@ -4289,142 +4287,128 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y8
+	VMOVUPS      splat00800080<>+0(SB), Y9
 	PREFETCHT0   (SI)(CX*1)
-	VMOVUPS      (SI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, (BX)
-	VMOVDQA      Y8, 32(BX)
+	VMOVUPS      (SI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, (BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 32(BX)
 	PREFETCHT0   (DI)(CX*1)
-	VMOVUPS      (DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 64(BX)
-	VMOVDQA      Y8, 96(BX)
+	VMOVUPS      (DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 64(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 96(BX)
 	PREFETCHT0   (R8)(CX*1)
-	VMOVUPS      (R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 128(BX)
-	VMOVDQA      Y8, 160(BX)
+	VMOVUPS      (R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 128(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 160(BX)
 	PREFETCHT0   (R9)(CX*1)
-	VMOVUPS      (R9), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 192(BX)
-	VMOVDQA      Y8, 224(BX)
-	VMOVUPS      32(SI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 256(BX)
-	VMOVDQA      Y8, 288(BX)
-	VMOVUPS      32(DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 320(BX)
-	VMOVDQA      Y8, 352(BX)
-	VMOVUPS      32(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 384(BX)
-	VMOVDQA      Y8, 416(BX)
-	VMOVUPS      32(R9), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 448(BX)
-	VMOVDQA      Y8, 480(BX)
+	VMOVUPS      (R9), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 192(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 224(BX)
+	VMOVUPS      32(SI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 256(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 288(BX)
+	VMOVUPS      32(DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 320(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 352(BX)
+	VMOVUPS      32(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 384(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 416(BX)
+	VMOVUPS      32(R9), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 448(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 480(BX)
 	PREFETCHT0   64(SI)(CX*1)
-	VMOVUPS      64(SI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 512(BX)
-	VMOVDQA      Y8, 544(BX)
+	VMOVUPS      64(SI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 512(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 544(BX)
 	PREFETCHT0   64(DI)(CX*1)
-	VMOVUPS      64(DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 576(BX)
-	VMOVDQA      Y8, 608(BX)
+	VMOVUPS      64(DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 576(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 608(BX)
 	PREFETCHT0   64(R8)(CX*1)
-	VMOVUPS      64(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 640(BX)
-	VMOVDQA      Y8, 672(BX)
+	VMOVUPS      64(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 640(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 672(BX)
 	PREFETCHT0   64(R9)(CX*1)
-	VMOVUPS      64(R9), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 704(BX)
-	VMOVDQA      Y8, 736(BX)
-	VMOVUPS      96(SI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 768(BX)
-	VMOVDQA      Y8, 800(BX)
-	VMOVUPS      96(DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 832(BX)
-	VMOVDQA      Y8, 864(BX)
-	VMOVUPS      96(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 896(BX)
-	VMOVDQA      Y8, 928(BX)
-	VMOVUPS      96(R9), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
+	VMOVUPS      64(R9), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 704(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 736(BX)
+	VMOVUPS      96(SI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 768(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 800(BX)
+	VMOVUPS      96(DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 832(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 864(BX)
+	VMOVUPS      96(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 896(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 928(BX)
+	VMOVUPS      96(R9), Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y9, Y9
 	VMOVDQA      Y9, 960(BX)
-	VMOVDQA      Y8, 992(BX)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 992(BX)
 	VCVTPH2PS    (BX), Y8
 	VCVTPH2PS    32(BX), Y9
 	VBROADCASTSS (AX), Y10
@@ -4578,50 +4562,50 @@ most_done:
 
 one:
 	PREFETCHT0   (SI)(CX*1)
-	VMOVDQU      (SI), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (SI), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
 	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y9, Y10, Y0
-	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
 	PREFETCHT0   (DI)(CX*1)
-	VMOVDQU      (DI), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (DI), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
-	VFMADD231PS  Y9, Y10, Y2
-	VFMADD231PS  Y8, Y10, Y3
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
 	PREFETCHT0   (R8)(CX*1)
-	VMOVDQU      (R8), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (R8), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
-	VFMADD231PS  Y9, Y10, Y4
-	VFMADD231PS  Y8, Y10, Y5
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
 	PREFETCHT0   (R9)(CX*1)
-	VMOVDQU      (R9), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (R9), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
-	VFMADD231PS  Y9, Y10, Y6
-	VFMADD231PS  Y8, Y10, Y7
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
 	ADDQ         $0x04, AX
 	ADDQ         $0x00000010, SI
 	ADDQ         $0x00000010, DI
@@ -4713,40 +4697,38 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y4
+	VMOVUPS      splat00800080<>+0(SB), Y5
 	PREFETCHT0   (DI)(CX*1)
-	VMOVUPS      (DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, (SI)
-	VMOVDQA      Y4, 32(SI)
-	VMOVUPS      32(DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 64(SI)
-	VMOVDQA      Y4, 96(SI)
+	VMOVUPS      (DI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, (SI)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 32(SI)
+	VMOVUPS      32(DI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 64(SI)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 96(SI)
 	PREFETCHT0   64(DI)(CX*1)
-	VMOVUPS      64(DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
-	VMOVDQA      Y5, 128(SI)
-	VMOVDQA      Y4, 160(SI)
-	VMOVUPS      96(DI), Y4
-	VPSLLW       $0x08, Y4, Y5
-	VPSRAW       $0x01, Y5, Y5
-	VPAND        splatbf80bf80<>+0(SB), Y5, Y5
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        splatbf80bf80<>+0(SB), Y4, Y4
+	VMOVUPS      64(DI), Y6
+	VPMADDUBSW   Y6, Y5, Y7
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y7, Y7
+	VMOVDQA      Y7, 128(SI)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 160(SI)
+	VMOVUPS      96(DI), Y6
+	VPMADDUBSW   Y6, Y5, Y5
+	VPSRAW       $0x01, Y6, Y6
+	VPAND        Y4, Y5, Y5
 	VMOVDQA      Y5, 192(SI)
-	VMOVDQA      Y4, 224(SI)
+	VPAND        Y4, Y6, Y6
+	VMOVDQA      Y6, 224(SI)
 	VCVTPH2PS    (SI), Y4
 	VCVTPH2PS    32(SI), Y5
 	VBROADCASTSS (AX), Y6
@@ -4825,20 +4807,20 @@ most_done:
 
 one:
 	PREFETCHT0   (DI)(CX*1)
-	VMOVDQU      (DI), X4
-	VPSLLW       $0x08, X4, X5
-	VPSRAW       $0x01, X5, X5
-	VPAND        splatbf80bf80<>+0(SB), X5, X5
+	VMOVDQU      (DI), X5
+	VPSLLW       $0x08, X5, X4
 	VPSRAW       $0x01, X4, X4
 	VPAND        splatbf80bf80<>+0(SB), X4, X4
-	VCVTPH2PS    X5, Y5
 	VCVTPH2PS    X4, Y4
+	VPSRAW       $0x01, X5, X5
+	VPAND        splatbf80bf80<>+0(SB), X5, X5
+	VCVTPH2PS    X5, Y5
 	VBROADCASTSS (AX), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VFMADD231PS  Y4, Y6, Y1
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
 	VBROADCASTSS (AX)(BX*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VFMADD231PS  Y4, Y6, Y3
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
 	ADDQ         $0x04, AX
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x01, R8
@@ -4919,74 +4901,68 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y8
+	VMOVUPS      splat00800080<>+0(SB), Y9
 	PREFETCHT0   (DI)(CX*1)
-	VMOVUPS      (DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, (SI)
-	VMOVDQA      Y8, 32(SI)
+	VMOVUPS      (DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, (SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 32(SI)
 	PREFETCHT0   (R8)(CX*1)
-	VMOVUPS      (R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 64(SI)
-	VMOVDQA      Y8, 96(SI)
-	VMOVUPS      32(DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 128(SI)
-	VMOVDQA      Y8, 160(SI)
-	VMOVUPS      32(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 192(SI)
-	VMOVDQA      Y8, 224(SI)
+	VMOVUPS      (R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 64(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 96(SI)
+	VMOVUPS      32(DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 128(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 160(SI)
+	VMOVUPS      32(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 192(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 224(SI)
 	PREFETCHT0   64(DI)(CX*1)
-	VMOVUPS      64(DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 256(SI)
-	VMOVDQA      Y8, 288(SI)
+	VMOVUPS      64(DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 256(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 288(SI)
 	PREFETCHT0   64(R8)(CX*1)
-	VMOVUPS      64(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 320(SI)
-	VMOVDQA      Y8, 352(SI)
-	VMOVUPS      96(DI), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 384(SI)
-	VMOVDQA      Y8, 416(SI)
-	VMOVUPS      96(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
+	VMOVUPS      64(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 320(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 352(SI)
+	VMOVUPS      96(DI), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 384(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 416(SI)
+	VMOVUPS      96(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y9, Y9
 	VMOVDQA      Y9, 448(SI)
-	VMOVDQA      Y8, 480(SI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 480(SI)
 	VCVTPH2PS    (SI), Y8
 	VCVTPH2PS    32(SI), Y9
 	VBROADCASTSS (AX), Y10
@@ -5114,33 +5090,33 @@ most_done:
 
 one:
 	PREFETCHT0   (DI)(CX*1)
-	VMOVDQU      (DI), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (DI), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
 	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y9, Y10, Y0
-	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
 	VBROADCASTSS (AX)(BX*1), Y11
-	VFMADD231PS  Y9, Y11, Y4
-	VFMADD231PS  Y8, Y11, Y5
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y9, Y11, Y5
 	PREFETCHT0   (R8)(CX*1)
-	VMOVDQU      (R8), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (R8), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
-	VFMADD231PS  Y9, Y10, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y6
-	VFMADD231PS  Y8, Y11, Y7
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y9, Y11, Y7
 	ADDQ         $0x04, AX
 	ADDQ         $0x00000010, DI
 	ADDQ         $0x00000010, R8
@@ -5235,40 +5211,38 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y6
+	VMOVUPS      splat00800080<>+0(SB), Y7
 	PREFETCHT0   (DI)(CX*1)
-	VMOVUPS      (DI), Y6
-	VPSLLW       $0x08, Y6, Y7
-	VPSRAW       $0x01, Y7, Y7
-	VPAND        splatbf80bf80<>+0(SB), Y7, Y7
-	VPSRAW       $0x01, Y6, Y6
-	VPAND        splatbf80bf80<>+0(SB), Y6, Y6
-	VMOVDQA      Y7, (SI)
-	VMOVDQA      Y6, 32(SI)
-	VMOVUPS      32(DI), Y6
-	VPSLLW       $0x08, Y6, Y7
-	VPSRAW       $0x01, Y7, Y7
-	VPAND        splatbf80bf80<>+0(SB), Y7, Y7
-	VPSRAW       $0x01, Y6, Y6
-	VPAND        splatbf80bf80<>+0(SB), Y6, Y6
-	VMOVDQA      Y7, 64(SI)
-	VMOVDQA      Y6, 96(SI)
+	VMOVUPS      (DI), Y8
+	VPMADDUBSW   Y8, Y7, Y9
+	VPSRAW       $0x01, Y8, Y8
+	VPAND        Y6, Y9, Y9
+	VMOVDQA      Y9, (SI)
+	VPAND        Y6, Y8, Y8
+	VMOVDQA      Y8, 32(SI)
+	VMOVUPS      32(DI), Y8
+	VPMADDUBSW   Y8, Y7, Y9
+	VPSRAW       $0x01, Y8, Y8
+	VPAND        Y6, Y9, Y9
+	VMOVDQA      Y9, 64(SI)
+	VPAND        Y6, Y8, Y8
+	VMOVDQA      Y8, 96(SI)
 	PREFETCHT0   64(DI)(CX*1)
-	VMOVUPS      64(DI), Y6
-	VPSLLW       $0x08, Y6, Y7
-	VPSRAW       $0x01, Y7, Y7
-	VPAND        splatbf80bf80<>+0(SB), Y7, Y7
-	VPSRAW       $0x01, Y6, Y6
-	VPAND        splatbf80bf80<>+0(SB), Y6, Y6
-	VMOVDQA      Y7, 128(SI)
-	VMOVDQA      Y6, 160(SI)
-	VMOVUPS      96(DI), Y6
-	VPSLLW       $0x08, Y6, Y7
-	VPSRAW       $0x01, Y7, Y7
-	VPAND        splatbf80bf80<>+0(SB), Y7, Y7
-	VPSRAW       $0x01, Y6, Y6
-	VPAND        splatbf80bf80<>+0(SB), Y6, Y6
+	VMOVUPS      64(DI), Y8
+	VPMADDUBSW   Y8, Y7, Y9
+	VPSRAW       $0x01, Y8, Y8
+	VPAND        Y6, Y9, Y9
+	VMOVDQA      Y9, 128(SI)
+	VPAND        Y6, Y8, Y8
+	VMOVDQA      Y8, 160(SI)
+	VMOVUPS      96(DI), Y8
+	VPMADDUBSW   Y8, Y7, Y7
+	VPSRAW       $0x01, Y8, Y8
+	VPAND        Y6, Y7, Y7
 	VMOVDQA      Y7, 192(SI)
-	VMOVDQA      Y6, 224(SI)
+	VPAND        Y6, Y8, Y8
+	VMOVDQA      Y8, 224(SI)
 	VCVTPH2PS    (SI), Y6
 	VCVTPH2PS    32(SI), Y7
 	VBROADCASTSS (AX), Y8
@@ -5371,23 +5345,23 @@ most_done:
 
 one:
 	PREFETCHT0   (DI)(CX*1)
-	VMOVDQU      (DI), X6
-	VPSLLW       $0x08, X6, X7
-	VPSRAW       $0x01, X7, X7
-	VPAND        splatbf80bf80<>+0(SB), X7, X7
+	VMOVDQU      (DI), X7
+	VPSLLW       $0x08, X7, X6
 	VPSRAW       $0x01, X6, X6
 	VPAND        splatbf80bf80<>+0(SB), X6, X6
-	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X6, Y6
+	VPSRAW       $0x01, X7, X7
+	VPAND        splatbf80bf80<>+0(SB), X7, X7
+	VCVTPH2PS    X7, Y7
 	VBROADCASTSS (AX), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VFMADD231PS  Y6, Y8, Y1
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
 	VBROADCASTSS (AX)(BX*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VFMADD231PS  Y6, Y8, Y3
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
 	VBROADCASTSS (AX)(BX*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VFMADD231PS  Y6, Y8, Y5
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
 	ADDQ         $0x04, AX
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x01, R8
@@ -5480,40 +5454,38 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y8
+	VMOVUPS      splat00800080<>+0(SB), Y9
 	PREFETCHT0   (R8)(CX*1)
-	VMOVUPS      (R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, (DI)
-	VMOVDQA      Y8, 32(DI)
-	VMOVUPS      32(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 64(DI)
-	VMOVDQA      Y8, 96(DI)
+	VMOVUPS      (R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, (DI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 32(DI)
+	VMOVUPS      32(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 64(DI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 96(DI)
 	PREFETCHT0   64(R8)(CX*1)
-	VMOVUPS      64(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
-	VMOVDQA      Y9, 128(DI)
-	VMOVDQA      Y8, 160(DI)
-	VMOVUPS      96(R8), Y8
-	VPSLLW       $0x08, Y8, Y9
-	VPSRAW       $0x01, Y9, Y9
-	VPAND        splatbf80bf80<>+0(SB), Y9, Y9
-	VPSRAW       $0x01, Y8, Y8
-	VPAND        splatbf80bf80<>+0(SB), Y8, Y8
+	VMOVUPS      64(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y11
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y11, Y11
+	VMOVDQA      Y11, 128(DI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 160(DI)
+	VMOVUPS      96(R8), Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPSRAW       $0x01, Y10, Y10
+	VPAND        Y8, Y9, Y9
 	VMOVDQA      Y9, 192(DI)
-	VMOVDQA      Y8, 224(DI)
+	VPAND        Y8, Y10, Y10
+	VMOVDQA      Y10, 224(DI)
 	VCVTPH2PS    (DI), Y8
 	VCVTPH2PS    32(DI), Y9
 	VBROADCASTSS (AX), Y10
@@ -5641,26 +5613,26 @@ most_done:
 
 one:
 	PREFETCHT0   (R8)(CX*1)
-	VMOVDQU      (R8), X8
-	VPSLLW       $0x08, X8, X9
-	VPSRAW       $0x01, X9, X9
-	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VMOVDQU      (R8), X9
+	VPSLLW       $0x08, X9, X8
 	VPSRAW       $0x01, X8, X8
 	VPAND        splatbf80bf80<>+0(SB), X8, X8
-	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X8, Y8
+	VPSRAW       $0x01, X9, X9
+	VPAND        splatbf80bf80<>+0(SB), X9, X9
+	VCVTPH2PS    X9, Y9
 	VBROADCASTSS (AX), Y10
-	VFMADD231PS  Y9, Y10, Y0
-	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
 	VBROADCASTSS (AX)(BX*1), Y10
-	VFMADD231PS  Y9, Y10, Y2
-	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
 	VBROADCASTSS (AX)(BX*2), Y10
-	VFMADD231PS  Y9, Y10, Y4
-	VFMADD231PS  Y8, Y10, Y5
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
 	VBROADCASTSS (SI), Y10
-	VFMADD231PS  Y9, Y10, Y6
-	VFMADD231PS  Y8, Y10, Y7
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
 	ADDQ         $0x04, AX
 	ADDQ         $0x04, SI
 	ADDQ         $0x00000010, R8
@@ -5770,40 +5742,38 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y10
+	VMOVUPS      splat00800080<>+0(SB), Y11
 	PREFETCHT0   (R8)(CX*1)
-	VMOVUPS      (R8), Y10
-	VPSLLW       $0x08, Y10, Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        splatbf80bf80<>+0(SB), Y11, Y11
-	VPSRAW       $0x01, Y10, Y10
-	VPAND        splatbf80bf80<>+0(SB), Y10, Y10
-	VMOVDQA      Y11, (DI)
-	VMOVDQA      Y10, 32(DI)
-	VMOVUPS      32(R8), Y10
-	VPSLLW       $0x08, Y10, Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        splatbf80bf80<>+0(SB), Y11, Y11
-	VPSRAW       $0x01, Y10, Y10
-	VPAND        splatbf80bf80<>+0(SB), Y10, Y10
-	VMOVDQA      Y11, 64(DI)
-	VMOVDQA      Y10, 96(DI)
+	VMOVUPS      (R8), Y12
+	VPMADDUBSW   Y12, Y11, Y13
+	VPSRAW       $0x01, Y12, Y12
+	VPAND        Y10, Y13, Y13
+	VMOVDQA      Y13, (DI)
+	VPAND        Y10, Y12, Y12
+	VMOVDQA      Y12, 32(DI)
+	VMOVUPS      32(R8), Y12
+	VPMADDUBSW   Y12, Y11, Y13
+	VPSRAW       $0x01, Y12, Y12
+	VPAND        Y10, Y13, Y13
+	VMOVDQA      Y13, 64(DI)
+	VPAND        Y10, Y12, Y12
+	VMOVDQA      Y12, 96(DI)
 	PREFETCHT0   64(R8)(CX*1)
-	VMOVUPS      64(R8), Y10
-	VPSLLW       $0x08, Y10, Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        splatbf80bf80<>+0(SB), Y11, Y11
-	VPSRAW       $0x01, Y10, Y10
-	VPAND        splatbf80bf80<>+0(SB), Y10, Y10
-	VMOVDQA      Y11, 128(DI)
-	VMOVDQA      Y10, 160(DI)
-	VMOVUPS      96(R8), Y10
-	VPSLLW       $0x08, Y10, Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        splatbf80bf80<>+0(SB), Y11, Y11
-	VPSRAW       $0x01, Y10, Y10
-	VPAND        splatbf80bf80<>+0(SB), Y10, Y10
+	VMOVUPS      64(R8), Y12
+	VPMADDUBSW   Y12, Y11, Y13
+	VPSRAW       $0x01, Y12, Y12
+	VPAND        Y10, Y13, Y13
+	VMOVDQA      Y13, 128(DI)
+	VPAND        Y10, Y12, Y12
+	VMOVDQA      Y12, 160(DI)
+	VMOVUPS      96(R8), Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPSRAW       $0x01, Y12, Y12
+	VPAND        Y10, Y11, Y11
 	VMOVDQA      Y11, 192(DI)
-	VMOVDQA      Y10, 224(DI)
+	VPAND        Y10, Y12, Y12
+	VMOVDQA      Y12, 224(DI)
 	VCVTPH2PS    (DI), Y10
 	VCVTPH2PS    32(DI), Y11
 	VBROADCASTSS (AX), Y12
@@ -5955,29 +5925,29 @@ most_done:
 
 one:
 	PREFETCHT0   (R8)(CX*1)
-	VMOVDQU      (R8), X10
-	VPSLLW       $0x08, X10, X11
-	VPSRAW       $0x01, X11, X11
-	VPAND        splatbf80bf80<>+0(SB), X11, X11
+	VMOVDQU      (R8), X11
+	VPSLLW       $0x08, X11, X10
 	VPSRAW       $0x01, X10, X10
 	VPAND        splatbf80bf80<>+0(SB), X10, X10
-	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X10, Y10
+	VPSRAW       $0x01, X11, X11
+	VPAND        splatbf80bf80<>+0(SB), X11, X11
+	VCVTPH2PS    X11, Y11
 	VBROADCASTSS (AX), Y12
-	VFMADD231PS  Y11, Y12, Y0
-	VFMADD231PS  Y10, Y12, Y1
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
 	VBROADCASTSS (AX)(BX*1), Y12
-	VFMADD231PS  Y11, Y12, Y2
-	VFMADD231PS  Y10, Y12, Y3
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
 	VBROADCASTSS (AX)(BX*2), Y12
-	VFMADD231PS  Y11, Y12, Y4
-	VFMADD231PS  Y10, Y12, Y5
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
 	VBROADCASTSS (SI), Y12
-	VFMADD231PS  Y11, Y12, Y6
-	VFMADD231PS  Y10, Y12, Y7
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
 	VBROADCASTSS (SI)(BX*1), Y12
-	VFMADD231PS  Y11, Y12, Y8
-	VFMADD231PS  Y10, Y12, Y9
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
 	ADDQ         $0x04, AX
 	ADDQ         $0x04, SI
 	ADDQ         $0x00000010, R8
@@ -6103,40 +6073,38 @@ page:
 	JLT     most_done
 
 most:
+	VMOVUPS      splatbf80bf80<>+0(SB), Y12
+	VMOVUPS      splat00800080<>+0(SB), Y13
 	PREFETCHT0   (R8)(CX*1)
-	VMOVUPS      (R8), Y12
-	VPSLLW       $0x08, Y12, Y13
-	VPSRAW       $0x01, Y13, Y13
-	VPAND        splatbf80bf80<>+0(SB), Y13, Y13
-	VPSRAW       $0x01, Y12, Y12
-	VPAND        splatbf80bf80<>+0(SB), Y12, Y12
-	VMOVDQA      Y13, (DI)
-	VMOVDQA      Y12, 32(DI)
-	VMOVUPS      32(R8), Y12
-	VPSLLW       $0x08, Y12, Y13
-	VPSRAW       $0x01, Y13, Y13
-	VPAND        splatbf80bf80<>+0(SB), Y13, Y13
-	VPSRAW       $0x01, Y12, Y12
-	VPAND        splatbf80bf80<>+0(SB), Y12, Y12
-	VMOVDQA      Y13, 64(DI)
-	VMOVDQA      Y12, 96(DI)
+	VMOVUPS      (R8), Y14
+	VPMADDUBSW   Y14, Y13, Y15
+	VPSRAW       $0x01, Y14, Y14
+	VPAND        Y12, Y15, Y15
+	VMOVDQA      Y15, (DI)
+	VPAND        Y12, Y14, Y14
+	VMOVDQA      Y14, 32(DI)
+	VMOVUPS      32(R8), Y14
+	VPMADDUBSW   Y14, Y13, Y15
+	VPSRAW       $0x01, Y14, Y14
+	VPAND        Y12, Y15, Y15
+	VMOVDQA      Y15, 64(DI)
+	VPAND        Y12, Y14, Y14
+	VMOVDQA      Y14, 96(DI)
 	PREFETCHT0   64(R8)(CX*1)
-	VMOVUPS      64(R8), Y12
-	VPSLLW       $0x08, Y12, Y13
-	VPSRAW       $0x01, Y13, Y13
-	VPAND        splatbf80bf80<>+0(SB), Y13, Y13
-	VPSRAW       $0x01, Y12, Y12
-	VPAND        splatbf80bf80<>+0(SB), Y12, Y12
-	VMOVDQA      Y13, 128(DI)
-	VMOVDQA      Y12, 160(DI)
-	VMOVUPS      96(R8), Y12
-	VPSLLW       $0x08, Y12, Y13
-	VPSRAW       $0x01, Y13, Y13
-	VPAND        splatbf80bf80<>+0(SB), Y13, Y13
-	VPSRAW       $0x01, Y12, Y12
-	VPAND        splatbf80bf80<>+0(SB), Y12, Y12
+	VMOVUPS      64(R8), Y14
+	VPMADDUBSW   Y14, Y13, Y15
+	VPSRAW       $0x01, Y14, Y14
+	VPAND        Y12, Y15, Y15
+	VMOVDQA      Y15, 128(DI)
+	VPAND        Y12, Y14, Y14
+	VMOVDQA      Y14, 160(DI)
+	VMOVUPS      96(R8), Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPSRAW       $0x01, Y14, Y14
+	VPAND        Y12, Y13, Y13
 	VMOVDQA      Y13, 192(DI)
-	VMOVDQA      Y12, 224(DI)
+	VPAND        Y12, Y14, Y14
+	VMOVDQA      Y14, 224(DI)
 	VCVTPH2PS    (DI), Y12
 	VCVTPH2PS    32(DI), Y13
 	VBROADCASTSS (AX), Y14
@@ -6312,32 +6280,32 @@ most_done:
 
 one:
 	PREFETCHT0   (R8)(CX*1)
-	VMOVDQU      (R8), X12
-	VPSLLW       $0x08, X12, X13
-	VPSRAW       $0x01, X13, X13
-	VPAND        splatbf80bf80<>+0(SB), X13, X13
+	VMOVDQU      (R8), X13
+	VPSLLW       $0x08, X13, X12
 	VPSRAW       $0x01, X12, X12
 	VPAND        splatbf80bf80<>+0(SB), X12, X12
-	VCVTPH2PS    X13, Y13
 	VCVTPH2PS    X12, Y12
+	VPSRAW       $0x01, X13, X13
+	VPAND        splatbf80bf80<>+0(SB), X13, X13
+	VCVTPH2PS    X13, Y13
 	VBROADCASTSS (AX), Y14
-	VFMADD231PS  Y13, Y14, Y0
-	VFMADD231PS  Y12, Y14, Y1
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
 	VBROADCASTSS (AX)(BX*1), Y14
-	VFMADD231PS  Y13, Y14, Y2
-	VFMADD231PS  Y12, Y14, Y3
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
 	VBROADCASTSS (AX)(BX*2), Y14
-	VFMADD231PS  Y13, Y14, Y4
-	VFMADD231PS  Y12, Y14, Y5
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
 	VBROADCASTSS (SI), Y14
-	VFMADD231PS  Y13, Y14, Y6
-	VFMADD231PS  Y12, Y14, Y7
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
 	VBROADCASTSS (SI)(BX*1), Y14
-	VFMADD231PS  Y13, Y14, Y8
-	VFMADD231PS  Y12, Y14, Y9
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
 	VBROADCASTSS (SI)(BX*2), Y14
-	VFMADD231PS  Y13, Y14, Y10
-	VFMADD231PS  Y12, Y14, Y11
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
 	ADDQ         $0x04, AX
 	ADDQ         $0x04, SI
 	ADDQ         $0x00000010, R8

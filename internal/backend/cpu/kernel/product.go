@@ -4,8 +4,8 @@ import "lathe/internal/arith"
 
 const (
 	// prefetchBytes is how far ahead of its loads a tile that streams weights asks for them, shared
-	// among its panels. From 1024 to 4096 measure alike; with none, four rows take 15% longer.
-	prefetchBytes = 2048
+	// among its panels. With half as much FP8 takes 9% longer, and with none four rows of BF16 15%.
+	prefetchBytes = 4096
 	// cachedBytes is how much may be read again and again from the core's own cache.
 	cachedBytes = 128 << 10
 )

@@ -176,27 +176,24 @@ func (t *tile) loop(label string, count reg.Register, n int) {
 // stage turns n inputs of FP8 into F16, in memory. Done on the way to each product, the long chain of small
 // steps fills the processor's queues, and one row takes 3.7 cycles an input on Zen 3, against 2.4.
 func (t *tile) stage(n int) {
+	mask, factors := load(splatBits(f16Mask)), load(splatBits(0x00800080))
 	for i := 0; i < n; i += 2 {
 		for p, w := range t.w {
 			row := Mem{Base: w, Disp: i * t.rowBytes()}
 			t.prefetch(row)
-			for half, pair := range halves(load(row), func(v reg.VecVirtual) Op { return v }) {
+			bytes, even := load(row), YMM()
+			VPMADDUBSW(bytes, factors, even) // the even bytes, signed, times 128
+			VPSRAW(Imm(1), bytes, bytes)
+			for half, pair := range []reg.VecVirtual{even, bytes} {
+				VPAND(mask, pair, pair)
 				VMOVDQA(pair, t.staged(p, i, half))
 			}
 		}
 	}
 }
 
-// halves returns the even and the odd bytes of FP8 as F16s: the sign in its place, and the rest one bit lower.
-func halves(bytes reg.VecVirtual, size func(reg.VecVirtual) Op) [2]reg.VecVirtual {
-	both := [2]reg.VecVirtual{YMM(), bytes}
-	VPSLLW(Imm(8), size(bytes), size(both[0]))
-	for _, v := range both {
-		VPSRAW(Imm(1), size(v), size(v))
-		VPAND(splatBits(0xbf80bf80), size(v), size(v))
-	}
-	return both
-}
+// An FP8 number, sign-extended and shifted left by seven, is an F16 under this mask.
+const f16Mask = 0xbf80bf80
 
 // staged returns where half of a panel's row lies. Two inputs share 32 bytes.
 func (t *tile) staged(panel, i, half int) Mem {
@@ -251,11 +248,12 @@ func (t *tile) widen(row Mem) [2]reg.VecVirtual {
 		VCVTPH2PS(row.Offset(16), high)
 	case arith.FP8:
 		VMOVDQU(row, high.AsX())
-		both := halves(high, func(v reg.VecVirtual) Op { return v.AsX() })
-		for _, v := range both {
-			VCVTPH2PS(v.AsX(), v)
+		VPSLLW(Imm(8), high.AsX(), low.AsX())
+		for _, half := range []reg.VecVirtual{low, high} {
+			VPSRAW(Imm(1), half.AsX(), half.AsX())
+			VPAND(splatBits(f16Mask), half.AsX(), half.AsX())
+			VCVTPH2PS(half.AsX(), half)
 		}
-		return both
 	case arith.F32:
 		VMOVUPS(row, low)
 		VMOVUPS(row.Offset(32), high)
