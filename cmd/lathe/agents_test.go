@@ -111,6 +111,13 @@ func TestAFullQueueAnswers429(t *testing.T) {
 	p.ask(t, "a", object{"priority": -3, "prompt_cache_key": "k"})
 }
 
+func TestPlanTimesThisMachine(t *testing.T) {
+	out, _ := exec.Command(binary, "plan", tinyModel(t, "qwen3_5"), "--gpu", "cpu", "--workload", "fixed", "--input-len", "99", "--output-len", "9").CombinedOutput()
+	if !regexp.MustCompile(`Lathe +[1-9]\d*\.\d`).Match(out) {
+		t.Errorf("got %s", out)
+	}
+}
+
 func TestPlanNeedsOnlyAConfig(t *testing.T) {
 	dir := t.TempDir()
 	must(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25600,
