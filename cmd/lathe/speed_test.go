@@ -48,7 +48,7 @@ func BenchmarkArchitectures(b *testing.B) {
 			m.Randomize()
 			p := serve(b, dir, "--load-format", "dummy", "--max-model-len", "4096")
 			reportMedians(b, func() map[string]float64 {
-				const short, long, reply = 8, 1024, 33
+				const short, long, reply = 8, 1024, 65
 				f := map[string]float64{"decode1-tok/s": (reply - 1) / p.load(b, m.Program.Vocab(), 1, short, reply).decode.Seconds()}
 				ceilings(b, f)
 				f["prefill-tok/s"] = long / p.load(b, m.Program.Vocab(), 1, long, 1).first.Seconds()
