@@ -17,7 +17,7 @@ const (
 	// Without streams, a step may take this many goals. It bounds the wait of the next short prompt.
 	quietGoals = 10
 	// However many streams there are, prompts get this many units for each, so that they get through.
-	unitsPerStream = 4
+	unitsPerStream = 8
 )
 
 // units returns the work in some rows, after a context.
