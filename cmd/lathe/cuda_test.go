@@ -137,7 +137,7 @@ func runCheck(t *testing.T, args ...string) (string, gjson.Result, bool) {
 
 func TestCheckPassesOnTheCPU(t *testing.T) {
 	out, report, passed := runCheck(t, "--only", "conformance/f16,invariance")
-	if !passed || report.Get("[format_version,device.kind,checks.#.passed]").Raw != `[1,"cpu",[true,true]]` {
+	if !passed || report.Get("[format_version,device.kind,checks.#.passed]").Raw != `[1,"cpu",[true,true,true]]` {
 		t.Errorf("got %s and %s", out, report)
 	}
 	if out, _, passed := runCheck(t, "--only", "conform"); passed || !strings.Contains(out, "choose from conformance/float32") {
@@ -150,8 +150,8 @@ func TestCheckGoesOnAfterAFaultAndAHang(t *testing.T) {
 	replaceKernel(t, "attention_plain.cu", "  await_inputs();\n", "  await_inputs();\n  out[-1][0] = {};\n")
 	out, report, passed := runCheck(t, "--quick", "--only", "conformance/float32,kernels")
 	product := report.Get(`checks.1.steps.#(name%"prefill*").kernels.#(name%"gated*")`)
-	if passed || report.Get("[device.nvrtc,checks.#.passed]").Raw != `["13.0",[false,true]]` || !strings.Contains(out, "attention_plain.cu:") ||
-		product.Get("us").Num <= 0 || product.Get("cublas_us").Num <= 0 || !strings.Contains(out, "1 of 2 checks failed") {
+	if passed || report.Get("[device.nvrtc,checks.#.passed]").Raw != `["13.0",[false,true,true]]` || !strings.Contains(out, "attention_plain.cu:") ||
+		product.Get("us").Num <= 0 || product.Get("cublas_us").Num <= 0 || !strings.Contains(out, "1 of 3 checks failed") {
 		t.Errorf("got %s and %s", out, report)
 	}
 
