@@ -14,11 +14,12 @@ var mayImport = map[string]string{
 	"chat/jinja": "",
 	"tokenizer":  "",
 
-	"engine":   "sched cache backend graph sample",
-	"sched":    "cache backend graph sample",
+	"engine":   "sched spec cache backend graph sample",
+	"sched":    "spec cache backend graph sample",
+	"spec":     "graph",
 	"cache":    "graph",
 	"disk":     "cache",
-	"plan":     "sched backend backend/sim backend/cpu bench/trace bench/workload nn graph arith",
+	"plan":     "sched spec backend backend/sim backend/cpu bench/trace bench/workload nn graph arith",
 	"capacity": "backend cache graph",
 	"sample":   "arith",
 
@@ -27,11 +28,12 @@ var mayImport = map[string]string{
 	"model":          "nn graph checkpoint arith",
 	"model/shapes":   "",
 	"nn":             "graph arith",
+	"quant":          "graph arith",
 	"graph":          "sample arith",
 	"arith":          "",
 
 	"backend":            "graph arith",
-	"backend/host":       "backend graph sample",
+	"backend/host":       "backend graph sample arith",
 	"backend/sim":        "backend backend/host graph sample arith",
 	"backend/ref":        "backend backend/host graph sample arith",
 	"backend/cpu":        "backend backend/host backend/cpu/kernel graph sample arith",
@@ -40,8 +42,8 @@ var mayImport = map[string]string{
 	"backend/cuda":        "backend backend/cuda/driver backend/cuda/kernel graph sample arith",
 	"backend/cuda/kernel": "backend/cuda/driver graph sample arith",
 	"backend/cuda/driver": "arith",
-	"backend/conformance": "backend nn graph sample arith",
-	"check":               "backend backend/conformance backend/ref backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver engine model model/shapes graph sample arith",
+	"backend/conformance": "backend nn quant graph sample arith",
+	"check":               "backend backend/conformance backend/ref backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver engine spec quant model model/shapes graph sample arith",
 
 	// The benchmark reaches Lathe as it does any server, and shares only the tokenizer with it.
 	"bench":          "bench/client bench/result",
@@ -91,7 +93,7 @@ func TestImportRules(t *testing.T) {
 			switch {
 			case isOwn && !slices.Contains(strings.Fields(allowed), own), restricted && !slices.Contains(strings.Fields(users), name):
 				t.Errorf("%s must not import %s", name, path)
-			case path == "time" && (name == "sched" || name == "cache"):
+			case path == "time" && (name == "sched" || name == "cache" || name == "spec"):
 				t.Errorf("%s must not read the clock", name)
 			}
 		}

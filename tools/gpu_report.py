@@ -1,6 +1,10 @@
 """Print the figures of a one-case benchmark, and add its whole result to a JSON file:
 
 python tools/gpu_report.py RESULT NAME ALL
+
+Or compare the steps of two that are in that file:
+
+python tools/gpu_report.py --ratio ALL NAME OTHER
 """
 
 import json
@@ -22,5 +26,14 @@ def main(path: Path, name: str, everything: Path) -> int:
     return int(failed > 0)
 
 
+def ratio(everything: Path, names: list[str]) -> None:
+    known = json.loads(everything.read_text())
+    step, other = (known[name]["cases"][0]["median"]["median_itl_ms"] for name in names)
+    print(f"figure: a step takes {step:.2f} ms against {other:.2f}: {step / other:.2f} times as long")
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "--ratio":
+        ratio(Path(sys.argv[2]), sys.argv[3:])
+        sys.exit()
     sys.exit(main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])))

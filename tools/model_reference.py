@@ -155,13 +155,8 @@ def loader(tiny: Tiny) -> Any:
     return AutoModelForImageTextToText if tiny.vision else AutoModelForCausalLM
 
 
-def write_tiny(tiny: Tiny, folder: Path) -> list[int]:
-    """Save a model in which no weight keeps a default that could hide a bug, and return a prompt."""
-    settings = {**COMMON, **tiny.settings}
-    vocab = settings["vocab_size"]
-    if tiny.vision:
-        settings = {"text_config": settings, "vision_config": tiny.vision}
-    model = loader(tiny).from_config(AutoConfig.for_model(tiny.model_type, **settings), dtype=torch.float32)
+def scramble(model: Any) -> None:
+    """Leave no weight at a default that could hide a bug."""
     biases = [(name, bias) for name, bias in model.named_buffers() if "correction_bias" in name]
     for name, weight in [*model.named_parameters(), *biases]:
         if "norm" in name:
@@ -171,6 +166,16 @@ def write_tiny(tiny: Tiny, folder: Path) -> list[int]:
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5)
             weight -= 2 * name.endswith("A_log")  # so that a state lasts for several tokens
+
+
+def write_tiny(tiny: Tiny, folder: Path) -> list[int]:
+    """Save a model with random weights, and return a prompt."""
+    settings = {**COMMON, **tiny.settings}
+    vocab = settings["vocab_size"]
+    if tiny.vision:
+        settings = {"text_config": settings, "vision_config": tiny.vision}
+    model = loader(tiny).from_config(AutoConfig.for_model(tiny.model_type, **settings), dtype=torch.float32)
+    scramble(model)
     model.to(getattr(torch, tiny.dtype))
     model.save_pretrained(folder, max_shard_size=tiny.shard_size, save_original_format=not tiny.fused)
     return list(torch.randint(vocab, (TINY_TOKENS,)).tolist())

@@ -48,15 +48,17 @@ type device interface {
 }
 
 type defaults struct {
-	rows, seqs int
+	rows, seqs, tentative int
+	// balance is spec.Config's.
+	balance float64
 	// hostCaches is the host tier's size, in caches of the device, and bus the bytes a second to it.
 	hostCaches int
 	bus        float64
 }
 
 var (
-	cpuDefaults = defaults{rows: 256, seqs: 128, bus: 5e9}
-	gpuDefaults = defaults{rows: 4096, seqs: 256, hostCaches: 2, bus: 20e9}
+	cpuDefaults = defaults{rows: 256, seqs: 128, tentative: 64, balance: 4, bus: 5e9}
+	gpuDefaults = defaults{rows: 4096, seqs: 256, tentative: 256, balance: 200, hostCaches: 2, bus: 20e9}
 )
 
 func (c *serveCommand) openDevice() (device, error) {
@@ -149,7 +151,8 @@ func (d *gpuDevice) compile(p *graph.Program, limits backend.Limits, log *slog.L
 func (d *gpuDevice) close(log *slog.Logger) {
 	if d.executor != nil && d.executor.Usage().Steps > 0 {
 		u := d.executor.Usage()
-		log.Info("GPU time", "steps", u.Steps, "busy", u.Busy, "idle_between_steps", fmt.Sprintf("%.2f%%", 100*u.Idle.Seconds()/(u.Busy+u.Idle).Seconds()))
+		log.Info("GPU time", "steps", u.Steps, "busy", u.Busy, "drafting", u.Drafting,
+			"idle_between_steps", fmt.Sprintf("%.2f%%", 100*u.Idle.Seconds()/(u.Busy+u.Idle).Seconds()))
 	}
 	d.Close()
 }

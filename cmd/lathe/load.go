@@ -77,11 +77,11 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 	if err != nil {
 		return nil, err
 	}
+	var weights *checkpoint.Weights
 	if c.dummy() {
 		m.Randomize()
 	} else {
-		weights, err := files.Weights()
-		if err != nil {
+		if weights, err = files.Weights(); err != nil {
 			return nil, err
 		}
 		defer weights.Close()
@@ -89,10 +89,15 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 			return nil, err
 		}
 	}
-	config, pageBytes, err := c.fit(m, d)
+	sized, err := c.speculate(m, weights, d, log)
 	if err != nil {
 		return nil, err
 	}
+	config, err := c.complete(sized, d)
+	if err != nil {
+		return nil, err
+	}
+	pageBytes := sized.demand.Page
 	if c.MaxModelLen == 0 && config.MaxLen < m.MaxLen {
 		log.Warn("the cache cannot hold the model's whole context; serving a shorter one", "context", config.MaxLen, "model_context", m.MaxLen)
 	}
@@ -132,7 +137,7 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 		"kernels", d.String(),
 		"cache", fmt.Sprintf("%s, %d tokens, %s", config.Limits.Cache, config.Limits.Pages*graph.PageTokens,
 			humanize.IBytes(uint64(config.Limits.Pages*pageBytes))),
-		"context", config.MaxLen,
+		"context", config.MaxLen, "drafts", sized.drafts,
 	}
 	if pages := l.executor.StatePages(); pages > 0 {
 		l.summary = append(l.summary, "state_per_sequence", humanize.IBytes(uint64(pages*pageBytes)))
@@ -149,9 +154,13 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 // vet refuses, before its weights are downloaded, a model that could not be served.
 func (c *serveCommand) vet(dir string, d device) error {
 	_, m, err := open(dir)
+	if err != nil {
+		return err
+	}
+	m.Guess()
+	sized, err := c.size(m, d, false)
 	if err == nil {
-		m.Guess()
-		_, _, err = c.fit(m, d)
+		_, err = c.complete(sized, d)
 	}
 	return err
 }
@@ -165,20 +174,17 @@ func open(dir string) (*checkpoint.Checkpoint, *model.Model, error) {
 	return files, m, err
 }
 
-// fit sizes the engine for this machine.
-func (c *serveCommand) fit(m *model.Model, d device) (config engine.Config, pageBytes int, err error) {
-	config, demand, err := c.size(m, d)
-	if err == nil {
-		config.PrefixCaching, config.MaxRequests = c.EnablePrefixCaching, int(c.MaxNumQueuedReqs)
-		config.Limits.HostPages, err = c.hostPages(config.Limits, demand, d.defaults())
-	}
-	return config, demand.Page, err
+// complete adds the settings that only serving has.
+func (c *serveCommand) complete(s sizing, d device) (_ engine.Config, err error) {
+	s.PrefixCaching, s.MaxRequests = c.EnablePrefixCaching, int(c.MaxNumQueuedReqs)
+	s.Limits.HostPages, err = c.hostPages(s.Limits, s.demand, d.defaults())
+	return s.Config, err
 }
 
 func (c *serveCommand) describeWeights(p *graph.Program) string {
 	var parts []string
 	for _, format := range arith.Formats {
-		if slices.ContainsFunc(p.Weights, func(w *graph.Weight) bool { return w.Format == format }) {
+		if slices.ContainsFunc(p.Weights, func(w *graph.Weight) bool { return w.Format == format && !w.Draft }) {
 			parts = append(parts, format.String())
 		}
 	}

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"lathe/internal/backend"
@@ -20,6 +22,7 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/plan"
 	"lathe/internal/sched"
+	"lathe/internal/spec"
 )
 
 type planCommand struct {
@@ -30,16 +33,17 @@ type planCommand struct {
 
 	sizeFlags `embed:""`
 
-	Workload       string        `default:"agents" enum:"agents,burst,fixed,trace,none" help:"One of ${enum}."`
-	MaxConcurrency count         `placeholder:"N" help:"Workflows or requests in flight (default: 32, and 96 in a burst)."`
-	Duration       time.Duration `default:"30m" help:"Length of the agents workload."`
-	Scale          factor        `default:"1" placeholder:"F" help:"Multiplies the agents' lengths, as in 1/4."`
-	Seed           uint64        `help:"Fixes the agents' lengths."`
-	InputLen       count         `default:"1024" help:"Prompt length of the fixed workload."`
-	OutputLen      count         `default:"1024" help:"Its reply length."`
-	NumPrompts     count         `placeholder:"N" help:"Its requests (default: twice the concurrency)."`
-	DatasetPath    string        `placeholder:"FILE" help:"A Mooncake trace."`
-	Ablation       bool          `help:"Also simulate the scheduler without each of its mechanisms, and without all."`
+	Workload        string        `default:"agents" enum:"agents,burst,fixed,trace,none" help:"One of ${enum}."`
+	MaxConcurrency  count         `placeholder:"N" help:"Workflows or requests in flight (default: 32, and 96 in a burst)."`
+	Duration        time.Duration `default:"30m" help:"Length of the agents workload."`
+	Scale           factor        `default:"1" placeholder:"F" help:"Multiplies the agents' lengths, as in 1/4."`
+	Seed            uint64        `help:"Fixes the agents' lengths."`
+	InputLen        count         `default:"1024" help:"Prompt length of the fixed workload."`
+	OutputLen       count         `default:"1024" help:"Its reply length."`
+	NumPrompts      count         `placeholder:"N" help:"Its requests (default: twice the concurrency)."`
+	DatasetPath     string        `placeholder:"FILE" help:"A Mooncake trace."`
+	DraftAcceptance float64       `default:"0.8" placeholder:"F" help:"With --speculative-config, the chance that a guess stands if those before it do (default: ${default})."`
+	Ablation        bool          `help:"Also simulate the scheduler without each of its mechanisms, and without all."`
 }
 
 // Validate is called by the flag parser.
@@ -53,6 +57,10 @@ func (c *planCommand) Validate() error {
 		return errors.New("--duration must be positive and at most 24h")
 	case c.MaxConcurrency > 1<<14 || c.NumPrompts > 1<<20:
 		return errors.New("--max-concurrency must be at most 16384, and --num-prompts at most 1048576")
+	case !(c.DraftAcceptance >= 0 && c.DraftAcceptance <= 1):
+		return errors.New("--draft-acceptance must be from 0 to 1")
+	case c.SpeculativeConfig.method == "suffix":
+		return errors.New("a simulation has no text for suffix drafts; use the method mtp, self or auto")
 	case c.Scale < 1./64:
 		return errors.New("--scale must be at least 1/64")
 	}
@@ -76,7 +84,7 @@ func (g plannedGPU) measure(p *graph.Program, limits backend.Limits, d *capacity
 	return max(0, int(g.share*float64(g.Memory))-contextBytes), err
 }
 
-func (c *planCommand) Run(ctx context.Context) error {
+func (c *planCommand) Run(ctx context.Context, log *slog.Logger) error {
 	dir, err := hub.Resolve(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: true, Progress: os.Stderr})
 	if err != nil {
 		return err
@@ -92,9 +100,11 @@ func (c *planCommand) Run(ctx context.Context) error {
 	if c.GPU == "cpu" {
 		device = newCPU(0)
 	}
-	config, demand, err := c.size(m, device)
+	trunk := *m.Program
+	config, err := c.speculate(m, nil, device, log)
+	demand := config.demand
 	if err == nil && c.GPU == "cpu" {
-		hardware, err = plan.MeasureCPU(m.Program, config.Limits.Cache, newCPU(0).Options)
+		hardware, err = plan.MeasureCPU(&trunk, config.Limits.Cache, newCPU(0).Options)
 	}
 	if err != nil {
 		return err
@@ -103,6 +113,11 @@ func (c *planCommand) Run(ctx context.Context) error {
 	server := plan.Server{Model: sim.Model{Hardware: hardware, Devices: c.GPUs, Work: m.Program.Work(), Cache: config.Limits.Cache},
 		Policy: sched.Config{Limits: config.Limits, StatePages: demand.StatePages, Reuse: true, Without: c.Without, Goal: c.StepLatencyGoal.Seconds()}}
 	printFit(os.Stdout, server, demand)
+	if p := m.Program; p.Drafter != nil {
+		server.Model.Drafter = sim.Drafter{Drafter: p.Drafter, Guessing: p.PassWork(graph.DraftPass), Following: p.PassWork(graph.FollowPass), Acceptance: c.DraftAcceptance}
+		server.Speculation = &spec.Config{Program: p, Depth: config.Speculation.Depth, Balance: hardware.Flops / hardware.Bandwidth}
+		fmt.Printf("The weights include a drafter, %s. Its guesses are assumed to stand with a chance of %v.\n", strings.TrimSuffix(config.drafts, " and suffix"), c.DraftAcceptance)
+	}
 	if c.Workload == "none" {
 		return nil
 	}

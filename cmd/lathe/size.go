@@ -24,6 +24,8 @@ type sizeFlags struct {
 	GPUMemoryUtilization *float64         `placeholder:"F" help:"Share of the GPU's memory to use (default: 0.9, or what is free)."`
 	KVOffloadingSize     *float64         `placeholder:"GiB" help:"Host memory for contexts pushed off the device (default: 0 on the CPU; on a GPU, twice its cache, up to a quarter of the memory)."`
 	StepLatencyGoal      time.Duration    `placeholder:"TIME" help:"Time for a step while replies stream, which sizes chunks of prompts (default: 50ms, or six times the lightest step)."`
+	SpeculativeConfig    speculation      `placeholder:"JSON" help:"Drafter and depth, as in {\"method\": \"mtp\", \"num_speculative_tokens\": 3}. Methods are auto, mtp, self, suffix and none (default: serve chooses both). Replies stay the same."`
+	UnroundedDrafts      bool             `hidden:"" help:"Leave the drafter's weights as released, for benchmarks."`
 	Without              sched.Mechanisms `hidden:"" help:"Scheduling mechanisms to turn off, for benchmarks."`
 }
 
@@ -51,12 +53,18 @@ type sizer interface {
 }
 
 // size divides a device's memory, and leaves the host's alone.
-func (c *sizeFlags) size(m *model.Model, d sizer) (engine.Config, capacity.Demand, error) {
+func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 	usual := d.defaults()
 	rows := cmp.Or(int(c.MaxNumBatchedTokens), usual.rows)
 	seqs := min(cmp.Or(int(c.MaxNumSeqs), usual.seqs), rows)
 	// Scoring a prompt takes an output row for each token, even where few sequences may run.
 	limits := backend.Limits{Rows: rows, Slots: seqs, Outputs: min(max(seqs, 64), rows), Context: 1, Cache: arith.BF16}
+	if drafts {
+		const logBytes = 512 << 20
+		_, logged := m.Program.Logged()
+		limits.Tentative = min(usual.tentative, max(logBytes/max(4*logged, 1), 1+graph.MostDrafts), rows)
+		limits.Outputs = max(limits.Outputs, limits.Tentative)
+	}
 	if c.Dtype == "float32" {
 		limits.Cache = arith.F32
 	}
@@ -65,17 +73,17 @@ func (c *sizeFlags) size(m *model.Model, d sizer) (engine.Config, capacity.Deman
 	for range 2 {
 		available, err := d.measure(m.Program, limits, &demand)
 		if err != nil {
-			return engine.Config{}, demand, err
+			return sizing{}, err
 		}
 		plan, err := capacity.Fit(demand, available)
 		if err != nil {
-			return engine.Config{}, demand, err
+			return sizing{}, err
 		}
 		limits.Pages, limits.Context = plan.Pages, plan.MaxLen
 	}
-	return engine.Config{Program: m.Program, Limits: limits, MaxLen: limits.Context,
+	return sizing{demand: demand, drafts: "none", Config: engine.Config{Program: m.Program, Limits: limits, MaxLen: limits.Context,
 		Without: c.Without, Goal: c.StepLatencyGoal,
-		PageCopy: time.Duration(float64(demand.Page) / usual.bus * float64(time.Second))}, demand, nil
+		PageCopy: time.Duration(float64(demand.Page) / usual.bus * float64(time.Second))}}, nil
 }
 
 // hostTier returns the pages in host memory, at so many bytes each, if the default may take some bytes.

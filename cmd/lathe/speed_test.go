@@ -23,7 +23,7 @@ import (
 	"lathe/internal/testenv"
 )
 
-// BenchmarkServe measures the built server through HTTP, with default flags, and reports the median
+// BenchmarkServe measures the built server through HTTP, without drafts, and reports the median
 // of its rounds. docs/performance.md gives the method.
 func BenchmarkServe(b *testing.B) {
 	dir := testenv.Model(b, cmp.Or(os.Getenv("LATHE_BENCH_MODEL"), testenv.ChatModelName))
@@ -99,7 +99,7 @@ func measure(b *testing.B, dir string, program *graph.Program) map[string]float6
 	const short, long, reply = 32, 512, 128
 	f := map[string]float64{}
 	started := time.Now()
-	p := serve(b, dir)
+	p := serve(b, dir, speculative, noDrafts)
 	f["start-s"] = time.Since(started).Seconds()
 	defer p.stop(b)
 

@@ -15,17 +15,19 @@ const (
 	F32
 	// FP8 is E4M3. Only a matrix has it, together with a scale for each block.
 	FP8
+	// Q4 is lossy, and so only for a drafter's matrices. It is stored by rows: see Q4Row.
+	Q4
 )
 
 // FP8Unit divides an FP8 weight and multiplies its scale. The quotient is what the weight's bits mean
 // as an F16, which processors widen at full speed even where it is subnormal.
 const FP8Unit = 256
 
-// Formats lists every format.
+// Formats lists those that a checkpoint may have. Only they have a Size, and can Load.
 var Formats = [...]Format{BF16, F16, F32, FP8}
 
 // String returns the name that safetensors uses.
-func (f Format) String() string { return [...]string{"BF16", "F16", "F32", "F8_E4M3"}[f] }
+func (f Format) String() string { return [...]string{"BF16", "F16", "F32", "F8_E4M3", "Q4"}[f] }
 
 // Size returns the bytes that one number takes.
 func (f Format) Size() int { return [...]int{BF16: 2, F16: 2, F32: 4, FP8: 1}[f] }

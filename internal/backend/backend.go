@@ -10,8 +10,10 @@ import (
 type Limits struct {
 	Rows    int // in a batch, drafts included
 	Outputs int // output rows in a batch
-	Slots   int
-	Pages   int
+	// Tentative bounds the rows of a batch's sequences that have drafts. It is at most Outputs.
+	Tentative int
+	Slots     int
+	Pages     int
 	// HostPages is the room for pages in the host's memory. They take it only as they are first used.
 	HostPages int
 	// Context is the most tokens in a sequence. Zero means as many as the pages hold.
@@ -32,6 +34,7 @@ type Footprint struct {
 type Executor interface {
 	// Depth returns how many batches the engine should keep submitted: one where planning and
 	// running share processors, two where the host can plan while the device runs. Any number works.
+	// Those that ask for one heed a batch's Thrift.
 	Depth() int
 	// StatePages returns how many pages a sequence's PerSequence state takes.
 	StatePages() int

@@ -34,9 +34,9 @@ type namedCase struct {
 // On a GPU, the first uses no tensor cores, the second uses them only to attend, and the rest for
 // products too.
 var smallCases = []namedCase{
-	{"float32", conformance.Shape{Vocab: 77, Hidden: 37, MLP: 50, Heads: 2, KVHeads: 1, Dim: 22, Rotary: 9, Format: arith.BF16}, arith.F32},
+	{"float32", conformance.Shape{Vocab: 177, Hidden: 37, MLP: 50, Heads: 2, KVHeads: 1, Dim: 22, Rotary: 9, Format: arith.BF16}, arith.F32},
 	{"attention", conformance.Shape{Vocab: 45, Hidden: 24, MLP: 9, Heads: 7, KVHeads: 1, Dim: 40, Rotary: 20, Tied: true, Format: arith.F32}, arith.BF16},
-	{"bf16", conformance.Shape{Vocab: 101, Hidden: 67, MLP: 90, Heads: 6, KVHeads: 2, Dim: 16, Rotary: 8, Tied: true, Format: arith.BF16}, arith.BF16},
+	{"bf16", conformance.Shape{Vocab: 141, Hidden: 67, MLP: 90, Heads: 6, KVHeads: 2, Dim: 16, Rotary: 8, Tied: true, Format: arith.BF16}, arith.BF16},
 	{"f16", conformance.Shape{Vocab: 33, Hidden: 20, MLP: 30, Heads: 1, KVHeads: 1, Dim: 2, Rotary: 1, Format: arith.F16}, arith.BF16},
 	{"streams-float32", hybrid(conformance.Streams, arith.FP8, 19, 10, 6), arith.F32},
 	{"latent-float32", hybrid(conformance.Latent, arith.BF16, 19, 10, 6), arith.F32},
@@ -74,7 +74,7 @@ func List(gpu, quick bool) (checks []Check) {
 	}
 	for i, c := range cases {
 		checks = append(checks, Check{"conformance/" + c.name, func(g *cuda.GPU, _ *Result) error {
-			return Target(g).Check(conformance.Case{Shape: c.shape, Cache: c.cache, Seed: uint64(i)})
+			return Target(g).Check(conformance.Case{Shape: c.shape, Cache: c.cache, Seed: uint64(i), Head: c.shape.Family != conformance.Gated && i%3 != 2})
 		}})
 	}
 	dense := tiny

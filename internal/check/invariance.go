@@ -14,13 +14,29 @@ import (
 	"lathe/internal/backend/cuda"
 	"lathe/internal/engine"
 	"lathe/internal/graph"
+	"lathe/internal/spec"
 )
 
 // invariance serves requests as lathe serve would, with the kernels that it would choose, and holds
 // every way of running them to the bits that each has alone.
 func invariance(g *cuda.GPU, s size) error {
-	const reply = 20
-	program, err := s.program()
+	var want [][]engine.Token
+	return errors.Join(
+		compare(g, s, &want, false, []way{{"alone", 1, s.rows, false}, {"together", s.requests, s.rows, false}, {"in short steps", s.requests, 37, false},
+			{"cached", s.requests, s.rows, true}}),
+		compare(g, s, &want, true, []way{{"with drafts", s.requests, s.rows, false}}))
+}
+
+type way struct {
+	name        string
+	slots, rows int
+	cached      bool
+}
+
+// compare compiles one executor for some ways. The first replies of all become those that are wanted.
+func compare(g *cuda.GPU, s size, want *[][]engine.Token, drafts bool, ways []way) error {
+	const reply, depth = 20, 3
+	program, err := s.program(drafts)
 	if err != nil {
 		return err
 	}
@@ -30,6 +46,10 @@ func invariance(g *cuda.GPU, s size) error {
 	}
 	pages := (s.longest+reply)/graph.PageTokens + 1 + 3*state
 	limits := backend.Limits{Rows: s.rows, Outputs: s.requests, Slots: s.requests, Pages: s.requests * pages, Context: s.longest + reply}
+	var speculation *spec.Config
+	if drafts {
+		limits.Outputs, limits.Tentative, speculation = 2*s.requests, 2*s.requests, &spec.Config{Suffix: true, Depth: depth, Balance: 1}
+	}
 	compile := onCPU
 	if g != nil {
 		compile = onGPU(g, cuda.Options{})
@@ -47,24 +67,23 @@ func invariance(g *cuda.GPU, s size) error {
 	}
 	requests[0].Prompt = randomTokens(rng, program, s.longest)
 
-	var want [][]engine.Token
 	var failures []error
-	for _, way := range []struct {
-		name        string
-		slots, rows int
-		cached      bool
-	}{{"alone", 1, s.rows, false}, {"together", s.requests, s.rows, false}, {"in short steps", s.requests, 37, false}, {"cached", s.requests, s.rows, true}} {
-		config := engine.Config{Program: program, Limits: limits, MaxLen: limits.Context, PrefixCaching: way.cached}
+	for _, way := range ways {
+		config := engine.Config{Program: program, Limits: limits, MaxLen: limits.Context, PrefixCaching: way.cached, Speculation: speculation}
 		config.Limits.Slots, config.Limits.Rows = way.slots, way.rows
-		got, err := serve(engine.New(executor, config), requests, way.cached)
+		e := engine.New(executor, config)
+		got, err := serve(e, requests, way.cached)
+		if err == nil && drafts && e.Stats().Drafts.Tokens == 0 {
+			err = errors.New("nothing was drafted")
+		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", way.name, err)
 		}
-		if want == nil {
-			want = got
+		if *want == nil {
+			*want = got
 		}
 		for i := range got {
-			if !reflect.DeepEqual(got[i], want[i]) {
+			if !reflect.DeepEqual(got[i], (*want)[i]) {
 				failures = append(failures, fmt.Errorf("%s: request %d, with a prompt of %d tokens, differs from its run alone", way.name, i, len(requests[i].Prompt)))
 				break
 			}

@@ -18,7 +18,7 @@ func timeKernels(g *cuda.GPU, s size, r *Result) error {
 		return err
 	}
 	r.Model, r.ReadGBPerSecond = s.name, bandwidth/1e9
-	program, err := s.program()
+	program, err := s.program(false)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/model/shapes"
+	"lathe/internal/quant"
 	"lathe/internal/sample"
 )
 
@@ -59,12 +60,16 @@ func hybrids(quick bool) []size {
 // usual is how Qwen3 is sampled by default.
 var usual = sample.Params{Temperature: 0.6, TopK: 20, TopP: 0.95}
 
-func (s size) program() (*graph.Program, error) {
+// program can have a drafter: its head, or else a copy.
+func (s size) program(drafter bool) (*graph.Program, error) {
 	m, err := model.Build(s.config)
 	if err != nil {
 		return nil, err
 	}
-	m.Randomize()
+	if m.Randomize(); drafter && m.AddHead(nil) != nil {
+		m.Program.DraftItself()
+	}
+	quant.Drafter(m.Program)
 	return m.Program, nil
 }
 

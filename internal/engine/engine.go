@@ -19,6 +19,7 @@ import (
 	"lathe/internal/cache"
 	"lathe/internal/graph"
 	"lathe/internal/sched"
+	"lathe/internal/spec"
 )
 
 // Config describes what an executor was compiled for, and how to use it.
@@ -31,6 +32,8 @@ type Config struct {
 	PrefixCaching bool
 	// MaxRequests, if not zero, bounds those waiting and running together.
 	MaxRequests int
+	// Speculation, if set, needs neither its Program nor Thrifty.
+	Speculation *spec.Config
 	// These are sched.Config's.
 	Without        sched.Mechanisms
 	Goal, PageCopy time.Duration
@@ -46,9 +49,10 @@ type Disk interface {
 
 // Engine serves requests on one executor.
 type Engine struct {
-	config Config
-	wake   chan struct{}
-	born   time.Time
+	config  Config
+	wake    chan struct{}
+	born    time.Time
+	chooser *spec.Chooser // may be nil
 
 	mu        sync.Mutex
 	arrivals  []*stream
@@ -69,10 +73,16 @@ var errNoToken = errors.New("no token can be chosen: the request excludes them a
 
 // New returns an engine that will serve once Run is called.
 func New(executor backend.Executor, c Config) *Engine {
+	var chooser *spec.Chooser
+	if c.Speculation != nil {
+		config := *c.Speculation
+		config.Program, config.Thrifty = c.Program, executor.Depth() == 1
+		chooser = spec.NewChooser(config)
+	}
 	e := &Engine{
-		config: c, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
+		config: c, chooser: chooser, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
 		born: time.Now(), sched: sched.New(sched.Config{Limits: c.Limits, StatePages: executor.StatePages(), Reuse: c.PrefixCaching, Without: c.Without,
-			Goal: c.Goal.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(), Disk: c.Disk}),
+			Goal: c.Goal.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(), Disk: c.Disk, Chooser: chooser}),
 		stats: Stats{Pages: c.Limits.Pages},
 	}
 	for range executor.Depth() {
@@ -88,6 +98,9 @@ func (e *Engine) Submit(ctx context.Context, r Request) (iter.Seq2[Update, error
 		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
 	s := newStream(r, e.config.Program.Vocab())
+	if e.chooser != nil {
+		s.seq.Stream = e.chooser.NewStream(r.Prompt, len(r.Prompt)+r.MaxTokens, r.Salt)
+	}
 	if r.MaxTokens == 0 && s.scores == 0 {
 		s.pending = Update{Finish: FinishLength, Started: time.Now()}
 	} else if err := e.post(&e.arrivals, s); err != nil {
@@ -271,7 +284,9 @@ func (e *Engine) updateStats() {
 	defer e.mu.Unlock()
 	e.stats.Running, e.stats.Waiting, e.stats.HeldPages = e.sched.Load()
 	e.stats.PrefixQueries, e.stats.PrefixHits, e.stats.Preemptions = e.sched.Queried, e.sched.Hits, e.sched.Preemptions
-	e.stats.Restored = e.sched.Restored
+	if e.stats.Restored = e.sched.Restored; e.chooser != nil {
+		e.stats.Drafts = e.chooser.Counts
+	}
 }
 
 func (e *Engine) stop(err error) {

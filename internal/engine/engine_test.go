@@ -17,6 +17,7 @@ import (
 	"lathe/internal/engine/enginetest"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 const vocab = 100
@@ -34,10 +35,16 @@ func (g gated) Wait() error {
 	return g.Executor.Wait()
 }
 
+var shape = conformance.Shape{Vocab: vocab, Hidden: 64, MLP: 96, Heads: 4, KVHeads: 2, Dim: 32, Rotary: 16}
+
 func compile(t *testing.T, slots, threads int) (backend.Executor, engine.Config) {
+	return compileProgram(t, shape.Program(), slots, threads)
+}
+
+func compileProgram(t *testing.T, program *graph.Program, slots, threads int) (backend.Executor, engine.Config) {
 	c := engine.Config{
-		Program: conformance.Shape{Vocab: vocab, Hidden: 64, MLP: 96, Heads: 4, KVHeads: 2, Dim: 32, Rotary: 16}.Program(),
-		Limits:  backend.Limits{Rows: 32, Outputs: 8, Slots: slots, Pages: 200}, MaxLen: 800, PrefixCaching: true,
+		Program: program,
+		Limits:  backend.Limits{Rows: 32, Outputs: 8, Tentative: 8, Slots: slots, Pages: 200}, MaxLen: 800, PrefixCaching: true,
 	}
 	executor, err := cpu.Compile(c.Program, c.Limits, cpu.Options{Threads: threads, ISA: kernel.Available()[0]})
 	if err != nil {
@@ -59,8 +66,17 @@ func ids(tokens []engine.Token) (ids []int32) {
 }
 
 func TestDecodeStepAllocatesNothing(t *testing.T) {
-	executor, c := compile(t, 4, 2)
+	for name, program := range map[string]*graph.Program{"plain": shape.Program(), "copy": shape.WithDrafter(false), "head": shape.WithDrafter(true)} {
+		t.Run(name, func(t *testing.T) { decodeAllocatesNothing(t, program) })
+	}
+}
+
+func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
+	executor, c := compileProgram(t, program, 4, 2)
 	defer executor.Close()
+	if program.Drafter != nil {
+		c.Speculation = &spec.Config{Suffix: true, Balance: 100}
+	}
 	e := engine.New(executor, c)
 	for i, p := range []sample.Params{
 		{},
@@ -74,12 +90,12 @@ func TestDecodeStepAllocatesNothing(t *testing.T) {
 		}
 	}
 	// Each run crosses pages. The first, which admits the requests, is not counted.
-	allocations := testing.AllocsPerRun(10, func() {
+	allocations := testing.AllocsPerRun(3, func() {
 		for range 2 * graph.PageTokens {
 			e.StepAndDiscard()
 		}
 	})
-	if allocations != 0 || e.Stats().Running != 4 {
+	if allocations != 0 || e.Stats().Running != 4 || (e.Stats().Drafts.Tokens > 0) != (program.Drafter != nil) {
 		t.Errorf("%v allocations, with %d requests running", allocations, e.Stats().Running)
 	}
 }

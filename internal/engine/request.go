@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 // Request asks for one reply. The engine keeps its slices until the stream ends, and never
@@ -69,6 +70,7 @@ type Stats struct {
 	PrefixQueries, PrefixHits int64
 	// Restored counts the tokens that came back from host memory or the disk.
 	Restored, Preemptions int64
+	Drafts                spec.Counts
 }
 
 // ErrInvalid marks an error caused by the request rather than by the engine.

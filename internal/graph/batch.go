@@ -18,6 +18,15 @@ type Batch struct {
 	Seqs []Seq
 	// Results has an entry for each output row, in the order of Seqs. The back end fills it.
 	Results []Result
+
+	// Prime has a drafter's head make a first guess for each sequence that has outputs.
+	Prime bool
+	// Skip lists the parts of the vocabulary from which nothing is guessed.
+	Skip Bands
+	// Thrift, if set, lets a back end make fewer guesses than it is asked for.
+	Thrift *Thrift
+	// DraftSeconds is the time that went into guesses. The back end sets it.
+	DraftSeconds float64
 }
 
 // Copy duplicates the state in one page.
@@ -37,9 +46,15 @@ type Seq struct {
 	// Outputs is how many of those rows, counting from the last, give a result. If the slot already
 	// holds the next token, the result scores it. Otherwise it samples that token.
 	Outputs int
-	// Drafts guess the tokens after the slot's last. Each adds a row and an output row, whose result
-	// stands only if every draft up to it was what the model sampled there.
+	// Drafts are for the tokens after the slot's last, which must be the only one of Rows. Each adds a row and an
+	// output row, whose result stands only if every draft up to it was what the model sampled there, and no
+	// token up to it is one of the Ends.
+	//
+	// All rows of such a sequence are tentative: they log their inputs to its PerSequence state, and those that
+	// stand are replayed into it when the step ends.
 	Drafts []int32
+	// Guesses has room for further drafts, which the device makes. A head needs the step before to Prime it.
+	Guesses []Guessed
 	// Masks, if not empty, has an entry for each output row: nil, or the tokens it may sample.
 	Masks []sample.Mask
 
@@ -50,20 +65,24 @@ type Seq struct {
 	Positions []Position
 	Shift     int32
 
-	// Yield is how many of the sequence's results stand. The back end sets it.
-	Yield int
+	// Yield is how many of the sequence's results stand, and Made how many of Guesses are filled in. The
+	// back end sets both.
+	Yield, Made int
 }
 
+// Tentative returns the most rows that the sequence has beyond Rows.
+func (s *Seq) Tentative() int { return len(s.Drafts) + len(s.Guesses) }
+
 // OutputRows returns the number of entries that the sequence has in Batch.Results.
-func (s *Seq) OutputRows() int { return s.Outputs + len(s.Drafts) }
+func (s *Seq) OutputRows() int { return s.Outputs + s.Tentative() }
 
 // Open is a sequence as it enters a slot.
 type Open struct {
 	Tokens []int32
 	// Computed is how many of Tokens already have their state in the pages.
 	Computed int
-	// State lists the pages that hold the sequence's PerSequence state, as of Computed tokens. Each
-	// row advances it in place, so such a sequence takes no drafts. At zero, their contents are ignored.
+	// State lists the pages that hold the sequence's PerSequence state, as of Computed tokens. Rows
+	// advance it in place. At zero, their contents are ignored.
 	State []int32
 	// Prompt is how many of Tokens the request gave. The rest are the reply so far.
 	Prompt int

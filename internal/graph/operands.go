@@ -6,7 +6,7 @@ import "slices"
 // window of a value that is still being written.
 func Rowwise(op Op) bool {
 	switch op.(type) {
-	case *Linear, *Grouped, *Delta, *Index, *Attention, *Sample:
+	case *Linear, *Grouped, *Delta, *Index, *Attention, *Sample, *Guess:
 		return false
 	default:
 		return true
@@ -125,3 +125,9 @@ func (op *Select) Operands() ([]*Value, *Value) { return present(op.In), op.Out 
 
 // Operands implements Op.
 func (op *Sample) Operands() ([]*Value, *Value) { return present(op.Logits), nil }
+
+// Operands implements Op.
+func (op *Recall) Operands() ([]*Value, *Value) { return nil, op.Out }
+
+// Operands implements Op.
+func (op *Guess) Operands() ([]*Value, *Value) { return present(op.Logits, op.Hidden), nil }

@@ -10,8 +10,10 @@ type Op interface {
 }
 
 // Embed looks up each row's token in Table, [vocab, width], unless the row carries an embedding.
+// With Blank, a sequence's first row gets zeros.
 type Embed struct {
 	Table *Weight
+	Blank bool
 	Out   *Value
 }
 
@@ -26,11 +28,14 @@ type Norm struct {
 }
 
 // Linear multiplies by Matrix, [outputs, inputs], then adds Bias if there is one. With FP8, each block
-// of inputs is summed on its own, and that sum is scaled.
+// of inputs is summed on its own, and that sum is scaled. So it is with each group of Q4, whose inputs are
+// first rounded by arith.RoundInt8.
 type Linear struct {
 	In           *Value
 	Matrix, Bias *Weight
-	Out          *Value
+	// Trimmed leaves undefined the outputs in the bands that a batch skips.
+	Trimmed bool
+	Out     *Value
 }
 
 // Grouped multiplies a row by several matrices of a stack: those of its Choice, or else all. In is

@@ -15,6 +15,8 @@ type Program struct {
 	Values  []*Value
 	Weights []*Weight
 	States  []*State
+	// Drafter may be nil.
+	Drafter *Drafter
 
 	pending []Window // whose Remember is still to be recorded
 }

@@ -19,8 +19,8 @@ func (p *Program) state(kind StateKind, heads, width int) *State {
 }
 
 // Embed records an Embed.
-func (p *Program) Embed(table *Weight) *Value {
-	return p.record(&Embed{table, p.value(table.Shape[1], false)}, true)
+func (p *Program) Embed(table *Weight, blank bool) *Value {
+	return p.record(&Embed{table, blank, p.value(table.Shape[1], false)}, true)
 }
 
 // NGram records an NGram, and sets its Out.
@@ -40,7 +40,7 @@ func (p *Program) Norm(op Norm) *Value {
 // Linear records a Linear. bias may be nil.
 func (p *Program) Linear(x *Value, matrix, bias *Weight) *Value {
 	out := p.value(matrix.Shape[0], x.Selected)
-	return p.record(&Linear{x, matrix, bias, out}, matrix.Shape[1] == x.Width && (bias == nil || bias.Len() == out.Width))
+	return p.record(&Linear{In: x, Matrix: matrix, Bias: bias, Out: out}, matrix.Shape[1] == x.Width && (bias == nil || bias.Len() == out.Width))
 }
 
 // Grouped records a Grouped. choice may be nil.

@@ -35,6 +35,8 @@ type Weight struct {
 	Plus float32
 	// Host keeps a table out of the device's memory.
 	Host bool
+	// Draft says that only the drafter uses it.
+	Draft bool
 
 	Format arith.Format
 	Data   io.ReaderAt // row-major; read only while a back end compiles
@@ -94,7 +96,15 @@ func (w *Weight) Quantize(block [2]int) *Weight {
 }
 
 // Bytes returns the stored size, without any scales.
-func (w *Weight) Bytes() int { return w.Len() * w.Format.Size() }
+func (w *Weight) Bytes() int { return product(w.Shape[:len(w.Shape)-1]) * w.RowBytes() }
+
+// RowBytes returns the stored size of one output's weights, or of a vector.
+func (w *Weight) RowBytes() int {
+	if inputs := w.Shape[len(w.Shape)-1]; w.Format != arith.Q4 {
+		return inputs * w.Format.Size()
+	}
+	return arith.Q4RowBytes(w.Shape[len(w.Shape)-1])
+}
 
 // Floats reads the whole weight, widened but not scaled.
 func (w *Weight) Floats() ([]float32, error) {
@@ -135,10 +145,20 @@ func (p *Program) Stored() (all []*Weight) {
 	return all
 }
 
-// WeightBytes returns the stored size of all weights.
-func (p *Program) WeightBytes() (total int) {
-	for _, w := range p.Stored() {
-		total += w.Bytes()
+// WeightBytes returns the stored size of the trunk's weights.
+func (p *Program) WeightBytes() int { return p.bytes(false) }
+
+// DraftBytes returns that of the weights which only the drafter uses.
+func (p *Program) DraftBytes() int { return p.bytes(true) }
+
+func (p *Program) bytes(draft bool) (total int) {
+	for _, w := range p.Weights {
+		if w.Draft != draft {
+			continue
+		}
+		if total += w.Bytes(); w.Scales != nil {
+			total += w.Scales.Bytes()
+		}
 	}
 	return total
 }

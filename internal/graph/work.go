@@ -24,8 +24,13 @@ type Work struct {
 	Layers, KVHeads, Width int
 }
 
-// Work adds up the operations that matter.
-func (p *Program) Work() (w Work) {
+// Work adds up the trunk's operations that matter.
+func (p *Program) Work() Work { return work(p.Ops) }
+
+// PassWork does so for any pass.
+func (p *Program) PassWork(pass Pass) Work { return work(p.Pass(pass)) }
+
+func work(ops []Op) (w Work) {
 	product := func(out *Value, matrix *Weight, routed bool) {
 		flops, bytes := &w.RowFlops, &w.RowWeights
 		if routed {
@@ -36,7 +41,10 @@ func (p *Program) Work() (w Work) {
 		_, _, inputs := matrix.Matrices()
 		*flops, *bytes = *flops+2*out.Width*inputs, *bytes+matrix.Bytes()
 	}
-	for _, op := range p.Ops {
+	for _, op := range ops {
+		if _, s := LogWidth(op); s != nil {
+			w.SequenceState += s.Heads * s.Width
+		}
 		switch op := op.(type) {
 		case *Embed:
 			w.Width = op.Out.Width
@@ -57,11 +65,6 @@ func (p *Program) Work() (w Work) {
 			w.PairFlops += 2 * (op.Q.Width + op.Out.Width)
 			w.TokenState += op.Cache.Heads * op.Cache.Width
 			w.Layers, w.KVHeads = w.Layers+1, op.Cache.Heads
-		}
-	}
-	for _, s := range p.States {
-		if s.Kind == PerSequence {
-			w.SequenceState += s.Heads * s.Width
 		}
 	}
 	return w

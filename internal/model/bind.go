@@ -33,12 +33,15 @@ type binder struct {
 	used     map[string]bool
 }
 
+func (m *Model) binder(weights *checkpoint.Weights) *binder {
+	return &binder{Weights: weights, matrices: m.matrices(), used: map[string]bool{},
+		nested: slices.ContainsFunc(weights.Names(), func(name string) bool { return name != unnested(name) })}
+}
+
 // Bind points each weight at its tensors, having checked every name, shape and type. A tensor that
 // the model would not use is an error too, since it means mathematics that would be left out.
 func (m *Model) Bind(weights *checkpoint.Weights) error {
-	names := weights.Names()
-	b := &binder{Weights: weights, matrices: m.matrices(), used: map[string]bool{},
-		nested: slices.ContainsFunc(names, func(name string) bool { return name != unnested(name) })}
+	b := m.binder(weights)
 	for _, w := range m.Program.Weights {
 		if err := b.bind(w); err != nil {
 			return err
@@ -51,7 +54,7 @@ func (m *Model) Bind(weights *checkpoint.Weights) error {
 			}
 		}
 	}
-	for _, name := range names {
+	for _, name := range weights.Names() {
 		skipped := slices.ContainsFunc(m.skipped, func(prefix string) bool { return strings.HasPrefix(unnested(name), prefix) })
 		// Old releases saved the rotary frequencies, which follow from the config.
 		if !b.used[name] && !skipped && !strings.HasSuffix(name, ".rotary_emb.inv_freq") {

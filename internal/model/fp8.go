@@ -54,7 +54,7 @@ func (q *quantization) covers(w *graph.Weight) bool {
 // matrices returns the weights that may be FP8: those that are only multiplied by, and n-gram tables.
 func (m *Model) matrices() map[*graph.Weight]bool {
 	found := map[*graph.Weight]bool{}
-	for _, op := range m.Program.Ops {
+	for _, op := range m.Program.AllOps() {
 		switch op := op.(type) {
 		case *graph.Linear:
 			found[op.Matrix] = op.Matrix.Alias == ""

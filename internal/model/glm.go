@@ -70,7 +70,23 @@ func buildGLM(_ string, config []byte) (*Model, error) {
 		x = residualLayer(layerScope(s, i), x, norm, "self_attn", blocks.attention(i), blocks.mlps[i])
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.Select(x)))
-	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: c.skipped()}, nil
+	mtp := c.head(s, vocabulary, blocks, func() *graph.Value { return norm.Of(s.In("model.norm"), x) })
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: c.skipped(), head: mtp}, nil
+}
+
+// head is the first of the further layers. It has a plain residual, and an indexer of its own.
+func (c *glmConfig) head(s nn.Scope, vocabulary *nn.Vocabulary, blocks *glmBlocks, intake func() *graph.Value) *head {
+	if c.FurtherLayers < 1 {
+		return nil
+	}
+	return &head{c.skipped()[0], intake, func(hidden *graph.Value) (logits, next *graph.Value) {
+		own, norm, attention := layerScope(s, c.Layers), nn.Norm{Eps: c.Eps}, blocks.latent
+		attention.Shares = false
+		y := fuse(own, norm, [3]string{"enorm", "hnorm", "eh_proj"}, vocabulary.Following(s, true), hidden)
+		y = residualLayer(own, y, norm, "self_attn", &attention, blocks.moe)
+		next = norm.Of(own.In("shared_head.norm"), s.Select(y))
+		return vocabulary.Logits(s, next), next
+	}}
 }
 
 func usualGLM() glmConfig {
@@ -88,6 +104,7 @@ func (c *glmConfig) skipped() (prefixes []string) {
 
 type glmBlocks struct {
 	latent nn.LatentAttention
+	moe    nn.MoE
 	// These are by layer.
 	shares []bool
 	mlps   []nn.Block
@@ -120,12 +137,13 @@ func (c *glmConfig) blocks(pool int, limit float32) (*glmBlocks, error) {
 	}
 	b := &glmBlocks{latent: nn.LatentAttention{Heads: c.Heads, QueryRank: c.QueryRank, Rank: c.Rank, Plain: c.Plain, ValueDim: c.ValueDim,
 		Norm: nn.Norm{Eps: c.Eps}, Indexer: nn.TokenIndexer{Heads: c.IndexHeads, Dim: c.IndexDim, Tokens: c.IndexTokens}}}
+	b.moe = nn.MoE{Experts: c.Experts, Top: c.Top, Width: c.ExpertWidth, Limit: limit,
+		Sigmoid: true, Normalize: c.Normalize, Times: c.RoutedScale, Shared: c.Shared * c.ExpertWidth}
 	dense, err := c.perLayer("mlp_layer_types", c.MLPTypes, func(i int) bool { return i < c.DenseLayers }, "dense", "sparse")
 	for _, dense := range dense {
 		var mlp nn.Block = nn.MLP{Width: c.MLPWidth, Limit: limit}
 		if !dense {
-			mlp = nn.MoE{Experts: c.Experts, Top: c.Top, Width: c.ExpertWidth, Limit: limit,
-				Sigmoid: true, Normalize: c.Normalize, Times: c.RoutedScale, Shared: c.Shared * c.ExpertWidth}
+			mlp = b.moe
 		}
 		b.mlps = append(b.mlps, mlp)
 	}

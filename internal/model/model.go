@@ -24,8 +24,9 @@ type Model struct {
 
 	declared arith.Format // what the config says its weights are
 	fp8      *quantization
-	// skipped starts the names of the tensors that serving text has no use for.
+	// skipped starts the names of the tensors that the trunk has no use for.
 	skipped []string
+	head    *head // nil if the architecture has none
 }
 
 type architecture struct {

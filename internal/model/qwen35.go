@@ -40,8 +40,9 @@ func (c *qwenExperts) checkExperts(layers int) error {
 	return checkRouting("num_experts", c.moe().Experts, c.Top, c.ExpertWidth, layers)
 }
 
-// The vision tower and the head that predicts further tokens.
-var qwenSkipped = []string{"model.visual.", "mtp."}
+const qwenHead = "mtp."
+
+var qwenSkipped = []string{"model.visual.", qwenHead}
 
 func buildQwen35(modelType string, config []byte) (*Model, error) {
 	c := usualQwen35()
@@ -68,7 +69,15 @@ func buildQwen35(modelType string, config []byte) (*Model, error) {
 		x = residualLayer(layerScope(s, i), x, blocks.norm, name, mixer, mlp)
 	}
 	vocabulary.Sample(s, blocks.norm.Of(s.In("model.norm"), s.Select(x)))
-	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: qwenSkipped}, nil
+
+	mtp := &head{qwenHead, func() *graph.Value { return blocks.norm.Of(s.In("model.norm"), x) }, func(hidden *graph.Value) (logits, next *graph.Value) {
+		own := s.In("mtp")
+		y := fuse(own, blocks.norm, [3]string{"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"}, vocabulary.Following(s, false), hidden)
+		y = residualLayer(own.In("layers.0"), y, blocks.norm, "self_attn", blocks.attention, mlp)
+		next = blocks.norm.Of(own.In("norm"), s.Select(y))
+		return vocabulary.Logits(s, next), next
+	}}
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: qwenSkipped, head: mtp}, nil
 }
 
 func usualQwen35() qwen35Config {

@@ -57,19 +57,32 @@ func buildQwen4(_ string, config []byte) (*Model, error) {
 	blocks.delta.SigmoidGate = c.OutputGate == "sigmoid"
 	blocks.attention.Indexer = nn.NewBlockIndexer(c.IndexHeads, c.IndexDim, c.IndexTokens, c.IndexBlock, blocks.norm, *blocks.attention.Rope)
 
+	layer := func(s nn.Scope, x *graph.Value, name string, mixer nn.Block) *graph.Value {
+		x = residual.Around(s.In("attn_hyper_connection"), x, func(x *graph.Value) *graph.Value { return mixer.Forward(s.In(name), x) })
+		return residual.Around(s.In("mlp_hyper_connection"), x, func(x *graph.Value) *graph.Value { return c.sharedMoE().Forward(s.In("mlp"), x) })
+	}
+
 	s, vocabulary := nn.Root(), c.vocabulary()
 	x := residual.Spread(s, vocabulary.Embed(s)) // [tokens, streams, hidden]
 	for i := range c.Layers {
-		layer := layerScope(s, i)
 		if block, ok := ngrams[i]; ok {
-			x = block.Forward(layer.In("ple"), x)
+			x = block.Forward(layerScope(s, i).In("ple"), x)
 		}
 		name, mixer := blocks.mixer(i)
-		x = residual.Around(layer.In("attn_hyper_connection"), x, func(x *graph.Value) *graph.Value { return mixer.Forward(layer.In(name), x) })
-		x = residual.Around(layer.In("mlp_hyper_connection"), x, func(x *graph.Value) *graph.Value { return c.sharedMoE().Forward(layer.In("mlp"), x) })
+		x = layer(layerScope(s, i), x, name, mixer)
 	}
 	vocabulary.Sample(s, residual.Read(s.In("model.hyper_connection_mixer"), s.Select(x)))
-	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: qwenSkipped}, nil
+
+	mtp := &head{qwenHead, func() *graph.Value { return x }, func(hidden *graph.Value) (logits, next *graph.Value) {
+		own := s.In("mtp")
+		embedding := blocks.norm.Of(own.In("pre_fc_norm_embedding"), vocabulary.Following(s, false))
+		embedding = nn.Linear(own.In("fc_embedding"), embedding, c.Hidden, graph.Replicated, false)
+		y := residual.Each(own.In("fc_hidden"), blocks.norm.Of(own.In("pre_fc_norm_hidden"), hidden))
+		y = s.Mix(c.Streams, graph.Mix{In: embedding, Run: c.Hidden, Factor: 1, Onto: y})
+		next = s.Select(layer(own.In("layers.0"), y, "self_attn", blocks.attention))
+		return vocabulary.Logits(s, residual.Read(own.In("hyper_connection_mixer"), next)), next
+	}}
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, skipped: qwenSkipped, head: mtp}, nil
 }
 
 func (c *qwen4Config) check(rope *graph.Rope) error {

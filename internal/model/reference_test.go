@@ -26,6 +26,7 @@ import (
 	"lathe/internal/model"
 	"lathe/internal/sample"
 	"lathe/internal/sched"
+	"lathe/internal/spec"
 	"lathe/internal/testenv"
 )
 
@@ -92,6 +93,7 @@ type setup struct {
 	cache                arith.Format
 	without              sched.Mechanisms
 	reuse, planAhead     bool
+	drafts               *spec.Config
 }
 
 // planningAhead makes the engine treat an executor as it would a GPU.
@@ -99,9 +101,12 @@ type planningAhead struct{ backend.Executor }
 
 func (planningAhead) Depth() int { return 2 }
 
-func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
+func (s setup) compile(t *testing.T, m *model.Model) (backend.Executor, backend.Limits) {
 	limits := backend.Limits{Rows: s.rows, Outputs: min(s.rows, 64), Slots: 40, Pages: s.pages, Context: s.pages * graph.PageTokens,
 		HostPages: s.hostPages, Cache: s.cache}
+	if s.drafts != nil {
+		limits.Tentative = limits.Outputs
+	}
 	if s.threads == 0 {
 		limits.Pages += m.Program.Cells().Count
 	} else {
@@ -120,10 +125,16 @@ func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
 	if err != nil {
 		t.Fatal(err)
 	}
+	return executor, limits
+}
+
+func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
+	executor, limits := s.compile(t, m)
 	if s.planAhead {
 		executor = planningAhead{executor}
 	}
-	return enginetest.Start(t, executor, engine.Config{Program: m.Program, Limits: limits, MaxLen: s.pages * graph.PageTokens, PrefixCaching: s.reuse, Without: s.without})
+	return enginetest.Start(t, executor, engine.Config{Program: m.Program, Limits: limits, MaxLen: s.pages * graph.PageTokens, PrefixCaching: s.reuse, Without: s.without,
+		Speculation: s.drafts})
 }
 
 // errorsIn holds those in a prompt's log-probabilities.

@@ -107,21 +107,27 @@ type Vocabulary struct {
 	Size, Hidden int
 	Tied         bool
 
-	table *graph.Weight
+	table, head *graph.Weight
 }
 
 // Embed begins a program.
 func (v *Vocabulary) Embed(s Scope) *graph.Value {
 	v.table = s.Param("model.embed_tokens.weight", graph.ByOutputs, v.Size, v.Hidden)
-	return s.Embed(v.table)
+	return s.Embed(v.table, false)
 }
 
 // Sample ends it, from the output rows.
 func (v *Vocabulary) Sample(s Scope, x *graph.Value) {
-	if v.Tied {
+	if v.head = v.table; v.Tied {
 		v.table.Alias = "lm_head.weight"
 	} else {
-		v.table = s.Param("lm_head.weight", graph.ByOutputs, v.Size, v.Hidden)
+		v.head = s.Param("lm_head.weight", graph.ByOutputs, v.Size, v.Hidden)
 	}
-	s.Sample(s.Linear(x, v.table, nil))
+	s.Sample(v.Logits(s, x))
 }
+
+// Following gives a drafter's head the embedding of the token after each row. blank is graph.Embed's.
+func (v *Vocabulary) Following(s Scope, blank bool) *graph.Value { return s.Embed(v.table, blank) }
+
+// Logits returns those of the output rows.
+func (v *Vocabulary) Logits(s Scope, x *graph.Value) *graph.Value { return s.Linear(x, v.head, nil) }

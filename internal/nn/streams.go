@@ -1,6 +1,10 @@
 package nn
 
-import "lathe/internal/graph"
+import (
+	"slices"
+
+	"lathe/internal/graph"
+)
 
 // Streams is a residual of Count streams side by side, each of the Hidden width.
 type Streams struct{ Count, Hidden int }
@@ -13,6 +17,12 @@ func (r Streams) Spread(s Scope, x *graph.Value) *graph.Value {
 // Mean averages the streams.
 func (r Streams) Mean(s Scope, x *graph.Value) *graph.Value {
 	return s.Mix(1, graph.Mix{In: x, Run: r.Hidden, Factor: 1 / float32(r.Count)})
+}
+
+// Each multiplies every stream by one matrix.
+func (r Streams) Each(s Scope, x *graph.Value) *graph.Value {
+	copies := slices.Repeat([]graph.Piece{s.tensor("weight", r.Hidden, r.Hidden)}, r.Count)
+	return s.Grouped(x, s.from(copies, graph.Replicated, r.Count, r.Hidden, r.Hidden), nil)
 }
 
 // GatedResidual reads the streams under a gate of low rank, and adds to each with a weight of its own.

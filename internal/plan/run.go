@@ -11,12 +11,15 @@ import (
 
 	"lathe/internal/backend/sim"
 	"lathe/internal/sched"
+	"lathe/internal/spec"
 )
 
 // Server is what is simulated. Policy's Reach and CopySeconds come from the Model.
 type Server struct {
 	Model  sim.Model
 	Policy sched.Config
+	// Speculation may be nil.
+	Speculation *spec.Config
 }
 
 // Workload sends requests into a run.
@@ -55,6 +58,7 @@ type run struct {
 	window    float64
 	device    *sim.Executor
 	scheduler *sched.Scheduler
+	chooser   *spec.Chooser
 	events    events
 	requests  map[*sched.Seq]*request
 	// owed counts what began within the window and has not ended. The load goes on until it is zero.
@@ -70,7 +74,10 @@ type request struct {
 // Run simulates a workload whose every request fits the server's context.
 func (s Server) Run(ctx context.Context, w Workload) (Figures, error) {
 	s.Policy.Reach, s.Policy.CopySeconds = s.Model.Work.Reach(), s.Model.CopySeconds()
-	r := &run{window: w.Window, device: sim.New(s.Model, s.Policy.Limits, s.Policy.StatePages), scheduler: sched.New(s.Policy), requests: map[*sched.Seq]*request{}}
+	if s.Speculation != nil {
+		s.Policy.Chooser = spec.NewChooser(*s.Speculation)
+	}
+	r := &run{chooser: s.Policy.Chooser, window: w.Window, device: sim.New(s.Model, s.Policy.Limits, s.Policy.StatePages), scheduler: sched.New(s.Policy), requests: map[*sched.Seq]*request{}}
 	if r.window == 0 {
 		r.window = math.Inf(1)
 	}
@@ -113,6 +120,9 @@ func (r *run) at(when float64, do func()) { heap.Push(&r.events, event{when, do}
 // send takes, as reusable, how much of the prompt a perfect cache would have.
 func (r *run) send(prompt []int32, reply, reusable int, opens bool, done func([]int32)) {
 	q := &sched.Seq{Tokens: prompt, MaxNew: reply}
+	if r.chooser != nil {
+		q.Stream = r.chooser.NewStream(prompt, len(prompt)+reply, "")
+	}
 	r.requests[q] = &request{sent: r.now(), first: -1, opens: opens, done: done}
 	if r.scheduler.Add(q, r.now()); r.counts() {
 		r.owed, r.Ideal = r.owed+1, r.Ideal+reusable

@@ -11,6 +11,8 @@ import (
 // two equally likely the lower id, so no two tokens tie.
 type rank uint64
 
+const noRank rank = math.MaxUint64
+
 func newRank(token int, logit float32) rank {
 	bits := math.Float32bits(logit + 0) // -0 ranks as 0
 	bits ^= uint32(int32(^bits)>>31) >> 1

@@ -78,17 +78,48 @@ func (s *Sampler) Choose(logits []float32, p *Params, at Context) int32 {
 	}
 
 	d := draw{x, best, p.Scale(), newNoise(p.Seed, p.Choice, len(at.Tokens))}
-	field := s.candidates(&d, p)
+	return s.pick(&d, s.candidates(&d, p, p.Floor()), p)
+}
+
+// GuessFloor is the lowest score that a drafter considers. The tokens below it are most of the work, and
+// are seldom chosen.
+const GuessFloor = -9
+
+// Guess is Choose for a drafter: it always gives a token, and with it the lead over the runner-up, in logits.
+func (s *Sampler) Guess(logits []float32, p *Params, at Context) (token int32, margin float32) {
+	x := s.adjust(logits, p, at)
+	best := s.vector.Max(x)
+	if math.IsInf(float64(best), 0) {
+		return 0, 0
+	}
+	if p.Temperature == 0 {
+		i := slices.Index(x, best)
+		return int32(i), best - max(s.vector.Max(x[:i]), s.vector.Max(x[i+1:]))
+	}
+
+	d := draw{x, best, p.Scale(), newNoise(p.Seed, p.Choice, len(at.Tokens))}
+	field := s.candidates(&d, p, max(p.Floor(), GuessFloor))
+	first, top := d.winner(field, noRank)
+	_, second := d.winner(field, first)
+	if token = s.pick(&d, field, p); token == first.token() {
+		margin = (top - second) * p.Temperature
+	}
+	return token, margin
+}
+
+// pick applies top-p to the field, which it spoils, and returns the winner.
+func (s *Sampler) pick(d *draw, field []rank, p *Params) int32 {
 	if p.TopP == 0 || p.TopP >= 1 {
-		return d.winner(field).token()
+		winner, _ := d.winner(field, noRank)
+		return winner.token()
 	}
 
 	// The winner of the whole field, if inside the nucleus, is also the winner of the nucleus. If it
 	// is outside, the nucleus lies among the tokens ahead of it. Neither case needs a sort.
-	s.vector.ExpSum(s.weights, x, best, d.scale)
+	s.vector.ExpSum(s.weights, d.logits, d.best, d.scale)
 	nucleus := max(1, int64(float64(s.mass(field))*float64(p.TopP)))
 	for {
-		winner := d.winner(field)
+		winner, _ := d.winner(field, noRank)
 		field = slices.DeleteFunc(field, func(r rank) bool { return r >= winner })
 		if s.mass(field) < nucleus {
 			return winner.token()
@@ -96,9 +127,8 @@ func (s *Sampler) Choose(logits []float32, p *Params, at Context) int32 {
 	}
 }
 
-// candidates applies min-p and top-k. Both keep a prefix of one order, so they commute.
-func (s *Sampler) candidates(d *draw, p *Params) []rank {
-	floor := p.Floor()
+// candidates applies a floor and top-k. Both keep a prefix of one order, so they commute.
+func (s *Sampler) candidates(d *draw, p *Params, floor float32) []rank {
 	if p.TopK > 0 && p.TopK < len(d.logits) {
 		field := likeliest(s.ranks, d.logits, p.TopK)
 		return slices.DeleteFunc(field, func(r rank) bool { return d.score(d.logits[r.token()]) < floor })
@@ -130,18 +160,17 @@ type draw struct {
 
 func (d *draw) score(logit float32) float32 { return float32((logit - d.best) * d.scale) }
 
-// winner returns the token with the largest score plus noise; of equals, the likelier.
-func (d *draw) winner(field []rank) rank {
-	var winner rank
-	top := arith.NegInf
+// winner returns the token with the largest score plus noise; of equals, the likelier. It leaves one out.
+func (d *draw) winner(field []rank, except rank) (winner rank, top float32) {
+	top = arith.NegInf
 	for _, r := range field {
 		score, uniform := d.score(d.logits[r.token()]), d.noise.bits(uint64(r.token()))
-		if uniform < RareBits && score+CommonNoise < top {
+		if uniform < RareBits && score+CommonNoise < top || r == except {
 			continue // cannot win, which spares nearly all the logarithms
 		}
 		if v := score + gumbel(uniform); v > top || v == top && r < winner {
 			winner, top = r, v
 		}
 	}
-	return winner
+	return winner, top
 }

@@ -7,12 +7,13 @@ import (
 
 	"lathe/internal/backend"
 	"lathe/internal/cache"
+	"lathe/internal/spec"
 )
 
 // Config describes what there is to schedule. Times are in seconds.
 type Config struct {
 	Limits backend.Limits
-	// StatePages is how many pages a sequence's recurrent state takes. With any, there can be no Draft.
+	// StatePages is how many pages a sequence's recurrent state takes.
 	StatePages int
 	// Reuse keeps computed prefixes for later sequences.
 	Reuse bool
@@ -26,9 +27,8 @@ type Config struct {
 	CopySeconds float64
 	// Disk, if set, lies behind the Limits' host pages.
 	Disk cache.Disk
-	// Draft, if set, guesses up to n tokens. They follow the given ones and the pending ones, which
-	// steps in flight will yield if all their drafts stand.
-	Draft func(tokens []int32, pending, n int) []int32
+	// Chooser, if set, gives streams drafts. Every sequence must then have a Stream.
+	Chooser *spec.Chooser
 }
 
 // Mechanisms is a set of the things that the scheduler does.

@@ -28,9 +28,14 @@ func (s *Scheduler) units(context, rows int) float64 {
 	return float64(rows) * (1 + (float64(context)+float64(rows)/2)/s.config.Reach)
 }
 
-func (p *pace) observe(step *Step, now float64) {
-	took := now - max(step.planned, p.committed)
-	if p.committed = now; took <= 0 || len(step.members) == 0 {
+// elapsed returns the time of a step that has just ended.
+func (p *pace) elapsed(step *Step, now float64) (took float64) {
+	took, p.committed = now-max(step.planned, p.committed), now
+	return took
+}
+
+func (p *pace) observe(step *Step, took float64) {
+	if took -= step.Batch.DraftSeconds; took <= 0 || len(step.members) == 0 {
 		return
 	}
 	// A host that was late sees a step take no time, so one reading moves it little.

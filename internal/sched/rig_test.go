@@ -8,10 +8,12 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
+	"lathe/internal/backend/conformance"
 	"lathe/internal/backend/host"
 	"lathe/internal/cache"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 const vocab = 5
@@ -27,13 +29,35 @@ func successor(tokens []int32) int32 {
 	return int32(state >> 40 % vocab)
 }
 
-// foresee is a drafter that is always right.
-func foresee(tokens []int32, pending, n int) []int32 {
-	tokens = slices.Clone(tokens)
-	for range pending + n {
-		tokens = append(tokens, successor(tokens))
+// An oracle drafts the right tokens, but for a share of wrong ones. Without a generator it is always right.
+type oracle struct{ rng *rand.Rand }
+
+func (o oracle) Offer(to []spec.Draft, s *spec.Stream, n int) []spec.Draft {
+	if tokens := slices.Clone(s.Tokens); o.rng == nil || o.rng.IntN(2) == 0 {
+		for range n {
+			tokens = append(tokens, o.spoil(successor(tokens)))
+			to = append(to, spec.Draft{Token: tokens[len(tokens)-1], Odds: 0.9})
+		}
 	}
-	return tokens[len(tokens)-n:]
+	return to
+}
+
+func (oracle) Learn(*spec.Stream, *graph.Seq) {}
+
+func (o oracle) spoil(token int32) int32 {
+	if o.rng != nil && o.rng.IntN(4) == 0 {
+		return (token + 1) % vocab
+	}
+	return token
+}
+
+// drafting returns a program that is only there to be priced, with no drafter, a copy or a head.
+func drafting(kind int) *graph.Program {
+	shape := conformance.Shape{Vocab: vocab, Hidden: 64, MLP: 640, Heads: 1, KVHeads: 1, Dim: 2, Rotary: 1}
+	if kind == 0 {
+		return shape.Program()
+	}
+	return shape.WithDrafter(kind == 2)
 }
 
 // A fake device keeps that state in pages, and fails the test if a row sees a wrong one.
@@ -44,6 +68,10 @@ type fake struct {
 	pages  [][graph.PageTokens]cell
 	host   [][graph.PageTokens]cell
 	rows   int // computed so far
+
+	batch   *graph.Batch
+	guesser oracle
+	lead    int
 }
 
 type cell struct {
@@ -52,7 +80,7 @@ type cell struct {
 }
 
 func newFake(t *testing.T, limits backend.Limits) *fake {
-	return &fake{t: t, limits: limits, slots: host.NewSlots(limits), pages: make([][graph.PageTokens]cell, limits.Pages),
+	return &fake{t: t, limits: limits, slots: host.NewSlots(limits, nil), pages: make([][graph.PageTokens]cell, limits.Pages),
 		host: make([][graph.PageTokens]cell, limits.HostPages)}
 }
 
@@ -78,34 +106,74 @@ func (f *fake) run(b *graph.Batch) {
 			f.host[c.To] = f.pages[c.From]
 		}
 	}()
-	f.slots.Begin(b)
-	if len(f.slots.Rows) > f.limits.Rows || len(f.slots.Outputs) > f.limits.Outputs || len(f.slots.Outputs) != len(b.Results) {
-		f.t.Fatalf("%d rows, %d outputs and %d results under %+v", len(f.slots.Rows), len(f.slots.Outputs), len(b.Results), f.limits)
+	f.batch = b
+	f.slots.Step(b, f)
+}
+
+func (f *fake) Compute(pass graph.Pass) {
+	if pass != graph.TrunkPass {
+		f.guess()
+		return
 	}
-	var logits []float32
+	if len(f.slots.Rows) > f.limits.Rows || len(f.slots.Outputs) > min(f.limits.Outputs, len(f.batch.Results)) {
+		f.t.Fatalf("%d rows, %d outputs and %d results under %+v", len(f.slots.Rows), len(f.slots.Outputs), len(f.batch.Results), f.limits)
+	}
 	for r, row := range f.slots.Rows {
-		at := func(i int) *cell { return &f.pages[row.Pages[i/graph.PageTokens]][i%graph.PageTokens] }
 		var state uint64
 		for i := range row.Index {
-			if state = extend(state, at(i).token); state != at(i).state {
+			if state = extend(state, f.at(row, i).token); state != f.at(row, i).state {
 				f.t.Fatalf("token %d has another prefix's state", i)
 			}
 		}
-		*at(row.Index) = cell{row.Token, extend(state, row.Token)}
-		for i, page := range row.State {
-			if row.Index > 0 && f.pages[page][0] != (cell{int32(-1 - i), state}) {
-				f.t.Fatalf("token %d has the wrong recurrent state in its page %d", row.Index, i)
-			}
-			f.pages[page] = [graph.PageTokens]cell{{int32(-1 - i), extend(state, row.Token)}}
+		if *f.at(row, row.Index) = (cell{row.Token, extend(state, row.Token)}); row.Log < 0 {
+			f.advance(row)
+		} else if row.Log >= f.limits.Tentative {
+			f.t.Fatalf("tentative row %d under %+v", row.Log, f.limits)
 		}
-		if slices.Contains(f.slots.Outputs, r) {
-			logits = append(logits, make([]float32, vocab)...)
-			logits[len(logits)-vocab+int(at(row.Index).state>>40%vocab)] = 1
+		if o := slices.Index(f.slots.Outputs, r); o >= 0 {
+			f.slots.Sample(o, sample.New(vocab, arith.Vector{}), only(int32(extend(state, row.Token)>>40%vocab)))
 		}
 	}
 	f.rows += len(f.slots.Rows)
-	for i := range b.Seqs {
-		f.slots.Finish(i, sample.New(vocab, arith.Vector{}), logits, vocab, vocab)
+}
+
+func (f *fake) at(row host.Row, i int) *cell {
+	return &f.pages[row.Pages[i/graph.PageTokens]][i%graph.PageTokens]
+}
+
+func only(token int32) []float32 {
+	logits := make([]float32, vocab)
+	logits[token] = 1
+	return logits
+}
+
+// advance takes a row through the recurrent state.
+func (f *fake) advance(row host.Row) {
+	for i, page := range row.State {
+		if row.Index > 0 && f.pages[page][0] != (cell{int32(-1 - i), f.at(row, row.Index-1).state}) {
+			f.t.Fatalf("token %d has the wrong recurrent state in its page %d", row.Index, i)
+		}
+		f.pages[page] = [graph.PageTokens]cell{{int32(-1 - i), f.at(row, row.Index).state}}
+	}
+}
+
+func (f *fake) Replay() {
+	for _, run := range f.slots.Runs {
+		for _, row := range f.slots.Rows[run.First:][:run.Stood] {
+			if row.Log >= 0 {
+				f.advance(row)
+			}
+		}
+	}
+}
+
+func (f *fake) guess() {
+	for o, r := range f.slots.Outputs {
+		var tokens []int32
+		for back := f.slots.Rows[r].Index; back >= -f.lead; back-- {
+			tokens = append(tokens, f.slots.Token(r, back))
+		}
+		f.slots.Guess(o, sample.New(vocab, arith.Vector{}), only(f.guesser.spoil(successor(tokens))), nil)
 	}
 }
 
@@ -124,10 +192,23 @@ func newRig(t *testing.T, c Config, depth int) *rig {
 	return &rig{Scheduler: New(c), device: newFake(t, c.Limits), depth: depth, results: map[*Seq][]int32{}}
 }
 
+// newDraftingRig has the device guess as an oracle does.
+func newDraftingRig(t *testing.T, c Config, depth int, drafts spec.Config, guesser oracle) *rig {
+	c.Chooser = spec.NewChooser(drafts)
+	r := newRig(t, c, depth)
+	if d := drafts.Program.Drafter; d != nil {
+		r.device.slots, r.device.guesser, r.device.lead = host.NewSlots(c.Limits, d), guesser, d.Lead()
+	}
+	return r
+}
+
 // A step takes this long, and so much more for each row.
 const stepSeconds, rowSeconds = 0.01, 0.002
 
 func (r *rig) add(q *Seq) *Seq {
+	if r.config.Chooser != nil {
+		q.Stream = r.config.Chooser.NewStream(q.Tokens, len(q.Tokens)+q.MaxNew, q.Salt)
+	}
 	r.Add(q, r.clock)
 	return q
 }

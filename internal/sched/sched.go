@@ -15,6 +15,7 @@ import (
 	"slices"
 
 	"lathe/internal/cache"
+	"lathe/internal/spec"
 )
 
 // Counts are totals over the scheduler's life.
@@ -42,21 +43,20 @@ type Scheduler struct {
 	now    float64
 	serial int // of sequences
 	steps  int
+	flying int // steps planned and not committed
 	saving int // snapshots in the steps in flight
 	// stuck is the head of the queue if it did not fit, until something changes that could help it.
 	stuck *Seq
 	// diskDeadline is the first of those of the sequences that the last Plan left waiting.
 	diskDeadline float64
 
-	prompts []*Seq   // in a Plan: the running that are not decoding yet
-	futures []future // scratch
+	prompts []*Seq     // in a Plan: the running that are not decoding yet
+	futures []future   // scratch
+	asks    []spec.Ask // scratch
 }
 
 // New returns a scheduler with an empty cache.
 func New(c Config) *Scheduler {
-	if c.StatePages > 0 && c.Draft != nil {
-		panic("sched: recurrent state cannot take back a rejected draft")
-	}
 	s := &Scheduler{config: c, diskDeadline: math.Inf(1), workflows: newWorkflows(), pace: pace{fixed: math.Inf(1)}, replies: replies{usual: 256}}
 	pool := cache.Config{Pages: c.Limits.Pages, StatePages: c.StatePages, Reuse: c.Reuse, WholePages: !s.uses(TokenReuse)}
 	if s.uses(Worth) {
@@ -136,6 +136,10 @@ func (s *Scheduler) vacate(q *Seq) {
 	use := cache.Use{Class: wanted, At: s.now}
 	if q.End != Unfinished {
 		use = s.use(q.flow)
+	}
+	if q.End != Unfinished && s.config.Chooser != nil {
+		q.Stream.Tokens = q.Tokens
+		s.config.Chooser.Finish(q.Stream)
 	}
 	s.unpin(&q.pin, use)
 	s.cache.Keep(&q.load.lease, q.load.tokens[:q.load.from])

@@ -9,6 +9,7 @@ import (
 	"lathe/internal/cache"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 func TestEverySequenceGetsThePlainResults(t *testing.T) {
@@ -18,7 +19,7 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 
 func everySequence(t *testing.T, mostStatePages int) {
 	var total Counts
-	longest := 0
+	longest, programs := 0, []*graph.Program{drafting(0), drafting(1), drafting(2)}
 	for seed := range uint64(1500) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		c := Config{Reuse: rng.IntN(4) > 0, Reach: 40, CopySeconds: 0.003 * float64(rng.IntN(2)), Limits: backend.Limits{
@@ -35,16 +36,16 @@ func everySequence(t *testing.T, mostStatePages int) {
 			c.StatePages = 1 + rng.IntN(mostStatePages)
 			c.Limits.Pages += c.StatePages + rng.IntN(2)*rng.IntN(20)
 			c.Limits.HostPages *= 3
-		} else if rng.IntN(2) == 0 {
-			c.Draft = func(tokens []int32, pending, n int) []int32 {
-				guess := foresee(tokens, pending, rng.IntN(min(n, 4)+1))
-				for i := range guess {
-					guess[i] = (guess[i] + rng.Int32N(4)/3) % vocab
-				}
-				return guess
-			}
 		}
+		c.Limits.Tentative = rng.IntN(c.Limits.Outputs + 1)
 		r := newRig(t, c, 1+rng.IntN(3))
+		if rng.IntN(3) > 0 {
+			drafts := spec.Config{Program: programs[rng.IntN(3)], Depth: rng.IntN(2) * rng.IntN(6), Balance: 10, Thrifty: r.depth == 1, Suffix: seed%100 == 0}
+			if rng.IntN(2) == 0 {
+				drafts.Text = oracle{rng}
+			}
+			r = newDraftingRig(t, c, r.depth, drafts, oracle{rng})
+		}
 		disk.device = r.device
 		var all []*Seq
 		for len(all) < 25 {
@@ -86,7 +87,7 @@ func everySequence(t *testing.T, mostStatePages int) {
 		total.Restored += r.Restored
 		total.Hits, total.Preemptions, longest = total.Hits+r.Hits, total.Preemptions+r.Preemptions, max(longest, r.longest)
 	}
-	if total.Hits == 0 || total.Restored == 0 || total.Preemptions == 0 || longest < 5 && mostStatePages == 0 {
+	if total.Hits == 0 || total.Restored == 0 || total.Preemptions == 0 || longest < 5 {
 		t.Errorf("the runs missed a case: %+v, at most %d tokens in a step", total, longest)
 	}
 }
@@ -144,12 +145,16 @@ func TestANewTurnComputesOnlyItsOwnTokens(t *testing.T) {
 
 func TestRightDraftsWasteNoRowAtAnyDepth(t *testing.T) {
 	c := roomy
-	c.Draft = foresee
+	c.Limits.Tentative = c.Limits.Outputs
 	for depth := 1; depth <= 3; depth++ {
-		r := newRig(t, c, depth)
-		r.add(&Seq{Tokens: []int32{1}, MaxNew: 200})
-		if r.drain(); r.device.rows != 200 || r.longest != c.Limits.Outputs {
-			t.Errorf("at depth %d: %d rows, and at most %d tokens a step", depth, r.device.rows, r.longest)
+		for kind, drafts := range []spec.Config{{Program: drafting(0), Text: oracle{}}, {Program: drafting(1)}, {Program: drafting(2)}} {
+			drafts.Depth, drafts.Balance = 5, 1
+			r := newDraftingRig(t, c, depth, drafts, oracle{})
+			r.add(&Seq{Tokens: []int32{1}, MaxNew: 200})
+			r.drain()
+			if counts := r.config.Chooser.Counts; r.device.rows != 200 || r.longest != c.Limits.Outputs || counts.Accepted != counts.Tokens || counts.Tokens < 145 {
+				t.Errorf("drafter %d at depth %d: %d rows, at most %d tokens a step, and %+v", kind, depth, r.device.rows, r.longest, counts)
+			}
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"lathe/internal/cache"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 // Seq is one reply in the making. The caller sets the first group of fields before Add, and
@@ -28,6 +29,7 @@ type Seq struct {
 	// Tokens is the prompt. The scheduler appends the reply.
 	Tokens []int32
 	MaxNew int
+	Stream *spec.Stream
 
 	// Prompt is the prompt's length.
 	Prompt int
@@ -58,6 +60,9 @@ type stay struct {
 	// planned will have: fewer if drafts are rejected.
 	computed, planned int
 	lastStep          int // that it was planned in
+	flying            int // its steps in flight
+	// primed says that its last step had a head make a first guess, and wasPrimed that the one before did.
+	primed, wasPrimed bool
 	// stops lists the tokens at which its recurrent state is still to be saved.
 	stops        []stop
 	lease, state cache.Lease

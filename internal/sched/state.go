@@ -129,6 +129,9 @@ func (s *Scheduler) leaveState(q *Seq) {
 	if len(q.state.Pages) == 0 {
 		return
 	}
+	if q.End == Stopped && q.flying == 1 {
+		q.planned = len(q.Tokens) // no draft stands after an end
+	}
 	q.computed = min(q.planned, len(q.Tokens))
 	if tokens := q.Tokens[:q.computed]; s.config.Reuse && q.planned == len(tokens) && len(tokens) >= graph.PageTokens {
 		s.cache.Publish(&q.lease, tokens)

@@ -8,6 +8,8 @@ import (
 	"lathe/internal/backend"
 	"lathe/internal/cache"
 	"lathe/internal/graph"
+	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 var hybrid = Config{Reuse: true, StatePages: 9, Limits: backend.Limits{Rows: 256, Outputs: 8, Slots: 8, Pages: 1500}}
@@ -100,5 +102,19 @@ func TestSnapshotsOutlastARestart(t *testing.T) {
 		r := newRig(t, c, 1)
 		disk.device = r.device
 		tokens = slices.Concat(r.serve(&Seq{Tokens: tokens, MaxNew: 10}, reused).Tokens, words(1, 9))
+	}
+}
+
+func TestAReplyThatEndsAmongGuessesKeepsItsState(t *testing.T) {
+	c := hybrid
+	c.Limits.Tentative = c.Limits.Outputs
+	for seed := range uint64(20) {
+		r := newDraftingRig(t, c, 1+int(seed%2), spec.Config{Program: drafting(2), Depth: 3, Balance: 1}, oracle{})
+		first := r.add(&Seq{Tokens: words(seed, 40), MaxNew: 200, Sampling: sample.Params{Ends: []int32{0}}})
+		r.drain()
+		second := r.add(&Seq{Tokens: slices.Concat(first.Tokens, words(1, 9)), MaxNew: 1})
+		if r.drain(); first.End != Stopped || second.Cached < len(first.Tokens)-1 {
+			t.Errorf("seed %d: %d of %d tokens were reused", seed, second.Cached, len(first.Tokens))
+		}
 	}
 }

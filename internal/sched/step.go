@@ -22,6 +22,8 @@ type Step struct {
 	rows, outputs int      // still available
 	pages         []int32  // backs each Seq.Pages
 	masks         []sample.Mask
+	drafts        []int32
+	guesses       []graph.Guessed
 	loaders       []member // whose pages the batch loads
 	saving        []saving
 
@@ -49,16 +51,21 @@ func (s *Scheduler) NewStep() *Step {
 		members:  make([]member, 0, limits.Slots),
 		pages:    make([]int32, 0, 2*limits.Slots),
 		masks:    make([]sample.Mask, 0, limits.Outputs),
+		drafts:   make([]int32, 0, limits.Tentative),
+		guesses:  make([]graph.Guessed, 0, limits.Tentative),
 	}
 }
 
 // Plan fills in the next step, and reports whether it has any work. Streams that are decoding come
 // first, so that they keep flowing, and prompts get what the pace allows of the rest.
 func (s *Scheduler) Plan(step *Step, now float64) bool {
-	b := &step.Batch
+	b, chooser := &step.Batch, s.config.Chooser
+	if s.flying > 0 && chooser != nil && chooser.Patient() {
+		return false
+	}
 	*b = graph.Batch{Evictions: b.Evictions[:0], Copies: b.Copies[:0], Saves: b.Saves[:0], Loads: b.Loads[:0], Seqs: b.Seqs[:0], Results: b.Results}
 	step.Started, step.members, step.loaders, step.pages, step.masks = step.Started[:0], step.members[:0], step.loaders[:0], step.pages[:0], step.masks[:0]
-	step.saving = step.saving[:0]
+	step.saving, step.drafts, step.guesses, b.Prime = step.saving[:0], step.drafts[:0], step.guesses[:0], chooser != nil && chooser.Prime()
 	step.rows, step.outputs, step.planned, step.streamUnits, step.promptUnits = s.config.Limits.Rows, s.config.Limits.Outputs, now, 0, 0
 	if s.now, s.steps = now, s.steps+1; s.tiers != nil {
 		s.tiers.Begin(b, s.copyBudget())
@@ -78,6 +85,7 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 		}
 	}
 	s.admit()
+	s.draft(step)
 	s.planPrompts(step)
 	b.Results = b.Results[:s.config.Limits.Outputs-step.outputs]
 
@@ -86,7 +94,11 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 	} else {
 		s.cache.Flush()
 	}
-	return len(b.Seqs)+len(b.Evictions)+len(b.Copies)+len(b.Saves)+len(b.Loads) > 0
+	if len(b.Seqs)+len(b.Evictions)+len(b.Copies)+len(b.Saves)+len(b.Loads) == 0 {
+		return false
+	}
+	s.flying++
+	return true
 }
 
 func (step *Step) hasRoom() bool { return step.rows > 0 && step.outputs > 0 }
@@ -101,15 +113,8 @@ func (s *Scheduler) decode(step *Step, q *Seq) {
 	if len(q.stops) > 0 {
 		s.saveState(step, q)
 	}
-	var drafts []int32
-	if room := min(step.rows-1, step.outputs-1, q.limit()-q.planned-2); s.config.Draft != nil && room > 0 {
-		drafts = s.config.Draft(q.Tokens, q.planned+1-len(q.Tokens), room)
-		if !s.cache.Grow(&q.lease, q.planned+1+len(drafts)) {
-			drafts = nil // a guess is not worth a preemption
-		}
-	}
-	q.lastStep, step.streamUnits = s.steps, step.streamUnits+s.units(q.planned, 1+len(drafts))
-	step.add(q, 1, 1, drafts)
+	q.lastStep, step.streamUnits = s.steps, step.streamUnits+s.units(q.planned, 1)
+	step.add(q, 1, 1)
 }
 
 // planPrompts serves the prompts with the least left to compute first. The oldest of the best
@@ -159,14 +164,22 @@ func (s *Scheduler) prefill(step *Step, q *Seq, rows int, units float64) {
 	}
 	if rows > 0 {
 		q.lastStep, step.promptUnits = s.steps, step.promptUnits+s.units(q.planned, rows)
-		step.add(q, rows, max(0, rows-silent), nil)
+		step.add(q, rows, max(0, rows-silent))
 	}
 }
 
-func (step *Step) add(q *Seq, rows, outputs int, drafts []int32) {
+func (step *Step) add(q *Seq, rows, outputs int) {
 	step.Batch.Seqs, step.members = append(step.Batch.Seqs, graph.Seq{}), append(step.members, member{q, q.number})
 	seq := &step.Batch.Seqs[len(step.members)-1]
-	seq.Rows, seq.Outputs, seq.Drafts, seq.Slot, seq.Open, q.open = rows, outputs, drafts, q.slot, q.open, nil
+	seq.Rows, seq.Outputs, seq.Slot, seq.Open, q.open = rows, outputs, q.slot, q.open, nil
+	step.describe(q, seq)
+	q.planned, q.flying, q.wasPrimed, q.primed = q.planned+rows, q.flying+1, q.primed, step.Batch.Prime && outputs > 0
+	step.rows, step.outputs = step.rows-rows, step.outputs-outputs
+}
+
+// describe gives a sequence's part of the batch its new pages and its masks. A grammar would give each
+// output row a mask of its own here, as of the drafts before that row.
+func (step *Step) describe(q *Seq, seq *graph.Seq) {
 	from := len(step.pages)
 	step.pages = append(step.pages, q.lease.Pages[q.lease.Synced:]...)
 	seq.PagesFrom, seq.Pages, q.lease.Synced = q.lease.Synced, step.pages[from:], len(q.lease.Pages)
@@ -177,16 +190,13 @@ func (step *Step) add(q *Seq, rows, outputs int, drafts []int32) {
 		}
 		seq.Masks = step.masks[from:]
 	}
-
-	q.planned += seq.Rows + len(seq.Drafts)
-	step.rows -= seq.Rows + len(seq.Drafts)
-	step.outputs -= seq.OutputRows()
 }
 
 // Commit takes in the results of the oldest step in flight.
 func (s *Scheduler) Commit(step *Step, now float64) {
-	s.now, step.Progress = now, step.Progress[:0]
-	if s.pace.observe(step, now); s.tiers != nil {
+	s.now, s.flying, step.Progress = now, s.flying-1, step.Progress[:0]
+	took, tokens := s.pace.elapsed(step, now), 0
+	if s.pace.observe(step, took); s.tiers != nil {
 		s.tiers.End(&step.Batch)
 	}
 	for _, m := range step.loaders {
@@ -201,21 +211,25 @@ func (s *Scheduler) Commit(step *Step, now float64) {
 	for i, m := range step.members {
 		q, seq := m.seq, &step.Batch.Seqs[i]
 		own := results[:seq.Yield]
-		results = results[seq.OutputRows():]
+		results, tokens = results[seq.OutputRows():], tokens+len(q.Tokens)
 		if m.stay != q.number {
 			continue
 		}
 		before := q.computed
-		q.planned -= seq.OutputRows() - seq.Yield
+		q.planned, q.flying = q.planned-(seq.OutputRows()-seq.Yield), q.flying-1
 		q.computed += seq.Rows - seq.Outputs
 		if len(own) > 0 {
 			step.Progress = append(step.Progress, Progress{q, own[:q.accept(own)]})
+			s.learnDrafts(q, seq)
 		}
 		if q.End != Unfinished {
 			s.vacate(q)
 		} else if q.computed/graph.PageTokens > before/graph.PageTokens {
 			s.cache.Publish(&q.lease, q.Tokens[:q.computed])
 		}
+	}
+	if s.config.Chooser != nil && step.promptUnits == 0 && len(step.members) > 0 {
+		s.config.Chooser.Observe(&step.Batch, tokens, took)
 	}
 }
 

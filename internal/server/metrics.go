@@ -161,6 +161,13 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	report(counter, "vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", float64(s.PrefixHits))
 	report(counter, "lathe:prefix_cache_restored_total", "Tokens brought back from host memory or the disk.", float64(s.Restored))
 	report(counter, "vllm:num_preemptions_total", "Times a request gave up its cache to another.", float64(s.Preemptions))
+	report(counter, "vllm:spec_decode_num_drafts_total", "Times a request had drafts verified.", float64(s.Drafts.Steps))
+	report(counter, "vllm:spec_decode_num_draft_tokens_total", "Draft tokens verified.", float64(s.Drafts.Tokens))
+	report(counter, "vllm:spec_decode_num_accepted_tokens_total", "Draft tokens that stood.", float64(s.Drafts.Accepted))
+	positions := prometheus.NewDesc("vllm:spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens that stood, by position.", []string{"position"}, nil)
+	for i, accepted := range s.Drafts.ByPosition {
+		out <- prometheus.MustNewConstMetric(positions, counter, float64(accepted), strconv.Itoa(i))
+	}
 	info := prometheus.NewDesc("vllm:cache_config_info", "Tokens in a page of the cache, and pages in all.", []string{"block_size", "num_gpu_blocks"}, nil)
 	out <- prometheus.MustNewConstMetric(info, gauge, 1, strconv.Itoa(c.pageTokens), strconv.Itoa(s.Pages))
 }

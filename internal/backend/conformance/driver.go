@@ -53,10 +53,17 @@ type cursor struct {
 
 func (c *cursor) done() bool { return c.at == c.open.Limit-1 }
 
-// next plans up to rows of the prompt, or else the latest token and the drafts. The caller moves
-// the cursor past any drafts that are accepted.
-func (c *cursor) next(rows int, drafts []int32) graph.Seq {
-	seq := graph.Seq{Slot: c.slot, Rows: 1, Shift: c.shift, Drafts: drafts, Pages: c.pages}
+// draft plans the latest token and some after it. The device's run moves the cursor past those that stand.
+func (c *cursor) draft(drafts []int32, guesses int) graph.Seq {
+	seq := c.next(1)
+	seq.Drafts, seq.Guesses = drafts, make([]graph.Guessed, guesses)
+	seq.Masks = c.masks[c.at:][:seq.OutputRows()]
+	return seq
+}
+
+// next plans up to rows of the prompt, or else the latest token.
+func (c *cursor) next(rows int) graph.Seq {
+	seq := graph.Seq{Slot: c.slot, Rows: 1, Shift: c.shift, Pages: c.pages}
 	if !c.opened {
 		open := c.open
 		open.Computed, open.State = c.at, c.state
@@ -65,7 +72,7 @@ func (c *cursor) next(rows int, drafts []int32) graph.Seq {
 		seq.PagesFrom, seq.Pages = len(c.pages)/2, c.pages[len(c.pages)/2:]
 	}
 	if c.at < c.open.Prompt {
-		seq.Rows, seq.Drafts = min(rows, c.open.Prompt-c.at), nil
+		seq.Rows = min(rows, c.open.Prompt-c.at)
 		if c.positions != nil {
 			seq.Embeddings, seq.Positions = c.embeddings[c.at:][:seq.Rows], c.positions[c.at:][:seq.Rows]
 		}
@@ -116,14 +123,14 @@ func (d *device) run(batches []*graph.Batch, cursors ...*cursor) {
 // advance runs a task alone, up to a token of its prompt.
 func (d *device) advance(c *cursor, to int) {
 	for c.at < to {
-		d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(min(maxChunk, to-c.at), nil)}}}, c)
+		d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(min(maxChunk, to-c.at))}}}, c)
 	}
 }
 
 // finish runs the rest of a task alone, in chunks of the given size.
 func (d *device) finish(c *cursor, rows int) []graph.Result {
 	for !c.done() {
-		d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(rows, nil)}}}, c)
+		d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(rows)}}}, c)
 	}
 	return c.results
 }

@@ -40,7 +40,7 @@ func (s *suite) usesEveryInput() {
 	// A token that is not finite fails its own row, and leaves the earlier rows of its chunk alone.
 	explicit.embeddings[20][0], d.slots = float32(math.NaN()), 0
 	c := d.start(&explicit)
-	d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(21, nil)}}}, c)
+	d.run([]*graph.Batch{{Seqs: []graph.Seq{c.next(21)}}}, c)
 	if same(c.results[:20], want[:20]); !math.IsNaN(float64(c.results[20].Logprob)) {
 		fail("a NaN gave %v", c.results[20])
 	}
@@ -59,7 +59,7 @@ func (s *suite) batching() {
 			b := &graph.Batch{}
 			for _, i := range s.rng.Perm(len(cursors)) {
 				if c := cursors[i]; !c.done() && s.rng.IntN(4) > 0 {
-					b.Seqs = append(b.Seqs, c.next(1+s.rng.IntN(maxChunk), nil))
+					b.Seqs = append(b.Seqs, c.next(1+s.rng.IntN(maxChunk)))
 				}
 			}
 			if len(b.Seqs) > 0 {
@@ -89,39 +89,10 @@ func (s *suite) sharing() {
 		copies = append(copies, graph.Copy{From: page, To: second.state[i]})
 	}
 	copy(second.pages, first.pages[:whole])
-	seq := second.next(maxChunk, nil)
+	seq := second.next(maxChunk)
 	seq.Outputs, seq.Masks = 1, seq.Masks[seq.Rows-1:]
 	d.run([]*graph.Batch{{Copies: copies, Seqs: []graph.Seq{seq}}}, second)
 	same(d.finish(second, 1), s.plain[1][k.open.Prompt-1:])
-}
-
-// drafts verifies guesses that are right up to a random point. The step behind each is submitted
-// before anyone knows how many were accepted.
-func (s *suite) drafts() {
-	d := s.device(s.Compile)
-	if d.StatePages() > 0 {
-		return // such a program takes none
-	}
-	for i, k := range s.tasks {
-		c := d.start(k)
-		d.advance(c, k.open.Prompt)
-		for c.at < k.open.Limit-7 {
-			drafts, right := make([]int32, 4), s.rng.IntN(5)
-			for j := range drafts {
-				if drafts[j] = s.plain[i][c.at+j].Token; j == right {
-					drafts[j] = (drafts[j] + 1) % int32(s.Shape.Vocab)
-				}
-			}
-			verify := &graph.Batch{Seqs: []graph.Seq{c.next(1, drafts)}}
-			behind := &graph.Batch{Seqs: []graph.Seq{c.next(1, nil)}}
-			behind.Seqs[0].Masks = k.masks[c.at+right:][:1]
-			d.run([]*graph.Batch{verify, behind}, c)
-			if got := verify.Seqs[0].Yield; got != right+1 {
-				fail("%d right drafts yielded %d tokens", right, got)
-			}
-		}
-		same(d.finish(c, 1), s.plain[i])
-	}
 }
 
 // tiers moves a prompt's pages and state to the host, through plain bytes to another executor, and back.
@@ -139,13 +110,13 @@ func (s *suite) tiers() {
 		saves, loads = append(saves, graph.Copy{From: sources[i], To: 2 * i}), append(loads, graph.Copy{From: i, To: targets[i]})
 	}
 	last := len(saves) - 1
-	from.run([]*graph.Batch{{Evictions: saves[:1], Saves: saves[1:last], Seqs: []graph.Seq{other.next(maxChunk, nil)}}, {Saves: saves[last:]}}, other)
+	from.run([]*graph.Batch{{Evictions: saves[:1], Saves: saves[1:last], Seqs: []graph.Seq{other.next(maxChunk)}}, {Saves: saves[last:]}}, other)
 	same(other.results, s.plain[3][:other.at])
 	for i := range int32(len(sources)) {
 		copy(to.HostPage(i), from.HostPage(2*i))
 	}
 
 	second.at = whole * graph.PageTokens
-	to.run([]*graph.Batch{{Loads: loads}, {Seqs: []graph.Seq{second.next(maxChunk, nil)}}}, second)
+	to.run([]*graph.Batch{{Loads: loads}, {Seqs: []graph.Seq{second.next(maxChunk)}}}, second)
 	same(to.finish(second, 1), s.plain[1][whole*graph.PageTokens:])
 }

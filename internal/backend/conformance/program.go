@@ -3,10 +3,12 @@ package conformance
 import (
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"lathe/internal/arith"
 	"lathe/internal/graph"
 	"lathe/internal/nn"
+	"lathe/internal/quant"
 )
 
 // Shape sizes a small transformer. The kinds of Family together use every operation.
@@ -39,7 +41,7 @@ const (
 
 // RandomShape returns a shape whose sizes seldom fill a panel.
 func RandomShape(rng *rand.Rand, family Family) Shape {
-	s := Shape{Vocab: 21 + rng.IntN(90), Hidden: 8 + rng.IntN(60), MLP: 1 + rng.IntN(90), KVHeads: 1 + rng.IntN(2),
+	s := Shape{Vocab: 21 + rng.IntN(300), Hidden: 8 + rng.IntN(60), MLP: 1 + rng.IntN(90), KVHeads: 1 + rng.IntN(2),
 		Dim: []int{2, 16, 22, 40, 64}[rng.IntN(5)], Tied: rng.IntN(2) == 0, Format: arith.Formats[rng.IntN(len(arith.Formats))],
 		Block: [2]int{1 << rng.IntN(6), 1 << rng.IntN(8)}, Family: family,
 		KeyDim: graph.DeltaChains * (1 + rng.IntN(4)), ValueDim: 1 + rng.IntN(36), Experts: 3 + rng.IntN(20), Pool: 1 << rng.IntN(3)}
@@ -51,14 +53,35 @@ func RandomShape(rng *rand.Rand, family Family) Shape {
 var norm = nn.Norm{Eps: 1e-6}
 
 // Program records the transformer, with random weights.
-func (s Shape) Program() *graph.Program {
+func (s Shape) Program() *graph.Program { return s.record(false) }
+
+// WithDrafter adds a head or a copy of the trunk, in Q4.
+func (s Shape) WithDrafter(head bool) *graph.Program {
+	p := s.record(head)
+	if !head {
+		p.DraftItself()
+	}
+	quant.Drafter(p)
+	return p
+}
+
+func (s Shape) record(head bool) *graph.Program {
 	rope := &graph.Rope{HeadDim: s.Dim}
 	for j := range s.Rotary {
 		rope.Freqs, rope.Axes = append(rope.Freqs, math.Pow(0.8, float64(j))), append(rope.Axes, uint8(j%3))
 	}
 	root, vocabulary := nn.Root(), nn.Vocabulary{Size: s.Vocab, Hidden: s.Hidden, Tied: s.Tied}
-	trunk := [Families]func(nn.Scope, *graph.Value, *graph.Rope) *graph.Value{s.dense, s.gated, s.streams, s.latent}[s.Family]
-	vocabulary.Sample(root, trunk(root, vocabulary.Embed(root), rope))
+	trunk := [Families]func(nn.Scope, *graph.Value, *graph.Rope) (*graph.Value, nn.Block){s.dense, s.gated, s.streams, s.latent}[s.Family]
+	last, attention := trunk(root, vocabulary.Embed(root), rope)
+	if vocabulary.Sample(root, last); head {
+		x := root.Ops[slices.IndexFunc(root.Ops, func(op graph.Op) bool { _, ok := op.(*graph.Select); return ok })].(*graph.Select).In
+		root.DraftWithHead(func() *graph.Value { return norm.Of(root, x) }, func(hidden *graph.Value) (logits, next *graph.Value) {
+			both := root.Join(norm.Of(root, vocabulary.Following(root, s.Family == Latent)), hidden, 1)
+			y := residual(root, nn.Linear(root, both, s.Hidden, graph.Replicated, false), attention, nn.MLP{Width: s.MLP})
+			next = norm.Of(root, nn.Linear(root, y, x.Width, graph.Replicated, false))
+			return vocabulary.Logits(root, y), next
+		})
+	}
 	if s.Format != arith.FP8 {
 		root.Randomize(s.Format)
 		return root.Program
@@ -99,17 +122,19 @@ func (s Shape) moe() nn.MoE {
 	return nn.MoE{Experts: s.Experts, Top: 3, Width: s.MLP, Normalize: s.Family != Gated, Times: 1.5, Shared: s.MLP, SharedGate: true}
 }
 
-func (s Shape) dense(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+// Each trunk returns its output rows, and its kind of attention.
+
+func (s Shape) dense(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Value, nn.Block) {
 	biased, mlp := s.attention(rope), nn.MLP{Width: s.MLP}
 	biased.QKVBias = true
-	return residual(root, x, s.attention(rope), mlp, biased, mlp)
+	return residual(root, x, s.attention(rope), mlp, biased, mlp), biased
 }
 
-func (s Shape) gated(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
-	return residual(root, x, s.deltaNet(), s.moe(), s.attention(rope))
+func (s Shape) gated(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Value, nn.Block) {
+	return residual(root, x, s.deltaNet(), s.moe(), s.attention(rope)), s.attention(rope)
 }
 
-func (s Shape) streams(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+func (s Shape) streams(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Value, nn.Block) {
 	r, attention := nn.GatedResidual{Streams: nn.Streams{Count: 3, Hidden: s.Hidden}, Rank: s.KeyDim, Norm: norm}, s.attention(rope)
 	attention.Indexer = nn.NewBlockIndexer(3, s.Dim, s.Chosen, s.Pool, norm, *rope)
 	ngrams := nn.NGrams{Streams: r.Streams, Longest: 3, Dim: 4, Sizes: []int64{11, 13, 17, 19}, Multiple: 8, Shards: 2, End: 1, Taps: 3, Norm: norm}
@@ -117,10 +142,10 @@ func (s Shape) streams(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.V
 	for _, block := range []nn.Block{s.deltaNet(), attention} {
 		x = r.Around(root, x, func(x *graph.Value) *graph.Value { return block.Forward(root, x) })
 	}
-	return norm.Of(root, r.Read(root, root.Select(x)))
+	return norm.Of(root, r.Read(root, root.Select(x))), attention
 }
 
-func (s Shape) latent(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
+func (s Shape) latent(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Value, nn.Block) {
 	h := nn.HyperConnection{Streams: nn.Streams{Count: 2, Hidden: s.Hidden}, Rounds: 3, Eps: 1e-6, NormEps: norm.Eps}
 	rope.Adjacent, rope.HeadDim = true, min(s.Dim, 128)
 	own := *rope
@@ -134,5 +159,5 @@ func (s Shape) latent(root nn.Scope, x *graph.Value, rope *graph.Rope) *graph.Va
 		x = h.Around(root, "", x, func(x *graph.Value) *graph.Value { return block.Forward(root, norm.Of(root, x)) })
 		attention.Shares = block == moe
 	}
-	return norm.Of(root, h.Mean(root, root.Select(x)))
+	return norm.Of(root, h.Mean(root, root.Select(x))), attention
 }

@@ -93,7 +93,7 @@ func (s *suite) sampling() {
 			for !cursors[0].done() {
 				b := &graph.Batch{}
 				for _, c := range cursors {
-					b.Seqs = append(b.Seqs, c.next(maxChunk, nil))
+					b.Seqs = append(b.Seqs, c.next(maxChunk))
 				}
 				d.run([]*graph.Batch{b}, cursors...)
 			}

@@ -32,12 +32,14 @@ type Case struct {
 	Shape Shape
 	Cache arith.Format
 	Seed  uint64
+	// Head makes its drafter a head, and not a copy of the trunk.
+	Head bool
 }
 
 // RandomCase returns a small case. Neighbouring seeds differ in the cache's format, and
-// pairs of them in their family.
+// pairs of them in their family. Within 16, each of those has each kind of drafter.
 func RandomCase(seed uint64) Case {
-	return Case{RandomShape(rand.New(rand.NewPCG(seed, 0)), Family(seed/2)%Families), []arith.Format{arith.BF16, arith.F32}[seed%2], seed}
+	return Case{RandomShape(rand.New(rand.NewPCG(seed, 0)), Family(seed/2)%Families), []arith.Format{arith.BF16, arith.F32}[seed%2], seed, (seed+seed/2+seed/8)%2 == 0}
 }
 
 const maxChunk = 150
@@ -54,9 +56,9 @@ type suite struct {
 
 // Check runs every part of the suite on one case, and returns all that failed.
 func (t Target) Check(c Case) error {
-	s := &suite{Target: t, Case: c, rng: rand.New(rand.NewPCG(c.Seed, 1)),
-		limits: backend.Limits{Rows: 4 * maxChunk, Outputs: 4 * maxChunk, Slots: 4, Pages: 100, HostPages: 40, Cache: c.Cache}}
-	cells := c.Shape.Program().Cells().Count // a page holds at least one
+	s := &suite{Target: t, Case: c, rng: newRand(c.Seed),
+		limits: backend.Limits{Rows: 4 * maxChunk, Outputs: 4 * maxChunk, Tentative: 4 * (1 + mostDrafts), Slots: 4, Pages: 100, HostPages: 40, Cache: c.Cache}}
+	cells := c.Shape.WithDrafter(c.Head).Cells().Count // a page holds at least one
 	s.limits.Pages, s.limits.HostPages = s.limits.Pages+s.limits.Slots*cells, s.limits.HostPages+2*cells
 	s.limits.Context = 100 * graph.PageTokens
 	// One reply crosses into the second attention span, and one prompt into the third.
@@ -66,7 +68,8 @@ func (t Target) Check(c Case) error {
 	err := s.part("plain run", s.plainRun)
 	if err == nil {
 		err = errors.Join(s.part("reference", s.matchesReference), s.part("inputs", s.usesEveryInput), s.part("batching", s.batching),
-			s.part("sharing", s.sharing), s.part("tiers", s.tiers), s.part("drafts", s.drafts), s.part("sampling", s.sampling))
+			s.part("sharing", s.sharing), s.part("tiers", s.tiers), s.part("drafts", s.drafts), s.part("guesses", s.guesses), s.part("drafter", s.drafter),
+			s.part("sampling", s.sampling))
 	}
 	if err != nil {
 		return fmt.Errorf("%+v:\n%w", c, err)
@@ -103,8 +106,12 @@ func (s *suite) part(name string, run func()) (err error) {
 	return nil
 }
 
-func (s *suite) device(compile Compile) *device {
-	executor, err := compile(s.Shape.Program(), s.limits)
+func newRand(seed uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, 1)) }
+
+func (s *suite) device(compile Compile) *device { return s.deviceFor(compile, s.Shape.Program()) }
+
+func (s *suite) deviceFor(compile Compile, p *graph.Program) *device {
+	executor, err := compile(p, s.limits)
 	must(err)
 	s.open = append(s.open, executor)
 	d := &device{Executor: executor}

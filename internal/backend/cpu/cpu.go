@@ -24,14 +24,17 @@ type executor struct {
 	isa    kernel.ISA
 	limits backend.Limits
 	slots  *host.Slots
-	stages []stage
+	passes [graph.Passes][]stage
+	replay []stage
+	stages []stage // of the pass being bound
 	pool   *pool
 
 	mappings [][]byte
 	matrices map[*graph.Weight]kernel.Panels
 	vectors  map[*graph.Weight][]float32
 	values   []kernel.Rows // by value; N is not set
-	angles   map[*graph.Rope]kernel.Rows
+	logs     map[*graph.State]kernel.Rows
+	angles   map[*graph.Rope]kernel.Rows // of the pass being bound
 
 	pageLayout
 	cache, hostTier []byte
@@ -45,6 +48,7 @@ type worker struct {
 	scratch []float32
 	totals  []arith.Softmax
 	ranks   []uint32 // of an Index's pools
+	rounded []byte   // the inputs of a Q4 product
 }
 
 // needScratch makes sure that each worker has so many floats, and normalisers for so many queries.
@@ -69,16 +73,14 @@ func (c *carver) rows(n, width int) (m kernel.Rows) {
 
 // Compile loads the program's weights and returns an executor for it.
 func Compile(p *graph.Program, limits backend.Limits, o Options) (backend.Executor, error) {
-	e := &executor{isa: o.ISA, limits: limits, slots: host.NewSlots(limits), angles: map[*graph.Rope]kernel.Rows{},
-		groupings: map[*graph.Route]*grouping{}}
+	e := &executor{isa: o.ISA, limits: limits, slots: host.NewSlots(limits, p.Drafter), groupings: map[*graph.Route]*grouping{}}
 	workers := make([]*worker, o.Threads)
 	for i := range workers {
 		workers[i] = &worker{sampler: sample.New(p.Vocab(), o.ISA)}
 	}
 	e.pool = newPool(workers)
 
-	stages := split(p.Ops)
-	err := e.allocate(p, stages)
+	err := e.allocate(p)
 	if err == nil {
 		err = e.load(p, o.Threads)
 	}
@@ -86,20 +88,28 @@ func Compile(p *graph.Program, limits backend.Limits, o Options) (backend.Execut
 		e.Close()
 		return nil, err
 	}
-	for _, ops := range stages {
-		e.bind(ops)
+	for pass := range graph.Passes {
+		e.stages, e.angles = nil, map[*graph.Rope]kernel.Rows{}
+		for _, ops := range split(p.Pass(pass)) {
+			e.bind(ops)
+		}
+		e.passes[pass] = e.stages
 	}
+	e.bindReplay(p)
 	return e, nil
 }
 
-func (e *executor) allocate(p *graph.Program, stages [][]graph.Op) error {
-	offsets, floats := planActivations(p, stages, e.limits)
+func (e *executor) allocate(p *graph.Program) error {
+	offsets, floats := planActivations(p, e.limits)
 	memory, err := e.reserve(4 * floats)
 	if err != nil {
 		return err
 	}
 	for _, v := range p.Values {
 		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
+	}
+	if err := e.allocateLogs(p); err != nil {
+		return err
 	}
 	e.pageLayout = planPage(p, e.limits)
 	if e.cache, err = e.reserve((e.limits.Pages + e.limits.HostPages) * e.pageBytes); err == nil {
@@ -122,16 +132,24 @@ func (e *executor) Wait() error {
 	for _, c := range b.Loads {
 		copy(e.page(c.To), e.HostPage(c.From))
 	}
-	if len(b.Seqs) == 0 {
-		return nil
+	if len(b.Seqs) > 0 {
+		e.slots.Step(b, e)
 	}
-	e.slots.Begin(b)
-	for _, s := range e.stages {
+	return nil
+}
+
+// Compute implements host.Computer.
+func (e *executor) Compute(pass graph.Pass) { e.run(e.passes[pass]) }
+
+// Replay implements host.Computer.
+func (e *executor) Replay() { e.run(e.replay) }
+
+func (e *executor) run(stages []stage) {
+	for _, s := range stages {
 		if tasks := s.prepare(); tasks > 0 {
 			e.pool.run(s, tasks)
 		}
 	}
-	return nil
 }
 
 func (e *executor) Close() {

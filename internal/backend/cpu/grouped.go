@@ -64,6 +64,7 @@ func (e *executor) newGrouped(ops []graph.Op) *groupedStage {
 	s := &groupedStage{e: e}
 	for _, op := range ops {
 		s.ops, s.stacks = append(s.ops, op.(*graph.Grouped)), append(s.stacks, e.matrices[op.(*graph.Grouped).Matrix])
+		e.needRounded(op.(*graph.Grouped).Matrix)
 	}
 	op := s.ops[0]
 	matrices, _, inputs := op.Matrix.Matrices()
@@ -105,7 +106,7 @@ func (s *groupedStage) run(w *worker, task int) {
 	for n, op := range s.ops {
 		for from := strip * fours / s.strips * 4; from < end; from += groupedPanels {
 			to := min(from+groupedPanels, end)
-			s.e.isa.Linear(out, x, s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to))
+			s.e.product(w, out, x, s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to))
 			for i, u := range b.uses {
 				copy(s.e.row(op.Out, u.row)[u.choice*outputs:][from*kernel.Width:min(to*kernel.Width, outputs)], out.Data[i*out.Stride:])
 			}

@@ -14,9 +14,10 @@ import (
 
 // Footprint returns the bytes that Compile reserves. Only the parts that have been used become resident.
 func Footprint(p *graph.Program, limits backend.Limits, threads int) backend.Footprint {
-	_, floats := planActivations(p, split(p.Ops), limits)
+	_, floats := planActivations(p, limits)
+	_, logged := p.Logged()
 	page := planPage(p, limits)
-	return backend.Footprint{Weights: packedBytes(p), Working: 4*floats + threads*p.Vocab()*sample.BytesPerToken,
+	return backend.Footprint{Weights: packedBytes(p), Working: 4*(floats+limits.Tentative*logged) + threads*p.Vocab()*sample.BytesPerToken,
 		Page: page.pageBytes, StatePages: page.StatePages()}
 }
 
@@ -45,7 +46,8 @@ func stride(width int) int { return kernel.Pad(width) + kernel.Width }
 
 // planActivations gives each value an offset, in floats. A buffer is reused from the stage after the
 // one that last reads it, since within a stage threads are at different operations.
-func planActivations(p *graph.Program, stages [][]graph.Op, limits backend.Limits) (offsets []int, total int) {
+func planActivations(p *graph.Program, limits backend.Limits) (offsets []int, total int) {
+	stages := split(p.AllOps())
 	size := func(v *graph.Value) int {
 		if v.Selected {
 			return limits.Outputs * stride(v.Width)
@@ -97,7 +99,7 @@ func planPage(p *graph.Program, limits backend.Limits) pageLayout {
 	place := func(s *graph.State, bytes int) {
 		l.stateAt[s.ID], l.pageBytes = l.pageBytes, l.pageBytes+(bytes+63)&^63
 	}
-	for _, op := range p.Ops {
+	for _, op := range slices.Concat(p.Ops, p.Pass(graph.FollowPass)) {
 		switch op := op.(type) {
 		case *graph.Index:
 			place(op.Cache, op.Cache.PerPage()*limits.Cache.Size())

@@ -5,11 +5,9 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/host"
 	"lathe/internal/graph"
 )
-
-// A head of a Delta's state is one panel.
-var _ [0]struct{} = [graph.DeltaColumns - kernel.Width]struct{}{}
 
 // earlier returns one cell's worth of the row so far back from row r, from a column on. It returns nil
 // before the sequence's start.
@@ -17,16 +15,28 @@ func (e *executor) earlier(w graph.Window, r, back, column int) []float32 {
 	switch row := &e.slots.Rows[r]; {
 	case back <= row.Before:
 		return e.row(w.In, r-back)[column:min(column+e.cells.Floats, w.In.Width)]
+	case back <= row.Before+row.Logged:
+		return e.logs[w.Past].Row(row.Log-back, w.In.Width)[column:min(column+e.cells.Floats, w.In.Width)]
 	case back <= row.Index:
 		return e.cell(w.Past, row, (row.Index-back)%w.Past.Heads, column)
 	}
 	return nil
 }
 
-func (e *executor) remember(op *graph.Remember, r int) {
-	row := &e.slots.Rows[r]
-	for at := 0; row.After < op.Past.Heads && at < op.In.Width; at += e.cells.Floats {
-		copy(e.cell(op.Past, row, row.Index%op.Past.Heads, at), e.row(op.In, r)[at:])
+func (e *executor) remembering(op *graph.Remember) func(r int) {
+	log := e.logs[op.Past]
+	return func(r int) {
+		if row := &e.slots.Rows[r]; row.Log >= 0 {
+			copy(log.Row(row.Log, op.In.Width), e.row(op.In, r))
+		} else if row.After < op.Past.Heads {
+			e.remember(op, row, e.row(op.In, r))
+		}
+	}
+}
+
+func (e *executor) remember(op *graph.Remember, row *host.Row, values []float32) {
+	for at := 0; at < len(values); at += e.cells.Floats {
+		copy(e.cell(op.Past, row, row.Index%op.Past.Heads, at), values[at:])
 	}
 }
 
@@ -89,41 +99,6 @@ func (e *executor) decay(op *graph.Decay) func(r int) {
 			}
 			for i, x := range head {
 				head[i] = op.Of(x, rate)
-			}
-		}
-	}
-}
-
-// A deltaStage has a task for each sequence and value head. A panel of state stays in the nearest cache
-// while a stretch of rows passes.
-type deltaStage struct {
-	e  *executor
-	op *graph.Delta
-}
-
-// deltaRows is few enough that their keys and queries stay there too.
-const deltaRows = 16
-
-func (s *deltaStage) prepare() int { return len(s.e.slots.Runs) * s.op.Beta.Width }
-
-func (s *deltaStage) run(_ *worker, task int) {
-	e, op := s.e, s.op
-	heads, group, keyDim, valueDim := op.Dims()
-	run, h := e.slots.Runs[task/heads], task%heads
-	panels, factors := op.State.Heads/heads, op.Decay.Width/heads
-	for first, end := run.First, run.First+run.Rows; first < end; first += deltaRows {
-		for p := range panels {
-			state := e.cell(op.State, &e.slots.Rows[first], h*panels+p, 0)
-			if e.slots.Rows[first].Index == 0 {
-				clear(state)
-			}
-			from, to := h*valueDim+p*kernel.Width, h*valueDim+min((p+1)*kernel.Width, valueDim)
-			for r := first; r < min(first+deltaRows, end); r++ {
-				var values [kernel.Width]float32
-				copy(values[:], e.row(op.V, r)[from:to])
-				e.isa.Delta(state, &values, e.row(op.Q, r)[h/group*keyDim:], e.row(op.K, r)[h/group*keyDim:][:keyDim],
-					e.row(op.Decay, r)[h*factors:][:factors], e.row(op.Beta, r)[h])
-				copy(e.row(op.Out, r)[from:to], values[:])
 			}
 		}
 	}

@@ -47,12 +47,17 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 	case *graph.Embed:
 		table := e.matrices[op.Table]
 		return func(r int) {
-			if row := &e.slots.Rows[r]; row.Embedding != nil {
+			switch row := &e.slots.Rows[r]; {
+			case op.Blank && row.Index == 0:
+				clear(e.row(op.Out, r))
+			case row.Embedding != nil:
 				copy(e.row(op.Out, r), row.Embedding)
-			} else {
+			default:
 				table.Output(e.row(op.Out, r), int(row.Token))
 			}
 		}
+	case *graph.Recall:
+		return func(r int) { copy(e.row(op.Out, r), e.slots.Hidden(r)) }
 	case *graph.NGram:
 		return e.ngram(op)
 	case *graph.Norm:
@@ -92,7 +97,7 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 	case *graph.Pool:
 		return e.pooling(op)
 	case *graph.Remember:
-		return func(r int) { e.remember(op, r) }
+		return e.remembering(op)
 	case *graph.Decay:
 		return e.decay(op)
 	case *graph.Rotary:

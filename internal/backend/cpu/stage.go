@@ -48,7 +48,9 @@ func (e *executor) bind(ops []graph.Op) {
 	case *graph.Grouped:
 		s = e.newGrouped(ops)
 	case *graph.Delta:
-		s = &deltaStage{e, op}
+		e.addRowStep(op.K, e.logDelta(op))
+		e.needScratch(op.State.Width, 0)
+		s = &deltaStage{e: e, op: op}
 	case *graph.Index:
 		e.addRowStep(op.K, e.entryWrite(op.Cache, op.K, nil))
 		s = e.newIndex(op)
@@ -61,7 +63,15 @@ func (e *executor) bind(ops []graph.Op) {
 			s = e.newAttention(op)
 		}
 	case *graph.Sample:
-		s = &sampleStage{e, op.Logits}
+		s = &outputStage{e, func(w *worker, o int) { e.slots.Sample(o, w.sampler, e.row(op.Logits, o)) }}
+	case *graph.Guess:
+		s = &outputStage{e, func(w *worker, o int) {
+			var hidden []float32
+			if op.Hidden != nil {
+				hidden = e.row(op.Hidden, o)
+			}
+			e.slots.Guess(o, w.sampler, e.row(op.Logits, o), hidden)
+		}}
 	default:
 		rows := &rowStage{e: e, like: graph.Rows(op)}
 		for _, op := range ops {
@@ -72,15 +82,12 @@ func (e *executor) bind(ops []graph.Op) {
 	e.stages = append(e.stages, s)
 }
 
-// sampleStage has a task for each sequence.
-type sampleStage struct {
-	e      *executor
-	logits *graph.Value
+// An outputStage has a task for each output row.
+type outputStage struct {
+	e    *executor
+	task func(w *worker, o int)
 }
 
-func (s *sampleStage) prepare() int { return len(s.e.slots.Runs) }
+func (s *outputStage) prepare() int { return len(s.e.slots.Outputs) }
 
-func (s *sampleStage) run(w *worker, task int) {
-	logits := s.e.values[s.logits.ID]
-	s.e.slots.Finish(task, w.sampler, logits.Data, logits.Stride, s.logits.Width)
-}
+func (s *outputStage) run(w *worker, o int) { s.task(w, o) }

@@ -71,8 +71,8 @@ func pack(dst kernel.Panels, w *graph.Weight) (err error) {
 			return err
 		}
 	}
-	groups, outputs, inputs := w.Matrices()
-	each, row := dst.Len()/groups, inputs*w.Format.Size()
+	groups, outputs, _ := w.Matrices()
+	each, row := dst.Len()/groups, w.RowBytes()
 	step := min(max(1, loadBytes/dst.PanelBytes()), each)
 	buffer := make([]byte, step*kernel.Width*row)
 	for group := range groups {

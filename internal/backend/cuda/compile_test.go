@@ -18,6 +18,7 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/model/shapes"
+	"lathe/internal/quant"
 )
 
 // Spilled registers cost more than any tuning gains, so here they are errors.
@@ -32,7 +33,7 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 			var specs []kernel.Spec
 			addProgram := func(program *graph.Program, cache arith.Format, rows int) {
 				p, err := newPlan(&driver.Device{Processors: 132, SharedBytes: shared}, program,
-					backend.Limits{Rows: rows, Outputs: rows, Slots: 1, Pages: 10000, Cache: cache})
+					backend.Limits{Rows: rows, Outputs: rows, Tentative: rows, Slots: 1, Pages: 10000, Cache: cache})
 				must(t, err)
 				for _, spec := range p.specs {
 					if !slices.Contains(specs, spec) {
@@ -40,7 +41,9 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 					}
 				}
 			}
-			add := func(shape conformance.Shape, cache arith.Format, rows int) { addProgram(shape.Program(), cache, rows) }
+			add := func(shape conformance.Shape, cache arith.Format, rows int) {
+				addProgram(shape.WithDrafter(false), cache, rows)
+			}
 			add(large, arith.BF16, 4096)
 			add(large, arith.F32, 8)
 			add(grouped, arith.BF16, 8)
@@ -84,7 +87,8 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 func released(t *testing.T, name string) *graph.Program {
 	m, err := model.Build(shapes.Config(name, `"num_hidden_layers": 4`))
 	must(t, err)
-	m.Randomize()
+	must(t, m.AddHead(nil))
+	quant.Drafter(m.Program)
 	return m.Program
 }
 

@@ -27,8 +27,9 @@ type Executor struct {
 	side    *queue // for copies that run beside a step
 	vocab   int
 	shuffle *rand.Rand
-	// The head has a graph for no outputs too, which only advances the slots.
-	trunkGraphs, headGraphs []bucket
+	graphs  [graph.Passes]graphs
+	// endings finish what advance.cu left. That for no sequences replays no logs.
+	endings []bucket
 
 	running  []*slot
 	tables   tables
@@ -41,6 +42,9 @@ type Executor struct {
 	transfers []kernel.Transfer // scratch
 }
 
+// The trunk's pass has a head graph for no outputs too, which only advances the slots.
+type graphs struct{ trunk, head []bucket }
+
 type bucket struct {
 	rows  int
 	graph driver.Graph
@@ -49,8 +53,8 @@ type bucket struct {
 // Usage is how the device has spent its time, by its own clock.
 type Usage struct {
 	Steps int
-	// Idle is the time between steps that were planned back to back.
-	Busy, Idle time.Duration
+	// Idle is the time between steps that were planned back to back, and Drafting the part of Busy spent on guesses.
+	Busy, Idle, Drafting time.Duration
 }
 
 // overhead is for what the driver allocates itself: kernels, graphs and its own tables.
@@ -111,17 +115,36 @@ func (e *Executor) prepare() error {
 		return err
 	}
 
-	for _, rows := range buckets(e.limits.Rows) {
-		e.trunkGraphs = append(e.trunkGraphs, bucket{rows, q.capture(e.trunk, rows)})
-	}
-	e.headGraphs = []bucket{{0, q.capture([]*task{e.advance}, 0)}}
-	for _, rows := range buckets(e.limits.Outputs) {
-		e.headGraphs = append(e.headGraphs, bucket{rows, q.capture(append(slices.Clip(e.head), e.advance), rows)})
-	}
+	e.captureAll()
 	for range e.Depth() + 1 {
 		e.spare = append(e.spare, newFrame(q.Stream))
 	}
 	return q.Finish()
+}
+
+func (e *Executor) captureAll() {
+	// capture takes the sizes up to the first that holds some rows.
+	capture := func(tasks []*task, sizes []int, rows int) (all []bucket) {
+		for i := 0; len(tasks) > 0 && i < len(sizes) && (i == 0 || sizes[i-1] < rows); i++ {
+			all = append(all, bucket{sizes[i], e.queue.capture(tasks, sizes[i])})
+		}
+		return all
+	}
+	l := e.limits
+	for pass, t := range e.passes {
+		g, rows := &e.graphs[pass], l.Rows
+		switch graph.Pass(pass) {
+		case graph.TrunkPass:
+			g.head, t.head = capture([]*task{e.advance}, []int{0}, 0), append(slices.Clip(t.head), e.advance)
+		case graph.DraftPass:
+			rows = l.Tentative
+		}
+		g.trunk, g.head = capture(t.trunk, buckets(l.Rows), rows), append(g.head, capture(t.head, buckets(l.Outputs), rows)...)
+	}
+	e.endings = capture([]*task{e.move}, []int{0}, 0)
+	if len(e.replays) > 0 {
+		e.endings = append(e.endings, capture(append(slices.Clip(e.replays), e.move), buckets(l.Slots), l.Slots)...)
+	}
 }
 
 // smallest returns the first bucket that holds so many rows.
@@ -139,7 +162,7 @@ func (e *Executor) StatePages() int { return e.pool.statePages }
 func (e *Executor) Submit(b *graph.Batch) {
 	f := e.begin(b)
 	if len(b.Seqs) > 0 {
-		e.queue.Replay(smallest(e.trunkGraphs, len(e.tables.rows)).graph)
+		e.queue.Replay(smallest(e.graphs[graph.TrunkPass].trunk, len(e.tables.rows)).graph)
 	}
 	e.end(f)
 }
@@ -154,14 +177,40 @@ func (e *Executor) begin(b *graph.Batch) *frame {
 	e.spare, e.inFlight = e.spare[:len(e.spare)-1], append(e.inFlight, f)
 
 	e.copyFirst(f)
-	e.stage(f, b)
 	e.queue.Record(f.begin)
 	e.copyBeside(f)
+	e.admit(f)
+	for n := 0; e.drafter != nil && e.stageGuesses(f, n); n++ {
+		e.replay(graph.DraftPass, len(e.tables.outputs))
+		f.guesses = true
+	}
+	if f.guesses {
+		e.queue.Record(f.guessed)
+	}
+	e.stageTrunk(f)
 	return f
 }
 
+func (e *Executor) replay(pass graph.Pass, outputs int) {
+	if e.queue.Replay(smallest(e.graphs[pass].trunk, len(e.tables.rows)).graph); outputs > 0 {
+		e.queue.Replay(smallest(e.graphs[pass].head, outputs).graph)
+	}
+}
+
 func (e *Executor) end(f *frame) {
-	e.queue.Replay(smallest(e.headGraphs, len(e.tables.outputs)).graph)
+	t := &e.tables
+	e.queue.Replay(smallest(e.graphs[graph.TrunkPass].head, len(t.outputs)).graph)
+	if f.primes = t.primes > 0; f.primes {
+		e.queue.Record(f.sampled)
+	}
+	if t.unfinished && e.graphs[graph.FollowPass].trunk != nil {
+		e.replay(graph.FollowPass, t.primes)
+	}
+	if t.tentative > 0 && len(e.replays) > 0 {
+		e.queue.Replay(smallest(e.endings, len(t.seqs)).graph)
+	} else if t.unfinished {
+		e.queue.Replay(e.endings[0].graph)
+	}
 	if f.beside {
 		e.queue.Follow(f.copied)
 	}
@@ -178,6 +227,14 @@ func (e *Executor) Wait() error {
 	if f.queued && e.last != nil {
 		e.usage.Idle += q.Between(e.last.end, f.begin)
 	}
+	var drafting time.Duration
+	if f.guesses {
+		drafting = q.Between(f.begin, f.guessed)
+	}
+	if f.primes {
+		drafting += q.Between(f.sampled, f.end)
+	}
+	e.usage.Drafting, f.batch.DraftSeconds = e.usage.Drafting+drafting, drafting.Seconds()
 	if err := cmp.Or(e.host.err, q.Err(), e.side.Err()); err != nil {
 		return err
 	}

@@ -141,7 +141,7 @@ func TestCompileFailsCleanly(t *testing.T) {
 
 	s := nn.Root()
 	table := s.Param("table", graph.Replicated, 8, 8)
-	x := s.Embed(table)
+	x := s.Embed(table, false)
 	selected := s.Select(x)
 	s.Add(x, x)
 	s.Sample(s.Linear(selected, table, nil))

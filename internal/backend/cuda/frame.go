@@ -19,9 +19,14 @@ type frame struct {
 	slots   []*slot // parallel to batch.Seqs
 	patches []kernel.Patch
 	results []graph.Result
+	stood   []int32         // by sequence
+	made    []graph.Guessed // of each sequence in turn
 
 	begin, copied, end driver.Event
 	beside             bool // it has copies on the other stream
+	// The drafter's passes end at guessed, and a head that guesses starts at sampled, if there are any.
+	guessed, sampled driver.Event
+	guesses, primes  bool
 	// queued says that the step before was in flight when this one was submitted.
 	queued bool
 }
@@ -31,11 +36,12 @@ type frame struct {
 const chunkBytes = 4 << 20
 
 func newFrame(s *driver.Stream) *frame {
-	return &frame{stream: s, chunks: []driver.Pinned{s.Pin(chunkBytes)}, begin: s.NewEvent(), copied: s.NewEvent(), end: s.NewEvent()}
+	return &frame{stream: s, chunks: []driver.Pinned{s.Pin(chunkBytes)}, begin: s.NewEvent(), copied: s.NewEvent(), end: s.NewEvent(),
+		guessed: s.NewEvent(), sampled: s.NewEvent()}
 }
 
 func (f *frame) reset(b *graph.Batch) {
-	f.batch, f.chunk, f.used, f.slots, f.patches = b, 0, 0, f.slots[:0], f.patches[:0]
+	f.batch, f.chunk, f.used, f.slots, f.patches, f.guesses = b, 0, 0, f.slots[:0], f.patches[:0], false
 }
 
 // place returns room for n values in pinned memory.

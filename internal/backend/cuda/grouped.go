@@ -3,6 +3,7 @@ package cuda
 import (
 	"fmt"
 	"math"
+	"unsafe"
 
 	"lathe/internal/arith"
 	"lathe/internal/backend/cuda/driver"
@@ -21,6 +22,8 @@ var groupTilings = [...]groupTiling{{2, 1, 1, 4}, {4, 1, 4, 2}, {4, 2, 4, 1}}
 // groupTilingFor chooses by the uses that a matrix has on average.
 func groupTilingFor(op *graph.Grouped, rows int) groupTiling {
 	switch matrices, _, _ := op.Matrix.Matrices(); {
+	case rows*op.Uses() <= 8*matrices && op.Matrix.Format == arith.Q4:
+		return groupTiling{2, 1, 1, 8} // as many bytes in flight as with FP8
 	case rows*op.Uses() <= 8*matrices:
 		return groupTilings[0]
 	case rows*op.Uses() < 256*matrices && op.Choice == nil:
@@ -77,7 +80,7 @@ func (p *plan) grouped(s groupedStage) {
 		read := 1 - math.Pow(1-float64(op.Uses())/float64(matrices), float64(l.rows)) // if experts are chosen evenly
 		return int(read*float64(len(s.products)*op.Matrix.Bytes())) + l.rows*(x.rowBytes()+out.rowBytes()), 2 * l.rows * len(s.products) * op.Out.Width * inputs
 	}}
-	types := fmt.Sprintf("WEIGHT=%s OUT=%s", cType(op.Matrix.Format), out.cType())
+	types := fmt.Sprintf("WEIGHT=%s CODED=%t OUT=%s", cType(op.Matrix.Format), op.Matrix.Format == arith.Q4, out.cType())
 	if x.format == arith.F32 {
 		var choices view
 		if op.Choice != nil {
@@ -105,6 +108,12 @@ func (p *plan) grouped(s groupedStage) {
 	p.add(op.In, t)
 }
 
+// A placedStack may serve several passes.
+type placedStack struct {
+	weights view
+	scales  *buffer
+}
+
 // stack places a stage's weights, and returns its kernel.Stack.
 func (p *plan) stack(s groupedStage, sorted *sorting) *buffer {
 	op, bias := s.products[0], p.vector(s.bias)
@@ -119,11 +128,18 @@ func (p *plan) stack(s groupedStage, sorted *sorting) *buffer {
 	}
 	var weights, scales [2]*buffer
 	for i, op := range s.products {
-		weights[i], scales[i] = p.matrix(op.Matrix).buffer, p.vector(op.Matrix.Scales)
+		if _, placed := p.stacks[op.Matrix]; !placed {
+			p.stacks[op.Matrix] = placedStack{p.matrix(op.Matrix), p.vector(op.Matrix.Scales)}
+		}
+		at := p.stacks[op.Matrix]
+		weights[i], scales[i], stack.Pitch = at.weights.buffer, at.scales, int32(at.weights.stride)
 	}
 	return constant(&p.memory, 1, func() []kernel.Stack {
 		for i := range weights {
 			stack.Weights[i], stack.Scales[i] = pointer[uint32](weights[i]), pointer[float32](scales[i])
+		}
+		if s.trimmed {
+			stack.Skip, stack.Band = kernel.Pointer[uint64](p.field(unsafe.Offsetof(kernel.Step{}.Skip))), int32(graph.BandTokens(outputs))
 		}
 		stack.Bias, stack.Count, stack.Sorted = pointer[float32](bias), pointer[int32](sorted.count), sorted.table()
 		return []kernel.Stack{stack}

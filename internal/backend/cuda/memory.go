@@ -40,7 +40,17 @@ type view struct {
 
 func (v view) address() driver.Address { return v.buffer.address() + driver.Address(v.offset) }
 
-func (v view) rowBytes() int { return v.stride * v.format.Size() }
+// The stride of Q4 counts bytes.
+func (v view) rowBytes() int {
+	if v.format == arith.Q4 {
+		return v.stride
+	}
+	return v.stride * v.format.Size()
+}
+
+func (v view) operand() kernel.Operand {
+	return kernel.Operand{Data: kernel.Pointer[float32](v.address()), Width: int32(v.width), Stride: int32(v.stride)}
+}
 
 func (v view) from(row int) view {
 	v.offset += row * v.rowBytes()
@@ -63,8 +73,12 @@ const strideUnit = 64
 func strideOf(width int) int { return ceilDiv(width, strideUnit) * strideUnit }
 
 func newMatrix(rows, width int, format arith.Format) view {
-	stride := strideOf(width)
-	return view{buffer: &buffer{size: rows * stride * format.Size(), padded: stride > width}, width: width, stride: stride, format: format}
+	v := view{width: width, stride: strideOf(width), format: format}
+	if format == arith.Q4 {
+		v.stride = arith.Q4RowBytes(width)
+	}
+	v.buffer = &buffer{size: rows * v.rowBytes(), padded: v.stride > width}
+	return v
 }
 
 // memory is all that a program needs on the device, but for the cache.

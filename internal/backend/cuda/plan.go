@@ -16,28 +16,39 @@ import (
 // A plan is a program as tasks and buffers. Making one does not touch the device.
 type plan struct {
 	memory
-	card   *driver.Device
-	limits backend.Limits
-	stages *stages
-	stage  int // the one being planned
-	views  map[*graph.Value]view
-	specs  []kernel.Spec
+	card      *driver.Device
+	limits    backend.Limits
+	stages    *stages
+	stage     int        // the one being planned
+	pass      graph.Pass // likewise
+	drafter   *graph.Drafter
+	following map[*graph.Value]bool // the values of the FollowPass
+	views     map[*graph.Value]view
+	specs     []kernel.Spec
 
-	// The trunk's tasks have a row for each token, and the head's one for each output.
-	trunk, head []*task
-	advance     *task
-	products    map[shape][]*product
-	attention   *attention // nil if the program has none
-	pool        pool
-	angles      map[*graph.Rope]view
-	sortings    map[*graph.Route]*sorting
-	ranks       view // every Index's scratch
-	plain       bool // some product or attention does not use the tensor cores
+	passes [graph.Passes]tasks
+	// These have a row for each sequence.
+	advance, move *task
+	replays       []*task
+	sampler       sampler
+	stacks        map[*graph.Weight]placedStack
+	logs          map[*graph.State]view
+	kept          view // a head's hidden state, by slot
+	products      map[shape][]*product
+	attention     *attention // nil if the program has none
+	pool          pool
+	angles        map[*graph.Rope]view
+	sortings      map[*graph.Route]*sorting
+	ranks         view // every Index's scratch
+	plain         bool // some product or attention does not use the tensor cores
 
 	// The tables that kernel.Step points to.
-	step, rows, outputs, seqs, chosen, slots, tokens, pages *buffer
-	slotTokens, slotPages                                   int
+	step, rows, outputs, primes, seqs, chosen, slots, tokens, pages *buffer
+	slotTokens, slotPages                                           int
 }
+
+// tasks are those of a pass. The trunk's have a row for each token, and the head's one for each output.
+type tasks struct{ trunk, head []*task }
 
 // A task is one kernel's work in a step, or what stands in for it.
 type task struct {
@@ -67,6 +78,7 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 	}
 	limits.Context = cmp.Or(limits.Context, limits.Pages*graph.PageTokens)
 	p := &plan{card: card, limits: limits, stages: stages, views: map[*graph.Value]view{}, products: map[shape][]*product{},
+		drafter: program.Drafter, following: map[*graph.Value]bool{}, stacks: map[*graph.Weight]placedStack{}, logs: map[*graph.State]view{},
 		angles: map[*graph.Rope]view{}, sortings: map[*graph.Route]*sorting{},
 		specs:      []kernel.Spec{uploadKernel, copyKernel, checksumKernel, randomKernel(arith.BF16), randomKernel(arith.F32)},
 		slotTokens: limits.Context + 1, slotPages: limits.Context/graph.PageTokens + 1}
@@ -75,7 +87,14 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 	p.seqs, p.chosen, p.slots = reserve[kernel.Seq](m, limits.Slots), reserve[int32](m, limits.Outputs), reserve[kernel.Slot](m, limits.Slots)
 	p.tokens, p.pages = reserve[int32](m, limits.Slots*p.slotTokens), reserve[int32](m, limits.Slots*p.slotPages)
 
+	p.primes = reserve[kernel.Output](m, limits.Slots)
+	for _, op := range program.Pass(graph.FollowPass) {
+		_, out := op.Operands()
+		p.following[out] = true
+	}
+
 	p.planPool(program)
+	p.planLogs(program)
 
 	var finishers []func()
 	before := 0 // the trunk's tasks ahead of the head
@@ -99,14 +118,25 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 			err = p.attend(stage)
 		case *graph.Sample:
 			p.sample(stage)
+		case *graph.Recall:
+			p.recall(stage)
+		case *graph.Guess:
+			p.guess(stage)
 		}
 		if err != nil {
 			return nil, err
 		}
-		if trunk := len(p.trunk); len(p.head) == 0 {
-			before = trunk
-		} else if trunk > before {
+		if t := &p.passes[p.pass]; len(t.head) == 0 {
+			before = len(t.trunk)
+		} else if len(t.trunk) > before {
 			return nil, unsupported("work on every row after Select")
+		}
+		switch stage.(type) {
+		case *graph.Sample, *graph.Guess:
+			if p.pass++; p.pass == graph.FollowPass && program.Pass(p.pass) == nil {
+				p.pass++
+			}
+			clear(p.angles)
 		}
 	}
 	for _, finish := range finishers {
@@ -129,10 +159,10 @@ func (p *plan) need(spec kernel.Spec) kernel.Spec {
 
 // add appends a task that has the rows of a value.
 func (p *plan) add(like *graph.Value, t *task) {
-	if like.Selected {
-		p.head = append(p.head, t)
+	if pass := &p.passes[p.pass]; like.Selected {
+		pass.head = append(pass.head, t)
 	} else {
-		p.trunk = append(p.trunk, t)
+		pass.trunk = append(pass.trunk, t)
 	}
 }
 
@@ -145,10 +175,23 @@ func (p *plan) mostRows(like *graph.Value) int {
 
 // live returns where a step says how many rows a value has.
 func (p *plan) live(like *graph.Value) driver.Address {
-	if like.Selected {
-		return p.step.at + driver.Address(unsafe.Offsetof(kernel.Step{}.Outputs))
+	switch {
+	case !like.Selected:
+		return p.field(unsafe.Offsetof(kernel.Step{}.Rows))
+	case p.following[like]:
+		return p.field(unsafe.Offsetof(kernel.Step{}.Primes))
 	}
-	return p.step.at + driver.Address(unsafe.Offsetof(kernel.Step{}.Rows))
+	return p.field(unsafe.Offsetof(kernel.Step{}.Outputs))
+}
+
+func (p *plan) field(offset uintptr) driver.Address { return p.step.at + driver.Address(offset) }
+
+// outputsOf returns the table of a selected value's rows.
+func (p *plan) outputsOf(v *graph.Value) *buffer {
+	if p.following[v] {
+		return p.primes
+	}
+	return p.outputs
 }
 
 // value gives a value its memory. It is FP32, unless only the tensor cores read it.
@@ -182,9 +225,9 @@ func (p *plan) choices(v *graph.Value) view {
 // operands returns the format in which a product takes its input. FP32 means without the tensor cores.
 func (p *plan) operands(w *graph.Weight) arith.Format {
 	_, _, inputs := w.Matrices()
-	scaled := w.Format == arith.FP8
+	scaled := w.Format == arith.FP8 || w.Format == arith.Q4
 	switch {
-	case !p.rounds(), (scaled || len(w.Shape) > 2) && inputs%16 != 0, scaled && w.Block[1] < min(inputs, 64):
+	case !p.rounds(), (scaled || len(w.Shape) > 2) && inputs%16 != 0, w.Format == arith.FP8 && w.Block[1] < min(inputs, 64):
 		return arith.F32
 	case scaled:
 		return arith.BF16

@@ -42,7 +42,7 @@ func TestPlantedBugsAreFound(t *testing.T) {
 		{name: "spans merged in another order", file: "attention_merge.cu", right: "merge.partial + span)", wrong: "merge.partial + spans - 1 - span)",
 			check: "conformance/attention", want: "batching: result .* differs"},
 		{name: "a later NaN spreads", file: "rotary.cu", right: "broken ? 0 : value[i]", wrong: "value[i]", check: "conformance/f16", want: "inputs: result 0 differs"},
-		{name: "top-k off by one", file: "sample.cu", right: "ranking.top(slot.top_k)", wrong: "ranking.top(slot.top_k + 1)", check: "conformance/float32",
+		{name: "top-k off by one", file: "choose.cuh", right: "ranking.top(slot.top_k)", wrong: "ranking.top(slot.top_k + 1)", check: "conformance/float32",
 			want: "sampling: result .* differs"},
 	} {
 		t.Run(c.name, func(t *testing.T) {

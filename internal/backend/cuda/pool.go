@@ -28,7 +28,7 @@ func (c *pool) pageBytes() int { return c.planes * c.planeBytes }
 func (p *plan) planPool(program *graph.Program) {
 	c, format := &p.pool, p.limits.Cache
 	*c = pool{buffer: &buffer{}, views: map[*graph.State]view{}, cells: program.Cells()}
-	for _, op := range program.Ops {
+	for _, op := range program.AllOps() {
 		switch op := op.(type) {
 		case *graph.Attention:
 			c.views[op.Cache] = view{width: op.Cache.Heads * geometryOf(op).tokenColumns()}
@@ -73,8 +73,14 @@ func (p *plan) delta(op *graph.Delta) {
 	out, first := p.value(op.Out), p.pool.cells.Of(op.State, 0, 0)
 	spec := p.kernel("delta", "KEY_DIM=%d FACTORS=%d OUT=%s", keyDim, op.Decay.Width/heads, out.cType())
 	qs, ks, vs, decay, beta := p.views[op.Q], p.views[op.K], p.views[op.V], p.views[op.Decay], p.views[op.Beta]
+	launch := func(q *queue, seqs, replays int) {
+		q.launch(spec, driver.Grid{seqs, op.State.Heads}, p.step, qs, ks, vs, decay, beta, group, valueDim, first, p.logs[op.State], replays, out)
+	}
+	if p.pass == graph.TrunkPass && p.limits.Tentative > 0 {
+		p.replays = append(p.replays, &task{issue: func(q *queue, seqs int) { launch(q, seqs, 1) }})
+	}
 	p.add(op.Out, &task{name: "delta rule", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{min(rows, p.limits.Slots), op.State.Heads}, p.step, qs, ks, vs, decay, beta, group, valueDim, first, out)
+		launch(q, min(rows, p.limits.Slots), 0)
 	}, cost: func(l load) (int, int) {
 		return 8*l.seqs*op.State.Heads*op.State.Width + 4*l.rows*(2*qs.width+2*vs.width+decay.width), 7 * l.rows * keyDim * vs.width
 	}})

@@ -27,22 +27,23 @@ type Timing struct {
 // The timed runs repeat tasks out of order, so the results and what the step caches are meaningless.
 func (e *Executor) Profile(b *graph.Batch) ([]Timing, error) {
 	f := e.begin(b)
-	trunk, head := smallest(e.trunkGraphs, len(e.tables.rows)), smallest(e.headGraphs, len(e.tables.outputs))
+	tasks, graphs := e.passes[graph.TrunkPass], e.graphs[graph.TrunkPass]
+	trunk, head := smallest(graphs.trunk, len(e.tables.rows)), smallest(graphs.head, len(e.tables.outputs))
 	e.queue.Replay(trunk.graph)
 	if err := e.queue.Finish(); err != nil {
 		return nil, err
 	}
 	size := load{seqs: len(b.Seqs), rows: len(e.tables.rows)}
 	for i, seq := range b.Seqs {
-		rows, reach := seq.Rows+len(seq.Drafts), f.slots[i].reach
+		rows, reach := seq.Rows+seq.Tentative(), f.slots[i].reach
 		size.keys, size.pairs = size.keys+reach, size.pairs+rows*reach-rows*(rows-1)/2
 	}
 
 	scratch := e.queue.gpu.newQueue()
 	defer scratch.Close()
-	timings := e.timeTasks(scratch, e.trunk, trunk.rows, size)
+	timings := e.timeTasks(scratch, tasks.trunk, trunk.rows, size)
 	if head.rows > 0 {
-		timings = append(timings, e.timeTasks(scratch, e.head, head.rows, load{rows: len(e.tables.outputs)})...)
+		timings = append(timings, e.timeTasks(scratch, tasks.head, head.rows, load{rows: len(e.tables.outputs)})...)
 	}
 	if err := scratch.Finish(); err != nil {
 		return nil, err

@@ -16,9 +16,10 @@ func (p *plan) embed(op *graph.Embed) (finish func()) {
 	const threads = 256
 	var table view
 	out := p.value(op.Out)
+	lead, follows := flag(p.pass != graph.TrunkPass && p.drafter.Lead() > 0), flag(p.pass == graph.FollowPass)
 	spec := p.kernel("embed", "THREADS=%d WEIGHT=%s OUT=%s", threads, cType(op.Table.Format), out.cType())
 	p.add(op.Out, &task{name: "embed", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, table, out, out.width)
+		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, table, lead, follows, flag(op.Blank), out, out.width)
 	}})
 	return func() {
 		if i := slices.IndexFunc(p.placements, func(at placement) bool { return at.Weight == op.Table }); i >= 0 {
@@ -49,14 +50,16 @@ func (p *plan) norm(s normStage) {
 		first, last, b = s.add.A, s.add.Out, p.views[s.add.B]
 	}
 	if s.pick != nil {
-		if last, selected = s.pick.Out, p.outputs; first == nil {
+		if last, selected = s.pick.Out, p.outputsOf(s.pick.Out); first == nil {
 			first = s.pick.In
 		}
 	}
 	var width int
 	switch {
 	case s.norm == nil:
-		width = last.Width
+		for width = last.Width; width > 8192 && width%2 == 0; { // a block's shared memory holds its run
+			width /= 2
+		}
 	case first == nil:
 		first = s.norm.In
 	case len(p.stages.readers[last]) > 1:
@@ -91,22 +94,29 @@ func (p *plan) swiGLU(like *graph.Value, gate, up, out view) *task {
 	}}
 }
 
-func (p *plan) sample(op *graph.Sample) {
-	logits, blocks := p.views[op.Logits], min(p.limits.Outputs, p.card.Processors)
-	threads := min(blockSize(logits.width, 32), 512) // more would leave each too few registers
-	stride := ceilDiv(logits.width, threads) * threads
-	adjusted := view{buffer: reserve[float32](&p.memory, blocks*stride), stride: stride}
-	fields := view{buffer: reserve[uint64](&p.memory, blocks*stride), stride: stride}
-	spec := p.kernel("sample", "THREADS=%d", threads)
-	p.add(op.Logits, &task{name: "sample", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{min(rows, blocks), 1}, p.step, logits, logits.width, adjusted, fields)
-	}, cost: func(l load) (int, int) { return l.rows * logits.rowBytes(), 0 }})
+// A sampler is the size of the kernels that choose tokens, and their scratch.
+type sampler struct {
+	blocks, threads  int
+	adjusted, fields view
+}
 
-	const each = 32
-	advance := p.kernel("advance", "THREADS=%d", each)
-	p.advance = &task{name: "advance", issue: func(q *queue, _ int) {
-		q.launch(advance, driver.Grid{ceilDiv(p.limits.Slots, each), 1}, p.step)
-	}}
+func (p *plan) sample(op *graph.Sample) {
+	logits, s := p.views[op.Logits], &p.sampler
+	s.blocks, s.threads = min(p.limits.Outputs, p.card.Processors), min(blockSize(logits.width, 32), 512) // more would leave each too few registers
+	stride := ceilDiv(logits.width, s.threads) * s.threads
+	s.adjusted = view{buffer: reserve[float32](&p.memory, s.blocks*stride), stride: stride}
+	s.fields = view{buffer: reserve[uint64](&p.memory, s.blocks*stride), stride: stride}
+	spec := p.kernel("sample", "THREADS=%d", s.threads)
+	p.add(op.Logits, &task{name: "sample", issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{min(rows, s.blocks), 1}, p.step, logits, logits.width, s.adjusted, s.fields)
+	}, cost: func(l load) (int, int) { return l.rows * logits.rowBytes(), 0 }})
+	p.advance, p.move = p.eachSlot("advance"), p.eachSlot("move")
+}
+
+func (p *plan) eachSlot(name string) *task {
+	const threads = 32
+	spec := p.kernel(name, "THREADS=%d", threads)
+	return &task{name: name, issue: func(q *queue, _ int) { q.launch(spec, driver.Grid{ceilDiv(p.limits.Slots, threads), 1}, p.step) }}
 }
 
 // turns plans a step's rotary angles, the first time, and returns where they will be.

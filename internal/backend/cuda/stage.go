@@ -10,7 +10,7 @@ import (
 )
 
 // A stage is a run of operations that the kernels do together: one of the types below, or a lone
-// Embed, NGram, Delta or Sample.
+// Embed, Recall, NGram, Delta, Sample or Guess.
 type (
 	// productStage has products of one input, and the SwiGLU of the two if there is one.
 	productStage struct {
@@ -23,10 +23,11 @@ type (
 		pick *graph.Select
 		norm *graph.Norm
 	}
-	// groupedStage has a product with a stack or with FP8, or two of those and their SwiGLU.
+	// groupedStage has a product with a stack or with FP8 or Q4, or two of those and their SwiGLU.
 	groupedStage struct {
 		products []*graph.Grouped
 		bias     *graph.Weight
+		trimmed  bool
 		gate     *graph.SwiGLU
 	}
 	// rowsStage has any operations that stay within a row, and then perhaps an Index.
@@ -52,8 +53,9 @@ type stages struct {
 }
 
 func split(p *graph.Program) (*stages, error) {
-	s := &stages{readers: map[*graph.Value][]graph.Op{}, lastUse: map[*graph.Value]int{}, rest: p.Ops}
-	for _, op := range p.Ops {
+	s := &stages{readers: map[*graph.Value][]graph.Op{}, lastUse: map[*graph.Value]int{}, rest: p.AllOps()}
+	total := len(s.rest)
+	for _, op := range s.rest {
 		in, _ := op.Operands()
 		for _, v := range in {
 			s.readers[v] = append(s.readers[v], op)
@@ -69,7 +71,7 @@ func split(p *graph.Program) (*stages, error) {
 			s.rest = before
 		}
 		if stage == nil {
-			return nil, unsupported(fmt.Sprintf("operation %d, %T, where it stands", len(p.Ops)-len(before), before[0]))
+			return nil, unsupported(fmt.Sprintf("operation %d, %T, where it stands", total-len(before), before[0]))
 		}
 		for _, op := range before[:len(before)-len(s.rest)] {
 			in, _ := op.Operands()
@@ -124,15 +126,16 @@ func simple(op *graph.Norm) bool {
 	return op.Bias == nil && op.Scale != nil && op.Scale.Len() == op.Run
 }
 
-// takeGrouped also takes a Linear of FP8, as a product with a stack of one.
+// takeGrouped also takes a Linear of FP8 or Q4, as a product with a stack of one.
 func (s *stages) takeGrouped() (op *graph.Grouped, bias *graph.Weight) {
-	if linear := take(s, func(op *graph.Linear) bool { return op.Matrix.Format == arith.FP8 }); linear != nil {
+	if linear := take(s, func(op *graph.Linear) bool { return op.Matrix.Format == arith.FP8 || op.Matrix.Format == arith.Q4 }); linear != nil {
 		return &graph.Grouped{In: linear.In, Matrix: linear.Matrix, Out: linear.Out}, linear.Bias
 	}
 	return take[graph.Grouped](s), nil
 }
 
 func (s *stages) grouped() any {
+	linear, _ := s.rest[0].(*graph.Linear)
 	first, bias := s.takeGrouped()
 	if first == nil {
 		return nil
@@ -145,7 +148,7 @@ func (s *stages) grouped() any {
 		}
 	}
 	s.rest = rest
-	return groupedStage{products: []*graph.Grouped{first}, bias: bias}
+	return groupedStage{products: []*graph.Grouped{first}, bias: bias, trimmed: linear != nil && linear.Trimmed}
 }
 
 // rows leaves to a normStage what that does as well, and to an attentionStage all that it can take.
@@ -176,7 +179,7 @@ func (s *stages) rows() any {
 
 func listable(op graph.Op) bool {
 	switch op.(type) {
-	case *graph.Embed, *graph.NGram, *graph.Select:
+	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Select:
 		return false
 	default:
 		return graph.Rowwise(op)
@@ -218,7 +221,7 @@ func (s *stages) norm() any {
 
 func (s *stages) single() any {
 	switch op := s.rest[0].(type) {
-	case *graph.Embed, *graph.NGram, *graph.Delta, *graph.Sample:
+	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Delta, *graph.Sample, *graph.Guess:
 		s.rest = s.rest[1:]
 		return op
 	}

@@ -37,9 +37,11 @@ func (p *plan) rowSteps(s rowsStage) {
 func (p *plan) rowStep(op graph.Op) rowStep {
 	in, out := op.Operands()
 	s := rowStep{parts: graph.Rows(op).Width}
-	window := func(w graph.Window) { s.Past, s.First = int32(w.Past.Heads), int32(p.pool.cells.Of(w.Past, 0, 0)) }
 	var vectors [2]*graph.Weight
-	var angles view
+	var second view // angles or a log
+	window := func(w graph.Window) {
+		s.Past, s.First, second = int32(w.Past.Heads), int32(p.pool.cells.Of(w.Past, 0, 0)), p.logs[w.Past]
+	}
 	switch op := op.(type) {
 	case *graph.Add:
 		s.Kind = kernel.RowAdd
@@ -54,7 +56,7 @@ func (p *plan) rowStep(op graph.Op) rowStep {
 		s.Kind, s.Count, s.parts = kernel.RowJoin, int32(op.Heads), op.Heads
 	case *graph.Rotary:
 		s.Kind, s.Run, s.Adjacent, s.parts = kernel.RowRotary, int32(op.Rope.HeadDim), flag(op.Rope.Adjacent), s.parts/op.Rope.HeadDim
-		angles = p.turns(op.Rope, out)
+		second = p.turns(op.Rope, out)
 	case *graph.Norm:
 		s.Kind, s.Run, s.Times, s.Eps, s.parts = kernel.RowNorm, int32(op.Run), op.Times, op.Eps, s.parts/op.Run
 		if vectors = [2]*graph.Weight{op.Scale, op.Bias}; op.Scale != nil {
@@ -85,8 +87,8 @@ func (p *plan) rowStep(op graph.Op) rowStep {
 	for _, v := range in {
 		s.in = append(s.in, p.views[v])
 	}
-	if angles.buffer != nil {
-		s.in = append(s.in, angles)
+	if second.buffer != nil {
+		s.in = append(s.in, second)
 	}
 	if s.vectors = [2]*buffer{p.vector(vectors[0]), p.vector(vectors[1])}; out != nil {
 		s.out = p.value(out)
@@ -131,13 +133,10 @@ func (p *plan) addSteps(like *graph.Value, steps []rowStep) {
 }
 
 func (s rowStep) placed() kernel.RowStep {
-	operand := func(v view) kernel.Operand {
-		return kernel.Operand{Data: kernel.Pointer[float32](v.address()), Width: int32(v.width), Stride: int32(v.stride)}
-	}
 	for i, v := range s.in {
-		s.In[i] = operand(v)
+		s.In[i] = v.operand()
 	}
-	s.Out, s.Format = operand(s.out), int32(s.out.format)
+	s.Out, s.Format = s.out.operand(), int32(s.out.format)
 	s.Vector = [2]kernel.Pointer[float32]{pointer[float32](s.vectors[0]), pointer[float32](s.vectors[1])}
 	return s.RowStep
 }

@@ -10,7 +10,7 @@ import (
 	"lathe/internal/sample"
 )
 
-// tables is a batch as the kernels read it. Its memory is reused from step to step.
+// tables is a pass as the kernels read it. Its memory is reused from step to step.
 type tables struct {
 	rows     []kernel.Row
 	outputs  []kernel.Output
@@ -18,6 +18,22 @@ type tables struct {
 	tiles    [2][]kernel.Tile
 	merges   []kernel.Merge
 	partials int
+	// tentative counts the places taken in the logs. The rest is as in kernel.Step.
+	tentative, primes int
+	unfinished        bool
+}
+
+func (t *tables) reset() {
+	*t = tables{rows: t.rows[:0], outputs: t.outputs[:0], seqs: t.seqs[:0], tiles: [2][]kernel.Tile{t.tiles[0][:0], t.tiles[1][:0]}, merges: t.merges[:0]}
+}
+
+// log returns where a sequence's rows start in the logs. Every pass asks for each sequence in turn.
+func (t *tables) log(seq *graph.Seq) int {
+	if seq.Tentative() == 0 {
+		return -1
+	}
+	t.tentative += 1 + seq.Tentative()
+	return t.tentative - 1 - seq.Tentative()
 }
 
 // A slot is what the host remembers of a running sequence.
@@ -30,35 +46,72 @@ type slot struct {
 	ends     []int32
 }
 
-// stage writes a batch into a frame, as patches to the device's tables.
-func (e *Executor) stage(f *frame, b *graph.Batch) {
-	t := &e.tables
-	*t = tables{rows: t.rows[:0], outputs: t.outputs[:0], seqs: t.seqs[:0], tiles: [2][]kernel.Tile{t.tiles[0][:0], t.tiles[1][:0]}, merges: t.merges[:0]}
-	for i := range b.Seqs {
-		seq := &b.Seqs[i]
+// admit gives the slots their new sequences and pages.
+func (e *Executor) admit(f *frame) {
+	for i := range f.batch.Seqs {
+		seq := &f.batch.Seqs[i]
 		if seq.Open != nil {
 			e.open(f, seq.Slot, seq.Open)
 		}
-		s, rows := e.running[seq.Slot], seq.Rows+len(seq.Drafts)
 		if seq.PagesFrom+len(seq.Pages) > e.slotPages {
 			panic("cuda: a sequence has more pages than its context")
 		}
 		patch(f, e.pages, seq.Slot*e.slotPages+seq.PagesFrom, seq.Pages...)
-		s.reach += rows
-		if e.attention != nil && e.attention.partials != nil {
-			e.tile(seq.Slot, rows, s.reach)
-		}
-		e.addRows(f, seq, s)
-		f.slots = append(f.slots, s)
+		f.slots = append(f.slots, e.running[seq.Slot])
 	}
-	if len(t.rows) > e.limits.Rows || len(t.outputs) > e.limits.Outputs {
+}
+
+// stageGuesses uploads pass n of the drafter, and reports whether it has any rows.
+func (e *Executor) stageGuesses(f *frame, n int) bool {
+	e.tables.reset()
+	for i := range f.batch.Seqs {
+		seq := &f.batch.Seqs[i]
+		log := e.tables.log(seq)
+		if offset, rows := e.drafter.Rows(seq, n); rows > 0 {
+			e.addRows(f, i, run{offset: offset, rows: rows, outputs: 1, log: log, lead: e.drafter.Lead()}, nil)
+		}
+	}
+	if len(e.tables.rows) > 0 {
+		e.upload(f)
+	}
+	return len(e.tables.rows) > 0
+}
+
+func (e *Executor) stageTrunk(f *frame) {
+	t, b, guesses := &e.tables, f.batch, 0
+	for i := range b.Seqs {
+		guesses += len(b.Seqs[i].Guesses)
+	}
+	t.reset()
+	f.made = place[graph.Guessed](f, guesses)
+	made, follows := f.made, e.drafter != nil && e.drafter.Lead() > 0
+	for i := range b.Seqs {
+		seq := &b.Seqs[i]
+		rows := seq.Rows + seq.Tentative()
+		e.addRows(f, i, run{rows: rows, outputs: seq.OutputRows(), log: t.log(seq)}, seq.Masks)
+		f.slots[i].reach += rows
+
+		added := &t.seqs[i]
+		added.Drafts, added.Guesses, added.Guessed, made = int32(len(seq.Drafts)), int32(len(seq.Guesses)), addressOf(made), made[len(seq.Guesses):]
+		if follows && b.Prime && seq.Outputs > 0 {
+			added.Prime, t.primes = int32(t.primes), t.primes+1
+		}
+	}
+	t.unfinished = follows && len(b.Seqs) > 0 || t.tentative > 0 && len(e.replays) > 0
+	f.results, f.stood = place[graph.Result](f, len(t.outputs)), place[int32](f, len(t.seqs))
+	e.upload(f)
+}
+
+// upload patches the device's tables.
+func (e *Executor) upload(f *frame) {
+	t := &e.tables
+	if len(t.rows) > e.limits.Rows || len(t.outputs) > e.limits.Outputs || t.tentative > e.limits.Tentative {
 		panic("cuda: a batch is beyond the limits")
 	}
-
-	f.results = place[graph.Result](f, len(t.outputs))
 	step := kernel.Step{
 		Rows: int32(len(t.rows)), Outputs: int32(len(t.outputs)), Seqs: int32(len(t.seqs)), Merges: int32(len(t.merges)),
 		Row: patch(f, e.rows, 0, t.rows...), Output: patch(f, e.outputs, 0, t.outputs...), Seq: patch(f, e.seqs, 0, t.seqs...),
+		Unfinished: flag(t.unfinished), Primes: int32(t.primes), Prime: pointer[kernel.Output](e.primes), Skip: uint64(f.batch.Skip), Stood: addressOf(f.stood),
 		Chosen: pointer[int32](e.chosen), Results: addressOf(f.results),
 		Slot: pointer[kernel.Slot](e.slots), Tokens: pointer[int32](e.tokens), Pages: pointer[int32](e.pages),
 		SlotTokens: int32(e.slotTokens), SlotPages: int32(e.slotPages), Cells: e.pool.table(),
@@ -71,6 +124,7 @@ func (e *Executor) stage(f *frame, b *graph.Batch) {
 	}
 	patch(f, e.step, 0, step)
 	e.queue.launch(uploadKernel, driver.Grid{len(f.patches), 1}, pin(f, f.patches))
+	f.patches = f.patches[:0]
 }
 
 func (e *Executor) open(f *frame, number int, o *graph.Open) {
@@ -79,11 +133,8 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 	}
 	p := &o.Sampling
 	// Steps in flight keep the slot's last record.
-	s := &slot{reach: o.Computed, logprobs: o.Logprobs, top: o.Top, bias: slices.Clone(p.Bias)}
+	s := &slot{reach: o.Computed, logprobs: o.Logprobs, top: o.Top, bias: slices.Clone(p.Bias), ends: slices.Clone(p.Ends)}
 	slices.SortStableFunc(s.bias, func(a, b sample.Bias) int { return cmp.Compare(a.Token, b.Token) })
-	if p.MinTokens > 0 {
-		s.ends = slices.Clone(p.Ends)
-	}
 	e.running[number] = s
 
 	state := kernel.Slot{Computed: int32(o.Computed), Length: int32(len(o.Tokens)), Prompt: int32(o.Prompt), Top: int32(o.Top),
@@ -101,29 +152,40 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 	patch(f, e.pool.states, number*e.pool.statePages, o.State[:e.pool.statePages]...)
 }
 
-func (e *Executor) addRows(f *frame, seq *graph.Seq, s *slot) {
-	t := &e.tables
-	silent, rows := seq.Rows-seq.Outputs, seq.Rows+len(seq.Drafts)
-	t.seqs = append(t.seqs, kernel.Seq{Slot: int32(seq.Slot), FirstRow: int32(len(t.rows)), Rows: int32(rows),
-		Silent: int32(silent), FirstOutput: int32(len(t.outputs)), Outputs: int32(seq.OutputRows())})
+// A run is a sequence's rows in a pass, from an offset past its computed tokens. Their own tokens lead them by so many.
+type run struct{ offset, rows, outputs, log, lead int }
+
+// addRows takes a sequence by its place in the batch.
+func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
+	t, seq, s, silent := &e.tables, &f.batch.Seqs[i], f.slots[i], r.rows-r.outputs
+	if e.attention != nil && e.attention.partials != nil {
+		e.tile(seq.Slot, r.rows, s.reach+r.offset+r.rows)
+	}
+	t.seqs = append(t.seqs, kernel.Seq{Slot: int32(seq.Slot), FirstRow: int32(len(t.rows)), Rows: int32(r.rows),
+		Silent: int32(silent), FirstOutput: int32(len(t.outputs)), Outputs: int32(r.outputs), Log: int32(r.log), Logged: int32(r.offset), Prime: -1})
 	bias, ends := pin(f, s.bias), pin(f, s.ends)
-	for r := range rows {
-		if r >= silent {
+	for n := range r.rows {
+		if n >= silent {
 			output := kernel.Output{Row: int32(len(t.rows)), Bias: bias, Ends: ends}
-			if len(seq.Masks) > 0 {
-				output.Mask = pin(f, seq.Masks[r-silent])
+			if len(masks) > 0 {
+				output.Mask = pin(f, masks[n-silent])
 			}
 			t.outputs = append(t.outputs, output)
 		}
-		row := kernel.Row{Slot: int32(seq.Slot), Offset: int32(r), After: int32(rows - 1 - r), Draft: -1, Position: graph.Position{seq.Shift, seq.Shift, seq.Shift}}
-		if r >= seq.Rows {
-			row.Draft = seq.Drafts[r-seq.Rows]
+		at := r.offset + n
+		row := kernel.Row{Slot: int32(seq.Slot), Offset: int32(at), After: int32(r.rows - 1 - n), Draft: -1, Log: -1, Logged: int32(r.offset),
+			Position: graph.Position{seq.Shift, seq.Shift, seq.Shift}}
+		if r.log >= 0 {
+			row.Log = int32(r.log + at)
 		}
-		if r < len(seq.Embeddings) {
-			row.Embedding = pin(f, seq.Embeddings[r])
+		if draft := at + r.lead - seq.Rows; draft >= 0 && draft < len(seq.Drafts) {
+			row.Draft = seq.Drafts[draft]
 		}
-		if r < len(seq.Positions) {
-			row.Placed, row.Position = 1, seq.Positions[r]
+		if at < len(seq.Embeddings) {
+			row.Embedding = pin(f, seq.Embeddings[at])
+		}
+		if at < len(seq.Positions) {
+			row.Placed, row.Position = 1, seq.Positions[at]
 		}
 		t.rows = append(t.rows, row)
 	}
@@ -173,24 +235,19 @@ func (t *tables) addTiles(a *attention, kind int, apart bool, tile kernel.Tile, 
 
 // collect takes a finished frame's results, as far as each sequence's drafts were right.
 func collect(f *frame) {
-	first := 0
+	first, made := 0, f.made
 	for i := range f.batch.Seqs {
 		seq, s := &f.batch.Seqs[i], f.slots[i]
-		from, to := f.results[first:], f.batch.Results[first:]
-		for seq.Yield = 0; seq.Yield < seq.OutputRows(); {
-			o := seq.Yield
-			if o >= seq.Outputs && seq.Drafts[o-seq.Outputs] != from[o-1].Token {
-				break
-			}
-			to[o].Scored = from[o].Scored
-			if seq.Yield++; from[o].Token == sample.None {
-				break
-			}
-			if s.logprobs {
-				copy(to[o].Top[:s.top], from[o].Top[:])
+		if seq.Yield, seq.Made = seq.Outputs, copy(seq.Guesses, made); seq.Tentative() > 0 {
+			seq.Yield = int(f.stood[i])
+		}
+		for o := first; o < first+seq.Yield; o++ {
+			to, from := &f.batch.Results[o], &f.results[o]
+			if to.Scored = from.Scored; s.logprobs && from.Token != sample.None {
+				copy(to.Top[:s.top], from.Top[:])
 			}
 		}
 		s.reach -= seq.OutputRows() - seq.Yield
-		first += seq.OutputRows()
+		first, made = first+seq.OutputRows(), made[seq.Made:]
 	}
 }

@@ -32,7 +32,11 @@ func (e *Executor) tune() error {
 	t := &tuner{Executor: e, scratch: e.queue.gpu.newQueue()}
 	defer t.scratch.Close()
 	t.sums, t.step = t.scratch.Pin(8*checksumBlocks(e.card)), t.scratch.Pin(sizeOf[kernel.Step]())
-	for _, task := range slices.Concat(e.trunk, e.head) {
+	var all []*task
+	for _, pass := range e.passes {
+		all = slices.Concat(all, pass.trunk, pass.head)
+	}
+	for _, task := range all {
 		if r := task.product; r != nil && len(r.methods) == 0 {
 			if err := t.shape(e.products[r.shape]); err != nil {
 				return err

@@ -86,7 +86,7 @@ func (p piece) load(s *driver.Stream, pinned driver.Pinned) error {
 		}
 		copy(driver.View[float32](pinned), widened)
 	} else {
-		stored, padded := p.to.width*p.Format.Size(), p.to.rowBytes()
+		stored, padded := p.RowBytes(), p.to.rowBytes()
 		if err := p.Read(pinned[:p.rows*stored], p.first*stored); err != nil {
 			return err
 		}

@@ -1,5 +1,5 @@
 // Package host holds what all back ends that run in this process share: the slots, which turn a
-// batch into rows and take in what is sampled, and the queue of submitted batches.
+// batch into passes of rows and take in what is sampled, and the queue of submitted batches.
 package host
 
 import (
@@ -10,7 +10,7 @@ import (
 	"lathe/internal/sample"
 )
 
-// Row is one token of the current step.
+// Row is one token of the current pass.
 type Row struct {
 	Token     int32
 	Embedding []float32 // replaces the token's, if not nil
@@ -18,47 +18,106 @@ type Row struct {
 	Position  graph.Position
 	Pages     []int32 // its sequence's page table
 	State     []int32 // its sequence's pages of PerSequence state
-	// Before and After count its sequence's other rows in the step.
+	// Before and After count its sequence's other rows in the pass.
 	Before, After int
+	// Log is a tentative row's place in the logs, or else negative. Logged counts its sequence's rows from
+	// earlier passes of the step, which lie before it there and are not in the state.
+	Log, Logged int
 
-	tokens []int32
+	seq int // in the batch
 }
 
-// Run is the rows of one sequence of the current step.
+// Run is the rows of one sequence of the current pass.
 type Run struct {
 	First, Rows int // in Slots.Rows
-	firstOutput int
+	// Stood is how many of them stand, once the trunk has run.
+	Stood int
 }
 
-// Slots holds the running sequences, and the step that Begin last laid out.
+// A Computer is a back end's arithmetic.
+type Computer interface {
+	// Compute runs a pass on the rows that are laid out.
+	Compute(graph.Pass)
+	// Replay takes the tentative rows that stand from the logs into the state.
+	Replay()
+}
+
+// Slots holds the running sequences, and the pass that is laid out.
 type Slots struct {
 	Rows    []Row
-	Runs    []Run // one for each of the batch's sequences
+	Runs    []Run
 	Outputs []int // the index in Rows of each output row
+	// Skip is the batch's.
+	Skip graph.Bands
 
-	slots []slot
-	batch *graph.Batch
+	drafter *graph.Drafter
+	slots   []slot
+	batch   *graph.Batch
+	steps   []seqStep // parallel to the batch's sequences
 }
 
-// A slot's Open is its own copy, with Tokens and Computed kept up to date.
+// A slot's Open is its own copy, with Computed kept up to date. Tokens holds its drafts too, past its length.
 type slot struct {
 	graph.Open
-	pages []int32
+	length int
+	pages  []int32
+	// The drafter keeps these, the margins by their guesses' distance from the length.
+	hidden  []float32
+	margins [graph.MostDrafts]float32
 }
 
-// NewSlots returns empty slots.
-func NewSlots(limits backend.Limits) *Slots {
-	return &Slots{
+type seqStep struct {
+	*graph.Seq
+	*slot
+	firstResult, log int
+	// odds is the chance that its guesses so far all stand, or zero once it makes no more.
+	odds float32
+}
+
+// NewSlots returns empty slots. drafter may be nil.
+func NewSlots(limits backend.Limits, drafter *graph.Drafter) *Slots {
+	s := &Slots{
 		Rows:    make([]Row, 0, limits.Rows),
 		Runs:    make([]Run, 0, limits.Slots),
 		Outputs: make([]int, 0, limits.Outputs),
+		drafter: drafter,
 		slots:   make([]slot, limits.Slots),
+		steps:   make([]seqStep, 0, limits.Slots),
+	}
+	for i := 0; drafter != nil && drafter.Lead() > 0 && i < len(s.slots); i++ {
+		s.slots[i].hidden = make([]float32, graph.Rows(drafter.Ops[0]).Width)
+	}
+	return s
+}
+
+// Step runs a batch's sequences, and fills in their results.
+func (s *Slots) Step(b *graph.Batch, c Computer) {
+	tentative := s.begin(b)
+	s.guess(c)
+
+	s.clear()
+	for i := range s.steps {
+		q := &s.steps[i]
+		extra := len(q.Drafts) + q.Made
+		s.lay(i, 0, q.Rows+extra, q.Outputs+extra, 0)
+	}
+	c.Compute(graph.TrunkPass)
+	for i := range s.steps {
+		s.Runs[i].Stood = s.steps[i].verify(b.Results)
+	}
+
+	if s.follow(c); tentative > 0 {
+		c.Replay()
+	}
+	for i := range s.steps {
+		s.steps[i].Computed += s.Runs[i].Stood
 	}
 }
 
-// Begin lays out a batch's rows. Finish must then be called for each of its sequences.
-func (s *Slots) Begin(b *graph.Batch) {
-	s.batch, s.Rows, s.Runs, s.Outputs = b, s.Rows[:0], s.Runs[:0], s.Outputs[:0]
+// begin returns the number of tentative rows.
+func (s *Slots) begin(b *graph.Batch) (tentative int) {
+	s.batch, s.Skip, s.steps, b.DraftSeconds = b, b.Skip, s.steps[:0], 0
+	results := 0
 	for i := range b.Seqs {
 		seq := &b.Seqs[i]
 		slot := &s.slots[seq.Slot]
@@ -66,90 +125,100 @@ func (s *Slots) Begin(b *graph.Batch) {
 			slot.open(seq.Open)
 		}
 		slot.pages = append(slot.pages[:seq.PagesFrom], seq.Pages...)
-
-		run := Run{len(s.Rows), seq.Rows + len(seq.Drafts), len(s.Outputs)}
-		s.Runs = append(s.Runs, run)
-		for r := range run.Rows {
-			if r >= seq.Rows-seq.Outputs {
-				s.Outputs = append(s.Outputs, len(s.Rows))
-			}
-			s.Rows = append(s.Rows, slot.row(seq, r))
+		for len(slot.Tokens) < slot.length+spare {
+			slot.Tokens = append(slot.Tokens, 0)
 		}
+		copy(slot.Tokens[slot.length:], seq.Drafts)
+
+		q := seqStep{Seq: seq, slot: slot, firstResult: results, log: -1, odds: 1}
+		if seq.Yield, seq.Made = 0, 0; seq.Tentative() > 0 {
+			q.log, tentative = tentative, tentative+1+seq.Tentative()
+		}
+		s.steps, results = append(s.steps, q), results+seq.OutputRows()
 	}
+	return tentative
 }
+
+// spare is room for the drafts, the token after them, and a head's next guess.
+const spare = graph.MostDrafts + 2
 
 func (s *slot) open(open *graph.Open) {
 	room := graph.Room(len(open.Tokens), open.Limit)
-	tokens := append(slices.Grow(s.Tokens[:0], room), open.Tokens...)
-	s.Open = *open
+	tokens := append(slices.Grow(s.Tokens[:0], room+spare), open.Tokens...)
+	s.Open, s.length = *open, len(tokens)
 	s.Tokens = tokens
 	s.pages = slices.Grow(s.pages[:0], room/graph.PageTokens+1)
 }
 
-func (s *slot) row(seq *graph.Seq, r int) Row {
-	index := s.Computed + r
-	at := int32(index) + seq.Shift
-	row := Row{Index: index, Position: graph.Position{at, at, at}, Pages: s.pages, State: s.State,
-		Before: r, After: seq.Rows + len(seq.Drafts) - 1 - r, tokens: s.Tokens}
-	if r >= seq.Rows {
-		row.Token = seq.Drafts[r-seq.Rows]
-		return row
+func (s *Slots) clear() { s.Rows, s.Runs, s.Outputs = s.Rows[:0], s.Runs[:0], s.Outputs[:0] }
+
+// lay adds rows of sequence i, from an offset past its computed tokens, whose own tokens lead them by so many.
+func (s *Slots) lay(i, offset, rows, outputs, lead int) {
+	q := &s.steps[i]
+	s.Runs = append(s.Runs, Run{First: len(s.Rows), Rows: rows})
+	for r := range rows {
+		index := q.Computed + offset + r
+		at := int32(index) + q.Shift
+		row := Row{Token: q.Tokens[index+lead], Index: index, Position: graph.Position{at, at, at}, Pages: q.pages, State: q.State,
+			Before: r, After: rows - 1 - r, Log: -1, Logged: offset, seq: i}
+		if q.log >= 0 {
+			row.Log = q.log + offset + r
+		}
+		if offset+r < len(q.Embeddings) && lead == 0 {
+			row.Embedding = q.Embeddings[offset+r]
+		}
+		if offset+r < len(q.Positions) {
+			row.Position = q.Positions[offset+r]
+		}
+		if r >= rows-outputs {
+			s.Outputs = append(s.Outputs, len(s.Rows))
+		}
+		s.Rows = append(s.Rows, row)
 	}
-	row.Token = s.Tokens[index]
-	if len(seq.Embeddings) > 0 {
-		row.Embedding = seq.Embeddings[r]
-	}
-	if len(seq.Positions) > 0 {
-		row.Position = seq.Positions[r]
-	}
-	return row
 }
 
 // Token returns the token so far back from row r, or -1 before the sequence's start.
 func (s *Slots) Token(r, back int) int32 {
-	switch row := &s.Rows[r]; {
-	case back <= row.Before:
-		return s.Rows[r-back].Token
-	case back <= row.Index:
-		return row.tokens[row.Index-back]
+	if row := &s.Rows[r]; back <= row.Index {
+		return s.steps[row.seq].Tokens[row.Index-back]
 	}
 	return -1
 }
 
-// Finish is the Sample operation for sequence i of the batch: it fills in that sequence's results
-// and advances its slot. Output row r has its logits at logits[r*stride:]. Different sequences may
-// finish at the same time.
-func (s *Slots) Finish(i int, sampler *sample.Sampler, logits []float32, stride, vocab int) {
-	seq, run := &s.batch.Seqs[i], s.Runs[i]
-	slot := &s.slots[seq.Slot]
-	slot.Computed += seq.Rows - seq.Outputs
-	seq.Yield = 0
-	for o := range seq.OutputRows() {
-		if o >= seq.Outputs && seq.Drafts[o-seq.Outputs] != slot.Tokens[slot.Computed] {
-			break
+// Sample is that operation for output row o. A row after a draft assumes the draft, so any rows may be
+// sampled at the same time.
+func (s *Slots) Sample(o int, sampler *sample.Sampler, logits []float32) {
+	row := &s.Rows[s.Outputs[o]]
+	q, next := &s.steps[row.seq], row.Index+1
+	own := row.Before - (q.Rows - q.Outputs)
+	token, result := q.Tokens[next], &s.batch.Results[q.firstResult+own]
+	if next >= q.length {
+		at := sample.Context{Tokens: q.Tokens[:next], Prompt: q.Prompt}
+		if len(q.Masks) > 0 {
+			at.Mask = q.Masks[own]
 		}
-		slot.Computed++
-		seq.Yield++
-		row, result := logits[(run.firstOutput+o)*stride:][:vocab], &s.batch.Results[run.firstOutput+o]
+		token = sampler.Choose(logits, &q.Sampling, at)
+	}
+	if result.Scored = (sample.Scored{Token: token}); q.Logprobs && token != sample.None {
+		result.Logprob = sampler.Score(logits, token, result.Top[:q.Top])
+	}
+}
 
-		var token int32
-		if slot.Computed < len(slot.Tokens) {
-			token = slot.Tokens[slot.Computed]
-		} else {
-			at := sample.Context{Tokens: slot.Tokens, Prompt: slot.Prompt}
-			if len(seq.Masks) > 0 {
-				at.Mask = seq.Masks[o]
-			}
-			token = sampler.Choose(row, &slot.Sampling, at)
-			// A step planned ahead still needs some token to compute after a failure.
-			slot.Tokens = append(slot.Tokens, max(token, 0))
+// verify appends what was sampled, as far as the drafts were right, and returns how many rows stand.
+func (q *seqStep) verify(results []graph.Result) (stood int) {
+	stood = q.Rows - q.Outputs
+	for _, result := range results[q.firstResult:][:q.Outputs+len(q.Drafts)+q.Made] {
+		stood, q.Yield = stood+1, q.Yield+1
+		next := q.Computed + stood
+		if next < q.length {
+			continue
 		}
-		result.Scored = sample.Scored{Token: token}
-		if token == sample.None {
+		// A step planned ahead still needs some token to compute after a failure.
+		draft, ends := q.Tokens[next], q.Sampling.Ends
+		q.Tokens[next], q.length = max(result.Token, 0), next+1
+		if result.Token != draft || slices.Contains(ends, draft) || slices.Contains(ends, q.Tokens[next-1]) {
 			break
-		}
-		if slot.Logprobs {
-			result.Logprob = sampler.Score(row, token, result.Top[:slot.Top])
 		}
 	}
+	return stood
 }

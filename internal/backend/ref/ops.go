@@ -41,6 +41,10 @@ func (e *executor) product(x []float32, w *graph.Weight, group int) []float32 {
 	_, outputs, inputs := w.Matrices()
 	out := make([]float32, outputs)
 	for o := range out {
+		if w.Format == arith.Q4 {
+			out[o] = dotQ4(x, e.coded[w][(group*outputs+o)*w.RowBytes():])
+			continue
+		}
 		weights := e.weights[w][(group*outputs+o)*inputs:]
 		if w.Scales == nil {
 			out[o] = dot(x, weights)
@@ -56,6 +60,19 @@ func (e *executor) product(x []float32, w *graph.Weight, group int) []float32 {
 		}
 	}
 	return out
+}
+
+func dotQ4(x []float32, row arith.Q4Row) (total float32) {
+	for first := 0; first < len(x); first += arith.Q4Group {
+		var rounded [arith.Q4Group]int8
+		var sum int32
+		unit := arith.RoundInt8(&rounded, x[first:min(first+arith.Q4Group, len(x))])
+		for i, v := range rounded {
+			sum += int32(v) * row.Code(first+i)
+		}
+		total = arith.FMA(float32(sum), arith.BF16.Load(row.Scales(len(x)), first/arith.Q4Group)*unit, total)
+	}
+	return total
 }
 
 func (e *executor) grouped(op *graph.Grouped, r int) (out []float32) {

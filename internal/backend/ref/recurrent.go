@@ -1,6 +1,8 @@
 package ref
 
 import (
+	"slices"
+
 	"lathe/internal/arith"
 	"lathe/internal/backend/host"
 	"lathe/internal/graph"
@@ -26,6 +28,35 @@ func (e *executor) setHead(s *graph.State, row host.Row, head int, values []floa
 	}
 }
 
+// A logKey names what a tentative row would add to a state.
+type logKey struct {
+	state *graph.State
+	row   int
+}
+
+// Replay implements host.Computer.
+func (e *executor) Replay() {
+	ops, _ := e.program.Logged()
+	for _, run := range e.slots.Runs {
+		for _, row := range e.slots.Rows[run.First:][:run.Stood] {
+			for i := 0; row.Log >= 0 && i < len(ops); i++ {
+				switch op := ops[i].(type) {
+				case *graph.Remember:
+					e.remember(op, row, e.logs[logKey{op.Past, row.Log}])
+				case *graph.Delta:
+					e.advance(op, row, make([]float32, op.Q.Width), e.logs[logKey{op.State, row.Log}])
+				}
+			}
+		}
+	}
+}
+
+func (e *executor) remember(op *graph.Remember, row host.Row, values []float32) {
+	if op.Past.Heads > 0 {
+		e.setHead(op.Past, row, row.Index%op.Past.Heads, values)
+	}
+}
+
 // window returns the rows that row r sees, its own last.
 func (e *executor) window(w graph.Window, r int) (rows [][]float32) {
 	row := e.slots.Rows[r]
@@ -33,6 +64,8 @@ func (e *executor) window(w graph.Window, r int) (rows [][]float32) {
 		switch {
 		case back <= row.Before:
 			rows = append(rows, e.in(w.In, r-back))
+		case back <= row.Before+row.Logged:
+			rows = append(rows, e.logs[logKey{w.Past, row.Log - back}])
 		case back <= row.Index:
 			rows = append(rows, e.head(w.Past, row, (row.Index-back)%w.Past.Heads))
 		default:
@@ -54,11 +87,28 @@ func conv(op *graph.Conv, rows [][]float32, taps []float32) []float32 {
 }
 
 func (e *executor) delta(op *graph.Delta, r int) (out []float32) {
-	row := e.slots.Rows[r]
+	row, inputs := e.slots.Rows[r], slices.Concat(e.in(op.K, r), e.in(op.V, r), e.in(op.Decay, r), e.in(op.Beta, r))
+	if row.Log < 0 {
+		return e.advance(op, row, e.in(op.Q, r), inputs)
+	}
+	// A tentative row goes through all of its sequence's in the log, and then puts the state back.
+	e.logs[logKey{op.State, row.Log}] = inputs
+	for head := range op.State.Heads {
+		defer e.setHead(op.State, row, head, e.head(op.State, row, head))
+	}
+	for back := row.Before + row.Logged; back >= 0; back-- {
+		out = e.advance(op, host.Row{Index: row.Index - back, State: row.State}, e.in(op.Q, r), e.logs[logKey{op.State, row.Log - back}])
+	}
+	return out
+}
+
+// advance takes a row's inputs as the log has them.
+func (e *executor) advance(op *graph.Delta, row host.Row, queries, inputs []float32) (out []float32) {
 	heads, group, keyDim, valueDim := op.Dims()
 	blocks, factors := op.State.Heads/heads, op.Decay.Width/heads
+	values, decays, betas := inputs[op.K.Width:], inputs[op.K.Width+op.V.Width:], inputs[len(inputs)-heads:]
 	for h := range heads {
-		q, k, decay := e.in(op.Q, r)[h/group*keyDim:][:keyDim], e.in(op.K, r)[h/group*keyDim:][:keyDim], e.in(op.Decay, r)[h*factors:]
+		q, k, decay := queries[h/group*keyDim:][:keyDim], inputs[h/group*keyDim:][:keyDim], decays[h*factors:]
 		for block := range blocks {
 			state := e.head(op.State, row, h*blocks+block) // [key dim][column]
 			if row.Index == 0 {
@@ -69,7 +119,7 @@ func (e *executor) delta(op *graph.Delta, r int) (out []float32) {
 				for i := range column {
 					column[i] = state[i*graph.DeltaColumns+c] * decay[i%factors]
 				}
-				change := (e.in(op.V, r)[len(out)] - chains(column, k)) * e.in(op.Beta, r)[h]
+				change := (values[len(out)] - chains(column, k)) * betas[h]
 				for i := range column {
 					column[i] = arith.FMA(k[i], change, column[i])
 					state[i*graph.DeltaColumns+c] = column[i]

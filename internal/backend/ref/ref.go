@@ -18,6 +18,8 @@ type executor struct {
 	program *graph.Program
 	format  arith.Format // of the cache
 	weights map[*graph.Weight][]float32
+	coded   map[*graph.Weight][]byte // those of Q4
+	logs    map[logKey][]float32
 	// A page holds FP32 numbers: each PerToken state's entries in turn, or else cells.
 	pages, hostPages [][]byte
 	pageBytes        int
@@ -34,14 +36,22 @@ func Compile(p *graph.Program, limits backend.Limits) (backend.Executor, error) 
 		program: p,
 		format:  limits.Cache,
 		weights: map[*graph.Weight][]float32{},
+		coded:   map[*graph.Weight][]byte{},
+		logs:    map[logKey][]float32{},
 		cells:   p.Cells(),
-		slots:   host.NewSlots(limits),
+		slots:   host.NewSlots(limits, p.Drafter),
 		sampler: sample.New(p.Vocab(), arith.Vector{}),
 		values:  make([][][]float32, len(p.Values)),
 	}
 	for _, w := range p.Stored() {
 		var err error
-		if e.weights[w], err = w.Floats(); err != nil {
+		if w.Format == arith.Q4 {
+			e.coded[w] = make([]byte, w.Bytes())
+			err = w.Read(e.coded[w], 0)
+		} else {
+			e.weights[w], err = w.Floats()
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -75,26 +85,36 @@ func (e *executor) Wait() error {
 	move(b.Copies, e.pages, e.pages)
 	move(b.Saves, e.hostPages, e.pages)
 	move(b.Loads, e.pages, e.hostPages)
-	e.slots.Begin(b)
-	for _, op := range e.program.Ops {
+	e.slots.Step(b, e)
+	return nil
+}
+
+// Compute implements host.Computer.
+func (e *executor) Compute(pass graph.Pass) {
+	for _, op := range e.program.Pass(pass) {
 		e.run(op)
 	}
-	return nil
 }
 
 // run takes the rows in order, so each finds the state that the one before it left.
 func (e *executor) run(op graph.Op) {
 	switch op := op.(type) {
 	case *graph.Sample:
-		logits := slices.Concat(e.values[op.Logits.ID]...)
-		for i := range e.slots.Runs {
-			e.slots.Finish(i, e.sampler, logits, op.Logits.Width, op.Logits.Width)
+		for o := range e.slots.Outputs {
+			e.slots.Sample(o, e.sampler, e.in(op.Logits, o))
+		}
+		return
+	case *graph.Guess:
+		for o := range e.slots.Outputs {
+			e.slots.Guess(o, e.sampler, e.in(op.Logits, o), e.in(op.Hidden, o))
 		}
 		return
 	case *graph.Remember:
 		for r, row := range e.slots.Rows {
-			if past := op.Past; past.Heads > 0 {
-				e.setHead(past, row, row.Index%past.Heads, e.values[op.In.ID][r])
+			if row.Log >= 0 {
+				e.logs[logKey{op.Past, row.Log}] = e.in(op.In, r)
+			} else {
+				e.remember(op, row, e.in(op.In, r))
 			}
 		}
 		return
@@ -125,7 +145,11 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 	out := make([]float32, graph.Rows(op).Width)
 	switch op := op.(type) {
 	case *graph.Embed:
-		return embed(e.weights[op.Table], op.Out.Width, e.slots.Rows[r])
+		if row := e.slots.Rows[r]; row.Index > 0 || !op.Blank {
+			return embed(e.weights[op.Table], op.Out.Width, row)
+		}
+	case *graph.Recall:
+		copy(out, e.slots.Hidden(r))
 	case *graph.NGram:
 		for head, part := range slices.Collect(slices.Chunk(out, op.Table.Shape[1])) {
 			copy(part, e.weights[op.Table][len(part)*op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) }):])

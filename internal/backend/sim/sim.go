@@ -20,11 +20,23 @@ type Model struct {
 	Devices int
 	Work    graph.Work
 	Cache   arith.Format
+	Drafter Drafter
+}
+
+// Drafter describes a program's, if it has one.
+type Drafter struct {
+	*graph.Drafter
+	// These are the work of its passes.
+	Guessing, Following graph.Work
+	// Acceptance is the chance that a guess stands, if those before it do.
+	Acceptance float64
 }
 
 // Load is the size of a step.
 type Load struct {
 	Seqs, Rows, Outputs int
+	// Tentative counts the sequences whose state is read once more, to replay their rows.
+	Tentative int
 	// Keys counts the tokens in all its contexts, and Pairs those that each row sees. Under sparse
 	// attention, only Attended of the pairs are more than scored.
 	Keys, Pairs, Attended int
@@ -52,7 +64,7 @@ func (m Model) Seconds(l Load) float64 {
 	roof := func(bytes, flops float64) float64 { return Overlap(bytes/m.Bandwidth, flops/m.Flops/n, m.Sharpness) }
 	rows := 2 * float64(l.Copies) * m.pageBytes() / m.Bandwidth
 	if l.Rows > 0 {
-		states := float64(2*4*l.Seqs*w.SequenceState) / n / m.Bandwidth // read and written
+		states := float64(4*(2*l.Seqs+l.Tentative)*w.SequenceState) / n / m.Bandwidth // read and written
 		rows += float64(w.Layers)*m.LayerSeconds + states + roof(w.StepWeights(l.Rows)/n, float64(l.Rows)*float64(w.RowFlops)) +
 			roof(m.bytes(min(l.Keys, l.Attended)*w.TokenState+l.Keys*w.IndexState),
 				(float64(l.Attended)*float64(w.PairFlops)+float64(l.Pairs)*float64(w.IndexFlops))/attentionShare)
@@ -90,27 +102,83 @@ func New(m Model, limits backend.Limits, statePages int) *Executor {
 	return &Executor{model: m, statePages: statePages, computed: make([]int, limits.Slots)}
 }
 
-// Wait implements backend.Executor. It rejects every draft.
+// Wait implements backend.Executor. Guesses stand at random, and the host's drafts never do.
 func (e *Executor) Wait() error {
 	b := e.Next()
-	l := Load{Seqs: len(b.Seqs), Outputs: len(b.Results), Copies: len(b.Copies), Before: len(b.Evictions), Beside: len(b.Saves) + len(b.Loads)}
+	l, results := Load{Outputs: len(b.Results), Copies: len(b.Copies), Before: len(b.Evictions), Beside: len(b.Saves) + len(b.Loads)}, b.Results
+	for i := range results {
+		results[i].Scored = sample.Scored{Token: int32(e.random() >> 48)}
+	}
 	for i := range b.Seqs {
-		seq := &b.Seqs[i]
-		if seq.Open != nil {
+		if seq := &b.Seqs[i]; seq.Open != nil {
 			e.computed[seq.Slot] = seq.Open.Computed
 		}
-		before, rows := e.computed[seq.Slot], seq.Rows+len(seq.Drafts)
-		pairs := rows*before + rows*(rows+1)/2
-		l.Rows, l.Keys, l.Pairs = l.Rows+rows, l.Keys+before+rows, l.Pairs+pairs
-		l.Attended += min(pairs, rows*cmp.Or(e.model.Work.Sparse, pairs))
-		e.computed[seq.Slot], seq.Yield = before+seq.Rows, seq.Outputs
 	}
-	for i := range b.Results {
-		e.sampled++
-		b.Results[i].Scored = sample.Scored{Token: int32(arith.SplitMix(0, e.sampled) >> 48)}
+	b.DraftSeconds = e.guess(b)
+	for i := range b.Seqs {
+		seq := &b.Seqs[i]
+		e.add(&l, e.computed[seq.Slot], seq.Rows+seq.Tentative())
+		seq.Yield, seq.Made, l.Tentative = seq.Outputs, len(seq.Guesses), l.Tentative+min(seq.Tentative(), 1)
+		for j := range seq.Guesses {
+			if seq.Guesses[j].Token = -1; len(seq.Drafts) == 0 && seq.Yield == 1+j && float64(e.random())*0x1p-64 < e.model.Drafter.Acceptance {
+				seq.Guesses[j].Token, seq.Yield = results[j].Token, seq.Yield+1
+			}
+		}
+		e.computed[seq.Slot], results = e.computed[seq.Slot]+seq.Rows+seq.Yield-seq.Outputs, results[seq.OutputRows():]
 	}
-	e.Now += e.model.Seconds(l)
+	e.Now += e.model.Seconds(l) + b.DraftSeconds
+	e.Now += e.follow(b, l)
 	return nil
+}
+
+func (e *Executor) random() uint64 {
+	e.sampled++
+	return arith.SplitMix(0, e.sampled)
+}
+
+// add counts a sequence's rows after so many tokens.
+func (e *Executor) add(l *Load, before, rows int) {
+	pairs := rows*before + rows*(rows+1)/2
+	l.Seqs, l.Rows, l.Keys, l.Pairs = l.Seqs+1, l.Rows+rows, l.Keys+before+rows, l.Pairs+pairs
+	l.Attended += min(pairs, rows*cmp.Or(e.model.Work.Sparse, pairs))
+}
+
+// drafting returns the time of one of the drafter's passes, over the whole vocabulary.
+func (e *Executor) drafting(l Load) float64 {
+	m := e.model
+	m.Work = m.Drafter.Guessing
+	return m.Seconds(l)
+}
+
+// guess returns the time of all the passes before the trunk's.
+func (e *Executor) guess(b *graph.Batch) (seconds float64) {
+	for n := 0; e.model.Drafter.Drafter != nil; n++ {
+		var l Load
+		for i := range b.Seqs {
+			if offset, rows := e.model.Drafter.Rows(&b.Seqs[i], n); rows > 0 {
+				e.add(&l, e.computed[b.Seqs[i].Slot]+offset, rows)
+			}
+		}
+		if l.Outputs = l.Seqs; l.Seqs == 0 {
+			break
+		}
+		seconds += e.drafting(l)
+	}
+	return seconds
+}
+
+// follow returns the time of a head's pass after the trunk's, which the batch counts if the head guesses.
+func (e *Executor) follow(b *graph.Batch, trunk Load) float64 {
+	if d := e.model.Drafter; d.Drafter == nil || d.Lead() == 0 {
+		return 0
+	}
+	l := Load{Seqs: trunk.Seqs, Rows: trunk.Rows, Keys: trunk.Keys, Pairs: trunk.Pairs, Attended: trunk.Attended}
+	m := e.model
+	if m.Work = m.Drafter.Following; b.Prime {
+		l.Outputs = min(trunk.Seqs, trunk.Outputs)
+		b.DraftSeconds += m.Seconds(l)
+	}
+	return m.Seconds(l)
 }
 
 // StatePages implements backend.Executor.

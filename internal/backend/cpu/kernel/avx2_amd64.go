@@ -153,3 +153,9 @@ func widenF32AVX2(dst *float32, stride int, src *byte, n int)
 
 //go:noescape
 func deltaAVX2(state *float32, values *[16]float32, q *float32, k *float32, decay *float32, decayStride int, n int, beta float32)
+
+//go:noescape
+func roundAVX2(dst *byte, x *float32, groups int)
+
+//go:noescape
+func q4AVX2(dst *float32, x *byte, w *byte, groups int, panels int, ahead int)

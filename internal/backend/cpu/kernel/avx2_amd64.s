@@ -7067,3 +7067,285 @@ learn:
 	VMOVUPS      Y3, 32(AX)
 	VZEROUPPER
 	RET
+
+// func roundAVX2(dst *byte, x *float32, groups int)
+// Requires: AVX, AVX2
+TEXT ·roundAVX2(SB), NOSPLIT, $0-24
+	MOVQ    dst+0(FP), AX
+	MOVQ    x+8(FP), CX
+	MOVQ    groups+16(FP), DX
+	VMOVUPS runOrder<>+0(SB), Y0
+
+group:
+	VMOVUPS    splat0d800000<>+0(SB), Y1
+	VXORPS     Y2, Y2, Y2
+	VMOVUPS    splat42fe0000<>+0(SB), Y3
+	VMOVUPS    (CX), Y5
+	VANDPS     splat7fffffff<>+0(SB), Y5, Y4
+	VMAXPS     Y1, Y4, Y1
+	VMOVUPS    32(CX), Y6
+	VANDPS     splat7fffffff<>+0(SB), Y6, Y4
+	VMAXPS     Y1, Y4, Y1
+	VMOVUPS    64(CX), Y7
+	VANDPS     splat7fffffff<>+0(SB), Y7, Y4
+	VMAXPS     Y1, Y4, Y1
+	VMOVUPS    96(CX), Y8
+	VANDPS     splat7fffffff<>+0(SB), Y8, Y4
+	VMAXPS     Y1, Y4, Y1
+	VPERM2F128 $0x01, Y1, Y1, Y4
+	VMAXPS     Y4, Y1, Y1
+	VPSHUFD    $0x4e, Y1, Y4
+	VMAXPS     Y4, Y1, Y1
+	VPSHUFD    $0xb1, Y1, Y4
+	VMAXPS     Y4, Y1, Y1
+	VDIVPS     Y1, Y3, Y3
+	VDIVSS     splat42fe0000<>+0(SB), X1, X1
+	VMOVSS     X1, 32(AX)
+	VMULPS     Y3, Y5, Y5
+	VCVTPS2DQ  Y5, Y5
+	VPADDD     Y5, Y2, Y2
+	VMULPS     Y3, Y6, Y6
+	VCVTPS2DQ  Y6, Y6
+	VPADDD     Y6, Y2, Y2
+	VMULPS     Y3, Y7, Y7
+	VCVTPS2DQ  Y7, Y7
+	VPADDD     Y7, Y2, Y2
+	VMULPS     Y3, Y8, Y8
+	VCVTPS2DQ  Y8, Y8
+	VPADDD     Y8, Y2, Y2
+	VPERM2F128 $0x01, Y2, Y2, Y1
+	VPADDD     Y1, Y2, Y2
+	VPSHUFD    $0x4e, Y2, Y1
+	VPADDD     Y1, Y2, Y2
+	VPSHUFD    $0xb1, Y2, Y1
+	VPADDD     Y1, Y2, Y2
+	VPSLLD     $0x03, Y2, Y2
+	VMOVD      X2, 36(AX)
+	VPACKSSDW  Y6, Y5, Y5
+	VPACKSSDW  Y8, Y7, Y7
+	VPACKSSWB  Y7, Y5, Y5
+	VPERMD     Y5, Y0, Y5
+	VPSHUFB    roundedOrder<>+0(SB), Y5, Y5
+	VMOVDQU    Y5, (AX)
+	ADDQ       $0x28, AX
+	ADDQ       $0x00000080, CX
+	DECQ       DX
+	JNZ        group
+	VZEROUPPER
+	RET
+
+DATA runOrder<>+0(SB)/1, $0x00
+DATA runOrder<>+1(SB)/1, $0x00
+DATA runOrder<>+2(SB)/1, $0x00
+DATA runOrder<>+3(SB)/1, $0x00
+DATA runOrder<>+4(SB)/1, $0x04
+DATA runOrder<>+5(SB)/1, $0x00
+DATA runOrder<>+6(SB)/1, $0x00
+DATA runOrder<>+7(SB)/1, $0x00
+DATA runOrder<>+8(SB)/1, $0x01
+DATA runOrder<>+9(SB)/1, $0x00
+DATA runOrder<>+10(SB)/1, $0x00
+DATA runOrder<>+11(SB)/1, $0x00
+DATA runOrder<>+12(SB)/1, $0x05
+DATA runOrder<>+13(SB)/1, $0x00
+DATA runOrder<>+14(SB)/1, $0x00
+DATA runOrder<>+15(SB)/1, $0x00
+DATA runOrder<>+16(SB)/1, $0x02
+DATA runOrder<>+17(SB)/1, $0x00
+DATA runOrder<>+18(SB)/1, $0x00
+DATA runOrder<>+19(SB)/1, $0x00
+DATA runOrder<>+20(SB)/1, $0x06
+DATA runOrder<>+21(SB)/1, $0x00
+DATA runOrder<>+22(SB)/1, $0x00
+DATA runOrder<>+23(SB)/1, $0x00
+DATA runOrder<>+24(SB)/1, $0x03
+DATA runOrder<>+25(SB)/1, $0x00
+DATA runOrder<>+26(SB)/1, $0x00
+DATA runOrder<>+27(SB)/1, $0x00
+DATA runOrder<>+28(SB)/1, $0x07
+DATA runOrder<>+29(SB)/1, $0x00
+DATA runOrder<>+30(SB)/1, $0x00
+DATA runOrder<>+31(SB)/1, $0x00
+GLOBL runOrder<>(SB), RODATA|NOPTR, $32
+
+DATA roundedOrder<>+0(SB)/1, $0x00
+DATA roundedOrder<>+1(SB)/1, $0x04
+DATA roundedOrder<>+2(SB)/1, $0x01
+DATA roundedOrder<>+3(SB)/1, $0x05
+DATA roundedOrder<>+4(SB)/1, $0x02
+DATA roundedOrder<>+5(SB)/1, $0x06
+DATA roundedOrder<>+6(SB)/1, $0x03
+DATA roundedOrder<>+7(SB)/1, $0x07
+DATA roundedOrder<>+8(SB)/1, $0x08
+DATA roundedOrder<>+9(SB)/1, $0x0c
+DATA roundedOrder<>+10(SB)/1, $0x09
+DATA roundedOrder<>+11(SB)/1, $0x0d
+DATA roundedOrder<>+12(SB)/1, $0x0a
+DATA roundedOrder<>+13(SB)/1, $0x0e
+DATA roundedOrder<>+14(SB)/1, $0x0b
+DATA roundedOrder<>+15(SB)/1, $0x0f
+DATA roundedOrder<>+16(SB)/1, $0x00
+DATA roundedOrder<>+17(SB)/1, $0x04
+DATA roundedOrder<>+18(SB)/1, $0x01
+DATA roundedOrder<>+19(SB)/1, $0x05
+DATA roundedOrder<>+20(SB)/1, $0x02
+DATA roundedOrder<>+21(SB)/1, $0x06
+DATA roundedOrder<>+22(SB)/1, $0x03
+DATA roundedOrder<>+23(SB)/1, $0x07
+DATA roundedOrder<>+24(SB)/1, $0x08
+DATA roundedOrder<>+25(SB)/1, $0x0c
+DATA roundedOrder<>+26(SB)/1, $0x09
+DATA roundedOrder<>+27(SB)/1, $0x0d
+DATA roundedOrder<>+28(SB)/1, $0x0a
+DATA roundedOrder<>+29(SB)/1, $0x0e
+DATA roundedOrder<>+30(SB)/1, $0x0b
+DATA roundedOrder<>+31(SB)/1, $0x0f
+GLOBL roundedOrder<>(SB), RODATA|NOPTR, $32
+
+DATA splat0d800000<>+0(SB)/8, $0x0d8000000d800000
+DATA splat0d800000<>+8(SB)/8, $0x0d8000000d800000
+DATA splat0d800000<>+16(SB)/8, $0x0d8000000d800000
+DATA splat0d800000<>+24(SB)/8, $0x0d8000000d800000
+GLOBL splat0d800000<>(SB), RODATA|NOPTR, $32
+
+DATA splat42fe0000<>+0(SB)/8, $0x42fe000042fe0000
+DATA splat42fe0000<>+8(SB)/8, $0x42fe000042fe0000
+DATA splat42fe0000<>+16(SB)/8, $0x42fe000042fe0000
+DATA splat42fe0000<>+24(SB)/8, $0x42fe000042fe0000
+GLOBL splat42fe0000<>(SB), RODATA|NOPTR, $32
+
+DATA splat7fffffff<>+0(SB)/8, $0x7fffffff7fffffff
+DATA splat7fffffff<>+8(SB)/8, $0x7fffffff7fffffff
+DATA splat7fffffff<>+16(SB)/8, $0x7fffffff7fffffff
+DATA splat7fffffff<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL splat7fffffff<>(SB), RODATA|NOPTR, $32
+
+// func q4AVX2(dst *float32, x *byte, w *byte, groups int, panels int, ahead int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·q4AVX2(SB), NOSPLIT, $0-48
+	MOVQ    dst+0(FP), AX
+	MOVQ    w+16(FP), CX
+	MOVQ    panels+32(FP), DX
+	MOVQ    ahead+40(FP), BX
+	VMOVUPS splat0f0f0f0f<>+0(SB), Y0
+
+panel:
+	MOVQ   x+8(FP), SI
+	MOVQ   groups+24(FP), DI
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+
+group:
+	PREFETCHT0   (CX)(BX*1)
+	VPBROADCASTD (SI), Y3
+	VPBROADCASTD 4(SI), Y4
+	VMOVUPS      (CX), Y6
+	VPAND        Y0, Y6, Y5
+	VPSRLW       $0x04, Y6, Y6
+	VPAND        Y0, Y6, Y6
+	VPMADDUBSW   Y3, Y5, Y5
+	VPMADDUBSW   Y4, Y6, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      32(CX), Y7
+	VPAND        Y0, Y7, Y6
+	VPSRLW       $0x04, Y7, Y7
+	VPAND        Y0, Y7, Y7
+	VPMADDUBSW   Y3, Y6, Y6
+	VPMADDUBSW   Y4, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	PREFETCHT0   64(CX)(BX*1)
+	VPBROADCASTD 8(SI), Y3
+	VPBROADCASTD 12(SI), Y4
+	VMOVUPS      64(CX), Y8
+	VPAND        Y0, Y8, Y7
+	VPSRLW       $0x04, Y8, Y8
+	VPAND        Y0, Y8, Y8
+	VPMADDUBSW   Y3, Y7, Y7
+	VPMADDUBSW   Y4, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPADDW       Y7, Y5, Y5
+	VMOVUPS      96(CX), Y8
+	VPAND        Y0, Y8, Y7
+	VPSRLW       $0x04, Y8, Y8
+	VPAND        Y0, Y8, Y8
+	VPMADDUBSW   Y3, Y7, Y7
+	VPMADDUBSW   Y4, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	PREFETCHT0   128(CX)(BX*1)
+	VPBROADCASTD 16(SI), Y3
+	VPBROADCASTD 20(SI), Y4
+	VMOVUPS      128(CX), Y8
+	VPAND        Y0, Y8, Y7
+	VPSRLW       $0x04, Y8, Y8
+	VPAND        Y0, Y8, Y8
+	VPMADDUBSW   Y3, Y7, Y7
+	VPMADDUBSW   Y4, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPADDW       Y7, Y5, Y5
+	VMOVUPS      160(CX), Y8
+	VPAND        Y0, Y8, Y7
+	VPSRLW       $0x04, Y8, Y8
+	VPAND        Y0, Y8, Y8
+	VPMADDUBSW   Y3, Y7, Y7
+	VPMADDUBSW   Y4, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	PREFETCHT0   192(CX)(BX*1)
+	VPBROADCASTD 24(SI), Y3
+	VPBROADCASTD 28(SI), Y4
+	VMOVUPS      192(CX), Y8
+	VPAND        Y0, Y8, Y7
+	VPSRLW       $0x04, Y8, Y8
+	VPAND        Y0, Y8, Y8
+	VPMADDUBSW   Y3, Y7, Y7
+	VPMADDUBSW   Y4, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPADDW       Y7, Y5, Y5
+	VMOVUPS      224(CX), Y8
+	VPAND        Y0, Y8, Y7
+	VPSRLW       $0x04, Y8, Y8
+	VPAND        Y0, Y8, Y8
+	VPMADDUBSW   Y3, Y7, Y7
+	VPMADDUBSW   Y4, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	VPADDW       Y7, Y6, Y6
+	PREFETCHT0   256(CX)(BX*1)
+	VMOVUPS      256(CX), Y8
+	VBROADCASTSS 32(SI), Y3
+	VPBROADCASTD 36(SI), Y4
+	VPSLLD       $0x10, Y8, Y7
+	VPAND        splatffff0000<>+0(SB), Y8, Y8
+	VPMADDWD     splat00010001<>+0(SB), Y5, Y5
+	VPSUBD       Y4, Y5, Y5
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y3, Y7, Y7
+	VFMADD231PS  Y7, Y5, Y1
+	VPMADDWD     splat00010001<>+0(SB), Y6, Y6
+	VPSUBD       Y4, Y6, Y6
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y3, Y8, Y8
+	VFMADD231PS  Y8, Y6, Y2
+	ADDQ         $0x28, SI
+	ADDQ         $0x00000120, CX
+	DECQ         DI
+	JNZ          group
+	VMOVUPS      Y1, (AX)
+	VMOVUPS      Y2, 32(AX)
+	ADDQ         $0x40, AX
+	DECQ         DX
+	JNZ          panel
+	VZEROUPPER
+	RET
+
+DATA splat0f0f0f0f<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA splat0f0f0f0f<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA splat0f0f0f0f<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA splat0f0f0f0f<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL splat0f0f0f0f<>(SB), RODATA|NOPTR, $32
+
+DATA splat00010001<>+0(SB)/8, $0x0001000100010001
+DATA splat00010001<>+8(SB)/8, $0x0001000100010001
+DATA splat00010001<>+16(SB)/8, $0x0001000100010001
+DATA splat00010001<>+24(SB)/8, $0x0001000100010001
+GLOBL splat00010001<>(SB), RODATA|NOPTR, $32

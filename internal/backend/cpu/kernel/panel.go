@@ -34,8 +34,11 @@ const scaleBytes = 4 * Width
 
 // PanelBytes returns the size of one panel.
 func (p Panels) PanelBytes() int {
-	if p.Format == arith.FP8 {
+	switch p.Format {
+	case arith.FP8:
 		return p.Inputs*Width + (p.Inputs+p.Block-1)/p.Block*scaleBytes
+	case arith.Q4:
+		return q4Groups(p.Inputs) * q4GroupBytes
 	}
 	return p.Inputs * Width * p.Format.Size()
 }
@@ -51,6 +54,10 @@ func (p Panels) Slice(from, to int) Panels {
 
 // Pack fills the panels from a row-major matrix of the same size and format, which is not FP8.
 func (p Panels) Pack(src []byte) {
+	if p.Format == arith.Q4 {
+		p.packQ4(src)
+		return
+	}
 	size, row := p.Format.Size(), p.Inputs*p.Format.Size()
 	for at := 0; at < len(p.Data); at += p.PanelBytes() {
 		dst, src := p.Data[at:], src[at:]

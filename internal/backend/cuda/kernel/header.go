@@ -26,13 +26,14 @@ func hostHeader() string {
 		{"LOG2_E", floats(math.Log2E)}, {"LN2_HIGH", floats(arith.Ln2High)}, {"LN2_LOW", floats(arith.Ln2Low)},
 		{"EXP_SERIES", floats(arith.ExpSeries[:]...)}, {"FP8_UNIT", arith.FP8Unit}, {"FORMAT_F32", int(arith.F32)}, {"FORMAT_BF16", int(arith.BF16)},
 		{"DELTA_CHAINS", graph.DeltaChains}, {"DELTA_COLUMNS", graph.DeltaColumns}, {"MOST_ROW_STEPS", MostRowSteps},
+		{"Q4_GROUP", arith.Q4Group}, {"INT8_FLOOR", floats(arith.Int8Floor)}, {"GUESS_FLOOR", floats(sample.GuessFloor)},
 	} {
 		fmt.Fprintf(&h, "#define %s %v\n", c.name, c.value)
 	}
 	for i, kind := range strings.Fields(rowKinds) {
 		fmt.Fprintf(&h, "#define ROW_%s %d\n", kind, i)
 	}
-	for _, t := range []reflect.Type{reflect.TypeFor[RowStep](), reflect.TypeFor[Stack](),
+	for _, t := range []reflect.Type{reflect.TypeFor[RowStep](), reflect.TypeFor[Stack](), reflect.TypeFor[Window](),
 		reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency]()} {
 		h.name(t)
 	}

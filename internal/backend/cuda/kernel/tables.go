@@ -24,6 +24,14 @@ type Step struct {
 	Merge                       Pointer[Merge]
 	Tile                        [2]Pointer[Tile]
 
+	// Unfinished says that a head will follow the trunk, or a log be replayed. Primes counts the head's output
+	// rows, which advance.cu lists in Prime. Skip is the batch's.
+	Unfinished, Primes int32
+	Prime              Pointer[Output]
+	Skip               uint64
+	// Stood, in pinned memory, is for each sequence's Slot.Stood.
+	Stood Pointer[int32]
+
 	// For each output row: its token on the device, and its result in pinned memory.
 	Chosen  Pointer[int32]
 	Results Pointer[graph.Result]
@@ -50,6 +58,9 @@ type Slot struct {
 	// Of its Length tokens, Computed are in the cache and Prompt came with the request.
 	Computed, Length, Prompt int32
 	Logprobs, Top            int32
+	// Stood is how many of its rows in the trunk's last pass stand. Margins are those of the guesses past Length.
+	Stood   int32
+	Margins [graph.MostDrafts]float32
 
 	// The rest is sample.Params. Biases and Ends count the lists that each Output points to.
 	Biases, Ends, MinTokens, TopK   int32
@@ -65,6 +76,8 @@ type Row struct {
 	Slot, Offset, After int32
 	// Draft is the row's token, or negative if the slot has it.
 	Draft int32
+	// Log is a tentative row's place in the logs, or negative. Logged of the rows before it are only there.
+	Log, Logged int32
 	// Unless the row is Placed, its index in the sequence is added to its Position.
 	Placed    int32
 	Position  graph.Position
@@ -80,7 +93,16 @@ type Output struct {
 }
 
 // Seq is one sequence's rows: Silent ones, then those with outputs.
-type Seq struct{ Slot, FirstRow, Rows, Silent, FirstOutput, Outputs int32 }
+type Seq struct {
+	Slot, FirstRow, Rows, Silent, FirstOutput, Outputs int32
+	// Log is where its rows start in the logs, or negative, and Logged how many earlier passes put there.
+	Log, Logged int32
+	// Prime is its place in Step.Prime, or negative.
+	Prime int32
+	// Its last rows are Drafts and then Guesses, which are reported in pinned memory.
+	Drafts, Guesses int32
+	Guessed         Pointer[graph.Guessed]
+}
 
 // Tile is a block's share of attention, for each key head.
 type Tile struct {
@@ -117,6 +139,12 @@ type RowStep struct {
 type Operand struct {
 	Data          Pointer[float32]
 	Width, Stride int32
+}
+
+// Window is one whose Past rows start at the cell First.
+type Window struct {
+	Log         Operand
+	First, Past int32
 }
 
 // The kinds of RowStep, in the order of rowKinds.
@@ -156,10 +184,14 @@ type Stack struct {
 	// Count is the number of Sorted batches, or null if rows have no choice.
 	Count  Pointer[int32]
 	Sorted Sorted
-	// A weight's rows are Stride apart. The rest is as in graph.Grouped, graph.Weight and graph.SwiGLU.
-	Outputs, Inputs, Stride, Uses, InputStride int32
-	BlockOutputs, BlockInputs, Down, Across    int32
-	Limit                                      float32
+	// Skip, if the product is trimmed, has a bit for each Band of outputs.
+	Skip Pointer[uint64]
+	Band int32
+	// A weight's rows are padded to Stride inputs, and are Pitch elements apart. The rest is as in
+	// graph.Grouped, graph.Weight and graph.SwiGLU.
+	Outputs, Inputs, Stride, Pitch, Uses, InputStride int32
+	BlockOutputs, BlockInputs, Down, Across           int32
+	Limit                                             float32
 }
 
 // Sorted lists a step's uses by matrix. Use u of row r has the number r*Stack.Uses + u.

@@ -22,3 +22,12 @@ func splatBits(bits uint32) Mem {
 }
 
 func splat(v float32) Mem { return splatBits(math.Float32bits(v)) }
+
+// table returns a vector in memory with these bytes, repeated.
+func table(name string, bytes ...byte) Mem {
+	at := GLOBL(name, RODATA|NOPTR)
+	for i := range 32 {
+		DATA(i, U8(bytes[i%len(bytes)]))
+	}
+	return at
+}

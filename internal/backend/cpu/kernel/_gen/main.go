@@ -12,15 +12,17 @@ import (
 const buildTag = "!purego"
 
 func main() {
-	table := flag.String("tiles", "", "Go file for the table of tiles")
+	tilesFile := flag.String("tiles", "", "Go file for the table of tiles")
 	flag.Parse()
 
 	ConstraintExpr(buildTag)
 	source := tiles()
 	vectors()
 	delta()
+	round()
+	q4()
 	Generate()
-	if err := os.WriteFile(*table, source, 0o644); err != nil {
+	if err := os.WriteFile(*tilesFile, source, 0o644); err != nil {
 		log.Fatal(err)
 	}
 }

@@ -45,8 +45,9 @@ inline void mma(f16, float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { emulato
 inline int atomicAdd(int* p, int v) { return emulator_atomic(p, v, true); }
 inline int atomicExch(int* p, int v) { return emulator_atomic(p, v, false); }
 inline u32 pack_bf16(float low, float high) { return round_bf16(low) | round_bf16(high) << 16; }
-inline u32 multiply_bf16(u32 a, u32 b) {
-  return pack_bf16(widen_half(a, false) * widen_half(b, false), widen_half(a >> 16, false) * widen_half(b >> 16, false));
+inline u32 fma_bf16(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) { return fmaf(widen_half(a >> shift, false), widen_half(b >> shift, false), widen_half(c >> shift, false)); };
+  return pack_bf16(half(0), half(16));
 }
 inline u16 round_f16(float v) { return __builtin_bit_cast(u16, _Float16(v)); }
 inline float widen_f16(u16 bits) { return widen_half(bits, true); }

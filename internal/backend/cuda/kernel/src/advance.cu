@@ -1,6 +1,12 @@
-// Ends a step: moves each sequence's slot past its rows, as far as its drafts were right, and
-// appends what was sampled.
+// Ends the trunk's pass: finds how many of each sequence's rows stand, and appends what was sampled. It moves
+// the slot past those rows too, unless the step has more to do on them; move.cu then does.
 #include "step.cuh"
+
+DEVICE bool ends(const Slot& slot, const Output& output, int token) {
+  bool found = false;
+  for (int i = 0; i < slot.ends; i++) found |= output.ends[i] == token;
+  return found;
+}
 
 KERNEL(advance, THREADS, Nothing)(const Step* step) {
   await_inputs();
@@ -9,13 +15,25 @@ KERNEL(advance, THREADS, Nothing)(const Step* step) {
   const Seq seq = step->seq[i];
   Slot& slot = step->slot[seq.slot];
   int* tokens = tokens_of(step, seq.slot);
-  int computed = slot.computed + seq.silent, length = slot.length;
-  for (int o = seq.first_output; o < seq.first_output + seq.outputs; o++) {
-    const int draft = step->row[step->output[o].row].draft, token = step->chosen[o];
-    if (draft >= 0 && draft != tokens[computed]) break;
+  int next = slot.computed + seq.silent, length = slot.length;
+  for (int j = 0; j < seq.guesses; j++) seq.guessed[j] = {tokens[length + seq.drafts + j], slot.margins[seq.drafts + j]};
+
+  for (int o = seq.first_output, end = o + seq.outputs; o < end; o++) {
+    if (++next < length) continue;
+    const Output& output = step->output[o];
+    const int token = step->chosen[o];
+    const bool goes_on = o + 1 < end && token == tokens[next] && !ends(slot, output, token) && !ends(slot, output, tokens[next - 1]);
     // A step planned ahead still needs some token to compute after a failure.
-    if (++computed == length) tokens[length++] = max(token, 0);
-    if (token == NO_TOKEN) break;
+    tokens[next] = max(token, 0), length = next + 1;
+    if (!goes_on) break;
   }
-  slot.computed = computed, slot.length = length;
+  slot.length = length, slot.stood = step->stood[i] = next - slot.computed;
+  if (!step->unfinished) {
+    slot.computed = next;
+    return;
+  }
+
+  // A head reads the token after each row, whether that row stands or not.
+  tokens[length] = tokens[max(slot.computed + seq.rows, length)] = 0;
+  if (seq.prime >= 0) step->prime[seq.prime] = step->output[seq.first_output], step->prime[seq.prime].row = seq.first_row + slot.stood - 1;
 }

@@ -130,7 +130,7 @@ struct Job {
 
   DEVICE Job(const Step* step, int number)
       : tile(step->tile[LIST][number / KV_HEADS]), pages(pages_of(step, tile.slot)), kv_head(number % KV_HEADS),
-        computed(step->slot[tile.slot].computed), begin(max(tile.span, 0) * SPAN_TOKENS), end(index_of(tile.first + 16 * WARPS - 1) + 1) {
+        computed(::index_of(step, step->row[tile.row])), begin(max(tile.span, 0) * SPAN_TOKENS), end(index_of(tile.first + 16 * WARPS - 1) + 1) {
     if (tile.span >= 0) end = min(end, begin + SPAN_TOKENS);
   }
 

@@ -1,15 +1,18 @@
-// Looks up one row's token in a table of WEIGHT, into a value of OUT.
+// Looks up one row's token in a table of WEIGHT, into a value of OUT. A drafter's head has a lead of one, and
+// takes the token after. When it follows the trunk, the table of rows is still the trunk's.
 #include "step.cuh"
 
-KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, Rows<OUT> out, int width) {
+KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, int lead, int follows, int blank, Rows<OUT> out, int width) {
   release_next();
   await_inputs();
   if (blockIdx.x >= step->rows) return;
   const Row row = step->row[blockIdx.x];
   const int index = index_of(step, row), column = blockIdx.y * THREADS + threadIdx.x;
-  int* known = tokens_of(step, row.slot) + index;
-  const int token = row.draft < 0 ? *known : row.draft;
+  int* known = tokens_of(step, row.slot) + index + lead;
+  const bool drafted = row.draft >= 0 && !follows;
+  const int token = drafted ? row.draft : *known;
   // Penalties count a draft for the rows after it. It lies past the slot's end until accepted.
-  if (column == 0 && index >= step->slot[row.slot].length) *known = token;
-  if (column < width) store(out[blockIdx.x][column], row.embedding ? row.embedding[column] : widen(table[token][column]));
+  if (column == 0 && drafted) *known = token;
+  if (column >= width) return;
+  store(out[blockIdx.x][column], blank && index == 0 ? 0 : row.embedding && !lead ? row.embedding[column] : widen(table[token][column]));
 }

@@ -1,14 +1,16 @@
-// Products with a Stack of WEIGHT on the tensor cores: experts, per-head matrices, and all of FP8. If
+// Products with a Stack of WEIGHT on the tensor cores: experts, per-head matrices, and all of FP8 and Q4. If
 // GATED, the stack has a second set of matrices, and out is the SwiGLU of the two.
 //
 // A block takes one batch of up to 8 * ROW_TILES uses of a matrix, and each of its WARPS has OUT_TILES of 16
 // weight rows. Operands go straight to registers: of every 64 inputs, a lane has 16 in a row, which the
 // four instructions share out alike for both operands. So every output is the same chain in all tilings.
-// FP8 is widened to BF16, which is exact, and each block's sum is then scaled.
+// FP8 is widened to BF16, which is exact, and each block's sum is then scaled. If CODED, weights are Q4, and
+// each is scaled and rounded to BF16; the inputs are not rounded to eight bits as on the CPU.
 #include "arith.cuh"
 
 constexpr int THREADS = 32 * WARPS, HEIGHT = 8 * ROW_TILES, TILE_OUTS = GATED ? 8 : 16;
-constexpr bool SCALED = sizeof(WEIGHT) == 1;
+constexpr bool SCALED = sizeof(WEIGHT) == 1 && !CODED;
+constexpr u32 NOTHING = 0x80008000;  // to add
 
 template <class T>
 struct alignas(16) Sixteen {
@@ -18,9 +20,28 @@ struct alignas(16) Sixteen {
   DEVICE u32 pair(int i) const {
     if (sizeof(T) == 2) return words[i];
     const u32 bytes = words[i / 2] >> i % 2 * 16, spread = (bytes & 0xff) << 8 | (bytes & 0xff00) << 16;
-    return multiply_bf16((spread & 0x80008000) | (spread & 0x7f007f00) >> 4, 0x7b807b80);  // by 2**120, between the biases
+    return fma_bf16((spread & 0x80008000) | (spread & 0x7f007f00) >> 4, 0x7b807b80, NOTHING);  // by 2**120, between the biases
   }
 };
+
+template <>
+struct Sixteen<q4> {
+  u64 codes;
+  u32 scales;
+
+  // Under the bits of 128, a stored code makes a number that is 136 too large.
+  DEVICE u32 pair(int i) const {
+    return fma_bf16(fma_bf16((u32(codes >> i / 4 * 32) >> i % 4 * 4 & 0x000f000f) | 0x43004300, 0x3f803f80, 0xc308c308), scales, NOTHING);
+  }
+};
+
+// A row's weights from an input on. It has room for so many.
+template <class T>
+DEVICE Sixteen<T> sixteen(const T* row, int at, int) { return *reinterpret_cast<const Sixteen<T>*>(row + at); }
+
+DEVICE Sixteen<q4> sixteen(const q4* row, int at, int room) {
+  return {*reinterpret_cast<const u64*>(row + at / 2), reinterpret_cast<const u16*>(row + room / 2)[at / Q4_GROUP] * 0x10001u};
+}
 
 KERNEL(grouped, THREADS, Nothing)(const int* live_rows, const Stack* stack, Rows<const OPERAND> x, Rows<OUT> out) {
   release_next();
@@ -33,6 +54,7 @@ KERNEL(grouped, THREADS, Nothing)(const int* live_rows, const Stack* stack, Rows
   if (s.count && number >= *s.count) return;
   if (s.count) batch = s.sorted.batches[number];
   if (batch.uses <= 0 || first_out - lane / 4 >= s.outputs) return;
+  if (s.skip && *s.skip >> first_out / s.band & 1) return;
   const auto use_of = [&](int i) { return s.count ? s.sorted.uses[batch.first + i] : (batch.first + i) * s.uses + batch.matrix; };
   const auto output_of = [&](int i, int half) { return first_out + i * TILE_OUTS + (GATED ? 0 : 8 * half); };
 
@@ -43,7 +65,7 @@ KERNEL(grouped, THREADS, Nothing)(const int* live_rows, const Stack* stack, Rows
 #pragma unroll
   for (int n = 0; n < 2 * OUT_TILES; n++) {
     const int set = GATED ? n % 2 : 0, output = min(output_of(n / 2, n % 2), s.outputs - 1);
-    weights[n / 2][n % 2] = reinterpret_cast<const WEIGHT*>(s.weights[set]) + (i64(batch.matrix) * s.outputs + output) * s.stride + lane % 4 * 16;
+    weights[n / 2][n % 2] = reinterpret_cast<const WEIGHT*>(s.weights[set]) + (i64(batch.matrix) * s.outputs + output) * s.pitch;
     if (SCALED) scales[n / 2][n % 2] = s.scales[set] + i64(batch.matrix * s.down + output / s.block_outputs) * s.across;
   }
 #pragma unroll
@@ -64,7 +86,7 @@ KERNEL(grouped, THREADS, Nothing)(const int* live_rows, const Stack* stack, Rows
       const int at = min(first + 64 * a, s.stride - 64);
 #pragma unroll
       for (int n = 0; n < 2 * OUT_TILES; n++) {
-        w[a][n / 2][n % 2] = *reinterpret_cast<const Sixteen<WEIGHT>*>(weights[n / 2][n % 2] + at);
+        w[a][n / 2][n % 2] = sixteen(weights[n / 2][n % 2], at + lane % 4 * 16, s.stride);
         if (SCALED) factors[a][n / 2][n % 2] = scales[n / 2][n % 2][at >> shift];
       }
 #pragma unroll

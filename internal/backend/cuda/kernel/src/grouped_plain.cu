@@ -3,8 +3,23 @@
 
 constexpr int THREADS = 32;
 
+#if CODED
 DEVICE float product(const Stack& s, int set, int matrix, int output, const float* x) {
-  const WEIGHT* weights = reinterpret_cast<const WEIGHT*>(s.weights[set]) + (i64(matrix) * s.outputs + output) * s.stride;
+  const u32* codes = s.weights[set] + (i64(matrix) * s.outputs + output) * (s.pitch / 4);
+  const bf16* scales = reinterpret_cast<const bf16*>(codes + s.stride / 8);
+  float total = 0;
+  for (int first = 0; first < s.inputs; first += Q4_GROUP) {
+    const int end = min(first + Q4_GROUP, s.inputs);
+    float top = INT8_FLOOR, sum = 0;  // whole numbers, which it holds exactly
+    for (int i = first; i < end; i++) top = fmaxf(top, fabsf(x[i]));
+    for (int i = first; i < end; i++) sum += (x[i] * (127 / top) + 0x1.8p23f - 0x1.8p23f) * (int(codes[i / 8] >> 4 * (i % 8 / 2 + i % 2 * 4) & 15) - 8);
+    total = fmaf(sum, widen(scales[first / Q4_GROUP]) * (top / 127), total);
+  }
+  return total;
+}
+#else
+DEVICE float product(const Stack& s, int set, int matrix, int output, const float* x) {
+  const WEIGHT* weights = reinterpret_cast<const WEIGHT*>(s.weights[set]) + (i64(matrix) * s.outputs + output) * s.pitch;
   const int length = s.inputs, block = s.scales[set] ? s.block_inputs : length;
   float total = 0;
   for (int first = 0; first < length; first += block) {
@@ -15,13 +30,14 @@ DEVICE float product(const Stack& s, int set, int matrix, int output, const floa
   }
   return total;
 }
+#endif
 
 KERNEL(grouped_plain, THREADS, Nothing)(const int* live_rows, const Stack* stack, Rows<const float> choices, Rows<const float> x, Rows<OUT> out) {
   release_next();
   await_inputs();
   const Stack& s = *stack;
   const int row = blockIdx.x / s.uses, use = blockIdx.x % s.uses, output = blockIdx.y * THREADS + threadIdx.x;
-  if (row >= *live_rows || output >= s.outputs) return;
+  if (row >= *live_rows || output >= s.outputs || (s.skip && *s.skip >> output / s.band & 1)) return;
   const int matrix = choices.data ? int(choices[row][s.uses + use]) : use;
   const float* in = x[row] + use * s.input_stride;
   float result = product(s, 0, matrix, output, in);

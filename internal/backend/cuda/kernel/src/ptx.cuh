@@ -94,10 +94,10 @@ DEVICE u32 pack_bf16(float low, float high) {
   return pair;
 }
 
-// Multiplies two pairs of BF16, subnormal ones included.
-DEVICE u32 multiply_bf16(u32 a, u32 b) {
+// a * b + c on pairs of BF16, subnormal ones included.
+DEVICE u32 fma_bf16(u32 a, u32 b, u32 c) {
   u32 pair;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000u));
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
   return pair;
 }
 

@@ -93,8 +93,8 @@ DEVICE void run(const Work& w, Block<THREADS>& block) {
     case ROW_BALANCE: return balance(w);
     case ROW_AGREE: return agree(w);
     case ROW_REMEMBER:
-      if (w.entry->after < s.past)
-        for (int c = w.first + threadIdx.x; c < w.end; c += THREADS) *w.past(0, c) = a[c];
+      if (w.entry->log >= 0 || w.entry->after < s.past)
+        for (int c = w.first + threadIdx.x; c < w.end; c += THREADS) *(w.entry->log >= 0 ? w.logged(0) + c : w.past(0, c)) = a[c];
       return;
     case ROW_KEY: {  // out is a cache with an entry for every `count` tokens
       const i64 page = pages_of(w.step, w.entry->slot)[w.index / PAGE_TOKENS];

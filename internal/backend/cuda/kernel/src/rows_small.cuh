@@ -35,7 +35,12 @@ struct Work {
 
   // Where a window's past has a column of the token so far back.
   DEVICE float* past(int back, int c) const { return cell_of(step, entry->slot, s.first, s.in[0].width, (index - back) % s.past, c); }
-  DEVICE float earlier(int back, int c) const { return back <= entry->offset ? row_of(s.in[0], back)[c] : back <= index ? *past(back, c) : 0; }
+  // A window's second input is its log.
+  DEVICE float* logged(int back) const { return s.in[1].data + i64(entry->log - back) * s.in[1].stride; }
+  DEVICE float earlier(int back, int c) const {
+    if (back <= entry->offset) return (back <= entry->offset - entry->logged ? row_of(s.in[0], back) : logged(back))[c];
+    return back <= index ? *past(back, c) : 0;
+  }
 };
 
 // One warp does it. Each lane finds the best of its own columns that are left.

@@ -1,0 +1,131 @@
+package main
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"lathe/internal/backend/cuda/cudatest"
+	"lathe/internal/bench/client"
+	"lathe/internal/model/shapes"
+	"lathe/internal/testenv"
+)
+
+const speculative, noDrafts = "--speculative-config", `{"method": "none"}`
+
+func (p *process) drafts(t testing.TB) (drafted, accepted, steps float64) {
+	c, err := client.Connect(t.Context(), p.url, "", "", time.Minute)
+	must(t, err)
+	d := c.Drafts(t.Context())
+	return d.Proposed, d.Accepted, d.Steps
+}
+
+// Suffix drafts are off, so only the head can be right.
+func TestATrainedHeadIsMostlyRight(t *testing.T) {
+	dir := tinyModel(t, "trained")
+	ask := func(p *process) (replies []string) {
+		for _, prompt := range []string{"Subject to the terms and conditions of this", "You may add Your own copyright statement", "Unless required by applicable law"} {
+			_, reply := p.complete(t, object{"prompt": prompt, "max_tokens": 80, "temperature": 0, "logprobs": 2})
+			replies = append(replies, reply.Get("choices").Raw)
+		}
+		return replies
+	}
+	for name, flags := range map[string][]string{"cpu": nil, "unrounded": {"--unrounded-drafts"}, "cuda": smallSteps} {
+		t.Run(name, func(t *testing.T) {
+			if name == "cuda" {
+				cudatest.Emulate(t)
+			}
+			p := serve(t, dir, slices.Concat(flags, []string{speculative, `{"method": "qwen3_next_mtp", "num_speculative_tokens": 3}`})...)
+			if got, want := ask(p), ask(serve(t, dir, slices.Concat(flags, []string{speculative, noDrafts})...)); !slices.Equal(got, want) {
+				t.Errorf("got  %s\nwant %s", got, want)
+			}
+			drafted, accepted, steps := p.drafts(t)
+			if t.Logf("%v of %v guesses stood: %.2f tokens a step", accepted, drafted, 1+accepted/steps); !(accepted > 0.7*drafted && drafted > 2.5*steps) {
+				t.Error("too few")
+			}
+			p.awaitMetric(t, `vllm:spec_decode_num_accepted_tokens_per_pos_total`, `[1-9]\d`)
+		})
+	}
+}
+
+func TestEveryMethodGivesARealModelsOwnReplies(t *testing.T) {
+	dir := testenv.ChatModel(t)
+	ask := func(p *process) (replies []string) {
+		for _, request := range []object{
+			{"prompt": "one two three four five. one two three four five. one two", "temperature": 0, "stop": "three four five. one two three"},
+			{"prompt": "def fibonacci(n):", "seed": 3, "n": 2, "top_p": 0.9, "frequency_penalty": 0.3, "repetition_penalty": 1.1, "logprobs": 3},
+			{"prompt": "今天天气", "seed": 1, "min_tokens": 9, "logit_bias": object{"2": 9}},
+		} {
+			request["max_tokens"] = 23
+			_, reply := p.complete(t, request)
+			replies = append(replies, reply.Get("choices").Raw+reply.Get("usage.completion_tokens").Raw)
+		}
+		return replies
+	}
+	want := ask(serve(t, dir, speculative, noDrafts))
+	for config, named := range map[string]string{
+		`{"method": "self", "num_speculative_tokens": 4}`:                          `drafts="self \(\d+ MiB\)"`,
+		`{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}`: `(?s)ignored=prompt_lookup_max.*drafts=suffix`,
+		`{}`: `drafts="self .* and suffix"`,
+	} {
+		p := serve(t, dir, speculative, config)
+		if got := ask(p); !slices.Equal(got, want) || !regexp.MustCompile(named).MatchString(p.log) {
+			t.Errorf("%s:\n got %s\nwant %s\nlog %s", config, got, want, p.log)
+		}
+		if _, accepted, _ := p.drafts(t); accepted == 0 {
+			t.Errorf("%s: no draft stood", config)
+		}
+		p.stop(t)
+	}
+}
+
+func TestTheDrafterIsChosenByWhatThereIsAndWhatFits(t *testing.T) {
+	for _, c := range [][2]string{{"glm5_next", `drafts="mtp`}, {"qwen4_exp-fp8", `drafts="self`}} {
+		if p := serve(t, tinyModel(t, c[0])); !strings.Contains(p.log, c[1]) {
+			t.Errorf("%s: %s", c[0], p.log)
+		}
+	}
+	dir := t.TempDir()
+	plan := func(config []byte, flags ...string) string {
+		must(t, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
+		out, _ := exec.Command(binary, append([]string{"plan", dir, "--workload", "fixed", "--max-concurrency", "1", "--output-len", "500"}, flags...)...).CombinedOutput()
+		return string(out)
+	}
+	if out := plan([]byte(`{"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 60, "num_key_value_heads": 8}`), speculative, "{}"); !strings.Contains(out, "to keep the memory for the cache") {
+		t.Errorf("a large model's copy: %s", out)
+	}
+	rate := func(flags ...string) float64 {
+		out := plan(shapes.Config("qwen3.8-27b", ""), flags...)
+		_, figures, _ := strings.Cut(out, " Lathe ")
+		n, err := strconv.ParseFloat(strings.Fields(figures + " " + out)[0], 64)
+		must(t, err)
+		return n
+	}
+	if plain, good, bad := rate(), rate(speculative, "{}"), rate(speculative, "{}", "--draft-acceptance", "0"); good < 2*plain || bad < 0.97*plain || bad > plain {
+		t.Errorf("simulated: %v tokens/s plain, %v with a good head and %v with one that is always wrong", plain, good, bad)
+	}
+}
+
+func TestBadSpeculativeConfigsStopTheStart(t *testing.T) {
+	for config, want := range map[string]string{
+		`{"method": "mtp"}`:                `no MTP head; set the method of --speculative-config to self, suffix, auto or none`,
+		`{"method": "eagle3"}`:             `no method "eagle3"; use auto, mtp, self, suffix or none`,
+		`{"model": "some/draft"}`:          `separate draft model`,
+		`{"num_speculative_tokens": 0}`:    `from 1 to 31`,
+		`{"num_speculative_tokens": "3"}`:  `not a JSON object such as`,
+		`{"num_speculative_tokens": 4096}`: `from 1 to 31`,
+		`mtp`:                              `not a JSON object such as`,
+	} {
+		for _, model := range []string{"qwen3", "glm_moe_dsa-fp8"} {
+			if out, err := exec.Command(binary, "serve", tinyModel(t, model), "--port", "0", speculative, config).CombinedOutput(); err == nil || !strings.Contains(string(out), want) {
+				t.Errorf("%s: got %v: %s", config, err, out)
+			}
+		}
+	}
+}

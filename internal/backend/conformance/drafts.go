@@ -1,0 +1,140 @@
+package conformance
+
+import (
+	"math"
+	"slices"
+
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+)
+
+const mostDrafts = 8
+
+// drafts verifies drafts that are right up to a random point. The step behind each is submitted
+// before anyone knows how many were accepted.
+func (s *suite) drafts() {
+	d := s.device(s.Compile)
+	for i, k := range s.tasks {
+		c := d.start(k)
+		d.advance(c, k.open.Prompt)
+		for c.at < k.open.Limit-7 {
+			right := s.rng.IntN(5)
+			verify := &graph.Batch{Seqs: []graph.Seq{c.draft(s.draftsFor(s.plain[i][c.at:][:4], right), 0)}}
+			behind := &graph.Batch{Seqs: []graph.Seq{c.next(1)}}
+			behind.Seqs[0].Masks = k.masks[c.at+right:][:1]
+			d.run([]*graph.Batch{verify, behind}, c)
+			if got := verify.Seqs[0].Yield; got != right+1 {
+				fail("%d right drafts yielded %d tokens", right, got)
+			}
+		}
+		same(d.finish(c, 1), s.plain[i])
+	}
+
+	// No draft stands on or after a token that ends the reply.
+	k, plain := *s.tasks[2], s.plain[2]
+	end := 1 + slices.IndexFunc(plain[1:], func(r graph.Result) bool { return r.Token != plain[0].Token })
+	k.open.Sampling.Ends, d.slots = []int32{plain[end].Token}, 0
+	c := d.start(&k)
+	d.advance(c, 1)
+	for _, want := range []int{end, 1} {
+		b := &graph.Batch{Seqs: []graph.Seq{c.draft(s.draftsFor(plain[c.at:][:want+1], -1), 0)}}
+		if d.run([]*graph.Batch{b}, c); b.Seqs[0].Yield != want {
+			fail("drafts past an end yielded %d tokens, want %d", b.Seqs[0].Yield, want)
+		}
+	}
+}
+
+// draftsFor returns the results' tokens, with one of them wrong.
+func (s *suite) draftsFor(results []graph.Result, wrong int) (drafts []int32) {
+	for j, r := range results {
+		if drafts = append(drafts, r.Token); j == wrong {
+			drafts[j] = (r.Token + 1) % int32(s.Shape.Vocab)
+		}
+	}
+	return drafts
+}
+
+// guessing runs the tasks together on a program with a drafter, each step with random numbers of drafts and
+// guesses. It returns the guesses of each sequence in each step.
+func (s *suite) guessing(compile Compile, seed uint64, tasks []*task, replies [][]graph.Result) (results [][]graph.Result, guesses [][]graph.Guessed, stood int) {
+	d, rng := s.deviceFor(compile, s.Shape.WithDrafter(s.Head)), newRand(seed)
+	var cursors []*cursor
+	for _, k := range tasks {
+		cursors = append(cursors, d.start(k))
+	}
+	for slices.ContainsFunc(cursors, func(c *cursor) bool { return !c.done() }) {
+		b := &graph.Batch{Prime: true, Skip: graph.Bands(rng.IntN(2) * rng.IntN(4) << 1)}
+		for i, c := range cursors {
+			switch room := min(c.open.Limit-2-c.at, mostDrafts); {
+			case c.done():
+			case c.at < c.open.Prompt:
+				b.Seqs = append(b.Seqs, c.next(1+rng.IntN(maxChunk)))
+			default:
+				drafts := s.draftsFor(replies[i][c.at:][:min(rng.IntN(2)*rng.IntN(4), room)], rng.IntN(8))
+				b.Seqs = append(b.Seqs, c.draft(drafts, min(rng.IntN(5), room-len(drafts))))
+			}
+		}
+		d.run([]*graph.Batch{b}, cursors...)
+		for _, seq := range b.Seqs {
+			if stood += max(0, seq.Yield-seq.Outputs-len(seq.Drafts)); seq.Made != len(seq.Guesses) {
+				fail("%d of %d guesses were made", seq.Made, len(seq.Guesses))
+			}
+			guesses = append(guesses, seq.Guesses)
+		}
+	}
+	for _, c := range cursors {
+		results = append(results, c.results)
+	}
+	return results, guesses, stood
+}
+
+// guesses checks that a drafter changes no result, and that it shares the noise.
+func (s *suite) guesses() {
+	got, _, stood := s.guessing(s.Compile, s.Seed, s.tasks, s.plain)
+	for i := range got {
+		same(got[i], s.plain[i])
+	}
+	if stood == 0 {
+		fail("no guess stood")
+	}
+}
+
+// drafter holds the guesses themselves to the reference's. Masks dictate the replies, and a bias keeps guesses
+// from their tokens, so that both take the same steps.
+func (s *suite) drafter() {
+	var tasks []*task
+	var replies [][]graph.Result
+	for _, prompt := range []int{1, 30, graph.SpanTokens - 9} {
+		k := newTask(s.rng, s.Shape, prompt, 24)
+		k.open.Sampling, k.open.Logprobs = sample.Params{RepetitionPenalty: 1.1}, false
+		reply := make([]graph.Result, k.open.Limit-1)
+		for token := range int32(8) {
+			k.open.Sampling.Bias = append(k.open.Sampling.Bias, sample.Bias{Token: token, Value: -100})
+		}
+		for i := prompt; i < k.open.Limit; i++ {
+			reply[i-1].Token = s.rng.Int32N(8)
+			k.masks[i] = sample.NewMask(s.Shape.Vocab, []int32{reply[i-1].Token})
+		}
+		tasks, replies = append(tasks, k), append(replies, reply)
+	}
+	_, got, _ := s.guessing(s.Compile, s.Seed, tasks, replies)
+	_, want, _ := s.guessing(s.Reference, s.Seed, tasks, replies)
+
+	var offs []float64
+	var mean float64
+	for i := range want {
+		for j, guess := range want[i] {
+			if s.exact() && got[i][j] != guess {
+				fail("guess %d of turn %d is %v, want %v", j, i, got[i][j], guess)
+			}
+			offs, mean = append(offs, math.Abs(float64(got[i][j].Margin-guess.Margin))), mean+float64(guess.Margin)
+			if got[i][j].Token != guess.Token {
+				offs[len(offs)-1] = math.Inf(1)
+				break
+			}
+		}
+	}
+	if slices.Sort(offs); !(offs[len(offs)*3/4] <= 0.2*mean/float64(len(offs))) {
+		fail("a quarter of the margins are off by %.2g or more, where their mean is %.2g", offs[len(offs)*3/4], mean/float64(len(offs)))
+	}
+}

@@ -1,0 +1,86 @@
+package cpu
+
+import (
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/host"
+	"lathe/internal/graph"
+)
+
+// A head of a Delta's state is one panel.
+var _ [0]struct{} = [graph.DeltaColumns - kernel.Width]struct{}{}
+
+// A deltaStage has a task for each sequence and value head. A panel of state stays in the nearest cache
+// while a stretch of rows passes.
+type deltaStage struct {
+	e  *executor
+	op *graph.Delta
+	// replays makes it the stage that takes the rows that stand from the log.
+	replays bool
+}
+
+// deltaRows is few enough that their keys and queries stay there too.
+const deltaRows = 16
+
+// deltaInputs are one row's. Without out, only the state matters.
+type deltaInputs struct{ q, k, v, decay, beta, out []float32 }
+
+func (s *deltaStage) prepare() int { return len(s.e.slots.Runs) * s.op.Beta.Width }
+
+func (s *deltaStage) run(w *worker, task int) {
+	heads := s.op.Beta.Width
+	run, h, panels := s.e.slots.Runs[task/heads], task%heads, s.op.State.Heads/heads
+	first := &s.e.slots.Rows[run.First]
+	switch {
+	case first.Log >= 0:
+		for p := range panels {
+			s.tentative(w, run, h, p)
+		}
+	case !s.replays:
+		for from, end := run.First, run.First+run.Rows; from < end; from += deltaRows {
+			for p := range panels {
+				state := s.e.cell(s.op.State, first, h*panels+p, 0)
+				if s.e.slots.Rows[from].Index == 0 {
+					clear(state)
+				}
+				for r := from; r < min(from+deltaRows, end); r++ {
+					s.advance(state, h, p, s.inputs(r))
+				}
+			}
+		}
+	}
+}
+
+// tentative works on a copy of the panel, unless it replays.
+func (s *deltaStage) tentative(w *worker, run host.Run, h, p int) {
+	first := &s.e.slots.Rows[run.First]
+	state, logged, rows := s.e.cell(s.op.State, first, h*s.op.State.Heads/s.op.Beta.Width+p, 0), run.Stood, 0
+	if !s.replays {
+		state, logged, rows = append(w.scratch[:0], state...), first.Logged, run.Rows
+	}
+	if first.Index == first.Logged {
+		clear(state)
+	}
+	for i := range logged {
+		s.advance(state, h, p, s.e.logged(s.op, first.Log-first.Logged+i))
+	}
+	for r := range rows {
+		s.advance(state, h, p, s.inputs(run.First+r))
+	}
+}
+
+func (s *deltaStage) inputs(r int) deltaInputs {
+	e, op := s.e, s.op
+	return deltaInputs{e.row(op.Q, r), e.row(op.K, r), e.row(op.V, r), e.row(op.Decay, r), e.row(op.Beta, r), e.row(op.Out, r)}
+}
+
+// advance takes a row through panel p of head h.
+func (s *deltaStage) advance(state []float32, h, p int, in deltaInputs) {
+	heads, group, keyDim, valueDim := s.op.Dims()
+	from, to, factors := h*valueDim+p*kernel.Width, h*valueDim+min((p+1)*kernel.Width, valueDim), len(in.decay)/heads
+	var values [kernel.Width]float32
+	copy(values[:], in.v[from:to])
+	s.e.isa.Delta(state, &values, in.q[h/group*keyDim:], in.k[h/group*keyDim:][:keyDim], in.decay[h*factors:][:factors], in.beta[h])
+	if in.out != nil {
+		copy(in.out[from:to], values[:])
+	}
+}

@@ -1,0 +1,123 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+
+	"lathe/internal/arith"
+)
+
+// These follow q4.go in the package.
+const q4CodeBytes, q4GroupBytes, roundedGroupBytes = 256, 288, 40
+
+// round emits ISA.round for whole groups.
+func round() {
+	function("roundAVX2", "func(dst *byte, x *float32, groups int)")
+	dst, x, groups := Mem{Base: Load(Param("dst"), GP64())}, Mem{Base: Load(Param("x"), GP64())}, Load(Param("groups"), GP64())
+	// Packing works within each half of a register, and leaves runs of four inputs to be put in order.
+	runs := load(table("runOrder", 0, 0, 0, 0, 4, 0, 0, 0, 1, 0, 0, 0, 5, 0, 0, 0, 2, 0, 0, 0, 6, 0, 0, 0, 3, 0, 0, 0, 7, 0, 0, 0))
+	order := table("roundedOrder", 0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15)
+
+	Label("group")
+	var v [4]reg.VecVirtual
+	top, sum, factor := load(splat(arith.Int8Floor)), zero(), load(splat(127))
+	for i := range v {
+		size := YMM()
+		v[i] = load(x.Offset(32 * i))
+		VANDPS(splatBits(1<<31-1), v[i], size)
+		VMAXPS(top, size, top)
+	}
+	spread(top, func(a, b Op) { VMAXPS(a, b, b) })
+	VDIVPS(top, factor, factor)
+	VDIVSS(splat(127), top.AsX(), top.AsX())
+	VMOVSS(top.AsX(), dst.Offset(32))
+	for _, part := range v {
+		VMULPS(factor, part, part)
+		VCVTPS2DQ(part, part)
+		VPADDD(part, sum, sum)
+	}
+	spread(sum, func(a, b Op) { VPADDD(a, b, b) })
+	VPSLLD(Imm(3), sum, sum)
+	VMOVD(sum.AsX(), dst.Offset(36))
+	VPACKSSDW(v[1], v[0], v[0])
+	VPACKSSDW(v[3], v[2], v[2])
+	VPACKSSWB(v[2], v[0], v[0])
+	VPERMD(v[0], runs, v[0])
+	VPSHUFB(order, v[0], v[0])
+	VMOVDQU(v[0], dst)
+	ADDQ(Imm(roundedGroupBytes), dst.Base)
+	ADDQ(U32(4*arith.Q4Group), x.Base)
+	DECQ(groups)
+	JNZ(LabelRef("group"))
+	end()
+}
+
+// spread leaves in every lane what combining all of them gives.
+func spread(v reg.VecVirtual, combine func(other, into Op)) {
+	other := YMM()
+	VPERM2F128(Imm(1), v, v, other)
+	combine(other, v)
+	for _, swap := range []uint64{0x4e, 0xb1} {
+		VPSHUFD(Imm(swap), v, other)
+		combine(other, v)
+	}
+}
+
+// q4 emits the product of one rounded row with consecutive panels. A group's sums stay within 16 bits:
+// 16 products of at most 15 by 127.
+func q4() {
+	function("q4AVX2", "func(dst *float32, x, w *byte, groups, panels, ahead int)")
+	dst, w := Mem{Base: Load(Param("dst"), GP64())}, Mem{Base: Load(Param("w"), GP64())}
+	panels, ahead := Load(Param("panels"), GP64()), Load(Param("ahead"), GP64())
+	nibbles := load(splatBits(0x0f0f0f0f))
+
+	Label("panel")
+	x, groups, totals := Mem{Base: Load(Param("x"), GP64())}, Load(Param("groups"), GP64()), [2]reg.VecVirtual{zero(), zero()}
+	Label("group")
+	var sums [2]reg.VecVirtual
+	for word := range 4 {
+		PREFETCHT0(w.Offset(64*word).Idx(ahead, 1))
+		lows, highs := YMM(), YMM()
+		VPBROADCASTD(x.Offset(8*word), lows)
+		VPBROADCASTD(x.Offset(8*word+4), highs)
+		for half := range sums {
+			low, high := YMM(), load(w.Offset(64*word+32*half))
+			VPAND(nibbles, high, low)
+			VPSRLW(Imm(4), high, high)
+			VPAND(nibbles, high, high)
+			VPMADDUBSW(lows, low, low)
+			VPMADDUBSW(highs, high, high)
+			if VPADDW(high, low, low); word == 0 {
+				sums[half] = low
+			} else {
+				VPADDW(low, sums[half], sums[half])
+			}
+		}
+	}
+	PREFETCHT0(w.Offset(q4CodeBytes).Idx(ahead, 1))
+	unit, offset, scales := YMM(), YMM(), [2]reg.VecVirtual{YMM(), load(w.Offset(q4CodeBytes))}
+	VBROADCASTSS(x.Offset(32), unit)
+	VPBROADCASTD(x.Offset(36), offset)
+	VPSLLD(Imm(16), scales[1], scales[0])
+	VPAND(splatBits(0xffff0000), scales[1], scales[1])
+	for half, sum := range sums {
+		VPMADDWD(splatBits(0x00010001), sum, sum)
+		VPSUBD(offset, sum, sum)
+		VCVTDQ2PS(sum, sum)
+		VMULPS(unit, scales[half], scales[half])
+		VFMADD231PS(scales[half], sum, totals[half])
+	}
+	ADDQ(Imm(roundedGroupBytes), x.Base)
+	ADDQ(U32(q4GroupBytes), w.Base)
+	DECQ(groups)
+	JNZ(LabelRef("group"))
+
+	for half, total := range totals {
+		VMOVUPS(total, dst.Offset(32*half))
+	}
+	ADDQ(Imm(64), dst.Base)
+	DECQ(panels)
+	JNZ(LabelRef("panel"))
+	end()
+}

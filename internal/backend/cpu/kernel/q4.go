@@ -1,0 +1,99 @@
+package kernel
+
+import (
+	"encoding/binary"
+
+	"lathe/internal/arith"
+)
+
+// A panel of Q4 has, for each group of inputs, four rows of one word of codes for each output, and then a row of
+// BF16 scales.
+const (
+	q4CodeBytes  = Width * arith.Q4Group / 2
+	q4GroupBytes = q4CodeBytes + 2*Width
+	// A rounded group is its numbers in the order of roundedAt, its unit, and eight times their sum.
+	roundedGroupBytes = arith.Q4Group + 8
+)
+
+func q4Groups(inputs int) int { return (inputs + arith.Q4Group - 1) / arith.Q4Group }
+
+// RoundedBytes returns the scratch that LinearQ4 needs for each row.
+func RoundedBytes(inputs int) int { return q4Groups(inputs) * roundedGroupBytes }
+
+// roundedAt returns where input i lies: four face the low halves of a word's bytes, and four the high.
+func roundedAt(i int) int {
+	nibble := arith.Q4Shift(i) / 4
+	return i&^7 + nibble%2*4 + nibble/2
+}
+
+func (p Panels) packQ4(src []byte) {
+	size, le := arith.Q4RowBytes(p.Inputs), binary.LittleEndian
+	for output := range p.Len() * Width {
+		row, panel, j := arith.Q4Row(src[output*size:]), p.Data[output/Width*p.PanelBytes():], output%Width
+		scales, lane := row.Scales(p.Inputs), Lane(arith.BF16, j)
+		for g := range q4Groups(p.Inputs) {
+			group := (*[q4GroupBytes]byte)(panel[g*q4GroupBytes:])
+			packWords(group[4*j:], row[16*g:][:16])
+			le.PutUint16(group[q4CodeBytes+2*lane:], le.Uint16(scales[2*g:]))
+		}
+	}
+}
+
+// LinearQ4 is Linear for Q4.
+func (isa ISA) LinearQ4(dst, x Rows, w Panels, scratch []byte) {
+	size, panelBytes, groups := RoundedBytes(w.Inputs), w.PanelBytes(), q4Groups(w.Inputs)
+	for r := range x.N {
+		isa.round(scratch[r*size:][:size], x.Row(r, w.Inputs))
+	}
+	// Several rows take turns at what fits the nearest cache.
+	each := w.Len()
+	if x.N > 1 {
+		each = max(1, 16<<10/panelBytes)
+	}
+	for first := 0; first < w.Len(); first += each {
+		panels := min(each, w.Len()-first)
+		weights := w.Data[first*panelBytes:][:panels*panelBytes]
+		for r := range x.N {
+			out, rounded := dst.Right(first*Width).Row(r, panels*Width), scratch[r*size:][:size]
+			if isa == Plain {
+				plainQ4(out, rounded, weights)
+			} else {
+				q4AVX2(&out[0], &rounded[0], &weights[0], groups, panels, prefetchBytes)
+			}
+		}
+	}
+}
+
+func (isa ISA) round(dst []byte, x []float32) {
+	done := isa.head(len(x)) / arith.Q4Group
+	if done > 0 {
+		roundAVX2(&dst[0], &x[0], done)
+	}
+	for g := done; g*arith.Q4Group < len(x); g++ {
+		var numbers [arith.Q4Group]int8
+		var sum int32
+		group := dst[g*roundedGroupBytes:]
+		unit := arith.RoundInt8(&numbers, x[g*arith.Q4Group:min((g+1)*arith.Q4Group, len(x))])
+		for i, v := range numbers {
+			group[roundedAt(i)], sum = byte(v), sum+int32(v)
+		}
+		arith.F32.Store(group[arith.Q4Group:], 0, unit)
+		binary.LittleEndian.PutUint32(group[arith.Q4Group+4:], uint32(8*sum))
+	}
+}
+
+func plainQ4(dst []float32, rounded, panels []byte) {
+	groups := len(rounded) / roundedGroupBytes
+	for output := range dst {
+		dst[output] = 0
+		for g := range groups {
+			x, w, j := rounded[g*roundedGroupBytes:], panels[(output/Width*groups+g)*q4GroupBytes:], output%Width
+			sum := -int32(binary.LittleEndian.Uint32(x[arith.Q4Group+4:]))
+			for i := range arith.Q4Group {
+				sum += int32(int8(x[roundedAt(i)])) * int32(binary.LittleEndian.Uint32(w[4*(i/8*Width+j):])>>arith.Q4Shift(i)&15)
+			}
+			scale := arith.BF16.Load(w[q4CodeBytes:], Lane(arith.BF16, j)) * arith.F32.Load(x[arith.Q4Group:], 0)
+			dst[output] = arith.FMA(float32(sum), scale, dst[output])
+		}
+	}
+}

@@ -1,0 +1,41 @@
+package kernel
+
+import (
+	"math/rand/v2"
+	"testing"
+
+	"lathe/internal/arith"
+)
+
+func TestQ4MatchesItsTwin(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 2))
+	for trial := range 300 {
+		rows, panels, inputs := 1+rng.IntN(3), 1+rng.IntN(12), 1+rng.IntN(300)
+		size := arith.Q4RowBytes(inputs)
+		stored, x := make([]byte, panels*Width*size), normal(rng, rows*inputs, []float64{1, 1e-35, 0}[trial%3])
+		for i := range stored {
+			stored[i] = byte(rng.Uint32())
+		}
+		if trial%6 == 0 { // the largest sums
+			for i := range stored {
+				stored[i], x[i%len(x)] = 0xff, -3
+			}
+		}
+		for output := range panels * Width {
+			for g := range q4Groups(inputs) {
+				arith.BF16.Store(arith.Q4Row(stored[output*size:]).Scales(inputs), g, float32(rng.NormFloat64()))
+			}
+		}
+		w := Panels{Format: arith.Q4, Inputs: inputs}
+		w.Data = make([]byte, panels*w.PanelBytes())
+		w.Pack(stored)
+		run := func(isa ISA) []float32 {
+			dst := Rows{make([]float32, rows*(panels*Width+1)), panels*Width + 1, rows}
+			isa.LinearQ4(dst, Rows{x, inputs, rows}, w, make([]byte, rows*RoundedBytes(inputs)))
+			return dst.Data
+		}
+		if got, want := run(Available()[0]), run(Plain); !sameBits(got, want) {
+			t.Fatalf("%d rows of %d inputs:\n got %v\nwant %v", rows, inputs, got, want)
+		}
+	}
+}

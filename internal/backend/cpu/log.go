@@ -1,0 +1,77 @@
+package cpu
+
+import (
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// This file keeps the logs of tentative rows, and replays those that stand.
+
+func (e *executor) allocateLogs(p *graph.Program) error {
+	ops, floats := p.Logged()
+	memory, err := e.reserve(4 * floats * e.limits.Tentative)
+	if err != nil {
+		return err
+	}
+	e.logs = map[*graph.State]kernel.Rows{}
+	for _, op := range ops {
+		width, state := graph.LogWidth(op)
+		e.logs[state], memory = kernel.Rows{Data: asFloats(memory), Stride: width}, memory[4*width*e.limits.Tentative:]
+	}
+	return nil
+}
+
+// logged returns a row of a Delta's log. The keys stand in for the queries.
+func (e *executor) logged(op *graph.Delta, n int) deltaInputs {
+	log := e.logs[op.State]
+	row, v, decay := log.Row(n, log.Stride), op.K.Width, op.K.Width+op.V.Width
+	beta := decay + op.Decay.Width
+	return deltaInputs{q: row[:v], k: row[:v], v: row[v:decay], decay: row[decay:beta], beta: row[beta:]}
+}
+
+func (e *executor) logDelta(op *graph.Delta) func(r int) {
+	return func(r int) {
+		if n := e.slots.Rows[r].Log; n >= 0 {
+			to := e.logged(op, n)
+			copy(to.k, e.row(op.K, r))
+			copy(to.v, e.row(op.V, r))
+			copy(to.decay, e.row(op.Decay, r))
+			copy(to.beta, e.row(op.Beta, r))
+		}
+	}
+}
+
+func (e *executor) bindReplay(p *graph.Program) {
+	ops, _ := p.Logged()
+	windows := &windowReplay{e: e}
+	for _, op := range ops {
+		switch op := op.(type) {
+		case *graph.Delta:
+			e.replay = append(e.replay, &deltaStage{e: e, op: op, replays: true})
+		case *graph.Remember:
+			if op.Past.Heads > 0 {
+				windows.ops = append(windows.ops, op)
+			}
+		}
+	}
+	e.replay = append(e.replay, windows)
+}
+
+// A windowReplay has a task for each window.
+type windowReplay struct {
+	e   *executor
+	ops []*graph.Remember
+}
+
+func (s *windowReplay) prepare() int { return len(s.ops) }
+
+func (s *windowReplay) run(_ *worker, task int) {
+	e, op := s.e, s.ops[task]
+	for _, run := range e.slots.Runs {
+		for r := max(0, run.Stood-op.Past.Heads); r < run.Stood; r++ {
+			if row := &e.slots.Rows[run.First+r]; row.Log >= 0 {
+				e.remember(op, row, e.logs[op.Past].Row(row.Log, op.In.Width))
+			}
+		}
+	}
+}

@@ -1,0 +1,64 @@
+package cuda
+
+import (
+	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/graph"
+)
+
+// This file plans what only drafts need: a drafter's own operations, and the logs of tentative rows.
+
+func (p *plan) recall(op *graph.Recall) {
+	const threads = 256
+	out, kept := p.value(op.Out), p.keep(op.Out.Width)
+	spec := p.kernel("recall", "THREADS=%d OUT=%s", threads, out.cType())
+	p.add(op.Out, &task{name: "recall", issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, kept, out, out.width)
+	}})
+}
+
+// keep returns the matrix of each slot's hidden state.
+func (p *plan) keep(width int) view {
+	if p.kept.buffer == nil {
+		p.kept = newMatrix(p.limits.Slots, width, arith.F32)
+		p.kept.padded, p.working = true, append(p.working, p.kept.buffer)
+	}
+	return p.kept
+}
+
+func (p *plan) guess(op *graph.Guess) {
+	logits, hidden, outputs, s := p.views[op.Logits], p.views[op.Hidden], p.outputsOf(op.Logits), p.sampler
+	var kept view
+	if op.Hidden != nil {
+		kept = p.keep(op.Hidden.Width)
+	}
+	spec := p.kernel("guess", "THREADS=%d", s.threads)
+	p.add(op.Logits, &task{name: "guess", issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{min(rows, s.blocks), 1}, p.step, p.live(op.Logits), outputs, p.drafter.Lead(), logits, logits.width,
+			graph.BandTokens(logits.width), hidden, kept, kept.width, s.adjusted, s.fields)
+	}, cost: func(l load) (int, int) { return l.rows * logits.rowBytes(), 0 }})
+}
+
+func (p *plan) planLogs(program *graph.Program) {
+	ops, _ := program.Logged()
+	var windows []*graph.State
+	for _, op := range ops {
+		width, state := graph.LogWidth(op)
+		p.logs[state] = view{buffer: reserve[float32](&p.memory, max(1, p.limits.Tentative*width)), width: width, stride: width, format: arith.F32}
+		if _, ok := op.(*graph.Remember); ok && state.Heads > 0 {
+			windows = append(windows, state)
+		}
+	}
+	if len(windows) == 0 || p.limits.Tentative == 0 {
+		return
+	}
+	table := constant(&p.memory, len(windows), func() (all []kernel.Window) {
+		for _, past := range windows {
+			all = append(all, kernel.Window{Log: p.logs[past].operand(), First: int32(p.pool.cells.Of(past, 0, 0)), Past: int32(past.Heads)})
+		}
+		return all
+	})
+	spec := p.kernel("replay", "")
+	p.replays = append(p.replays, &task{issue: func(q *queue, seqs int) { q.launch(spec, driver.Grid{seqs, len(windows)}, p.step, table) }})
+}

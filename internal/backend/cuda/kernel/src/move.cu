@@ -1,0 +1,10 @@
+// Moves each sequence's slot past the rows that stand, where advance.cu has not.
+#include "step.cuh"
+
+KERNEL(move, THREADS, Nothing)(const Step* step) {
+  await_inputs();
+  const int i = blockIdx.x * THREADS + threadIdx.x;
+  if (i >= step->seqs) return;
+  Slot& slot = step->slot[step->seq[i].slot];
+  slot.computed += slot.stood;
+}

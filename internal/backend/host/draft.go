@@ -1,0 +1,102 @@
+package host
+
+import (
+	"time"
+
+	"lathe/internal/arith"
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+)
+
+// guess runs the drafter's passes, for as long as they pay.
+func (s *Slots) guess(c Computer) {
+	d, began := s.drafter, time.Now()
+	for i := range s.steps {
+		if q := &s.steps[i]; len(q.Guesses) > 0 && len(q.Drafts) < d.Lead() {
+			s.take(q) // the step before made it
+		}
+	}
+	for n := 0; d != nil && s.layGuesses(n); n++ {
+		c.Compute(graph.DraftPass)
+		for _, run := range s.Runs {
+			last := &s.Rows[run.First+run.Rows-1]
+			q := &s.steps[last.seq]
+			if made := last.Index - q.Computed + d.Lead(); made >= len(q.Drafts) {
+				s.take(q)
+			}
+		}
+		s.batch.DraftSeconds = time.Since(began).Seconds()
+	}
+}
+
+func (s *Slots) take(q *seqStep) {
+	at := len(q.Drafts) + q.Made
+	q.Guesses[q.Made], q.Made = graph.Guessed{Token: q.Tokens[q.length+at], Margin: q.margins[at]}, q.Made+1
+	if t := s.batch.Thrift; t != nil {
+		q.odds *= t.Odds[graph.Sureness(q.margins[at])]
+	}
+}
+
+// layGuesses lays out pass n, and reports whether it is worth running.
+func (s *Slots) layGuesses(n int) bool {
+	s.clear()
+	t, gain, owed := s.batch.Thrift, float32(0), false
+	for i := range s.steps {
+		q := &s.steps[i]
+		offset, rows := s.drafter.Rows(q.Seq, n)
+		switch {
+		case rows == 0 || q.odds == 0:
+			continue
+		case t == nil || q.Made == 0:
+			owed = true
+		case q.odds*t.Usual > t.Row[q.Made]:
+			gain += q.odds*t.Usual - t.Row[q.Made]
+		default:
+			q.odds = 0
+			continue
+		}
+		s.lay(i, offset, rows, 1, s.drafter.Lead())
+	}
+	return owed || t != nil && gain > t.Pass
+}
+
+// follow takes a head through the trunk's rows.
+func (s *Slots) follow(c Computer) {
+	if s.drafter == nil || s.drafter.Lead() == 0 {
+		return
+	}
+	began := time.Now()
+	for r := range s.Rows {
+		row := &s.Rows[r]
+		row.Token, row.Embedding = s.steps[row.seq].Tokens[row.Index+1], nil
+	}
+	s.Outputs = s.Outputs[:0]
+	for i, run := range s.Runs {
+		if s.batch.Prime && s.steps[i].Outputs > 0 {
+			s.Outputs = append(s.Outputs, run.First+run.Stood-1)
+		}
+	}
+	if c.Compute(graph.FollowPass); len(s.Outputs) > 0 {
+		s.batch.DraftSeconds += time.Since(began).Seconds()
+	}
+}
+
+// Hidden returns what Recall gives row r.
+func (s *Slots) Hidden(r int) []float32 { return s.steps[s.Rows[r].seq].hidden }
+
+// Guess is that operation for output row o. It spoils the logits.
+func (s *Slots) Guess(o int, sampler *sample.Sampler, logits, hidden []float32) {
+	row := &s.Rows[s.Outputs[o]]
+	q, next := &s.steps[row.seq], row.Index+1+s.drafter.Lead()
+	copy(q.hidden, hidden)
+	// Once the trunk has run, the drafts are spent.
+	if next < q.length || q.Yield == 0 && next < q.length+len(q.Drafts) {
+		return
+	}
+	for band, size := 0, graph.BandTokens(len(logits)); band*size < len(logits); band++ {
+		for t := band * size; s.Skip.Has(band) && t < min((band+1)*size, len(logits)); t++ {
+			logits[t] = arith.NegInf
+		}
+	}
+	q.Tokens[next], q.margins[next-q.length] = sampler.Guess(logits, &q.Sampling, sample.Context{Tokens: q.Tokens[:next], Prompt: q.Prompt})
+}

@@ -1,0 +1,190 @@
+package graph
+
+import "slices"
+
+// A Drafter guesses tokens on the device, so that one pass of the trunk can verify several. Its operations
+// use the program's values, weights and states. Nothing that it computes can change a result.
+type Drafter struct {
+	// Ops, which end in a Guess, run before the trunk, once for each guess in turn.
+	Ops []Op
+	// Follow is nil for a copy of the trunk, which shares its states. A head has states of its own, and
+	// Follow fills those after the trunk, from the same rows. It also makes the next step's first guess.
+	Follow []Op
+}
+
+// Lead is how far a row's token is ahead of the row. A head pairs each hidden state with the token after it.
+func (d *Drafter) Lead() int { return min(len(d.Follow), 1) }
+
+// Rows returns a sequence's rows in pass n of Ops, the first as an offset from its latest token. The last
+// of them yields the guess that stands offset+rows+Lead after that token, unless the host has a draft there.
+func (d *Drafter) Rows(seq *Seq, n int) (offset, rows int) {
+	switch {
+	case len(seq.Guesses) == 0:
+		return 0, 0
+	case d.Lead() == 1 && n < seq.Tentative()-1:
+		return n, 1
+	case d.Lead() == 1 || n >= len(seq.Guesses):
+		return 0, 0
+	case n == 0:
+		return 0, 1 + len(seq.Drafts)
+	}
+	return len(seq.Drafts) + n, 1
+}
+
+// Recall gives each row the Hidden that its sequence's last Guess kept.
+type Recall struct{ Out *Value }
+
+// Guess chooses a token as Sample would, with the same noise but no mask, and puts it after the slot's last.
+// Hidden may be nil.
+type Guess struct{ Logits, Hidden *Value }
+
+// Pass names one of a program's lists of operations.
+type Pass uint8
+
+// The passes, in the order of AllOps.
+const (
+	TrunkPass Pass = iota
+	FollowPass
+	DraftPass
+	Passes
+)
+
+// Pass returns a pass's operations, if it has any.
+func (p *Program) Pass(pass Pass) []Op {
+	var d Drafter
+	if p.Drafter != nil {
+		d = *p.Drafter
+	}
+	return [Passes][]Op{p.Ops, d.Follow, d.Ops}[pass]
+}
+
+// AllOps returns the operations of every pass.
+func (p *Program) AllOps() []Op { return slices.Concat(p.Ops, p.Pass(FollowPass), p.Pass(DraftPass)) }
+
+// DraftItself gives the program a copy of its trunk as a drafter.
+func (p *Program) DraftItself() {
+	c := copier{Program: p, values: map[*Value]*Value{}, ops: map[any]Op{}}
+	trunk := p.Ops[:len(p.Ops)-1]
+	ops := p.aside(func() {
+		for _, op := range trunk {
+			c.copy(op)
+		}
+	})
+	p.Drafter = &Drafter{Ops: append(ops, &Guess{Logits: c.value(p.Ops[len(p.Ops)-1].(*Sample).Logits)})}
+	p.trim()
+}
+
+// DraftWithHead records a drafter. intake gives the trunk's hidden state for every row. From such a state,
+// layer gives the output rows' logits, and the state for the guess after.
+func (p *Program) DraftWithHead(intake func() *Value, layer func(hidden *Value) (logits, next *Value)) {
+	var hidden *Value
+	known := len(p.Weights)
+	d := &Drafter{Follow: p.aside(func() { hidden = intake() })}
+	recall := &Recall{p.like(hidden)}
+	d.Ops = p.aside(func() {
+		logits, next := layer(p.record(recall, true))
+		p.record(&Guess{logits, next}, logits.Selected && next.Selected && next.Width == hidden.Width && p.pending == nil)
+	})
+
+	// Once its cache is filled, only the rows that guess matter.
+	filled := 0
+	for i, op := range d.Ops {
+		switch op.(type) {
+		case *Attention, *Remember:
+			filled = i
+		}
+	}
+	c := copier{Program: p, values: map[*Value]*Value{recall.Out: hidden}, ops: map[any]Op{}}
+	d.Follow = append(d.Follow, p.aside(func() {
+		for i, op := range d.Ops[1:] {
+			c.selects = i >= filled
+			c.copy(op)
+		}
+	})...)
+	for _, w := range p.Weights[known:] {
+		w.Draft = true
+	}
+	p.Drafter = d
+	p.trim()
+}
+
+// aside returns the operations that a function records, and leaves the trunk as it was.
+func (p *Program) aside(record func()) []Op {
+	trunk := p.Ops
+	defer func() { p.Ops = trunk }()
+	p.Ops = nil
+	record()
+	return p.Ops
+}
+
+// trim marks the products that give a drafter's logits.
+func (p *Program) trim() {
+	for _, ops := range [][]Op{p.Drafter.Ops, p.Drafter.Follow} {
+		if len(ops) > 0 {
+			ops[len(ops)-2].(*Linear).Trimmed = true
+		}
+	}
+}
+
+// Bands is a set of the 64 stretches into which a vocabulary is cut.
+type Bands uint64
+
+// BandTokens returns the length of each stretch.
+func BandTokens(vocab int) int { return ceilDiv(vocab, 64*128) * 128 }
+
+// Has reports whether a band is in the set.
+func (b Bands) Has(band int) bool { return b>>band&1 != 0 }
+
+// MostDrafts bounds those of one sequence in one step, guesses included.
+const MostDrafts = 31
+
+// Guessed is a drafter's token. Margin is its lead over the runner-up, in logits and after the noise. A back
+// end that ignores Thrift gives it only for a greedy choice.
+type Guessed struct {
+	Token  int32
+	Margin float32
+}
+
+// Thrift says when more guesses no longer pay. Prices are in tokens.
+type Thrift struct {
+	// Odds is the chance that a guess stands if those before it do, by the Sureness of its margin, and Usual
+	// that chance before the guess is made.
+	Odds  [Surenesses]float32
+	Usual float32
+	// Pass is the price of one, and Row that of verifying a sequence's guess, by how many it already has.
+	Pass float32
+	Row  [MostDrafts]float32
+}
+
+// Surenesses is the number of classes of margins.
+const Surenesses = 16
+
+// Sureness returns a margin's class.
+func Sureness(margin float32) (class int) {
+	for class < Surenesses-1 && 36*margin >= float32((class+1)*(class+1)) {
+		class++
+	}
+	return class
+}
+
+// LogWidth returns how many numbers a tentative row logs for the PerSequence state that an operation
+// advances, and that state. A Delta logs K, V, Decay and Beta in turn.
+func LogWidth(op Op) (int, *State) {
+	switch op := op.(type) {
+	case *Remember:
+		return op.In.Width, op.Past
+	case *Delta:
+		return op.K.Width + op.V.Width + op.Decay.Width + op.Beta.Width, op.State
+	}
+	return 0, nil
+}
+
+// Logged returns the operations that log, one for each PerSequence state, and the numbers that a row logs.
+func (p *Program) Logged() (ops []Op, floats int) {
+	for _, op := range slices.Concat(p.Ops, p.Pass(FollowPass)) {
+		if width, _ := LogWidth(op); width > 0 {
+			ops, floats = append(ops, op), floats+width
+		}
+	}
+	return ops, floats
+}

@@ -1,0 +1,181 @@
+package model_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"testing"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/cuda"
+	"lathe/internal/backend/cuda/cudatest"
+	"lathe/internal/checkpoint"
+	"lathe/internal/engine"
+	"lathe/internal/engine/enginetest"
+	"lathe/internal/graph"
+	"lathe/internal/model"
+	"lathe/internal/quant"
+	"lathe/internal/sample"
+	"lathe/internal/sched"
+	"lathe/internal/spec"
+)
+
+var withHeads = []string{"qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next"}
+
+func withHead(t *testing.T, name string) *model.Model {
+	dir := filepath.Join("testdata", name)
+	m, weights := must(open(t, dir)), must(must(checkpoint.Open(dir)).Weights())
+	t.Cleanup(func() { weights.Close() })
+	must(0, m.AddHead(weights))
+	return m
+}
+
+// A mask dictates the tokens. They arrive as a prompt, and then among drafts of which some are wrong, so that the
+// head's cache is filled in every way.
+func guessAfter(e backend.Executor, rng *rand.Rand, vocab int, tokens []int32) []graph.Guessed {
+	open := &graph.Open{Tokens: tokens[:max(1, len(tokens)-1-rng.IntN(12))], Limit: len(tokens) + 9}
+	seq := graph.Seq{Open: open, Rows: len(open.Tokens), Outputs: 1}
+	for page := range int32(20 + e.StatePages()) {
+		if seq.Pages = append(seq.Pages, page); page >= 20 {
+			open.State, seq.Pages = append(open.State, page), seq.Pages[:20]
+		}
+	}
+	for known := len(open.Tokens); ; {
+		for i := range seq.OutputRows() {
+			seq.Masks = append(seq.Masks, sample.NewMask(vocab, tokens[min(known+i, len(tokens)-1):][:1]))
+		}
+		b := &graph.Batch{Seqs: []graph.Seq{seq}, Results: make([]graph.Result, seq.OutputRows()), Prime: true}
+		e.Submit(b)
+		if must(0, e.Wait()); known == len(tokens) {
+			return seq.Guesses
+		}
+		if known, seq = known+b.Seqs[0].Yield, (graph.Seq{Rows: 1, Outputs: 1, PagesFrom: 20}); known == len(tokens) {
+			seq.Guesses = make([]graph.Guessed, 4)
+			continue
+		}
+		right := rng.IntN(min(4, len(tokens)-known))
+		seq.Drafts, seq.Guesses = append(slices.Clone(tokens[known:][:right]), tokens[known+right]^1), make([]graph.Guessed, rng.IntN(3))
+	}
+}
+
+func TestHeadsMatchTheirReferences(t *testing.T) {
+	eachOf(t, withHeads, func(t *testing.T, _ *model.Model, text reference, _ bool) {
+		name := filepath.Base(t.Name())
+		var want map[int][]graph.Guessed
+		must(0, json.Unmarshal(must(os.ReadFile(filepath.Join("testdata", name+"-head.json"))), &want))
+		run := func(t *testing.T, s setup) {
+			m, rng, worst := withHead(t, name), rand.New(rand.NewPCG(1, 1)), 0.
+			s.rows, s.pages, s.cache, s.drafts = 300, 20, arith.F32, &spec.Config{}
+			e, _ := s.compile(t, m)
+			defer e.Close()
+			for length, guesses := range want {
+				if s.gpu != nil && length > 50 {
+					continue // the emulator is slow
+				}
+				for depth, got := range guessAfter(e, rng, m.Program.Vocab(), text.Tokens[:length+1]) {
+					off := math.Abs(float64(got.Margin - guesses[depth].Margin))
+					if worst = max(worst, off); got.Token != guesses[depth].Token || !(off <= 1e-3) {
+						t.Errorf("guess %d after %d tokens is %v, want %v", depth, length, got, guesses[depth])
+					}
+				}
+			}
+			t.Logf("%d contexts, margins within %.1e", len(want), worst)
+		}
+		t.Run("cpu", func(t *testing.T) { run(t, setup{threads: 2}) })
+		t.Run("cuda", func(t *testing.T) {
+			cudatest.Emulate(t)
+			gpu := must(cuda.Open())
+			defer gpu.Close()
+			run(t, setup{gpu: gpu})
+		})
+	})
+}
+
+// An oracle knows the replies, and gets a share of their tokens wrong.
+type oracle struct {
+	texts [][]int32
+	wrong float64
+	rng   *rand.Rand
+}
+
+func (o oracle) Offer(to []spec.Draft, s *spec.Stream, n int) []spec.Draft {
+	for _, text := range o.texts {
+		if len(text) > len(s.Tokens) && slices.Equal(text[:len(s.Tokens)], s.Tokens) {
+			for _, token := range text[len(s.Tokens):min(len(s.Tokens)+n, len(text))] {
+				if o.rng.Float64() < o.wrong {
+					token = (token + 1) % 100
+				}
+				to = append(to, spec.Draft{Token: token, Odds: 0.7 + 0.3*o.rng.Float32()})
+			}
+			break
+		}
+	}
+	return to
+}
+
+func (oracle) Learn(*spec.Stream, *graph.Seq) {}
+
+func TestRepliesAreBitIdenticalWhateverDraftsThem(t *testing.T) {
+	eachOf(t, tinyModels, func(t *testing.T, plain *model.Model, text reference, _ bool) {
+		name, rng := filepath.Base(t.Name()), rand.New(rand.NewPCG(1, 1))
+		var requests []engine.Request
+		for i := range 9 {
+			requests = append(requests, engine.Request{Prompt: text.Tokens[:2+i+30*rng.IntN(4)*9/10*(i/3)], MaxTokens: 20 + 250*(1-min(i/2, 1)) + i, Logprobs: true, Top: 3,
+				Sampling: sample.Params{Temperature: float32(i % 3), TopP: 0.95, FrequencyPenalty: 0.1, RepetitionPenalty: 1.1, Seed: uint64(i), Ends: []int32{7, 8}[:i/4]}})
+		}
+		want := enginetest.Generate(t, setup{threads: 1, rows: 512, pages: 30}.start(t, plain), requests...)
+		var texts [][]int32
+		for i, reply := range want {
+			texts = append(texts, slices.Clone(requests[i].Prompt))
+			for _, token := range reply.Tokens {
+				texts[i] = append(texts[i], token.ID)
+			}
+		}
+
+		// Each way is run with room, and then tightly with a host tier and two steps in flight.
+		try := func(way string, m *model.Model, c spec.Config, least, most float64) {
+			c.Balance = 50
+			var total spec.Counts
+			for _, s := range []setup{{rows: 100, pages: 300, states: 40}, {rows: 23, pages: 22, states: 3, hostPages: 9000, planAhead: true, without: sched.Growth}} {
+				s.threads, s.reuse, s.drafts = 2, true, &c
+				e := s.start(t, m)
+				for range 2 {
+					for i, got := range enginetest.Generate(t, e, requests...) {
+						if !reflect.DeepEqual(got.Tokens, want[i].Tokens) || got.Finish != want[i].Finish {
+							t.Errorf("%s: request %d differs from its plain run", way, i)
+						}
+					}
+				}
+				stats := e.Stats()
+				if total.Tokens, total.Accepted = total.Tokens+stats.Drafts.Tokens, total.Accepted+stats.Drafts.Accepted; s.planAhead && (stats.Preemptions == 0 || stats.Restored == 0) {
+					t.Errorf("%s missed a case: %+v", way, stats)
+				}
+			}
+			if share := float64(total.Accepted) / float64(total.Tokens); !(share >= least && share <= most) {
+				t.Errorf("%s: %d of %d drafts stood", way, total.Accepted, total.Tokens)
+			}
+		}
+		for wrong, bounds := range map[float64][2]float64{0: {0.95, 1}, 0.3: {0.2, 0.8}, 1: {0, 0}} {
+			try(fmt.Sprint("wrong by ", wrong), plain, spec.Config{Text: oracle{texts, wrong, rng}, Depth: 5}, bounds[0], bounds[1])
+		}
+		try("suffix", plain, spec.Config{Suffix: true, Depth: 9}, 0.1, 1)
+
+		// Unrounded, a copy is the model, so it shows that a guess has the right state and the right noise.
+		plain.Program.DraftItself()
+		try("an exact copy", plain, spec.Config{Depth: 4}, 0.9, 1)
+		quant.Drafter(plain.Program)
+		try("a copy in Q4", plain, spec.Config{Depth: 3, Suffix: true}, 0.1, 1)
+		if slices.Contains(withHeads, name) {
+			m := withHead(t, name)
+			quant.Drafter(m.Program)
+			try("the head", m, spec.Config{Depth: 3}, 0.001, 1)
+			try("the head, fed and chosen", m, spec.Config{Text: oracle{texts, 0.2, rng}}, 0.1, 1)
+		}
+	})
+}

@@ -1,0 +1,51 @@
+package model
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"lathe/internal/checkpoint"
+	"lathe/internal/graph"
+	"lathe/internal/nn"
+)
+
+// A head predicts a further token from the trunk's hidden state and the token that followed it.
+type head struct {
+	// prefix starts the names of its tensors.
+	prefix string
+	// These are graph.DraftWithHead's.
+	intake func() *graph.Value
+	layer  func(hidden *graph.Value) (logits, next *graph.Value)
+}
+
+// ErrNoHead says that the architecture or the checkpoint has no MTP head.
+var ErrNoHead = errors.New("the checkpoint has no MTP head")
+
+// AddHead makes the checkpoint's MTP head the program's drafter. Without weights, the whole model gets random
+// ones. After any other error than ErrNoHead, the program is of no use.
+func (m *Model) AddHead(weights *checkpoint.Weights) error {
+	if m.head == nil || weights != nil && !slices.ContainsFunc(weights.Names(), func(name string) bool {
+		return strings.HasPrefix(unnested(name), m.head.prefix)
+	}) {
+		return ErrNoHead
+	}
+	known := len(m.Program.Weights)
+	if m.Program.DraftWithHead(m.head.intake, m.head.layer); weights == nil {
+		m.Randomize()
+		return nil
+	}
+	b := m.binder(weights)
+	for _, w := range m.Program.Weights[known:] {
+		if err := b.bind(w); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fuse projects the embedding and the hidden state, side by side and each after its norm.
+func fuse(s nn.Scope, norm nn.Norm, names [3]string, embedding, hidden *graph.Value) *graph.Value {
+	both := s.Join(norm.Of(s.In(names[0]), embedding), norm.Of(s.In(names[1]), hidden), 1)
+	return nn.Linear(s.In(names[2]), both, hidden.Width, graph.Replicated, false)
+}

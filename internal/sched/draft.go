@@ -1,0 +1,54 @@
+package sched
+
+import (
+	"lathe/internal/graph"
+	"lathe/internal/spec"
+)
+
+// draft gives the step's streams, which are all that it has so far, the drafts that the chooser wants.
+func (s *Scheduler) draft(step *Step) {
+	chooser, spare := s.config.Chooser, min(step.rows, step.outputs)
+	if chooser == nil || !chooser.Open(len(step.members), spare, s.promptsReady()) {
+		return
+	}
+	s.asks = s.asks[:0]
+	for _, m := range step.members {
+		q := m.seq
+		ask := spec.Ask{Stream: q.Stream, Room: q.limit() - q.planned - 1, Behind: q.planned > len(q.Tokens), Primed: q.wasPrimed}
+		if q.Stream.Tokens = q.Tokens; len(q.stops) > 0 {
+			ask.Room = 0 // its state is still to be saved at a token that drafts would pass
+		}
+		s.asks = append(s.asks, ask)
+	}
+	chooser.Choose(&step.Batch, s.asks, spare, s.config.Limits.Tentative)
+
+	for i, ask := range s.asks {
+		q, seq, n := step.members[i].seq, &step.Batch.Seqs[i], len(ask.Drafts)+ask.Guesses
+		if n == 0 || !s.cache.Grow(&q.lease, q.planned+n) { // a guess is not worth a preemption
+			continue
+		}
+		step.drafts = append(step.drafts, ask.Drafts...)
+		step.guesses = step.guesses[:len(step.guesses)+ask.Guesses]
+		seq.Drafts, seq.Guesses = step.drafts[len(step.drafts)-len(ask.Drafts):], step.guesses[len(step.guesses)-ask.Guesses:]
+		step.streamUnits += s.units(q.planned, n)
+		q.lease.Synced, q.planned, step.rows, step.outputs = seq.PagesFrom, q.planned+n, step.rows-n, step.outputs-n
+		step.describe(q, seq)
+	}
+}
+
+func (s *Scheduler) promptsReady() bool {
+	for _, q := range s.prompts {
+		if q.admitted && !q.waits() {
+			return true
+		}
+	}
+	return false
+}
+
+// learnDrafts tells the chooser of a stream's new tokens.
+func (s *Scheduler) learnDrafts(q *Seq, seq *graph.Seq) {
+	if s.config.Chooser != nil && q.End != Failed && len(q.Tokens)-seq.Yield >= q.Prompt {
+		q.Stream.Tokens = q.Tokens
+		s.config.Chooser.Learn(q.Stream, seq)
+	}
+}

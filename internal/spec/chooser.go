@@ -1,0 +1,183 @@
+package spec
+
+import (
+	"math"
+
+	"lathe/internal/graph"
+)
+
+// Config says which drafters there are, and how to use them.
+type Config struct {
+	// Program's drafter, if it has one, guesses.
+	Program *graph.Program
+	// Suffix turns on drafts from earlier text. Text, if set, drafts in their place.
+	Suffix bool
+	Text   Drafter
+	// Depth, if not zero, is how many drafts to take whatever they cost.
+	Depth int
+	// Balance is about how many flops the device does while it reads a byte.
+	Balance float64
+	// Thrifty says that the device heeds graph.Thrift.
+	Thrifty bool
+}
+
+// Ask is a stream in the step being planned.
+type Ask struct {
+	*Stream
+	// Room is the most drafts that it can take. Behind says that a step in flight will add to its tokens, and
+	// Primed that the step before had the Batch's Prime.
+	Room           int
+	Behind, Primed bool
+
+	// Choose sets these.
+	Drafts  []int32
+	Guesses int
+
+	text, guesses []Draft
+}
+
+// Chooser decides each step's drafts.
+type Chooser struct {
+	Counts
+
+	config  Config
+	text    Drafter // may be nil
+	suffix  *suffix
+	guesser *guesser
+	lead    int
+	costs   costs
+
+	prime, patient bool
+	// credit is the share of a step's time that may be spent on a guess that is not expected to pay.
+	credit float64
+	rounds int
+
+	offers []Draft
+	tokens []int32
+	thrift graph.Thrift
+}
+
+const (
+	// mostGuesses is the depth of a drafter that is not forced.
+	mostGuesses = 8
+	// margin is what drafts must promise to gain, since the estimates are not exact.
+	margin = 1.04
+	// probeShare of the time keeps the estimates fresh while nothing is guessed.
+	probeShare = 0.004
+	// Once in ditherRounds, a step has a guess more or less than is best.
+	ditherRounds = 16
+)
+
+// NewChooser returns one that has yet to measure anything.
+func NewChooser(c Config) *Chooser {
+	ch := &Chooser{config: c, text: c.Text, prime: true, costs: costs{trunk: c.Program.Work(), draft: c.Program.PassWork(graph.DraftPass), balance: c.Balance}}
+	if c.Suffix && c.Text == nil {
+		ch.suffix = newSuffix()
+		ch.text = ch.suffix
+	}
+	if d := c.Program.Drafter; d != nil {
+		ch.guesser, ch.lead = newGuesser(c.Program.Vocab()), d.Lead()
+	}
+	return ch
+}
+
+// Prime reports whether the next step should prepare for guesses in the one after.
+func (c *Chooser) Prime() bool { return c.prime && c.lead > 0 }
+
+// Patient reports whether the next step had better be planned only once all tokens are known.
+func (c *Chooser) Patient() bool { return c.patient }
+
+// Open reports whether there is anything to Choose, for so many streams and spare rows. Beside prompts, a
+// step's arithmetic is its limit, and a draft would take the place of a token that is certain.
+func (c *Chooser) Open(streams, spare int, prompts bool) bool {
+	if c.patient = false; streams > 0 && spare <= 0 {
+		c.prime = false
+	}
+	return streams > 0 && spare > 0 && (!prompts || c.config.Depth > 0)
+}
+
+// Choose sets the asks' drafts, which last until the next call, and the batch's settings for them. Drafts may
+// have so many spare rows, and their streams so many rows in all.
+func (c *Chooser) Choose(b *graph.Batch, asks []Ask, spare, tentative int) {
+	r := round{Chooser: c, asks: asks, spare: spare, tentative: tentative, load: c.collect(asks)}
+	best := r.forced()
+	if c.config.Depth == 0 {
+		best = r.best()
+	}
+	r.apply(best)
+
+	b.Skip = 0
+	if c.guesser != nil && (best.guesses > 0 || c.Prime()) {
+		b.Skip = math.MaxUint64
+		for i := range asks {
+			b.Skip &= c.guesser.rare(asks[i].Stream)
+		}
+	}
+	if best.thrifty {
+		b.Thrift = r.prices(best)
+	}
+}
+
+// collect gathers the offers.
+func (c *Chooser) collect(asks []Ask) (l load) {
+	c.offers = c.offers[:0]
+	for i := range asks {
+		a, first := &asks[i], len(c.offers)
+		if a.Room = min(a.Room, graph.MostDrafts); c.config.Depth > 0 {
+			a.Room = min(a.Room, c.config.Depth)
+		}
+		if c.text != nil && a.Room > 0 {
+			c.offers = c.text.Offer(c.offers, a.Stream, a.Room)
+		}
+		a.text, first = c.offers[first:], len(c.offers)
+		if c.guesser != nil && a.Room > 0 {
+			c.offers = c.guesser.Offer(c.offers, a.Stream, min(a.Room, max(c.config.Depth, mostGuesses)))
+		}
+		a.guesses = c.offers[first:]
+		l.streams, l.context = l.streams+1, l.context+float64(len(a.Tokens))/float64(len(asks))
+	}
+	return l
+}
+
+// Learn takes a stream whose tokens have grown by all that its part of a step yielded.
+func (c *Chooser) Learn(s *Stream, seq *graph.Seq) {
+	if c.text != nil {
+		c.text.Learn(s, seq)
+	}
+	if c.guesser != nil {
+		c.guesser.Learn(s, seq)
+	}
+	if tried := len(seq.Drafts) + seq.Made; tried > 0 {
+		c.Steps, c.Tokens, c.Accepted = c.Steps+1, c.Tokens+int64(tried), c.Accepted+int64(seq.Yield-1)
+		for i := range seq.Yield - 1 {
+			c.ByPosition[i]++
+		}
+	}
+}
+
+// Finish takes a stream that has ended.
+func (c *Chooser) Finish(s *Stream) {
+	if c.suffix != nil {
+		c.suffix.keep(s)
+	}
+}
+
+// Observe takes the time of a step that had only streams, with so many tokens in all their contexts.
+func (c *Chooser) Observe(b *graph.Batch, tokens int, seconds float64) {
+	l, rows, guessing, passes := load{len(b.Seqs), float64(tokens) / float64(len(b.Seqs))}, 0, 0, 0
+	for i := range b.Seqs {
+		seq := &b.Seqs[i]
+		if rows += 1 + len(seq.Drafts) + seq.Made; seq.Made > 0 {
+			guessing, passes = guessing+1, max(passes, seq.Made+c.lead*(len(seq.Drafts)-1))
+		}
+	}
+	if b.Prime {
+		guessing, passes = l.streams, passes+1
+	}
+	if seconds -= b.DraftSeconds; seconds <= 0 {
+		return
+	}
+	if c.costs.observe(l, rows, seconds); passes > 0 && b.DraftSeconds > 0 {
+		c.costs.observePasses(l, rows, guessing, float64(passes), b.DraftSeconds/seconds)
+	}
+}

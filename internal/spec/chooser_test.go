@@ -1,0 +1,117 @@
+package spec
+
+import (
+	"math"
+	"math/rand/v2"
+	"testing"
+
+	"lathe/internal/backend/conformance"
+	"lathe/internal/graph"
+)
+
+var (
+	shape = conformance.Shape{Vocab: 30000, Hidden: 1024, MLP: 16384, Heads: 8, KVHeads: 1, Dim: 64, Rotary: 1}
+	small = shape.Program()
+)
+
+// A machine has costs that the chooser is not told, and a noisy clock. A plain step of one row takes a second.
+type machine struct {
+	knee, pass, acceptance float64
+}
+
+func (m machine) step(rows int) float64 {
+	return math.Hypot(m.knee, float64(rows)) / math.Hypot(m.knee, 1)
+}
+
+// best returns the highest speedup of any fixed depth.
+func (m machine) best(streams int) (best float64) {
+	for depth, tokens := 0, 0.; depth <= mostGuesses; depth++ {
+		tokens += math.Pow(m.acceptance, float64(depth))
+		best = max(best, tokens*m.step(streams)/(m.step(streams*(1+depth))+float64(depth)*m.pass*m.step(streams)))
+	}
+	return best
+}
+
+// run returns the speedup over some steps.
+func (m machine) run(c *Chooser, streams, steps int) float64 {
+	rng, asks := rand.New(rand.NewPCG(1, 1)), make([]Ask, streams)
+	tokens, seconds, primed := 0, 0., false
+	for step := range steps {
+		b := &graph.Batch{Prime: c.Prime()}
+		for i := range asks {
+			if step%100 == 0 {
+				asks[i].Stream = c.NewStream([]int32{1}, 1000, "")
+			}
+			asks[i] = Ask{Stream: asks[i].Stream, Room: 100, Primed: primed}
+		}
+		if c.Open(streams, 256-streams, false) {
+			c.Choose(b, asks, 256-streams, 256)
+		}
+		rows, passes := 0, 0
+		for _, a := range asks {
+			seq := graph.Seq{Guesses: make([]graph.Guessed, a.Guesses), Made: a.Guesses, Yield: 1}
+			for ; seq.Yield <= a.Guesses && rng.Float64() < m.acceptance; seq.Yield++ {
+				a.Tokens = append(a.Tokens, 0)
+			}
+			a.Tokens = append(a.Tokens, 1)
+			c.Learn(a.Stream, &seq)
+			b.Seqs, tokens, rows, passes = append(b.Seqs, seq), tokens+seq.Yield, rows+1+a.Guesses, max(passes, a.Guesses-c.lead)
+		}
+		if primed = b.Prime; primed {
+			passes++
+		}
+		b.DraftSeconds = float64(passes) * m.pass * m.step(streams)
+		took := m.step(rows) + b.DraftSeconds
+		c.Observe(b, 100*streams, took*math.Exp(rng.NormFloat64()/20))
+		seconds += took
+	}
+	return float64(tokens) / seconds / (float64(streams*steps) / (float64(steps) * m.step(streams)))
+}
+
+func TestTheDepthFollowsWhatIsMeasured(t *testing.T) {
+	for _, program := range []*graph.Program{shape.WithDrafter(false), shape.WithDrafter(true)} {
+		for _, m := range []machine{{4, 0.3, 0.9}, {4, 0.3, 0.2}, {1.5, 0.3, 0.8}, {4, 0.9, 0.8}, {10, 0.05, 0.8}, {10, 0.05, 0}} {
+			for _, streams := range []int{1, 2, 4, 16, 64} {
+				got := m.run(NewChooser(Config{Program: program, Balance: 4}), streams, 2000)
+				if best := m.best(streams); got < max(0.97, 0.88*best) {
+					t.Errorf("%+v, lead %d, %d streams: %.2f times plain, and the best depth gives %.2f", m, program.Drafter.Lead(), streams, got, best)
+				}
+			}
+		}
+	}
+}
+
+func TestADrafterThatWasGivenUpOnIsTriedAgain(t *testing.T) {
+	c := NewChooser(Config{Program: shape.WithDrafter(true), Balance: 4})
+	machine{4, 0.1, 0}.run(c, 1, 2000)
+	good := machine{4, 0.1, 0.9}
+	if good.run(c, 1, 4000); good.run(c, 1, 1000) < 0.9*good.best(1) {
+		t.Error("it stayed off")
+	}
+}
+
+func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
+	c := NewChooser(Config{Program: shape.WithDrafter(false), Depth: 1, Balance: 4})
+	size := int32(graph.BandTokens(shape.Vocab))
+	skipped := func(s *Stream) graph.Bands {
+		b := &graph.Batch{}
+		c.Choose(b, []Ask{{Stream: s, Room: 1}}, 9, 9)
+		return b.Skip
+	}
+	say := func(s *Stream, token int32) {
+		s.Tokens = append(s.Tokens, token)
+		c.Learn(s, &graph.Seq{Yield: 1})
+	}
+	english := c.NewStream([]int32{1}, 9999, "")
+	if skip := skipped(english); skip != 0 {
+		t.Errorf("%b are skipped before anything is known", skip)
+	}
+	for i := range int32(5000) {
+		say(english, i%(2*size))
+	}
+	other := c.NewStream([]int32{1, 40 * size}, 9999, "")
+	say(other, 50*size)
+	if got, want := ^skipped(english), ^skipped(other); got != 0b11 || want != 0b11|1<<40|1<<50 {
+		t.Errorf("the bands in use are %b and %b", got, want)
+	}
+}

@@ -1,0 +1,87 @@
+// Package spec decides what to draft. The full model chooses every token, so whatever is decided here
+// changes only the speed.
+//
+// Drafters offer tokens, each with its chance of standing. A Chooser takes those that pay at the measured
+// cost of steps. It works on token ids and seconds alone, and one goroutine uses it.
+package spec
+
+import "lathe/internal/graph"
+
+// A Drafter is a source of drafts.
+type Drafter interface {
+	// Offer appends up to n drafts that follow a stream's tokens.
+	Offer(to []Draft, s *Stream, n int) []Draft
+	// Learn takes a stream whose tokens have grown, and its part of the step that gave them.
+	Learn(s *Stream, seq *graph.Seq)
+}
+
+// Draft is an offer of one token.
+type Draft struct {
+	// Token is unset if the device will guess it.
+	Token int32
+	// Odds is the chance that it stands, if those before it do.
+	Odds float32
+}
+
+// Stream is a reply in the making.
+type Stream struct {
+	// Tokens, the prompt and the reply so far, is for the scheduler to keep up to date.
+	Tokens []int32
+	prompt int
+	salt   string
+
+	own     index // of Tokens
+	match   match
+	copied  record // how its suffix drafts have fared
+	guessed record
+	bands   usage
+}
+
+// NewStream indexes a prompt, which takes long enough that it had better not be done between steps. Any
+// goroutine may call it.
+func (c *Chooser) NewStream(prompt []int32, most int, salt string) *Stream {
+	s := &Stream{Tokens: prompt, prompt: len(prompt), salt: salt}
+	if c.suffix != nil {
+		s.own = newIndex(graph.Room(len(prompt), most))
+		s.own.extend(prompt, 0, len(prompt)-1)
+	}
+	if c.guesser != nil {
+		s.bands.add(prompt[max(0, len(prompt)-ownTokens):], c.guesser.bandTokens, ownTokens)
+	}
+	return s
+}
+
+// A rate is the recent share of some trials that succeeded.
+type rate struct{ share, trials float32 }
+
+// observe forgets all but about so many trials.
+func (r *rate) observe(success bool, memory float32) {
+	r.trials = min(r.trials+1, memory)
+	if r.share -= r.share / r.trials; success {
+		r.share += 1 / r.trials
+	}
+}
+
+// A record compares a stream's recent misses with those that its drafter usually has.
+type record struct{ missed, expected float32 }
+
+func (r *record) observe(usual float32, stood bool) {
+	const keep = 1 - 1./48
+	if r.missed, r.expected = keep*r.missed, keep*r.expected+1-usual; !stood {
+		r.missed++
+	}
+}
+
+// odds returns the stream's own.
+func (r *record) odds(usual float32) float32 {
+	const weight = 3 // the usual counts as so many misses
+	return max(0, 1-(1-usual)*(r.missed+weight)/(r.expected+weight))
+}
+
+// Counts are totals of verified drafts.
+type Counts struct {
+	// Steps counts the times that a stream had any, Tokens the drafts, and Accepted those that stood.
+	Steps, Tokens, Accepted int64
+	// ByPosition splits Accepted.
+	ByPosition [graph.MostDrafts]int64
+}
