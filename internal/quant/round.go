@@ -27,15 +27,17 @@ func roundGroup(dst *[16]byte, x *[arith.Q4Group]float32) float32 {
 	if !(math.Abs(float64(factor)) < 1e30) {
 		factor = 0
 	}
-	var products, squares float32
+	var products [2]float32
+	var squares int32
 	for w := range 4 {
 		var word uint32
-		for i, v := range (*[8]float32)(x[8*w:]) {
-			code := min(uint32(int32(float32(v*factor)+8.5)), 15)
-			level := float32(int32(code) - 8)
-			word, products, squares = word|code<<arith.Q4Shift(i), products+float32(level*v), squares+float32(level*level)
+		for pair := 3; pair >= 0; pair-- { // which leaves each where arith.Q4Shift has it
+			even, odd := x[8*w+2*pair], x[8*w+2*pair+1]
+			low, high := min(int32(float32(even*factor)+8.5), 15), min(int32(float32(odd*factor)+8.5), 15)
+			word, squares = word<<4|uint32(low)&15|uint32(high)&15<<16, squares+(low-8)*(low-8)+(high-8)*(high-8)
+			products[0], products[1] = products[0]+float32(float32(low-8)*even), products[1]+float32(float32(high-8)*odd)
 		}
 		binary.LittleEndian.PutUint32(dst[4*w:], word)
 	}
-	return products / max(squares, 1)
+	return (products[0] + products[1]) / float32(max(squares, 1))
 }

@@ -5,8 +5,8 @@ import "lathe/internal/arith"
 // noise is the Gumbel noise of one position of one reply, as a function of the token.
 type noise uint64
 
-// A token whose score is this far below the best can never win: noise lies between -3.7 and 36.8.
-const hopeless = -41
+// A token whose score is this far below the best can never win: noise lies between leastNoise and 36.8.
+const hopeless, leastNoise = -41, -3.7
 
 func newNoise(seed uint64, choice uint32, position int) noise {
 	return noise(noise(noise(seed).bits(uint64(choice))).bits(uint64(position)))

@@ -78,6 +78,10 @@ func (s *Sampler) Choose(logits []float32, p *Params, at Context) int32 {
 	}
 
 	d := draw{x, best, p.Scale(), newNoise(p.Seed, p.Choice, len(at.Tokens))}
+	if (p.TopK <= 0 || p.TopK >= len(x)) && (p.TopP == 0 || p.TopP >= 1) {
+		winner, _ := d.winner(d.contenders(s.ranks[:0], p.Floor()), noRank)
+		return winner.token()
+	}
 	return s.pick(&d, s.candidates(&d, p, p.Floor()), p)
 }
 
@@ -159,6 +163,17 @@ type draw struct {
 }
 
 func (d *draw) score(logit float32) float32 { return float32((logit - d.best) * d.scale) }
+
+// contenders appends the tokens above a floor that could beat the likeliest. No noise is below leastNoise.
+func (d *draw) contenders(field []rank, floor float32) []rank {
+	for token, logit := range d.logits {
+		score := d.score(logit)
+		if (score+CommonNoise >= leastNoise || d.noise.bits(uint64(token)) >= RareBits) && score >= floor {
+			field = append(field, newRank(token, logit))
+		}
+	}
+	return field
+}
 
 // winner returns the token with the largest score plus noise; of equals, the likelier. It leaves one out.
 func (d *draw) winner(field []rank, except rank) (winner rank, top float32) {

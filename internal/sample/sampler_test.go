@@ -163,3 +163,31 @@ func TestScore(t *testing.T) {
 		t.Errorf("got %v and %v, want %v", got, top, want)
 	}
 }
+
+func TestAGuessIsTheChoiceWithItsLead(t *testing.T) {
+	rng, s, same := rand.New(rand.NewPCG(1, 1)), New(300, arith.Vector{}), 0
+	for trial := range 1000 {
+		logits := make([]float32, 300)
+		for i := range logits {
+			logits[i] = float32(3 * rng.NormFloat64())
+		}
+		p := &Params{Temperature: float32(trial%3) / 2, TopK: trial % 2 * 20, Seed: uint64(trial)}
+		token, margin := s.Guess(logits, p, Context{})
+		if token == s.Choose(logits, p, Context{}) {
+			same++
+		}
+		if p.TopK > 0 || margin < 0.01 || margin > 2 {
+			continue
+		}
+		for _, share := range []float32{0.99, 1.01} {
+			lowered := slices.Clone(logits)
+			lowered[token] -= share * margin
+			if got, _ := s.Guess(lowered, p, Context{}); (got == token) != (share < 1) {
+				t.Errorf("trial %d: token %d less %v of its margin %v gave %d", trial, token, share, margin, got)
+			}
+		}
+	}
+	if same < 995 {
+		t.Errorf("%d guesses were the choice", same)
+	}
+}

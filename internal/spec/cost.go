@@ -94,9 +94,9 @@ func (c *costs) observe(l load, rows int, seconds float64) {
 
 // observePasses takes the time of some passes as a share of that of the rows which verified them.
 func (c *costs) observePasses(l load, rows, streams int, passes, share float64) {
-	const outlier = 0.5
+	const outlier = 0.25
 	r := &c.passes[bits.Len(uint(streams))%len(c.passes)]
 	wrong := math.Log(share * c.step(l, rows) / (passes * c.pass(l, streams)))
-	r.steps = min(r.steps+1, 16)
-	r.log += min(max(wrong, -outlier), outlier) / r.steps
+	r.steps = min(r.steps+1, 24)
+	r.log += min(max(wrong, -outlier), outlier) / (r.steps/2 + 1)
 }

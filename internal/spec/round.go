@@ -55,20 +55,23 @@ func (r *round) best() policy {
 
 // probe has every stream make a guess, now and then, so that the estimates stay fresh.
 func (r *round) probe(plain policy) policy {
-	streams := len(r.asks)
-	excess := (r.costs.pass(r.load, streams)+r.costs.step(r.load, streams+min(streams, r.spare)))/r.costs.step(r.load, streams) - 1
-	if r.credit = min(r.credit+probeShare, excess); r.credit < excess {
+	for i := range r.asks {
+		r.asks[i].text = nil
+	}
+	// The closer guesses come to paying, the more often they are tried.
+	probe := policy{price: -1, guesses: 1, ideal: true}
+	tokens, cost := r.expect(probe)
+	cost += float64(r.lead) * r.costs.pass(r.load, len(r.asks)) // the probing step is primed too
+	loss := max(0, (cost*plain.rate-tokens)/float64(len(r.asks))) + 4*probeShare
+	if r.credit = min(r.credit+probeShare, loss); r.credit < loss {
 		return plain
 	}
 	if r.lead > 0 && !r.asks[0].Primed {
 		r.prime = true
 		return plain
 	}
-	r.credit = 0
-	for i := range r.asks {
-		r.asks[i].text = nil
-	}
-	return policy{guesses: 1}
+	r.credit, probe.ideal = 0, false
+	return probe
 }
 
 // search tries more passes for as long as they help.
@@ -79,7 +82,8 @@ func (r *round) search(plain policy, ideal bool) policy {
 		top := 0.
 		for _, price := range prices {
 			p := policy{price: price, guesses: guesses, ideal: ideal}
-			if p.rate = r.rate(p); p.rate > best.rate {
+			tokens, cost := r.expect(p)
+			if p.rate = tokens / cost; p.rate > best.rate {
 				best = p
 			}
 			top = max(top, p.rate)
@@ -132,7 +136,8 @@ func (r *round) each(p policy, visit func(a *Ask, drafts, guesses int, gain floa
 	}
 }
 
-func (r *round) rate(p policy) float64 {
+// expect returns the tokens that a policy should give, and its cost.
+func (r *round) expect(p policy) (tokens, cost float64) {
 	tokens, rows, guessing, passes, tentative := float64(len(r.asks)), len(r.asks), 0, 0, 0
 	r.each(p, func(_ *Ask, drafts, guesses int, gain float32) {
 		if tokens, rows, tentative = tokens+float64(gain), rows+drafts+guesses, tentative+1; guesses > 0 {
@@ -140,11 +145,11 @@ func (r *round) rate(p policy) float64 {
 		}
 	})
 	// A tentative stream's state is read once more.
-	cost := max(r.costs.step(r.load, rows), r.costs.step(r.load, len(r.asks))) + 4*float64(tentative*r.costs.trunk.SequenceState)
+	cost = max(r.costs.step(r.load, rows), r.costs.step(r.load, len(r.asks))) + 4*float64(tentative*r.costs.trunk.SequenceState)
 	if passes > 0 {
 		cost += float64(passes) * r.costs.pass(r.load, guessing)
 	}
-	return tokens / cost
+	return tokens, cost
 }
 
 // copies reports whether a policy takes any text.

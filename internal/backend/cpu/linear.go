@@ -43,8 +43,11 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 		band := graph.BandTokens(op.Out.Width) / kernel.Width
 		e.needRounded(op.Matrix)
 		for from, to := 0, 0; from < matrix.Len(); from = to {
-			bytes := max(leastStripBytes, left/(2*len(e.pool.workers)))
-			panels := max(1, bytes/matrix.PanelBytes())
+			bytes := left / (2 * len(e.pool.workers))
+			panels := max(1, max(leastStripBytes, bytes)/matrix.PanelBytes())
+			if matrix.Format == arith.Q4 {
+				panels = max(4, max(leastStripBytes/4, bytes)/matrix.PanelBytes())
+			}
 			if panels > 4 {
 				panels -= panels % 4 // one row takes four at once
 			}

@@ -3,6 +3,7 @@ package cpu
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"lathe/internal/backend"
 	"lathe/internal/backend/cpu/kernel"
@@ -10,6 +11,7 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/model/shapes"
+	"lathe/internal/quant"
 )
 
 var configs = map[string]string{
@@ -17,6 +19,8 @@ var configs = map[string]string{
 		"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": true}`,
 	"smollm2-135m": `{"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
 		"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true}`,
+	"smollm2-1.7b": `{"model_type": "llama", "vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192,
+		"num_hidden_layers": 24, "num_attention_heads": 32, "tie_word_embeddings": true}`,
 }
 
 func init() {
@@ -54,6 +58,48 @@ func BenchmarkStep(b *testing.B) {
 					}
 					b.ReportMetric(b.Elapsed().Seconds()*1e3/float64(b.N), "ms/step")
 				})
+			}
+		})
+	}
+}
+
+// BenchmarkDrafts times steps with several numbers of guesses. They take turns, since the machine's speed drifts.
+func BenchmarkDrafts(b *testing.B) {
+	for name, config := range configs {
+		b.Run(name, func(b *testing.B) {
+			m, err := model.Build([]byte(config))
+			if err != nil {
+				b.Fatal(err)
+			}
+			if m.Randomize(); m.AddHead(nil) != nil {
+				m.Program.DraftItself()
+			}
+			quant.Drafter(m.Program)
+			limits := backend.Limits{Rows: 16, Outputs: 16, Tentative: 16, Slots: 1, Pages: 10}
+			limits.Pages += Footprint(m.Program, limits, 1).StatePages
+			e, err := Compile(m.Program, limits, Options{Threads: capacity.Threads(), ISA: kernel.Available()[0]})
+			if err != nil {
+				b.Fatal(err)
+			}
+			defer e.Close()
+			clear(e.(*executor).cache)
+
+			var verifying [8]float64
+			var drafting, guesses float64
+			for b.Loop() {
+				for n := range verifying {
+					batch, began := stepAt(1, 1, 100, e.StatePages()), time.Now()
+					batch.Seqs[0].Guesses, batch.Results, batch.Prime = make([]graph.Guessed, n), make([]graph.Result, 1+n), n > 0
+					e.Submit(batch)
+					_ = e.Wait() // the CPU cannot fail
+					verifying[n], drafting, guesses = verifying[n]+time.Since(began).Seconds()-batch.DraftSeconds, drafting+batch.DraftSeconds, guesses+float64(n)
+				}
+			}
+			plain := verifying[0] / float64(b.N)
+			b.ReportMetric(1e3*plain, "ms/plain")
+			b.ReportMetric(drafting/guesses/plain, "plain/guess")
+			for n := 1; n < len(verifying); n++ {
+				b.ReportMetric(verifying[n]/verifying[0], fmt.Sprintf("plain/%d-rows", 1+n))
 			}
 		})
 	}

@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"slices"
+
 	"golang.org/x/sync/errgroup"
 
 	"lathe/internal/backend/cpu/kernel"
@@ -54,7 +56,8 @@ func (e *executor) load(p *graph.Program, threads int) error {
 
 	var group errgroup.Group
 	group.SetLimit(threads)
-	for _, w := range p.Weights {
+	// The largest go first, so that the threads finish together.
+	for _, w := range slices.SortedFunc(slices.Values(p.Weights), func(a, b *graph.Weight) int { return b.Len() - a.Len() }) {
 		if w.Host {
 			group.Go(func() error { return w.Read(e.matrices[w].Data[:w.Bytes()], 0) })
 		} else if len(w.Shape) > 1 {

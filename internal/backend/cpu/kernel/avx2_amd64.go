@@ -158,4 +158,7 @@ func deltaAVX2(state *float32, values *[16]float32, q *float32, k *float32, deca
 func roundAVX2(dst *byte, x *float32, groups int)
 
 //go:noescape
-func q4AVX2(dst *float32, x *byte, w *byte, groups int, panels int, ahead int)
+func q4x1AVX2(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)
+
+//go:noescape
+func q4x4AVX2(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)

@@ -26,7 +26,8 @@ func sigmoidAVX2(_, _ []float32, _, _ float32)                 { panic(noAssembl
 func widenBF16AVX2(*float32, int, *byte, int)                  { panic(noAssembly) }
 func widenF32AVX2(*float32, int, *byte, int)                   { panic(noAssembly) }
 
-func roundAVX2(*byte, *float32, int)             { panic(noAssembly) }
-func q4AVX2(_ *float32, _, _ *byte, _, _, _ int) { panic(noAssembly) }
+func roundAVX2(*byte, *float32, int)                  { panic(noAssembly) }
+func q4x1AVX2(_ *float32, _, _ *byte, _, _, _, _ int) { panic(noAssembly) }
+func q4x4AVX2(_ *float32, _, _ *byte, _, _, _, _ int) { panic(noAssembly) }
 
 func deltaAVX2(_ *float32, _ *[16]float32, _, _, _ *float32, _, _ int, _ float32) { panic(noAssembly) }

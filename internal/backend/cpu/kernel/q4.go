@@ -45,10 +45,10 @@ func (isa ISA) LinearQ4(dst, x Rows, w Panels, scratch []byte) {
 	for r := range x.N {
 		isa.round(scratch[r*size:][:size], x.Row(r, w.Inputs))
 	}
-	// Several rows take turns at what fits the nearest cache.
+	// Several rows take turns at what stays in the core's cache.
 	each := w.Len()
 	if x.N > 1 {
-		each = max(1, 16<<10/panelBytes)
+		each = 4 * max(1, cachedBytes/4/panelBytes)
 	}
 	for first := 0; first < w.Len(); first += each {
 		panels := min(each, w.Len()-first)
@@ -57,8 +57,15 @@ func (isa ISA) LinearQ4(dst, x Rows, w Panels, scratch []byte) {
 			out, rounded := dst.Right(first*Width).Row(r, panels*Width), scratch[r*size:][:size]
 			if isa == Plain {
 				plainQ4(out, rounded, weights)
-			} else {
-				q4AVX2(&out[0], &rounded[0], &weights[0], groups, panels, prefetchBytes)
+				continue
+			}
+			// Four streams read 15% faster than one on Zen 3.
+			n := panels / 4
+			if n > 0 {
+				q4x4AVX2(&out[0], &rounded[0], &weights[0], groups, n, n*panelBytes, prefetchBytes/4)
+			}
+			if n *= 4; n < panels {
+				q4x1AVX2(&out[n*Width], &rounded[0], &weights[n*panelBytes], groups, panels-n, 0, prefetchBytes/4)
 			}
 		}
 	}

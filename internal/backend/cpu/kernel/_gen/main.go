@@ -20,7 +20,8 @@ func main() {
 	vectors()
 	delta()
 	round()
-	q4()
+	q4(1)
+	q4(4)
 	Generate()
 	if err := os.WriteFile(*tilesFile, source, 0o644); err != nil {
 		log.Fatal(err)

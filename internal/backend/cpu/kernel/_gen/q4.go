@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -64,17 +66,48 @@ func spread(v reg.VecVirtual, combine func(other, into Op)) {
 	}
 }
 
-// q4 emits the product of one rounded row with consecutive panels. A group's sums stay within 16 bits:
-// 16 products of at most 15 by 127.
-func q4() {
-	function("q4AVX2", "func(dst *float32, x, w *byte, groups, panels, ahead int)")
-	dst, w := Mem{Base: Load(Param("dst"), GP64())}, Mem{Base: Load(Param("w"), GP64())}
-	panels, ahead := Load(Param("panels"), GP64()), Load(Param("ahead"), GP64())
-	nibbles := load(splatBits(0x0f0f0f0f))
+// q4 emits the product of one rounded row with some streams of consecutive panels, which follow one another.
+func q4(streams int) {
+	function(fmt.Sprintf("q4x%dAVX2", streams), "func(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)")
+	dst, panels, ahead := Load(Param("dst"), GP64()), Load(Param("panels"), GP64()), Load(Param("ahead"), GP64())
+	w := []reg.Register{Load(Param("w"), GP64())}
+	for i := 1; i < streams; i++ {
+		w = append(w, Load(Param("streamBytes"), GP64()))
+		ADDQ(w[i-1], w[i])
+	}
+	nibbles, apart := load(splatBits(0x0f0f0f0f)), Load(Param("panels"), GP64())
+	SHLQ(Imm(6), apart)
 
 	Label("panel")
-	x, groups, totals := Mem{Base: Load(Param("x"), GP64())}, Load(Param("groups"), GP64()), [2]reg.VecVirtual{zero(), zero()}
+	x, groups, totals := Load(Param("x"), GP64()), Load(Param("groups"), GP64()), make([][2]reg.VecVirtual, streams)
+	for i := range totals {
+		totals[i] = [2]reg.VecVirtual{zero(), zero()}
+	}
 	Label("group")
+	for i := range w {
+		q4Group(totals[i], Mem{Base: x}, Mem{Base: w[i]}, ahead, nibbles)
+		ADDQ(U32(q4GroupBytes), w[i])
+	}
+	ADDQ(Imm(roundedGroupBytes), x)
+	DECQ(groups)
+	JNZ(LabelRef("group"))
+
+	at := GP64()
+	MOVQ(dst, at)
+	for _, halves := range totals {
+		for half, total := range halves {
+			VMOVUPS(total, Mem{Base: at, Disp: 32 * half})
+		}
+		ADDQ(apart, at)
+	}
+	ADDQ(Imm(64), dst)
+	DECQ(panels)
+	JNZ(LabelRef("panel"))
+	end()
+}
+
+// q4Group adds one group of a panel. Its sums stay within 16 bits: 16 products of at most 15 by 127.
+func q4Group(totals [2]reg.VecVirtual, x, w Mem, ahead reg.Register, nibbles reg.VecVirtual) {
 	var sums [2]reg.VecVirtual
 	for word := range 4 {
 		PREFETCHT0(w.Offset(64*word).Idx(ahead, 1))
@@ -108,16 +141,4 @@ func q4() {
 		VMULPS(unit, scales[half], scales[half])
 		VFMADD231PS(scales[half], sum, totals[half])
 	}
-	ADDQ(Imm(roundedGroupBytes), x.Base)
-	ADDQ(U32(q4GroupBytes), w.Base)
-	DECQ(groups)
-	JNZ(LabelRef("group"))
-
-	for half, total := range totals {
-		VMOVUPS(total, dst.Offset(32*half))
-	}
-	ADDQ(Imm(64), dst.Base)
-	DECQ(panels)
-	JNZ(LabelRef("panel"))
-	end()
 }

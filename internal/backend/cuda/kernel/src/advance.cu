@@ -35,5 +35,7 @@ KERNEL(advance, THREADS, Nothing)(const Step* step) {
 
   // A head reads the token after each row, whether that row stands or not.
   tokens[length] = tokens[max(slot.computed + seq.rows, length)] = 0;
-  if (seq.prime >= 0) step->prime[seq.prime] = step->output[seq.first_output], step->prime[seq.prime].row = seq.first_row + slot.stood - 1;
+  if (seq.prime < 0) return;
+  const Output& first = step->output[seq.first_output];
+  step->prime[seq.prime] = {seq.first_row + slot.stood - 1, nullptr, first.bias, first.ends};
 }
