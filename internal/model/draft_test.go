@@ -75,9 +75,6 @@ func TestHeadsMatchTheirReferences(t *testing.T) {
 			e, _ := s.compile(t, m)
 			defer e.Close()
 			for length, guesses := range want {
-				if s.gpu != nil && length > 50 {
-					continue // the emulator is slow
-				}
 				for depth, got := range guessAfter(e, rng, m.Program.Vocab(), text.Tokens[:length+1]) {
 					off := math.Abs(float64(got.Margin - guesses[depth].Margin))
 					if worst = max(worst, off); got.Token != guesses[depth].Token || !(off <= 1e-3) {
@@ -126,7 +123,7 @@ func TestRepliesAreBitIdenticalWhateverDraftsThem(t *testing.T) {
 		name, rng := filepath.Base(t.Name()), rand.New(rand.NewPCG(1, 1))
 		var requests []engine.Request
 		for i := range 9 {
-			requests = append(requests, engine.Request{Prompt: text.Tokens[:2+i+30*rng.IntN(4)*9/10*(i/3)], MaxTokens: 20 + 250*(1-min(i/2, 1)) + i, Logprobs: true, Top: 3,
+			requests = append(requests, engine.Request{Prompt: text.Tokens[:2+i+i/3*rng.IntN(80)], MaxTokens: []int{270, 20, 20}[i/3] + i, Logprobs: true, Top: 3,
 				Sampling: sample.Params{Temperature: float32(i % 3), TopP: 0.95, FrequencyPenalty: 0.1, RepetitionPenalty: 1.1, Seed: uint64(i), Ends: []int32{7, 8}[:i/4]}})
 		}
 		want := enginetest.Generate(t, setup{threads: 1, rows: 512, pages: 30}.start(t, plain), requests...)

@@ -67,7 +67,7 @@ func (t *tuner) shape(layers []*product) error {
 		if err := t.scratch.Finish(); err != nil {
 			return err
 		}
-		driver.View[kernel.Step](t.step)[0] = kernel.Step{Rows: int32(rows), Outputs: int32(rows)}
+		driver.View[kernel.Step](t.step)[0] = kernel.Step{Rows: int32(rows), Outputs: int32(rows), Primes: int32(rows)}
 		t.scratch.Upload(t.plan.step.at, t.step)
 		if r.allowsLibrary(rows) {
 			methods = append(methods, t.library(r.ungated(), rows)...)
