@@ -25,7 +25,9 @@ var smallSteps = []string{"--max-num-batched-tokens", "16", "--max-num-seqs", "2
 // replaceKernel makes one edit to a kernel, for the programs that the test starts.
 func replaceKernel(t *testing.T, file, old, replacement string) {
 	source, err := os.ReadFile(filepath.Join(testenv.Root(), "internal", "backend", "cuda", "kernel", "src", file))
-	must(t, err)
+	if err != nil || !strings.Contains(string(source), old) {
+		t.Fatalf("%s no longer has %q (%v)", file, old, err)
+	}
 	dir := t.TempDir()
 	must(t, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(source), old, replacement, 1)), 0o600))
 	t.Setenv(kernel.SourceVariable, dir)
@@ -106,7 +108,7 @@ func TestAnUnusableGPUEndsInOneMessage(t *testing.T) {
 
 func TestADeviceFaultFailsEveryRequestAndTheProcess(t *testing.T) {
 	cudatest.Emulate(t)
-	replaceKernel(t, "embed.cu", "  if (column < width)", "  if (token == 99 && index == 0) out[1000][0] = {};\n  if (column < width)")
+	replaceKernel(t, "embed.cu", "  if (column >= width)", "  if (token == 99 && index == 0) out[1000][0] = {};\n  if (column >= width)")
 	p := serve(t, tinyModel(t, "llama"), smallSteps...)
 	bystander := p.post(t, object{"prompt": []int{5}, "max_tokens": 500, "ignore_eos": true, "stream": true})
 	defer bystander.Body.Close()
