@@ -49,7 +49,9 @@ class Head:
                 {"fc_embedding": square, "fc_hidden": square} if self.streams else {"fc": [width, 2 * width]}
             )
         self.own = {
-            name: torch.rand(shape) - 0.5 + self.glm if "norm" in name else torch.randn(shape) / shape[1] ** 0.5
+            name: torch.rand(shape) - 0.5 + self.glm
+            if "norm" in name
+            else torch.randn(shape) / shape[1] ** 0.5
             for name, shape in shapes.items()
         }
 

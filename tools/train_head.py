@@ -20,15 +20,23 @@ SETTINGS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
 
 def main(folder: Path) -> None:
     torch.manual_seed(0)
-    text = torch.tensor(list(" ".join((Path(__file__).parent.parent / "LICENSE").read_text().split()).encode()))
+    text = torch.tensor(
+        list(" ".join((Path(__file__).parent.parent / "LICENSE").read_text().split()).encode())
+    )
     config = AutoConfig.for_model("qwen3_5_text", **{**COMMON, **QWEN_HYBRID, **SETTINGS})
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     head = Head(model, AutoModelForCausalLM)
-    weights = [*model.parameters(), *head.block.parameters(), *(w.requires_grad_() for w in head.own.values())]
+    weights = [
+        *model.parameters(),
+        *head.block.parameters(),
+        *(w.requires_grad_() for w in head.own.values()),
+    ]
     optimizer, began = torch.optim.AdamW(weights), time.monotonic()
 
     while (done := (time.monotonic() - began) / SECONDS) < 1:
-        tokens = text[torch.randint(len(text) - LENGTH - DEPTH, (BATCH, 1)) + torch.arange(LENGTH + DEPTH + 1)]
+        tokens = text[
+            torch.randint(len(text) - LENGTH - DEPTH, (BATCH, 1)) + torch.arange(LENGTH + DEPTH + 1)
+        ]
         last, hidden = head.run(head.trunk, input_ids=tokens[:, :LENGTH])
         logits = [model.lm_head(last)]
         for depth in range(1, DEPTH + 1):

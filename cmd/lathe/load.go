@@ -116,7 +116,7 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 
 	var digest weightDigest
 	for _, w := range m.Program.Stored() {
-		if w.Data = (interruptible{ctx, w.Data}); c.KVDiskCache != "" {
+		if w.Data = (interruptible{ctx, w.Data}); c.KVDiskCache != "" && fillsPages(m.Program, w) {
 			digest.watch(w)
 		}
 	}

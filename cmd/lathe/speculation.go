@@ -33,7 +33,7 @@ func (s *speculation) UnmarshalText(text []byte) error {
 	var keys map[string]json.RawMessage
 	var c struct {
 		Method, Model string
-		Depth         *int `json:"num_speculative_tokens"`
+		Depth         json.RawMessage `json:"num_speculative_tokens"`
 	}
 	if errors.Join(json.Unmarshal(text, &keys), json.Unmarshal(text, &c)) != nil {
 		return fmt.Errorf(`%q is not a JSON object such as {"method": "mtp", "num_speculative_tokens": 3}`, text)
@@ -52,12 +52,14 @@ func (s *speculation) UnmarshalText(text []byte) error {
 	case !slices.Contains([]string{"auto", "mtp", "self", "suffix", "none"}, method):
 		return fmt.Errorf("there is no method %q; use %s", c.Method, methods)
 	}
-	*s = speculation{method: method, depth: or(c.Depth, 0)}
-	switch {
+	*s = speculation{method: method}
+	var depth *int
+	whole := c.Depth == nil || json.Unmarshal(c.Depth, &depth) == nil
+	switch s.depth = or(depth, 0); {
 	case c.Model != "" && method == "auto":
 		return fmt.Errorf("a separate draft model is not supported; set the method to %s", methods)
-	case c.Depth != nil && (s.depth < 1 || s.depth > graph.MostDrafts):
-		return fmt.Errorf("num_speculative_tokens must be from 1 to %d; leave it out to have it chosen, or use the method none", graph.MostDrafts)
+	case method != "none" && (!whole || depth != nil && (s.depth < 1 || s.depth > graph.MostDrafts)):
+		return fmt.Errorf("num_speculative_tokens must be an integer from 1 to %d; leave it out to have it chosen, or use the method none", graph.MostDrafts)
 	}
 	s.ignored = slices.DeleteFunc(slices.Sorted(maps.Keys(keys)), func(key string) bool {
 		return strings.EqualFold(key, "method") || strings.EqualFold(key, "num_speculative_tokens") || strings.EqualFold(key, "model") && c.Model == ""
@@ -73,12 +75,14 @@ type sizing struct {
 	drafts string
 }
 
+func (s sizing) cacheBytes() int { return s.Limits.Pages * s.demand.Page }
+
 // speculate gives a model the drafter that the flags ask for, or else the best that leaves the cache three
 // quarters of its size. Nil weights are random, and nothing can guess their output unless it is forced to try.
 func (c *sizeFlags) speculate(m *model.Model, weights *checkpoint.Weights, d sizer, log *slog.Logger) (sizing, error) {
 	s := c.SpeculativeConfig
 	if len(s.ignored) > 0 {
-		log.Info("some settings of --speculative-config do not apply", "ignored", strings.Join(s.ignored, ","))
+		log.Warn("some settings of --speculative-config do not apply", "ignored", strings.Join(s.ignored, ","))
 	}
 	plain, err := c.size(m, d, false)
 	if err != nil || s.method == "none" || s.method == "" && weights == nil {
@@ -96,7 +100,7 @@ func (c *sizeFlags) speculate(m *model.Model, weights *checkpoint.Weights, d siz
 	for _, method := range []string{"mtp", "self", "suffix"} {
 		with, err := c.sizeWith(method, m, weights, d)
 		switch {
-		case err == nil && 4*with.Limits.Pages >= 3*plain.Limits.Pages:
+		case err == nil && 4*with.cacheBytes() >= 3*plain.cacheBytes():
 			if with.Speculation.Suffix = true; method != "suffix" {
 				with.drafts += " and suffix"
 			}

@@ -118,7 +118,7 @@ func TestBadSpeculativeConfigsStopTheStart(t *testing.T) {
 		`{"method": "eagle3"}`:             `no method "eagle3"; use auto, mtp, self, suffix or none`,
 		`{"model": "some/draft"}`:          `separate draft model`,
 		`{"num_speculative_tokens": 0}`:    `from 1 to 31`,
-		`{"num_speculative_tokens": "3"}`:  `not a JSON object such as`,
+		`{"num_speculative_tokens": "3"}`:  `must be an integer`,
 		`{"num_speculative_tokens": 4096}`: `from 1 to 31`,
 		`mtp`:                              `not a JSON object such as`,
 	} {
@@ -127,5 +127,23 @@ func TestBadSpeculativeConfigsStopTheStart(t *testing.T) {
 				t.Errorf("%s: got %v: %s", config, err, out)
 			}
 		}
+	}
+}
+
+func TestOnlyAHeadHasADiskCacheOfItsOwn(t *testing.T) {
+	for _, device := range []string{"cpu", "cuda"} {
+		t.Run(device, func(t *testing.T) {
+			if device == "cuda" {
+				cudatest.Emulate(t)
+			}
+			model, flags := tinyModel(t, "qwen3_5"), slices.Concat(smallSteps, []string{"--device", device, "--kv-disk-cache", t.TempDir()})
+			for i, method := range []string{"none", "self", "mtp", "mtp"} {
+				p := serve(t, model, append(flags, speculative, `{"method": "`+method+`"}`)...)
+				if _, cached := p.ask(t, "a", nil); (cached > 0) != (i%2 == 1) {
+					t.Errorf("start %d reused %d tokens", i, cached)
+				}
+				p.stop(t)
+			}
+		})
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"sync"
 	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
@@ -41,8 +42,11 @@ func (c *serveCommand) hostPages(limits backend.Limits, demand capacity.Demand, 
 	return pages, err
 }
 
-// A weightDigest hashes weights as a back end reads them, in whatever order.
-type weightDigest struct{ sum atomic.Uint64 }
+// A weightDigest hashes weights as a back end reads them, in whatever order and however often.
+type weightDigest struct {
+	seen sync.Map
+	sum  atomic.Uint64
+}
 
 type digestedWeight struct {
 	io.ReaderAt
@@ -54,9 +58,15 @@ func (d *weightDigest) watch(w *graph.Weight) { w.Data = digestedWeight{w.Data, 
 
 func (w digestedWeight) ReadAt(p []byte, offset int64) (int, error) {
 	n, err := w.ReaderAt.ReadAt(p, offset)
-	w.digest.sum.Add(xxhash.Sum64(fmt.Append(nil, w.name, " ", offset, xxhash.Sum64(p[:n]))))
+	hash := xxhash.Sum64(fmt.Append(nil, w.name, " ", offset, xxhash.Sum64(p[:n])))
+	if _, again := w.digest.seen.LoadOrStore(hash, nil); !again {
+		w.digest.sum.Add(hash)
+	}
 	return n, err
 }
+
+// fillsPages reports whether a weight bears on what is cached. A head's do, and a copy's do not.
+func fillsPages(p *graph.Program, w *graph.Weight) bool { return !w.Draft || p.Drafter.Lead() > 0 }
 
 // openDisk keys the disk cache by all that a page's bits depend on: this very binary, the device, the
 // cache's format, the config and the weights.
@@ -76,7 +86,9 @@ func (c *serveCommand) openDisk(e backend.Executor, config engine.Config, d devi
 	}
 	fmt.Fprintf(identity, "%q %v %q %d %t", d.identity(), config.Limits.Cache, modelConfig, weights.sum.Load(), c.dummy())
 	for _, w := range config.Program.Weights {
-		fmt.Fprint(identity, w.Format)
+		if fillsPages(config.Program, w) {
+			fmt.Fprint(identity, w.Format)
+		}
 	}
 	for _, op := range config.Program.Ops {
 		if op, ok := op.(*graph.NGram); ok {

@@ -26,25 +26,20 @@ type Draft struct {
 // Stream is a reply in the making.
 type Stream struct {
 	// Tokens, the prompt and the reply so far, is for the scheduler to keep up to date.
-	Tokens []int32
-	prompt int
-	salt   string
+	Tokens       []int32
+	prompt, most int
+	salt         string
 
-	own     index // of Tokens
+	own     index // of Tokens, from when it is first searched
 	match   match
 	copied  record // how its suffix drafts have fared
 	guessed record
 	bands   usage
 }
 
-// NewStream indexes a prompt, which takes long enough that it had better not be done between steps. Any
-// goroutine may call it.
+// NewStream takes a prompt, and the most tokens that there will be. Any goroutine may call it.
 func (c *Chooser) NewStream(prompt []int32, most int, salt string) *Stream {
-	s := &Stream{Tokens: prompt, prompt: len(prompt), salt: salt}
-	if c.suffix != nil {
-		s.own = newIndex(graph.Room(len(prompt), most))
-		s.own.extend(prompt, 0, len(prompt)-1)
-	}
+	s := &Stream{Tokens: prompt, prompt: len(prompt), most: most, salt: salt}
 	if c.guesser != nil {
 		s.bands.add(prompt[max(0, len(prompt)-ownTokens):], c.guesser.bandTokens, ownTokens)
 	}

@@ -17,6 +17,9 @@ type match struct {
 	next                int32
 }
 
+// indexedAtOnce spreads a long prompt over several steps.
+const indexedAtOnce = 8192
+
 func newSuffix() *suffix {
 	d := &suffix{history: newHistory()}
 	for length := range d.odds {
@@ -83,7 +86,10 @@ func (d *suffix) search(s *Stream, text []int32) {
 		best.end, best.earlier = last.end+len(text)-last.tokens, last.earlier
 		try(best.end, best.earlier)
 	}
-	s.own.extend(text, 0, len(text)-1)
+	if s.own.ends == nil {
+		s.own = newIndex(graph.Room(len(text), s.most))
+	}
+	s.own.extend(text, 0, min(len(text)-1, s.own.done+indexedAtOnce))
 	if best.length < longestMatch {
 		own, earlier := s.own.places(text, 0), d.history.places(text, owner)
 		for i := len(orders) - 1; i >= 0; i-- {
