@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"iter"
 	"math"
+	"math/bits"
 	"slices"
 	"sync"
 	"time"
@@ -32,6 +33,8 @@ type Config struct {
 	PrefixCaching bool
 	// MaxRequests, if not zero, bounds those waiting and running together.
 	MaxRequests int
+	// StepTimeout, if not zero, is how long a step may take before the engine counts as hung.
+	StepTimeout time.Duration
 	// Speculation, if set, needs neither its Program nor Thrifty.
 	Speculation *spec.Config
 	// These are sched.Config's.
@@ -59,6 +62,7 @@ type Engine struct {
 	cancelled []*stream
 	stats     Stats
 	err       error
+	watchdog  watchdog
 
 	// The rest belongs to the loop.
 	executor backend.Executor
@@ -83,7 +87,7 @@ func New(executor backend.Executor, c Config) *Engine {
 		config: c, chooser: chooser, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
 		born: time.Now(), sched: sched.New(sched.Config{Limits: c.Limits, StatePages: executor.StatePages(), Reuse: c.PrefixCaching, Without: c.Without,
 			Goal: c.Goal.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(), Disk: c.Disk, Chooser: chooser}),
-		stats: Stats{Pages: c.Limits.Pages},
+		stats: Stats{Pages: c.Limits.Pages}, watchdog: watchdog{alarm: make(chan struct{})},
 	}
 	for range executor.Depth() {
 		e.steps = append(e.steps, e.sched.NewStep())
@@ -100,6 +104,9 @@ func (e *Engine) Submit(ctx context.Context, r Request) (iter.Seq2[Update, error
 	s := newStream(r, e.config.Program.Vocab())
 	if e.chooser != nil {
 		s.seq.Stream = e.chooser.NewStream(r.Prompt, len(r.Prompt)+r.MaxTokens, r.Salt)
+	}
+	if r.Guide != nil {
+		r.Guide.Start(ctx, e.rouse)
 	}
 	if r.MaxTokens == 0 && s.scores == 0 {
 		s.pending = Update{Finish: FinishLength, Started: time.Now()}
@@ -128,15 +135,25 @@ func (e *Engine) post(inbox *[]*stream, s *stream) error {
 	if e.err != nil {
 		return e.err
 	}
-	if limit := e.config.MaxRequests; inbox == &e.arrivals && limit > 0 && e.stats.Running+e.stats.Waiting+len(e.arrivals) >= limit {
+	switch limit := e.config.MaxRequests; {
+	case inbox != &e.arrivals:
+	case e.watchdog.hung:
+		return ErrHung
+	case limit > 0 && e.stats.Running+e.stats.Waiting+len(e.arrivals) >= limit:
 		return ErrBusy
+	default:
+		s.hung = e.watchdog.alarm
 	}
 	*inbox = append(*inbox, s)
+	e.rouse()
+	return nil
+}
+
+func (e *Engine) rouse() {
 	select {
 	case e.wake <- struct{}{}:
 	default:
 	}
-	return nil
 }
 
 // Stats returns the engine's state as of the last step.
@@ -148,18 +165,26 @@ func (e *Engine) Stats() Stats {
 	return stats
 }
 
-// Err returns why the engine no longer serves, or nil.
+// Err returns why the engine does not serve, or nil.
 func (e *Engine) Err() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if e.err == nil && e.watchdog.hung {
+		return ErrHung
+	}
 	return e.err
 }
 
 // Run serves until ctx ends, and then returns nil, or until the device fails. Either way every
 // unfinished request gets an error.
 func (e *Engine) Run(ctx context.Context) error {
+	if e.config.StepTimeout > 0 {
+		defer e.watch()()
+	}
 	for ctx.Err() == nil {
+		e.watchdog.beats.Add(1)
 		busy, err := e.step()
+		e.watchdog.beats.Add(1)
 		if err != nil {
 			err = fmt.Errorf("the device failed: %w", err)
 			e.stop(err)
@@ -239,6 +264,7 @@ func (e *Engine) step() (bool, error) {
 	step := e.steps[0]
 	e.steps, e.inFlight = append(slices.Delete(e.steps, 0, 1), step), e.inFlight-1
 	e.sched.Commit(step, e.now())
+	e.countStep(&step.Batch)
 	e.updateStats()
 	for _, p := range step.Progress {
 		e.emit(p)
@@ -274,9 +300,25 @@ func (e *Engine) emit(p sched.Progress) {
 	case sched.Full:
 		s.send(p.Results, FinishLength, nil)
 	default:
-		s.send(p.Results, Unfinished, errNoToken)
+		err := errNoToken
+		if s.guide != nil && s.guide.Err() != nil {
+			err = fmt.Errorf("%w: %w", ErrInvalid, s.guide.Err())
+		}
+		s.send(p.Results, Unfinished, err)
 	}
 	delete(e.streams, p.Seq)
+}
+
+func (e *Engine) countStep(b *graph.Batch) {
+	tokens := 0
+	for i := range b.Seqs {
+		tokens += b.Seqs[i].Rows - b.Seqs[i].Outputs + b.Seqs[i].Yield
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.stats.StepTokens += int64(tokens); tokens > 0 {
+		e.stats.Steps[bits.Len(uint(tokens-1))]++
+	}
 }
 
 func (e *Engine) updateStats() {

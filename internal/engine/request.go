@@ -1,10 +1,12 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"time"
 
 	"lathe/internal/sample"
+	"lathe/internal/sched"
 	"lathe/internal/spec"
 )
 
@@ -17,6 +19,8 @@ type Request struct {
 	Sampling  sample.Params
 	// Allowed, if not empty, lists the only tokens that may be chosen.
 	Allowed []int32
+	// Guide, if set, limits each token instead. It serves this request alone.
+	Guide Guide
 	// Logprobs asks for each token's log-probability and for its Top likeliest alternatives.
 	Logprobs bool
 	Top      int
@@ -29,6 +33,15 @@ type Request struct {
 	Hint     string
 	// Rewrite, if not zero, is how many of the prompt's tokens a later turn's prompt will start with.
 	Rewrite int
+}
+
+// A Guide limits each token of a reply by those before it. After Start, only the step loop calls it.
+type Guide interface {
+	sched.Guide
+	// Start comes first. Any goroutine may call wake, once a mask that was refused is ready, until ctx ends.
+	Start(ctx context.Context, wake func())
+	// Err says why no token could be chosen.
+	Err() error
 }
 
 // Token is one position of a prompt or reply. Logprob and Top are set only if asked for.
@@ -71,6 +84,9 @@ type Stats struct {
 	// Restored counts the tokens that came back from host memory or the disk.
 	Restored, Preemptions int64
 	Drafts                spec.Counts
+	// Steps[i] counts those that computed at most 2^i tokens and more than half that, and StepTokens all their tokens.
+	Steps      [32]int64
+	StepTokens int64
 }
 
 // ErrInvalid marks an error caused by the request rather than by the engine.
@@ -78,6 +94,9 @@ var ErrInvalid = errors.New("invalid request")
 
 // ErrBusy refuses a request past Config.MaxRequests.
 var ErrBusy = errors.New("too many requests are waiting; try again later")
+
+// ErrHung is the error of every request while a step is past Config.StepTimeout.
+var ErrHung = errors.New("the engine is not responding")
 
 // ErrStopped is the error of every request once the engine has been shut down.
 var ErrStopped = errors.New("the engine has stopped")

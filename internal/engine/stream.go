@@ -15,7 +15,9 @@ import (
 // never waits, so a slow reader costs only the memory of its own reply.
 type stream struct {
 	seq   sched.Seq // belongs to the loop
+	guide Guide     // may be nil
 	ready chan struct{}
+	hung  <-chan struct{}
 
 	mu      sync.Mutex
 	pending Update // without Prompt and Tokens
@@ -26,9 +28,9 @@ type stream struct {
 }
 
 func newStream(r Request, vocab int) *stream {
-	s := &stream{ready: make(chan struct{}, 1), seq: sched.Seq{
+	s := &stream{guide: r.Guide, ready: make(chan struct{}, 1), seq: sched.Seq{
 		Tokens: r.Prompt, MaxNew: r.MaxTokens, Sampling: r.Sampling, Salt: r.Salt, Priority: r.Priority, Hint: r.Hint, Rewrite: r.Rewrite,
-		Logprobs: r.Logprobs || r.ScorePrompt, Score: r.ScorePrompt,
+		Logprobs: r.Logprobs || r.ScorePrompt, Score: r.ScorePrompt, Guide: r.Guide,
 	}}
 	if s.seq.Logprobs {
 		s.seq.Top, s.top = r.Top, r.Top
@@ -71,6 +73,8 @@ func (s *stream) next(ctx context.Context) (Update, error) {
 		}
 		select {
 		case <-s.ready:
+		case <-s.hung:
+			return Update{}, ErrHung
 		case <-ctx.Done():
 			return Update{}, ctx.Err()
 		}

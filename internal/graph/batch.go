@@ -57,6 +57,9 @@ type Seq struct {
 	Guesses []Guessed
 	// Masks, if not empty, has an entry for each output row: nil, or the tokens it may sample.
 	Masks []sample.Mask
+	// Rule, if set, gives the back end the Masks of the rows of Guesses. Its first refusal ends the guesses.
+	// The sequence must have no other step in flight.
+	Rule Rule
 
 	// Embeddings, if not empty, has an entry for each of Rows: nil, or what replaces its token's.
 	Embeddings [][]float32
@@ -68,6 +71,22 @@ type Seq struct {
 	// Yield is how many of the sequence's results stand, and Made how many of Guesses are filled in. The
 	// back end sets both.
 	Yield, Made int
+}
+
+// A Rule limits each token of a reply by those before it.
+type Rule interface {
+	// Mask returns the tokens that may follow the reply so far and some drafts, or nil for all. It refuses
+	// drafts that break the rule, and a mask that would take long to find.
+	Mask(drafts []int32) (sample.Mask, bool)
+}
+
+// Allows asks the Rule for the mask that follows some drafts and guesses, and reports whether there is one.
+func (s *Seq) Allows(drafts []int32) (ok bool) {
+	if s.Rule == nil {
+		return true
+	}
+	s.Masks[len(drafts)], ok = s.Rule.Mask(drafts)
+	return ok
 }
 
 // Tentative returns the most rows that the sequence has beyond Rows.

@@ -34,8 +34,8 @@ func (d *Drafter) Rows(seq *Seq, n int) (offset, rows int) {
 // Recall gives each row the Hidden that its sequence's last Guess kept.
 type Recall struct{ Out *Value }
 
-// Guess chooses a token as Sample would, with the same noise but no mask, and puts it after the slot's last.
-// Hidden may be nil.
+// Guess chooses a token as Sample would, with the same noise, and puts it after the slot's last. It may
+// ignore masks. Hidden may be nil.
 type Guess struct{ Logits, Hidden *Value }
 
 // Pass names one of a program's lists of operations.

@@ -18,6 +18,23 @@ func NewMask(vocab int, tokens []int32) Mask {
 	return m
 }
 
+// Has reports whether a token is in the set.
+func (m Mask) Has(token int32) bool { return m[token/32]>>(token%32)&1 != 0 }
+
+// Set adds or removes a token.
+func (m Mask) Set(token int32, in bool) {
+	if m[token/32] &^= 1 << (token % 32); in {
+		m[token/32] |= 1 << (token % 32)
+	}
+}
+
+// Fill makes it the set of all tokens.
+func (m Mask) Fill(vocab int) {
+	for i := range m {
+		m[i] = math.MaxUint32 >> max(0, 32*(i+1)-vocab)
+	}
+}
+
 // adjust returns the logits after bias, penalties and masks. It leaves its argument alone.
 func (s *Sampler) adjust(logits []float32, p *Params, at Context) []float32 {
 	reply := at.Tokens[at.Prompt:]

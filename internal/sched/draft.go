@@ -18,12 +18,21 @@ func (s *Scheduler) draft(step *Step) {
 		if q.Stream.Tokens = q.Tokens; len(q.stops) > 0 {
 			ask.Room = 0 // its state is still to be saved at a token that drafts would pass
 		}
+		if q.Guide != nil && ask.Room > 0 {
+			ask.Forced = q.Guide.Forced()
+		}
 		s.asks = append(s.asks, ask)
 	}
 	chooser.Choose(&step.Batch, s.asks, spare, s.config.Limits.Tentative)
 
 	for i, ask := range s.asks {
-		q, seq, n := step.members[i].seq, &step.Batch.Seqs[i], len(ask.Drafts)+ask.Guesses
+		q, seq := step.members[i].seq, &step.Batch.Seqs[i]
+		for n := 1; q.Guide != nil && n <= len(ask.Drafts); n++ {
+			if _, ok := q.Guide.Mask(ask.Drafts[:n]); !ok {
+				ask.Drafts, ask.Guesses = ask.Drafts[:n-1], 0
+			}
+		}
+		n := len(ask.Drafts) + ask.Guesses
 		if n == 0 || !s.cache.Grow(&q.lease, q.planned+n) { // a guess is not worth a preemption
 			continue
 		}
@@ -33,6 +42,9 @@ func (s *Scheduler) draft(step *Step) {
 		step.streamUnits += s.units(q.planned, n)
 		q.lease.Synced, q.planned, step.rows, step.outputs = seq.PagesFrom, q.planned+n, step.rows-n, step.outputs-n
 		step.describe(q, seq)
+		for n := range seq.Drafts {
+			seq.Allows(seq.Drafts[:n+1])
+		}
 	}
 }
 

@@ -43,8 +43,9 @@ type Scheduler struct {
 	now    float64
 	serial int // of sequences
 	steps  int
-	flying int // steps planned and not committed
-	saving int // snapshots in the steps in flight
+	flying int  // steps planned and not committed
+	guided bool // one of them is
+	saving int  // snapshots in the steps in flight
 	// stuck is the head of the queue if it did not fit, until something changes that could help it.
 	stuck *Seq
 	// diskDeadline is the first of those of the sequences that the last Plan left waiting.

@@ -26,6 +26,7 @@ type Seq struct {
 	Rewrite  int
 	Sampling sample.Params
 	Mask     sample.Mask // if not nil, limits every token of the reply
+	Guide    Guide       // if not nil, does so instead
 	// Tokens is the prompt. The scheduler appends the reply.
 	Tokens []int32
 	MaxNew int
@@ -48,6 +49,24 @@ type Seq struct {
 	place place     // in the queue
 	// snapshots are those from which its conversation may go on.
 	snapshots []cache.Snapshot
+}
+
+// A Guide is a rule that follows one reply. If it refuses the mask for no drafts, the sequence sits out the step.
+type Guide interface {
+	graph.Rule
+	// Accept takes the reply's next token. Masks last until then.
+	Accept(token int32)
+	// Forced returns tokens that spell text which must come next.
+	Forced() []int32
+}
+
+// ready reports whether the sequence's next token can be sampled.
+func (q *Seq) ready() (ok bool) {
+	if q.Guide == nil {
+		return true
+	}
+	q.Mask, ok = q.Guide.Mask(nil)
+	return ok
 }
 
 // A stay is a sequence's time in a slot.

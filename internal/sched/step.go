@@ -26,6 +26,7 @@ type Step struct {
 	guesses       []graph.Guessed
 	loaders       []member // whose pages the batch loads
 	saving        []saving
+	guided        bool // it samples a token on which a mask will depend
 
 	planned                  float64 // when
 	streamUnits, promptUnits float64
@@ -60,9 +61,10 @@ func (s *Scheduler) NewStep() *Step {
 // first, so that they keep flowing, and prompts get what the pace allows of the rest.
 func (s *Scheduler) Plan(step *Step, now float64) bool {
 	b, chooser := &step.Batch, s.config.Chooser
-	if s.flying > 0 && chooser != nil && chooser.Patient() {
+	if s.guided || s.flying > 0 && chooser != nil && chooser.Patient() {
 		return false
 	}
+	step.guided = false
 	*b = graph.Batch{Evictions: b.Evictions[:0], Copies: b.Copies[:0], Saves: b.Saves[:0], Loads: b.Loads[:0], Seqs: b.Seqs[:0], Results: b.Results}
 	step.Started, step.members, step.loaders, step.pages, step.masks = step.Started[:0], step.members[:0], step.loaders[:0], step.pages[:0], step.masks[:0]
 	step.saving, step.drafts, step.guesses, b.Prime = step.saving[:0], step.drafts[:0], step.guesses[:0], chooser != nil && chooser.Prime()
@@ -80,7 +82,7 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 		q := s.running[i]
 		if s.replies.longest = max(s.replies.longest, len(q.Tokens)-q.Prompt); !q.opened || !q.decoding() && q.planned < q.known() {
 			s.prompts = append(s.prompts, q)
-		} else if q.decoding() && step.hasRoom() {
+		} else if q.decoding() && step.hasRoom() && q.ready() {
 			s.decode(step, q)
 		}
 	}
@@ -97,7 +99,7 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 	if len(b.Seqs)+len(b.Evictions)+len(b.Copies)+len(b.Saves)+len(b.Loads) == 0 {
 		return false
 	}
-	s.flying++
+	s.flying, s.guided = s.flying+1, step.guided
 	return true
 }
 
@@ -149,7 +151,7 @@ func (s *Scheduler) planPrompts(step *Step) {
 
 // prefill plans as many of a sequence's known tokens as the rows, the units and the pages allow.
 func (s *Scheduler) prefill(step *Step, q *Seq, rows int, units float64) {
-	if rows <= 0 || !q.opened && !s.openSeq(step, q) {
+	if rows <= 0 || !q.ready() || !q.opened && !s.openSeq(step, q) {
 		return
 	}
 	if s.saveState(step, q); len(q.stops) > 0 {
@@ -174,27 +176,26 @@ func (step *Step) add(q *Seq, rows, outputs int) {
 	seq.Rows, seq.Outputs, seq.Slot, seq.Open, q.open = rows, outputs, q.slot, q.open, nil
 	step.describe(q, seq)
 	q.planned, q.flying, q.wasPrimed, q.primed = q.planned+rows, q.flying+1, q.primed, step.Batch.Prime && outputs > 0
-	step.rows, step.outputs = step.rows-rows, step.outputs-outputs
+	step.rows, step.outputs, step.guided = step.rows-rows, step.outputs-outputs, step.guided || q.Guide != nil && outputs > 0
 }
 
-// describe gives a sequence's part of the batch its new pages and its masks. A grammar would give each
-// output row a mask of its own here, as of the drafts before that row.
+// describe gives a sequence's part of the batch its new pages and its masks.
 func (step *Step) describe(q *Seq, seq *graph.Seq) {
 	from := len(step.pages)
 	step.pages = append(step.pages, q.lease.Pages[q.lease.Synced:]...)
 	seq.PagesFrom, seq.Pages, q.lease.Synced = q.lease.Synced, step.pages[from:], len(q.lease.Pages)
-	if q.Mask != nil {
+	if q.Mask != nil || q.Guide != nil {
 		from := len(step.masks)
 		for range seq.OutputRows() {
 			step.masks = append(step.masks, q.Mask)
 		}
-		seq.Masks = step.masks[from:]
+		seq.Masks, seq.Rule = step.masks[from:], q.Guide
 	}
 }
 
 // Commit takes in the results of the oldest step in flight.
 func (s *Scheduler) Commit(step *Step, now float64) {
-	s.now, s.flying, step.Progress = now, s.flying-1, step.Progress[:0]
+	s.now, s.flying, s.guided, step.Progress = now, s.flying-1, s.guided && !step.guided, step.Progress[:0]
 	took, tokens := s.pace.elapsed(step, now), 0
 	if s.pace.observe(step, took); s.tiers != nil {
 		s.tiers.End(&step.Batch)
@@ -244,7 +245,9 @@ func (q *Seq) accept(results []graph.Result) (n int) {
 		q.computed++
 		q.reported++
 		if q.reported > len(q.Tokens) {
-			q.Tokens = append(q.Tokens, token)
+			if q.Tokens = append(q.Tokens, token); q.Guide != nil {
+				q.Guide.Accept(token)
+			}
 		}
 		if q.reported > q.Prompt && slices.Contains(q.Sampling.Ends, token) {
 			q.End = Stopped

@@ -28,6 +28,8 @@ type Ask struct {
 	// Primed that the step before had the Batch's Prime.
 	Room           int
 	Behind, Primed bool
+	// Forced spells text that must come next, though the model may spell it with other tokens.
+	Forced []int32
 
 	// Choose sets these.
 	Drafts  []int32
@@ -66,6 +68,8 @@ const (
 	probeShare = 0.004
 	// Once in ditherRounds, a step has a guess more or less than is best.
 	ditherRounds = 16
+	// forcedOdds allows for the model spelling forced text in another way.
+	forcedOdds = 0.9
 )
 
 // NewChooser returns one that has yet to measure anything.
@@ -129,6 +133,7 @@ func (c *Chooser) collect(asks []Ask) (l load) {
 		if c.text != nil && a.Room > 0 {
 			c.offers = c.text.Offer(c.offers, a.Stream, a.Room)
 		}
+		c.force(first, a.Forced[:max(0, min(len(a.Forced), a.Room))])
 		a.text, first = c.offers[first:], len(c.offers)
 		if c.guesser != nil && a.Room > 0 {
 			c.offers = c.guesser.Offer(c.offers, a.Stream, min(a.Room, max(c.config.Depth, mostGuesses)))
@@ -137,6 +142,16 @@ func (c *Chooser) collect(asks []Ask) (l load) {
 		l.streams, l.context = l.streams+1, l.context+float64(len(a.Tokens))/float64(len(asks))
 	}
 	return l
+}
+
+// force starts the offers from an index on with some tokens. It keeps the rest if they agree.
+func (c *Chooser) force(first int, tokens []int32) {
+	for i, token := range tokens {
+		if at := first + i; at == len(c.offers) || c.offers[at].Token != token {
+			c.offers = append(c.offers[:at], Draft{Token: token})
+		}
+		c.offers[first+i].Odds = max(c.offers[first+i].Odds, forcedOdds)
+	}
 }
 
 // Learn takes a stream whose tokens have grown by all that its part of a step yielded.

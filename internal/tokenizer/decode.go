@@ -16,28 +16,32 @@ func (t *Tokenizer) Decode(ids []int32, skipSpecial bool) string {
 }
 
 func (t *Tokenizer) appendToken(dst []byte, id int32, skipSpecial bool) []byte {
-	if skipSpecial && t.added.byID[id].special {
+	if skipSpecial && t.Special(id) {
 		return dst
 	}
 	return append(dst, t.Bytes(id)...)
 }
+
+// Special reports whether decoding may skip a token.
+func (t *Tokenizer) Special(id int32) bool { return t.added.byID[id].special }
 
 // Stream decodes one reply a token at a time. The results of every Add and then Flush, joined,
 // equal Decode of the same ids. It is for one goroutine.
 type Stream struct {
 	tokenizer   *Tokenizer
 	skipSpecial bool
+	kept        []int32
 	held        []byte // the start of a character: at most three bytes
 }
 
-// NewStream returns a stream at the start of a reply.
-func (t *Tokenizer) NewStream(skipSpecial bool) *Stream {
-	return &Stream{tokenizer: t, skipSpecial: skipSpecial}
+// NewStream returns a stream at the start of a reply. It never skips the tokens that are kept.
+func (t *Tokenizer) NewStream(skipSpecial bool, kept ...int32) *Stream {
+	return &Stream{tokenizer: t, skipSpecial: skipSpecial, kept: kept}
 }
 
 // Add returns the text that id completes, which may be none. It never splits a character.
 func (s *Stream) Add(id int32) string {
-	bytes := s.tokenizer.appendToken(s.held, id, s.skipSpecial)
+	bytes := s.tokenizer.appendToken(s.held, id, s.skipSpecial && !slices.Contains(s.kept, id))
 	complete := len(bytes)
 	for i := max(0, len(bytes)-(utf8.UTFMax-1)); i < len(bytes); i++ {
 		if !utf8.FullRune(bytes[i:]) {

@@ -55,9 +55,9 @@ func (s *suite) draftsFor(results []graph.Result, wrong int) (drafts []int32) {
 }
 
 // guessing runs the tasks together on a program with a drafter, each step with random numbers of drafts and
-// guesses. It returns the guesses of each sequence in each step.
-func (s *suite) guessing(compile Compile, seed uint64, tasks []*task, replies [][]graph.Result) (results [][]graph.Result, guesses [][]graph.Guessed, stood int) {
-	d, rng := s.deviceFor(compile, s.Shape.WithDrafter(s.Head)), newRand(seed)
+// guesses. If ruled, every other step's masks come from a rule. It returns the guesses of each sequence in each step.
+func (s *suite) guessing(compile Compile, ruled bool, tasks []*task, replies [][]graph.Result) (results [][]graph.Result, guesses [][]graph.Guessed, stood int) {
+	d, rng := s.deviceFor(compile, s.Shape.WithDrafter(s.Head)), newRand(s.Seed)
 	var cursors []*cursor
 	for _, k := range tasks {
 		cursors = append(cursors, d.start(k))
@@ -71,13 +71,23 @@ func (s *suite) guessing(compile Compile, seed uint64, tasks []*task, replies []
 				b.Seqs = append(b.Seqs, c.next(1+rng.IntN(maxChunk)))
 			default:
 				drafts := s.draftsFor(replies[i][c.at:][:min(rng.IntN(2)*rng.IntN(4), room)], rng.IntN(8))
-				b.Seqs = append(b.Seqs, c.draft(drafts, min(rng.IntN(5), room-len(drafts))))
+				seq := c.draft(drafts, min(rng.IntN(5), room-len(drafts)))
+				if ruled && rng.IntN(2) == 0 {
+					r := rule{seq.Masks, len(drafts) + rng.IntN(5)}
+					seq.Rule, seq.Masks = r, make([]sample.Mask, len(r.masks))
+					copy(seq.Masks, r.masks[:1+len(drafts)])
+				}
+				b.Seqs = append(b.Seqs, seq)
 			}
 		}
 		d.run([]*graph.Batch{b}, cursors...)
 		for _, seq := range b.Seqs {
-			if stood += max(0, seq.Yield-seq.Outputs-len(seq.Drafts)); seq.Made != len(seq.Guesses) {
-				fail("%d of %d guesses were made", seq.Made, len(seq.Guesses))
+			want := len(seq.Guesses)
+			if r, ok := seq.Rule.(rule); ok {
+				want = min(want, r.most-len(seq.Drafts))
+			}
+			if stood += max(0, seq.Yield-seq.Outputs-len(seq.Drafts)); seq.Made != want {
+				fail("%d of %d guesses were made", seq.Made, want)
 			}
 			guesses = append(guesses, seq.Guesses)
 		}
@@ -88,9 +98,19 @@ func (s *suite) guessing(compile Compile, seed uint64, tasks []*task, replies []
 	return results, guesses, stood
 }
 
+// A rule gives a step's masks, and refuses more than so many drafts.
+type rule struct {
+	masks []sample.Mask
+	most  int
+}
+
+func (r rule) Mask(drafts []int32) (sample.Mask, bool) {
+	return r.masks[len(drafts)], len(drafts) <= r.most
+}
+
 // guesses checks that a drafter changes no result, and that it shares the noise.
 func (s *suite) guesses() {
-	got, _, stood := s.guessing(s.Compile, s.Seed, s.tasks, s.plain)
+	got, _, stood := s.guessing(s.Compile, true, s.tasks, s.plain)
 	for i := range got {
 		same(got[i], s.plain[i])
 	}
@@ -117,8 +137,8 @@ func (s *suite) drafter() {
 		}
 		tasks, replies = append(tasks, k), append(replies, reply)
 	}
-	_, got, _ := s.guessing(s.Compile, s.Seed, tasks, replies)
-	_, want, _ := s.guessing(s.Reference, s.Seed, tasks, replies)
+	_, got, _ := s.guessing(s.Compile, false, tasks, replies)
+	_, want, _ := s.guessing(s.Reference, false, tasks, replies)
 
 	var offs []float64
 	var mean float64

@@ -40,6 +40,7 @@ type Executor struct {
 
 	host      *hostTier
 	transfers []kernel.Transfer // scratch
+	vetted    []vetted          // scratch
 }
 
 // The trunk's pass has a head graph for no outputs too, which only advances the slots.
@@ -187,6 +188,7 @@ func (e *Executor) begin(b *graph.Batch) *frame {
 	if f.guesses {
 		e.queue.Record(f.guessed)
 	}
+	e.vetGuesses(f)
 	e.stageTrunk(f)
 	return f
 }

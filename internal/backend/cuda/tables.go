@@ -77,22 +77,50 @@ func (e *Executor) stageGuesses(f *frame, n int) bool {
 	return len(e.tables.rows) > 0
 }
 
+// vetGuesses sets each sequence's Made. Only a Rule makes the host wait to see the guesses.
+func (e *Executor) vetGuesses(f *frame) {
+	e.vetted = e.vetted[:0]
+	for i := range f.batch.Seqs {
+		seq := &f.batch.Seqs[i]
+		if seq.Made = len(seq.Guesses); seq.Rule != nil && seq.Made > 0 {
+			room := place[byte](f, 4*seq.Tentative())
+			tokens := driver.View[int32](room)
+			first := seq.Slot*e.slotTokens + f.slots[i].reach + seq.Rows + copy(tokens, seq.Drafts)
+			e.queue.Download(room[4*len(seq.Drafts):], e.tokens.address()+driver.Address(4*first))
+			e.vetted = append(e.vetted, vetted{seq, tokens})
+		}
+	}
+	if len(e.vetted) == 0 || e.queue.Finish() != nil { // Wait reports the error
+		return
+	}
+	for _, v := range e.vetted {
+		for v.Made = 0; v.Made < len(v.Guesses) && v.Allows(v.tokens[:len(v.Drafts)+v.Made+1]); {
+			v.Made++
+		}
+	}
+}
+
+type vetted struct {
+	*graph.Seq
+	tokens []int32 // its drafts and guesses
+}
+
 func (e *Executor) stageTrunk(f *frame) {
 	t, b, guesses := &e.tables, f.batch, 0
 	for i := range b.Seqs {
-		guesses += len(b.Seqs[i].Guesses)
+		guesses += b.Seqs[i].Made
 	}
 	t.reset()
 	f.made = place[graph.Guessed](f, guesses)
 	made, follows := f.made, e.drafter != nil && e.drafter.Lead() > 0
 	for i := range b.Seqs {
 		seq := &b.Seqs[i]
-		rows := seq.Rows + seq.Tentative()
-		e.addRows(f, i, run{rows: rows, outputs: seq.OutputRows(), log: t.log(seq)}, seq.Masks)
+		rows := seq.Rows + len(seq.Drafts) + seq.Made
+		e.addRows(f, i, run{rows: rows, outputs: outputsRun(seq), log: t.log(seq)}, seq.Masks)
 		f.slots[i].reach += rows
 
 		added := &t.seqs[i]
-		added.Drafts, added.Guesses, added.Guessed, made = int32(len(seq.Drafts)), int32(len(seq.Guesses)), addressOf(made), made[len(seq.Guesses):]
+		added.Drafts, added.Guesses, added.Guessed, made = int32(len(seq.Drafts)), int32(seq.Made), addressOf(made), made[seq.Made:]
 		if follows && b.Prime && seq.Outputs > 0 {
 			added.Prime, t.primes = int32(t.primes), t.primes+1
 		}
@@ -233,21 +261,24 @@ func (t *tables) addTiles(a *attention, kind int, apart bool, tile kernel.Tile, 
 	}
 }
 
+func outputsRun(seq *graph.Seq) int { return seq.Outputs + len(seq.Drafts) + seq.Made }
+
 // collect takes a finished frame's results, as far as each sequence's drafts were right.
 func collect(f *frame) {
-	first, made := 0, f.made
+	results, run, made := f.batch.Results, f.results, f.made
 	for i := range f.batch.Seqs {
 		seq, s := &f.batch.Seqs[i], f.slots[i]
-		if seq.Yield, seq.Made = seq.Outputs, copy(seq.Guesses, made); seq.Tentative() > 0 {
+		copy(seq.Guesses, made[:seq.Made])
+		if seq.Yield = seq.Outputs; seq.Tentative() > 0 {
 			seq.Yield = int(f.stood[i])
 		}
-		for o := first; o < first+seq.Yield; o++ {
-			to, from := &f.batch.Results[o], &f.results[o]
+		for o := range seq.Yield {
+			to, from := &results[o], &run[o]
 			if to.Scored = from.Scored; s.logprobs && from.Token != sample.None {
 				copy(to.Top[:s.top], from.Top[:])
 			}
 		}
-		s.reach -= seq.OutputRows() - seq.Yield
-		first, made = first+seq.OutputRows(), made[seq.Made:]
+		s.reach -= outputsRun(seq) - seq.Yield
+		results, run, made = results[seq.OutputRows():], run[outputsRun(seq):], made[seq.Made:]
 	}
 }

@@ -31,6 +31,10 @@ func (s *Slots) guess(c Computer) {
 
 func (s *Slots) take(q *seqStep) {
 	at := len(q.Drafts) + q.Made
+	if !q.Allows(q.Tokens[q.length:][:at+1]) {
+		q.odds = 0
+		return
+	}
 	q.Guesses[q.Made], q.Made = graph.Guessed{Token: q.Tokens[q.length+at], Margin: q.margins[at]}, q.Made+1
 	if t := s.batch.Thrift; t != nil {
 		q.odds *= t.Odds[graph.Sureness(q.margins[at])]
@@ -98,5 +102,9 @@ func (s *Slots) Guess(o int, sampler *sample.Sampler, logits, hidden []float32) 
 			logits[t] = arith.NegInf
 		}
 	}
-	q.Tokens[next], q.margins[next-q.length] = sampler.Guess(logits, &q.Sampling, sample.Context{Tokens: q.Tokens[:next], Prompt: q.Prompt})
+	at := sample.Context{Tokens: q.Tokens[:next], Prompt: q.Prompt}
+	if q.Rule != nil && q.Yield == 0 {
+		at.Mask = q.Masks[next-q.length]
+	}
+	q.Tokens[next], q.margins[next-q.length] = sampler.Guess(logits, &q.Sampling, at)
 }
