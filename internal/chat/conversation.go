@@ -1,5 +1,6 @@
 // Package chat owns the one conversation type and turns it into a prompt with the checkpoint's
-// own Jinja template. The prompt equals, byte for byte, what transformers renders. Text from a
+// own Jinja template. The prompt equals, byte for byte, what transformers renders for the
+// same conversation; Fit first adapts one that the template would refuse or show in part. Text from a
 // client is only ever data, and a template is untrusted code.
 package chat
 
@@ -23,6 +24,8 @@ type Message struct {
 	Name       string
 	ToolCalls  []ToolCall
 	ToolCallID string
+
+	aside bool // set by Fit; see aside.go
 }
 
 // ToolCall is an assistant's request to run a tool.

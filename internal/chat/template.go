@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 
 	"lathe/internal/chat/jinja"
 )
@@ -14,6 +15,7 @@ import (
 type Template struct {
 	compiled      *jinja.Template
 	specialTokens map[string]string
+	traits        func() *traits
 }
 
 // NewTemplate compiles source. specialTokens holds variables such as bos_token and eos_token.
@@ -22,7 +24,9 @@ func NewTemplate(source string, specialTokens map[string]string) (*Template, err
 	if err != nil {
 		return nil, fmt.Errorf("chat template: %w", err)
 	}
-	return &Template{compiled: compiled, specialTokens: maps.Clone(specialTokens)}, nil
+	t := &Template{compiled: compiled, specialTokens: maps.Clone(specialTokens)}
+	t.traits = sync.OnceValue(func() *traits { return t.findTraits(source) })
+	return t, nil
 }
 
 // Render returns the prompt for c. An error's text is fit to show to the client.
@@ -31,7 +35,7 @@ func (t *Template) Render(c Conversation, o Options) (string, error) {
 		return "", errors.New("the conversation has no messages")
 	}
 	if !o.ContinueFinalMessage {
-		return t.render(c, o)
+		return t.renderAsides(c, o)
 	}
 	if o.AddGenerationPrompt {
 		return "", errors.New("continue_final_message and add_generation_prompt cannot both be true")
@@ -40,7 +44,7 @@ func (t *Template) Render(c Conversation, o Options) (string, error) {
 	last := &c.Messages[len(c.Messages)-1]
 	content := last.Content
 	last.Content += endMarker + " "
-	prompt, err := t.render(c, o)
+	prompt, err := t.renderAsides(c, o)
 	if err != nil {
 		return "", err
 	}
@@ -88,7 +92,7 @@ func (t *Template) Kept(c Conversation, o Options, prompt string) int {
 		c.Messages = append(c.Messages, Message{Role: "assistant", Content: "\u2400"})
 	}
 	c.Messages, o.ContinueFinalMessage = append(c.Messages, Message{Role: "user", Content: "?"}), false
-	later, err := t.render(c, o)
+	later, err := t.renderAsides(c, o)
 	if err != nil {
 		return len(prompt)
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -83,6 +84,16 @@ func toJSON(s *sandbox, v any, a args) any {
 	w.sorted = truthy(a.get(3, "sort_keys", false))
 	w.value(v, 0)
 	return w.out.String()
+}
+
+// Respace returns JSON as tojson would write it, so that a prompt does not depend on a client's
+// spacing. Other text comes back as it is.
+func Respace(text string) string {
+	value, err := FromJSON([]byte(text))
+	if err != nil {
+		return text
+	}
+	return asString(toJSON(&sandbox{bytesLeft: math.MaxInt}, value, args{}))
 }
 
 // indentation takes a string or a number of spaces.

@@ -1,0 +1,72 @@
+package reply
+
+import "strings"
+
+// lookahead bounds how far a cursor reads, and so how much text one undecided marker holds back.
+const lookahead = 1024
+
+// cursor reads ahead in text that may be unfinished. Nothing that it found counts if it is short.
+type cursor struct {
+	text  string
+	at    int
+	open  bool // more text may come
+	short bool // an answer depended on text that has not come
+}
+
+func newCursor(text string, last bool) cursor {
+	if len(text) >= lookahead {
+		return cursor{text: text[:lookahead]}
+	}
+	return cursor{text: text, open: !last}
+}
+
+// take passes over word if it comes next.
+func (c *cursor) take(word string) bool {
+	rest := c.text[c.at:]
+	if strings.HasPrefix(rest, word) {
+		c.at += len(word)
+		return true
+	}
+	c.short = c.short || c.open && strings.HasPrefix(word, rest)
+	return false
+}
+
+// next is take after any whitespace. It stays where it was if word is not there.
+func (c *cursor) next(word string) bool {
+	start := c.at
+	c.space()
+	if c.take(word) {
+		return true
+	}
+	c.at = start
+	return false
+}
+
+// sees reports what next would, without moving.
+func (c *cursor) sees(word string) bool {
+	start := c.at
+	defer func() { c.at = start }()
+	return c.next(word)
+}
+
+func (c *cursor) space() {
+	c.at = len(c.text) - len(strings.TrimLeft(c.text[c.at:], whitespace))
+	c.short = c.short || c.open && c.at == len(c.text)
+}
+
+// until passes over and returns the text before the first of the bytes in stops.
+func (c *cursor) until(stops string) string {
+	rest := c.text[c.at:]
+	n := strings.IndexAny(rest, stops)
+	if n < 0 {
+		n, c.short = len(rest), c.short || c.open
+	}
+	c.at += n
+	return rest[:n]
+}
+
+// ends reports whether only whitespace is left of the reply.
+func (c *cursor) ends() bool {
+	c.space()
+	return c.at == len(c.text) && len(c.text) < lookahead
+}

@@ -1,0 +1,117 @@
+// Package reply knows how models write reasoning and tool calls. It parses a reply into events as it
+// is generated, and builds the grammar that holds a reply to a request's tool choice.
+//
+// What always holds: the joined events do not depend on how the text was cut into pieces; time is
+// linear in the text; and what turns out to be no call is delivered as text.
+package reply
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// The markers around reasoning.
+const (
+	ThinkOpen  = "<think>"
+	ThinkClose = "</think>"
+)
+
+const (
+	callOpen      = "<tool_call>"
+	callClose     = "</tool_call>"
+	functionOpen  = "<function="
+	functionClose = "</function>"
+	pythonTag     = "<|python_tag|>"
+
+	whitespace = " \t\r\n"
+)
+
+// Calls is a way to write tool calls.
+type Calls uint8
+
+// The ways that are parsed.
+const (
+	NoCalls Calls = iota
+	Hermes        // <tool_call>{"name": "f", "arguments": {"k": 1}}</tool_call>
+	QwenXML       // <tool_call><function=f><parameter=k>1</parameter></function></tool_call>
+	GLM           // <tool_call>f<arg_key>k</arg_key><arg_value>1</arg_value></tool_call>
+	Llama         // {"name": "f", "parameters": {"k": 1}}
+)
+
+// String returns the format's usual name for --tool-call-parser.
+func (c Calls) String() string {
+	return [...]string{"none", "hermes", "qwen3_xml", "glm47", "llama3_json"}[c]
+}
+
+var callNames = map[string]Calls{
+	"hermes": Hermes, "qwen3_json": Hermes,
+	"qwen3_xml": QwenXML, "qwen3_coder": QwenXML,
+	"glm45": GLM, "glm47": GLM,
+	"llama3_json": Llama, "llama4_json": Llama,
+}
+
+// CallsNamed returns the format that vLLM's --tool-call-parser knows by name.
+func CallsNamed(name string) (Calls, error) {
+	if c, ok := callNames[name]; ok {
+		return c, nil
+	}
+	return NoCalls, fmt.Errorf("unknown tool-call parser %q; use one of %s", name, strings.Join(slices.Sorted(maps.Keys(callNames)), ", "))
+}
+
+var reasoningNames = []string{"deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "qwen3"}
+
+// ReasoningNamed returns Format.Reasoning for a name of vLLM's --reasoning-parser.
+func ReasoningNamed(name string) (bool, error) {
+	if slices.Contains(reasoningNames, name) {
+		return true, nil
+	}
+	return false, fmt.Errorf("unknown reasoning parser %q; use one of %s", name, strings.Join(reasoningNames, ", "))
+}
+
+// Format is how one model writes its replies.
+type Format struct {
+	Reasoning bool // it thinks between ThinkOpen and ThinkClose
+	Calls     Calls
+}
+
+// Markers lists the text that a parser must see even if the tokenizer makes it a special token.
+func (f Format) Markers() []string {
+	var markers []string
+	if f.Reasoning {
+		markers = append(markers, ThinkOpen, ThinkClose)
+	}
+	switch f.Calls {
+	case Hermes:
+		markers = append(markers, callOpen, callClose)
+	case QwenXML:
+		markers = append(markers, callOpen, callClose, functionOpen, functionClose, qwenTags.keyOpen, qwenTags.valueClose)
+	case GLM:
+		markers = append(markers, callOpen, callClose, glmTags.keyOpen, glmTags.keyClose, glmTags.valueOpen, glmTags.valueClose)
+	case Llama:
+		markers = append(markers, pythonTag)
+	}
+	return markers
+}
+
+// Phase is where a reply starts.
+type Phase uint8
+
+// The phases.
+const (
+	Undecided Phase = iota // the reply may open with ThinkOpen
+	Thinking               // the prompt left the reasoning open
+	Answering
+)
+
+// Phase reads the end of a rendered prompt. Markers further back may be a user's text.
+func (f Format) Phase(prompt string) Phase {
+	switch end := strings.TrimRight(prompt, whitespace); {
+	case !f.Reasoning, strings.HasSuffix(end, ThinkClose):
+		return Answering
+	case strings.HasSuffix(end, ThinkOpen):
+		return Thinking
+	}
+	return Undecided
+}

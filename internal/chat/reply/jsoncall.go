@@ -1,0 +1,183 @@
+package reply
+
+import (
+	"encoding/json"
+	"strings"
+)
+
+// How the templates spell a call in JSON, around the tool's name.
+const (
+	nameHead     = `{"name": "`
+	hermesMiddle = `", "arguments": `
+	llamaMiddle  = `", "parameters": `
+)
+
+// maxUnnamed bounds the text held back for a call whose arguments come before its name.
+const maxUnnamed = 1 << 20
+
+// openJSON reads the head of a Hermes or Llama call. The usual order of keys lets the arguments
+// stream; any other object is judged when it ends.
+func (p *Parser) openJSON(text string) (int, bool) {
+	c := p.look(text)
+	var opens bool
+	if p.plan.calls == Hermes {
+		opens = c.take(callOpen) && c.sees("{")
+	} else {
+		opens = c.take(pythonTag) && c.sees("{") || c.at == 0 && strings.HasPrefix(text, "{")
+	}
+	if !opens {
+		return wait, c.short
+	}
+	c.space()
+	start := c.at
+	if p.plan.calls == Llama && p.plan.constrains {
+		return p.openExactLlama(&c)
+	}
+	c.take("{")
+	if c.next(`"type"`) && !(c.next(":") && c.next(`"function"`) && c.next(",")) {
+		return wait, c.short
+	}
+	name, streams := "", false
+	if c.next(`"name"`) && c.next(":") && c.next(`"`) {
+		name = c.until("\"\n")
+		if !c.take(`"`) || !p.accepts(name) {
+			return wait, c.short
+		}
+		streams = c.next(",") && (c.next(`"arguments"`) || c.next(`"parameters"`)) && c.next(":") && c.sees("{")
+	} else if p.plan.calls == Llama && !c.sees(`"parameters"`) && !c.sees(`"arguments"`) {
+		return wait, c.short // an answer in JSON should stream
+	}
+	switch {
+	case c.short:
+		return wait, true
+	case !streams:
+		return p.openWhole(text, start, name)
+	}
+	c.space()
+	p.startCall(name)
+	p.state = (*Parser).arguments
+	return c.at, true
+}
+
+// openExactLlama accepts only the spelling that the grammar holds to a schema. Bare JSON has no
+// marker, so the grammar takes any other spelling for free text.
+func (p *Parser) openExactLlama(c *cursor) (int, bool) {
+	if !c.take(nameHead) {
+		return wait, c.short
+	}
+	name := c.until(`"`)
+	if t := p.plan.named[name]; t == nil || !t.allowed || !c.take(llamaMiddle) || !c.sees("{") {
+		return wait, c.short
+	}
+	p.startCall(name)
+	p.state = (*Parser).arguments
+	return c.at, true
+}
+
+// openWhole waits for the end of the object at text[start:]. name is empty unless it came first.
+func (p *Parser) openWhole(text string, start int, name string) (int, bool) {
+	m := &p.call.mender
+	end := max(start, p.call.scanned)
+	end += m.read(text[end:min(len(text), maxUnnamed)], p.last && len(text) <= maxUnnamed)
+	switch {
+	case m.done || len(text) > maxUnnamed:
+	case !p.last:
+		p.call.scanned = end
+		return wait, true
+	case !p.cut:
+		m.close()
+	case name != "":
+		p.startCall(name)
+		p.state = (*Parser).over
+		return 0, true
+	}
+	name, arguments, ok := splitCall(m.take(), p.plan.calls == Llama)
+	if p.call = (call{}); !ok || !p.accepts(name) {
+		if end > lookahead {
+			p.plainUpTo = p.offset + end // reading it all again for each marker in it would be quadratic
+		}
+		return 0, false
+	}
+	p.startCall(name)
+	p.emit(Arguments, arguments)
+	p.state = (*Parser).closing
+	return end, true
+}
+
+// splitCall reads a whole call. One that is bare may have no keys but a call's.
+func splitCall(object string, bare bool) (name, arguments string, ok bool) {
+	var fields map[string]json.RawMessage
+	if json.Unmarshal([]byte(object), &fields) != nil || json.Unmarshal(fields["name"], &name) != nil {
+		return "", "", false
+	}
+	for key := range fields {
+		if bare && key != "name" && key != "type" && key != "parameters" && key != "arguments" {
+			return "", "", false
+		}
+	}
+	value, given := fields["arguments"]
+	if !given {
+		value = fields["parameters"]
+	}
+	if json.Unmarshal(value, &arguments) != nil { // a string or null
+		arguments = string(value)
+	}
+	if strings.TrimSpace(arguments) == "" {
+		return name, "{}", true
+	}
+	arguments, ok = mend(arguments)
+	return name, arguments, ok && arguments[0] == '{'
+}
+
+// arguments streams an object. JSON that cannot be mended passes as it is: the client then tells the
+// model, whereas a guess could run a tool on the wrong input.
+func (p *Parser) arguments(text string) int {
+	m := &p.call.mender
+	n := m.read(text, p.last)
+	switch {
+	case m.done:
+		p.state = (*Parser).afterArguments
+	case p.cut:
+		p.state = (*Parser).over
+	case p.last:
+		m.close()
+		p.state = (*Parser).closing
+	case n == 0:
+		return wait
+	}
+	p.emit(Arguments, m.take())
+	return n
+}
+
+func (p *Parser) afterArguments(text string) int {
+	c := p.look(text)
+	switch {
+	case c.next("}"):
+		p.state = (*Parser).closing
+	case c.next(","):
+		p.state, p.call.mender = (*Parser).otherKeys, mender{closers: []byte("}")}
+	case c.short:
+		return wait
+	case p.cut && c.ends():
+		p.state = (*Parser).over
+	default:
+		p.state = (*Parser).closing
+	}
+	return c.at
+}
+
+// otherKeys drops what follows the arguments in a call's object, such as an id.
+func (p *Parser) otherKeys(text string) int {
+	m := &p.call.mender
+	n := m.read(text, p.last)
+	m.out = m.out[:0]
+	switch {
+	case m.done, p.last && !p.cut:
+		p.state = (*Parser).closing
+	case p.cut:
+		p.state = (*Parser).over
+	case n == 0:
+		return wait
+	}
+	return n
+}

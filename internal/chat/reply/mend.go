@@ -1,0 +1,136 @@
+package reply
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// mender copies a JSON object or array as it comes, and finds its end. Valid JSON passes byte for
+// byte. Slips with only one reading are put right: Python's words and quotes, raw control characters
+// and unknown escapes in strings, a comma before a bracket, and brackets left open at callClose.
+type mender struct {
+	out     []byte
+	closers []byte // of the open brackets, innermost last
+	quote   byte   // that opened the current string
+	done    bool
+}
+
+var pythonWords = map[byte][2]string{'T': {"True", "true"}, 'F': {"False", "false"}, 'N': {"None", "null"}}
+
+// read returns how many bytes it used. It stops at the value's end, or where it must see more.
+func (m *mender) read(text string, last bool) int {
+	at := 0
+	for at < len(text) && !m.done {
+		c := newCursor(text[at:], last)
+		if m.quote != 0 {
+			m.inString(&c)
+		} else {
+			m.outside(&c)
+		}
+		if c.short {
+			break
+		}
+		at += c.at
+	}
+	return at
+}
+
+func (m *mender) outside(c *cursor) {
+	b := c.text[0]
+	switch b {
+	case '"', '\'':
+		m.quote, b = b, '"'
+	case '{':
+		m.closers = append(m.closers, '}')
+	case '[':
+		m.closers = append(m.closers, ']')
+	case '}', ']':
+		m.closers = m.closers[:max(0, len(m.closers)-1)]
+		m.done = len(m.closers) == 0
+	case ',':
+		if c.at = 1; c.sees("}") || c.sees("]") || c.short {
+			return
+		}
+	case '<':
+		if c.sees(callClose) {
+			m.close()
+			return
+		}
+	case 'T', 'F', 'N':
+		if word := pythonWords[b]; c.take(word[0]) {
+			m.out = append(m.out, word[1]...)
+			return
+		}
+	}
+	if !c.short {
+		m.out, c.at = append(m.out, b), 1
+	}
+}
+
+func (m *mender) inString(c *cursor) {
+	c.at = 1
+	switch b := c.text[0]; {
+	case b == m.quote:
+		m.out, m.quote = append(m.out, '"'), 0
+	case b != '\\':
+		m.out = appendEscaped(m.out, c.text[:1])
+	case c.take("'"):
+		m.out = append(m.out, '\'')
+	case c.short:
+	case len(c.text) > 1 && strings.IndexByte(`"\/bfnrt`, c.text[1]) >= 0:
+		m.out, c.at = append(m.out, c.text[:2]...), 2
+	case c.take("u") && strings.Trim(c.text[2:min(6, len(c.text))], "0123456789abcdefABCDEF") == "" && (c.open || len(c.text) >= 6):
+		if c.short = len(c.text) < 6; !c.short {
+			m.out = append(m.out, `\u`...)
+		}
+	default:
+		m.out, c.at = append(m.out, `\\`...), 1
+	}
+}
+
+// close supplies the missing brackets. An open string stays open, since its end is unknown.
+func (m *mender) close() {
+	if m.quote == 0 {
+		slices.Reverse(m.closers)
+		m.out = append(m.out, m.closers...)
+	}
+	m.closers, m.done = nil, true
+}
+
+// take returns what was written since it was last called.
+func (m *mender) take() string {
+	text := string(m.out)
+	m.out = m.out[:0]
+	return text
+}
+
+// mend returns a whole value as JSON, and whether it is valid.
+func mend(text string) (string, bool) {
+	var m mender
+	text = strings.Trim(text, whitespace)
+	n := m.read(text, true)
+	return string(m.out), n == len(text) && json.Valid(m.out)
+}
+
+// appendEscaped appends text as the inside of a JSON string.
+func appendEscaped(out []byte, text string) []byte {
+	for i := range len(text) {
+		switch b := text[i]; {
+		case b == '"', b == '\\':
+			out = append(out, '\\', b)
+		case b >= ' ':
+			out = append(out, b)
+		case b == '\n':
+			out = append(out, `\n`...)
+		case b == '\t':
+			out = append(out, `\t`...)
+		default:
+			out = fmt.Appendf(out, `\u%04x`, b)
+		}
+	}
+	return out
+}
+
+func escape(text string) string { return string(appendEscaped(nil, text)) }

@@ -1,0 +1,172 @@
+package reply
+
+import "strings"
+
+// Kind says what an Event holds.
+type Kind uint8
+
+// The kinds. Only Arguments come between a CallStart and its CallEnd.
+const (
+	Reasoning Kind = iota
+	Text
+	CallStart // Text is the tool's name
+	Arguments // Text is a piece of JSON
+	CallEnd
+)
+
+// Event is one piece of a parsed reply.
+type Event struct {
+	Kind Kind
+	Text string
+}
+
+// state reads the start of text and returns how many bytes it used. It returns wait if it can do
+// nothing until more text comes, which it must not do once Parser.last is set, unless the reply is over.
+type state func(p *Parser, text string) int
+
+const wait = -1
+
+// Parser parses one reply.
+type Parser struct {
+	plan   *Plan
+	state  state
+	events []Event
+	held   strings.Builder // text that no state has used yet
+	offset int             // of the unused text in the reply
+	last   bool            // no more text will come
+	cut    bool
+
+	thinking  bool
+	stray     bool // a call ended the reasoning, so a ThinkClose may yet come
+	newlines  int  // used but not delivered, because a marker may follow
+	plainUpTo int  // no call opens before this offset
+
+	call call
+}
+
+// call is the state of the call being read.
+type call struct {
+	tool    *tool // nil if the request has none of that name
+	scanned int   // bytes of the held text that a waiting state has already searched
+	mender  mender
+	members int
+	value   valueTypes
+}
+
+// NewParser returns a parser for one of the request's replies.
+func (p *Plan) NewParser() *Parser {
+	parser := &Parser{plan: p, state: (*Parser).opening, thinking: p.phase == Thinking}
+	if p.phase == Answering {
+		parser.state = (*Parser).answerStart
+	}
+	return parser
+}
+
+// Add parses the next piece of the reply, which holds whole characters, and appends to events.
+func (p *Parser) Add(events []Event, text string) []Event {
+	p.events = events
+	if p.held.Len() > 0 {
+		p.held.WriteString(text)
+		text = p.held.String()
+	}
+	start := p.offset
+	for n := p.state(p, text); n != wait; n = p.state(p, text) {
+		text, p.offset = text[n:], p.offset+n
+	}
+	if p.offset > start || p.held.Len() == 0 {
+		p.held.Reset()
+		p.held.WriteString(text)
+	}
+	events, p.events = p.events, nil
+	return events
+}
+
+// Finish ends the reply. cut says that a limit ended it and not the model: an open call then stays
+// as it is and gets no CallEnd.
+func (p *Parser) Finish(events []Event, cut bool) []Event {
+	p.last, p.cut = true, cut
+	return p.Add(events, "")
+}
+
+// Thinking reports whether the text so far ends inside the reasoning.
+func (p *Parser) Thinking() bool { return p.thinking }
+
+func (p *Parser) emit(kind Kind, text string) {
+	if text != "" || kind == CallEnd {
+		p.events = append(p.events, Event{kind, text})
+	}
+}
+
+func (p *Parser) look(text string) cursor { return newCursor(text, p.last) }
+
+// over is the state after a call that was cut short.
+func (p *Parser) over(string) int { return wait }
+
+func (p *Parser) startCall(name string) {
+	p.stray = p.stray || p.thinking
+	p.thinking, p.newlines = false, 0
+	p.call = call{tool: p.plan.named[name]}
+	p.emit(CallStart, name)
+}
+
+func (p *Parser) endCall() {
+	p.emit(CallEnd, "")
+	p.state, p.call = (*Parser).afterCall, call{}
+}
+
+// accepts reports whether name makes a call. A well-formed call of an unknown tool is delivered, so
+// that the client can tell the model of its mistake, except where it is likelier to be quoted text.
+func (p *Parser) accepts(name string) bool {
+	if p.plan.named[name] != nil {
+		return true
+	}
+	return !p.thinking && !p.plan.constrains && p.plan.calls != Llama && isName(name) && !strings.Contains(name, " ")
+}
+
+// closing reads the marker that ends a call whose arguments are complete.
+func (p *Parser) closing(text string) int {
+	c := p.look(text)
+	if p.plan.calls != Llama {
+		if p.plan.calls == Hermes {
+			c.next("}") // one too many is a common slip
+		}
+		if !c.next(callClose) && p.cut && p.unfinished(text[c.at:], callClose) {
+			p.state = (*Parser).over
+			return 0
+		}
+	}
+	if c.short {
+		return wait
+	}
+	p.endCall()
+	return c.at
+}
+
+// unfinished reports whether the reply ends in text before one of the markers can be complete.
+func (p *Parser) unfinished(text string, markers ...string) bool {
+	c := newCursor(text, false)
+	for _, marker := range markers {
+		c.sees(marker)
+	}
+	return p.last && c.short
+}
+
+// afterCall drops what separates a call from the next.
+func (p *Parser) afterCall(text string) int {
+	if n := len(text) - len(strings.TrimLeft(text, whitespace)); n > 0 {
+		return n
+	}
+	c := p.look(text)
+	switch {
+	case text == "":
+		return wait
+	case p.plan.calls == Llama && c.take(";"):
+	case p.stray && c.take(ThinkClose):
+		p.stray = false
+	case c.short:
+		return wait
+	default:
+		p.state = (*Parser).prose
+	}
+	return c.at
+}

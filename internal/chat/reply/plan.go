@@ -1,0 +1,128 @@
+package reply
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Choice is a request's tool_choice.
+type Choice uint8
+
+// The choices. A named choice is Required with one name in Config.Only.
+const (
+	Auto Choice = iota
+	None
+	Required
+)
+
+// Config is what a request says about its reply.
+type Config struct {
+	Format     Format
+	Phase      Phase
+	Tools      []json.RawMessage // each in OpenAI's chat form
+	Choice     Choice
+	Only       []string // the tools that may be called; empty means all
+	Single     bool     // at most one call
+	Structured bool     // the answer is under a grammar of the client's
+}
+
+// Plan is a Config prepared for parsing. It is safe for concurrent use.
+type Plan struct {
+	phase      Phase
+	calls      Calls // NoCalls if the request has no tools
+	choice     Choice
+	single     bool
+	structured bool
+	constrains bool
+	wrapped    bool // the template puts newlines around the reasoning
+	tools      []*tool
+	named      map[string]*tool
+}
+
+type tool struct {
+	name       string
+	parameters json.RawMessage
+	strict     bool
+	allowed    bool
+	types      parameterTypes
+}
+
+// NewPlan checks c. An error's text is fit to show to the client.
+func NewPlan(c Config) (*Plan, error) {
+	p := &Plan{
+		phase: c.Phase, calls: c.Format.Calls, choice: c.Choice, single: c.Single,
+		structured: c.Structured && c.Choice != Required,
+		wrapped:    c.Format.Calls != GLM,
+		named:      make(map[string]*tool, len(c.Tools)),
+	}
+	if !c.Format.Reasoning {
+		p.phase = Answering
+	}
+	switch {
+	case len(c.Tools) == 0 && c.Choice == Required:
+		return nil, errors.New("tool_choice requires a call, but the request has no tools")
+	case len(c.Tools) == 0:
+		p.calls = NoCalls
+	case p.calls == NoCalls && c.Choice == Required:
+		p.calls = Llama
+	}
+	for i, text := range c.Tools {
+		if err := p.addTool(text, len(c.Only) == 0); err != nil {
+			return nil, fmt.Errorf("tools[%d]: %w", i, err)
+		}
+	}
+	for _, name := range c.Only {
+		if p.named[name] == nil {
+			return nil, fmt.Errorf("tool_choice names %q, which is not among the tools", name)
+		}
+		p.named[name].allowed = true
+	}
+	strict := slices.ContainsFunc(p.tools, func(t *tool) bool { return t.strict })
+	p.constrains = c.Structured || p.calls != NoCalls && (c.Choice != Auto || strict || c.Single || len(c.Only) > 0)
+	return p, nil
+}
+
+func (p *Plan) addTool(text json.RawMessage, allowed bool) error {
+	var form struct {
+		Function struct {
+			Name       string
+			Parameters json.RawMessage
+			Strict     bool
+		}
+	}
+	if err := json.Unmarshal(text, &form); err != nil {
+		return errors.New("a tool must be an object whose function has a string name and, if any, a boolean strict")
+	}
+	f := form.Function
+	if !isName(f.Name) {
+		return fmt.Errorf("function.name must have 1 to %d bytes, and no control character, quote, backslash, angle bracket or space at an end", maxName)
+	}
+	if p.named[f.Name] != nil {
+		return nil // agents that join several tool servers do repeat names; the first counts
+	}
+	t := &tool{name: f.Name, parameters: f.Parameters, strict: f.Strict, allowed: allowed}
+	if p.calls == QwenXML || p.calls == GLM {
+		t.types = resolveTypes(f.Parameters)
+	}
+	p.tools, p.named[t.name] = append(p.tools, t), t
+	return nil
+}
+
+const maxName = 256
+
+// isName reports whether every format can write name as it is.
+func isName(name string) bool {
+	return name != "" && len(name) <= maxName && name == strings.TrimSpace(name) &&
+		!strings.ContainsFunc(name, func(r rune) bool { return r < ' ' || strings.ContainsRune(`"\<>`, r) })
+}
+
+// Constrains reports whether the reply must be generated under Grammar.
+func (p *Plan) Constrains() bool { return p.constrains }
+
+func (p *Plan) parsesCalls() bool { return p.calls != NoCalls && p.choice != None }
+
+// callsInReasoning leaves out bare JSON, which a model that is thinking may only be drafting.
+func (p *Plan) callsInReasoning() bool { return p.parsesCalls() && p.calls != Llama && !p.structured }

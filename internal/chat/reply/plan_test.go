@@ -1,0 +1,83 @@
+package reply_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"lathe/internal/chat/reply"
+)
+
+func TestNames(t *testing.T) {
+	for _, calls := range []reply.Calls{reply.Hermes, reply.QwenXML, reply.GLM, reply.Llama} {
+		if got, err := reply.CallsNamed(calls.String()); got != calls || err != nil {
+			t.Errorf("%v gave %v, %v", calls, got, err)
+		}
+	}
+	if _, err := reply.CallsNamed("mistral"); !strings.Contains(fmt.Sprint(err), "qwen3_coder") {
+		t.Errorf("got %v, want the known names", err)
+	}
+	if ok, _ := reply.ReasoningNamed("glm45"); !ok {
+		t.Error("glm45 is refused")
+	}
+	if _, err := reply.ReasoningNamed("gemma4"); !strings.Contains(fmt.Sprint(err), "qwen3") {
+		t.Errorf("got %v, want the known names", err)
+	}
+}
+
+func TestMarkersCoverACall(t *testing.T) {
+	text := "<think></think>" + glmCall("f", "k", "v")
+	for _, marker := range glm.Format.Markers() {
+		text = strings.ReplaceAll(text, marker, "")
+	}
+	if text != "fkv" || !slices.Contains(llama.Format.Markers(), "<|python_tag|>") {
+		t.Errorf("left %q; Llama has %q", text, llama.Format.Markers())
+	}
+}
+
+func TestPhase(t *testing.T) {
+	for prompt, want := range map[string]reply.Phase{
+		"assistant\n<think>\n":                 reply.Thinking,
+		"assistant\n<think>\n\n</think>\n\n":   reply.Answering,
+		"user\n<think><|im_end|>\nassistant\n": reply.Undecided,
+	} {
+		if got := hermes.Format.Phase(prompt); got != want || (reply.Format{}).Phase(prompt) != reply.Answering {
+			t.Errorf("%q gave %v, want %v", prompt, got, want)
+		}
+	}
+}
+
+func TestConstrains(t *testing.T) {
+	for i, e := range []struct {
+		change func(*reply.Config)
+		want   bool
+	}{
+		{func(*reply.Config) {}, false},
+		{func(c *reply.Config) { c.Tools, c.Choice, c.Single = nil, reply.None, true }, false},
+		{structured, true},
+		{func(c *reply.Config) { c.Choice = reply.None }, true},
+		{func(c *reply.Config) { c.Choice, c.Format.Calls = reply.Required, reply.NoCalls }, true},
+		{func(c *reply.Config) { c.Single = true }, true},
+		{func(c *reply.Config) { c.Only = []string{"f"} }, true},
+		{func(c *reply.Config) { c.Tools = []json.RawMessage{tool("f", `, "strict": true`)} }, true},
+	} {
+		if got := newPlan(t, with(hermes, e.change)).Constrains(); got != e.want {
+			t.Errorf("case %d gave %v", i, got)
+		}
+	}
+}
+
+func TestPlanRefuses(t *testing.T) {
+	for want, c := range map[string]reply.Config{
+		"has no tools":            {Choice: reply.Required},
+		`names "g"`:               {Tools: tools, Only: []string{"g"}},
+		"tools[0]: a tool must":   {Tools: []json.RawMessage{json.RawMessage("[]")}},
+		"tools[1]: function.name": {Tools: []json.RawMessage{tools[0], tool("a>b", "")}},
+	} {
+		if _, err := reply.NewPlan(c); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}

@@ -1,0 +1,152 @@
+package reply
+
+import "strings"
+
+// widestGap is the most newlines that a template puts beside a marker.
+const widestGap = "\n\n"
+
+// opening reads the ThinkOpen with which a reply may start. Some models repeat the prompt's.
+func (p *Parser) opening(text string) int {
+	c := p.look(text)
+	for c.at < len(widestGap) && c.take("\n") {
+		continue
+	}
+	opens := c.take(ThinkOpen)
+	switch {
+	case c.short:
+		return wait
+	case opens:
+		p.thinking, p.state = true, (*Parser).reasoningStart
+		return c.at
+	case p.thinking:
+		p.state = (*Parser).reasoningStart
+	default:
+		p.state = (*Parser).answerStart
+	}
+	return 0
+}
+
+func (p *Parser) reasoningStart(text string) int {
+	switch {
+	case text == "":
+		return wait
+	case text[0] == '\n' && p.plan.wrapped:
+		return 1
+	}
+	p.state = (*Parser).prose
+	return 0
+}
+
+// gap drops the newlines after the reasoning. A structured answer may itself start with some, so it
+// loses no more than its grammar allows there.
+func (p *Parser) gap(text string) int {
+	switch {
+	case text == "":
+		return wait
+	case text[0] == '\n' && (!p.plan.structured || p.newlines < len(widestGap)):
+		p.newlines++
+		return 1
+	}
+	p.state, p.newlines = (*Parser).answerStart, 0
+	return 0
+}
+
+// answerStart is the one place where a call may take the place of a structured answer.
+func (p *Parser) answerStart(text string) int {
+	if !p.plan.structured && p.plan.parsesCalls() {
+		p.state = (*Parser).prose
+		return 0
+	}
+	if p.plan.parsesCalls() {
+		if n, found := p.openCall(text); found {
+			return n
+		}
+	}
+	p.state = (*Parser).verbatim
+	return 0
+}
+
+func (p *Parser) verbatim(text string) int {
+	if text == "" {
+		return wait
+	}
+	p.emit(Text, text)
+	return len(text)
+}
+
+// prose delivers reasoning or an answer up to the next marker.
+func (p *Parser) prose(text string) int {
+	if text == "" {
+		if p.last {
+			p.deliver("")
+		}
+		return wait
+	}
+	calls := p.plan.parsesCalls() && (!p.thinking || p.plan.callsInReasoning())
+	starts := "<"
+	if calls && p.plan.calls == Llama {
+		starts = "<{"
+	}
+	n := strings.IndexAny(text, starts)
+	if n < 0 {
+		n = len(text)
+	}
+	if n > 0 {
+		p.deliverBeforeMarker(text[:n])
+		return n
+	}
+	if c := p.look(text); p.thinking || p.stray {
+		if c.take(ThinkClose) {
+			p.state, p.thinking, p.stray, p.newlines = (*Parser).gap, false, false, 0
+			return c.at
+		}
+		if c.short {
+			return wait
+		}
+	}
+	if calls && p.offset >= p.plainUpTo {
+		if n, found := p.openCall(text); found {
+			return n
+		}
+	}
+	p.deliver(text[:1])
+	return 1
+}
+
+// openCall reads the head of a call. found is false once it is certain that text starts with none.
+func (p *Parser) openCall(text string) (n int, found bool) {
+	if p.plan.calls == Hermes || p.plan.calls == Llama {
+		return p.openJSON(text)
+	}
+	return p.openTagged(text)
+}
+
+// deliver emits text after the newlines that were kept back.
+func (p *Parser) deliver(text string) {
+	kind := Text
+	if p.thinking {
+		kind = Reasoning
+	}
+	p.emit(kind, widestGap[:p.newlines])
+	p.emit(kind, text)
+	p.newlines = 0
+}
+
+// deliverBeforeMarker keeps back the last newlines, which are the template's if a marker follows.
+func (p *Parser) deliverBeforeMarker(text string) {
+	most := 1
+	switch {
+	case p.thinking && !p.plan.wrapped:
+		most = 0
+	case !p.thinking && p.plan.calls == QwenXML:
+		most = 2
+	}
+	keep := min(most, len(text)-len(strings.TrimRight(text, "\n")))
+	if keep < len(text) {
+		p.deliver(text[:len(text)-keep])
+	} else if over := p.newlines + keep - most; over > 0 {
+		p.newlines, keep = over, most
+		p.deliver("")
+	}
+	p.newlines += keep
+}
