@@ -1,10 +1,6 @@
 package jinja
 
-import (
-	"slices"
-
-	builtin "github.com/nikolalohinski/gonja/v2/builtins/control_structures"
-)
+import "slices"
 
 // mutators are dict methods that the sandbox hides. They still shadow keys of the same name.
 var mutators = []string{"clear", "pop", "popitem", "setdefault", "update"}
@@ -25,27 +21,14 @@ func (s *sandbox) attribute(v any, name string) any {
 		method = listMethods[name]
 	case *namespace:
 		return value.attributes[name].value
-	case *builtin.LoopInfos:
-		return loopAttribute(value, name)
+	case *loop:
+		return value.attribute(name)
 	}
 	if method == nil {
 		return nil
 	}
 	s.spend(1, itemBytes)
 	return function{method, plain(v)}
-}
-
-func loopAttribute(loop *builtin.LoopInfos, name string) any {
-	switch name {
-	case "depth", "depth0":
-		// Gonja counts enclosing loops; Jinja2 counts only recursion.
-		return choose(name == "depth", 1, 0)
-	case "changed", "Changed":
-		// Gonja would compare the values outside the sandbox.
-		panic(fail("loop.changed is not supported"))
-	}
-	attribute, _ := loop.GetAttribute(name)
-	return fromGonja(attribute)
 }
 
 // item is v[key]: an item if there is one, else a method.

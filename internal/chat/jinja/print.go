@@ -9,13 +9,6 @@ import (
 	"unicode"
 )
 
-// print is str for text that is about to be written out.
-func (s *sandbox) print(v any) string {
-	text := s.str(v)
-	s.spend(len(text), 1)
-	return text
-}
-
 // str is Python's str.
 func (s *sandbox) str(v any) string {
 	switch v := plain(v).(type) {

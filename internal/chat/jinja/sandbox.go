@@ -3,17 +3,14 @@ package jinja
 import (
 	"errors"
 	"fmt"
-	"io"
 	"strings"
 	"sync/atomic"
 	"time"
-
-	"github.com/nikolalohinski/gonja/v2/loaders"
 )
 
 const (
 	maxSourceBytes = 1 << 20 // published templates reach 20 KB
-	maxTagTokens   = 4096    // gonja matches a macro's keywords in quadratic time
+	maxTagTokens   = 4096    // a macro's keywords are matched in quadratic time
 	maxRenderTime  = 10 * time.Second
 	maxRange       = 100_000 // as in Jinja2's sandbox
 
@@ -42,8 +39,7 @@ type RaisedError string
 
 func (e RaisedError) Error() string { return string(e) }
 
-// failure unwinds to catch. Errors travel as panics because gonja drops a returned error in some
-// places (a loop's condition) and buries its text in others.
+// failure unwinds to catch, so that no operation has an error to pass on.
 type failure struct{ error }
 
 func fail(format string, a ...any) failure { return failure{fmt.Errorf(format, a...)} }
@@ -61,7 +57,7 @@ func catch(err *error, line *int) {
 	}
 }
 
-// sandbox is one render's allowance. It is also that render's loader, which has no files.
+// sandbox is one render's allowance and state.
 type sandbox struct {
 	now       time.Time
 	timeout   time.Duration
@@ -70,6 +66,10 @@ type sandbox struct {
 	loopBytes int // held by the loops now running, and returned as they end
 	calls     int
 	line      int
+
+	variables []any    // those that the render was given, by nameID
+	operands  []any    // a stack, so that an operation need not allocate them
+	output    []string // a stack too: a macro or a block takes its own text off again
 }
 
 // step must be called by anything that can repeat more often than its operands are long.
@@ -122,7 +122,3 @@ func (b *builder) add(parts ...string) {
 		b.out.WriteString(part)
 	}
 }
-
-func (s *sandbox) Read(string) (io.Reader, error)         { return strings.NewReader(""), nil }
-func (s *sandbox) Resolve(name string) (string, error)    { return name, nil }
-func (s *sandbox) Inherit(string) (loaders.Loader, error) { return s, nil }

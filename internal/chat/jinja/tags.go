@@ -1,12 +1,9 @@
 package jinja
 
 import (
-	"io"
 	"slices"
-	"strings"
 
 	builtin "github.com/nikolalohinski/gonja/v2/builtins/control_structures"
-	"github.com/nikolalohinski/gonja/v2/exec"
 	"github.com/nikolalohinski/gonja/v2/nodes"
 	"github.com/nikolalohinski/gonja/v2/parser"
 	"github.com/nikolalohinski/gonja/v2/tokens"
@@ -116,73 +113,4 @@ func expectEnd(args *parser.Parser) error {
 		return args.Error("expected the end of the tag", args.Current())
 	}
 	return nil
-}
-
-func (t *valueTag) Execute(r *exec.Renderer, _ *nodes.ControlStructureBlock) error {
-	scope := r
-	if t.body != nil {
-		var text strings.Builder
-		scope = r.Inherit()
-		scope.Output = &text
-		if err := nodes.Walk(scope, t.body); err != nil {
-			return err
-		}
-		scope.Environment.Context.Set(bodyName, text.String())
-	}
-	value := fromGonja(scope.Eval(t.value))
-	s, variables := r.Loader.(*sandbox), r.Environment.Context
-	s.spend(len(t.targets), entryBytes)
-	switch {
-	case len(t.targets) == 0:
-		_, err := io.WriteString(r.Output, s.print(value))
-		return err
-	case t.attribute != "":
-		target, _ := variables.Get(t.targets[0])
-		ns, ok := fromGonja(exec.ToValue(target)).(*namespace)
-		if !ok {
-			panic(fail("cannot assign to an attribute of %s, which is not a namespace", t.targets[0]))
-		}
-		ns.attributes.Set(t.attribute, value)
-	case len(t.targets) == 1:
-		variables.Set(t.targets[0], value)
-	default:
-		for i, item := range s.unpack(value, len(t.targets)) {
-			variables.Set(t.targets[i], item)
-		}
-	}
-	return nil
-}
-
-// ifTag runs a branch in the enclosing scope, as Jinja2 does. Gonja's makes a scope and copies
-// it back.
-type ifTag struct{ *builtin.IfControlStructure }
-
-func (t ifTag) Execute(r *exec.Renderer, _ *nodes.ControlStructureBlock) error {
-	for i, branch := range t.Wrappers {
-		r.Loader.(*sandbox).step()
-		if i == len(t.Conditions) || truthy(fromGonja(r.Eval(t.Conditions[i]))) {
-			return nodes.Walk(r, branch)
-		}
-	}
-	return nil
-}
-
-// forTag returns the memory that a loop holds to the sandbox when the loop ends.
-type forTag struct{ *builtin.ForControlStructure }
-
-func (t forTag) Execute(r *exec.Renderer, block *nodes.ControlStructureBlock) error {
-	s := r.Loader.(*sandbox)
-	defer func(held int) { s.loopBytes = held }(s.loopBytes)
-	return t.ForControlStructure.Execute(r, block)
-}
-
-// macroTag pays for the enclosing scopes, which a macro keeps alive.
-type macroTag struct {
-	*builtin.MacroControlStructure
-	scopes int
-}
-
-func (t macroTag) Execute(r *exec.Renderer, block *nodes.ControlStructureBlock) error {
-	r.Loader.(*sandbox).spend(t.scopes, scopeBytes)
-	return t.MacroControlStructure.Execute(r, block)
 }

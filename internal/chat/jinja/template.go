@@ -1,7 +1,6 @@
-// Package jinja makes gonja behave like the Jinja2 sandbox that transformers renders chat
-// templates in. Gonja lexes, parses and runs a template. Left alone it computes with Go's values,
-// so this package supplies Python's: every operator, filter and method is bound to a gonja filter
-// that follows Python and draws on the render's allowance.
+// Package jinja runs templates as the Jinja2 sandbox of transformers does. Gonja parses a template,
+// and this package binds the tree to closures in which every operator, filter and method follows
+// Python and draws on the render's allowance.
 //
 // What always holds: values are immutable, except namespaces; data is never parsed as a template;
 // a template reaches no file and no Go method; and whatever it does ends in text or an error
@@ -15,21 +14,17 @@ package jinja
 
 import (
 	"fmt"
-	"maps"
-	"strings"
 	"time"
 
 	"github.com/nikolalohinski/gonja/v2/config"
-	"github.com/nikolalohinski/gonja/v2/exec"
-	"github.com/nikolalohinski/gonja/v2/nodes"
 	"github.com/nikolalohinski/gonja/v2/parser"
 	"github.com/nikolalohinski/gonja/v2/tokens"
 )
 
 // Template is a compiled template. It is safe for concurrent use.
 type Template struct {
-	root    *nodes.Template
-	filters *exec.FilterSet
+	root    statement
+	names   map[string]nameID
 	timeout time.Duration
 }
 
@@ -47,15 +42,14 @@ func Compile(source string) (_ *Template, err error) {
 	if len(source) > maxSourceBytes {
 		return nil, fmt.Errorf("the template has %d bytes; the limit is %d", len(source), maxSourceBytes)
 	}
-	b := &binder{filters: map[string]exec.FilterFunction{}}
+	b := &binder{names: map[string]nameID{}}
 	defer catch(&err, &b.line)
 	stream := tokens.NewStream(lex(source, &b.line))
 	root, err := parser.NewParser("template", stream, config.New(), nil, &tagSet{}).Parse()
 	if err != nil {
 		return nil, err
 	}
-	b.statements(root.Nodes)
-	return &Template{root: root, filters: exec.NewFilterSet(b.filters), timeout: maxRenderTime}, nil
+	return &Template{root: b.statements(root.Nodes), names: b.names, timeout: maxRenderTime}, nil
 }
 
 // Render runs the template.
@@ -64,19 +58,13 @@ func (t *Template) Render(in Input) (_ string, err error) {
 	defer time.AfterFunc(t.timeout, func() { s.late.Store(true) }).Stop()
 	defer catch(&err, &s.line)
 
-	variables := maps.Clone(globals)
-	maps.Copy(variables, in.Variables)
-	env := &exec.Environment{Filters: t.filters, Context: exec.NewContext(variables)}
-	// Filters are handed the loader of the renderer's template, so an empty template loaded from
-	// the sandbox is what carries this render's allowance to them.
-	carrier, err := exec.NewTemplate("", config.New(), s, env)
-	if err != nil {
-		return "", err
+	s.variables = make([]any, len(t.names))
+	for name, id := range t.names {
+		var given bool
+		if s.variables[id], given = in.Variables[name]; !given {
+			s.variables[id] = globals[name]
+		}
 	}
-	var out strings.Builder
-	out.Grow(in.Bytes)
-	if err := nodes.Walk(exec.NewRenderer(env, &out, config.New(), s, carrier), t.root); err != nil {
-		return "", err
-	}
-	return out.String(), nil
+	t.root(&scope{sandbox: s}).mustBeOutsideLoops()
+	return s.takeOutput(0), nil
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // A value is nil (Jinja2's undefined), a bool, an int, a float64, a string or one of the types
-// below. Each is of a Go kind whose emptiness, as gonja's "and" and "or" see it, is Python's truth.
+// below.
 type (
 	// List is Python's list.
 	List []any
@@ -167,20 +167,6 @@ func (s *sandbox) unpack(v any, n int) List {
 	if len(items) != n {
 		panic(fail("cannot unpack %d values into %d names", len(items), n))
 	}
-	return items
-}
-
-// loopItems prepares v for gonja's loop, and holds the memory in which that wraps each item.
-func (s *sandbox) loopItems(v any, pairs bool) List {
-	items := s.iterate(v)
-	if pairs {
-		items = s.copyItems(items)
-		for i, item := range items {
-			items[i] = s.unpack(item, 2)
-		}
-	}
-	s.loopBytes += len(items) * loopItemBytes
-	s.spend(1, 1)
 	return items
 }
 

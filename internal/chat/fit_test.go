@@ -1,0 +1,233 @@
+package chat_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"lathe/internal/chat"
+	"lathe/internal/chat/reply"
+)
+
+func system(text string) chat.Message { return chat.Message{Role: "system", Content: text} }
+func user(text string) chat.Message   { return chat.Message{Role: "user", Content: text} }
+func result(id, text string) chat.Message {
+	return chat.Message{Role: "tool", ToolCallID: id, Content: text}
+}
+
+var (
+	editTools = []json.RawMessage{json.RawMessage(`{"type":"function","function":{"name":"edit","description":"Edits.","parameters":{"type":"object",
+		"properties":{"text":{"type":"string"},"line":{"type":"integer"},"all":{"type":"boolean"},"at":{"type":"object"}}}}}`)}
+	editCalls = []chat.ToolCall{
+		{ID: "a", Name: "edit", Arguments: `{"text": "  é \"1\"\n", "line": 12345678901234567890, "all": true, "at": {"x": [1.5, null]}}`},
+		{ID: "b", Name: "edit", Arguments: `{"text": "123"}`},
+	}
+)
+
+func (c corpus) template(t testing.TB, name string) *chat.Template {
+	return compile(t, c.read(t, strings.TrimSuffix(name, ".jinja")+".jinja"), map[string]string{"bos_token": "<s>", "eos_token": "</s>"})
+}
+
+// fitted returns the prompt, and checks that Fit left its arguments alone.
+func fitted(t *testing.T, template *chat.Template, c chat.Conversation, o chat.Options, effort string) string {
+	t.Helper()
+	before := fmt.Sprint(c, o)
+	prompt, err := template.Render(template.Fit(c, o, effort))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if after := fmt.Sprint(c, o); after != before {
+		t.Fatalf("the request changed to %s", after)
+	}
+	return prompt
+}
+
+func withEditTools(messages ...chat.Message) chat.Conversation {
+	return chat.Conversation{Messages: messages, Tools: editTools}
+}
+
+func wantInOrder(t *testing.T, prompt string, parts ...string) {
+	t.Helper()
+	rest, found := prompt, false
+	for _, part := range parts {
+		if _, rest, found = strings.Cut(rest, part); !found {
+			t.Fatalf("%q is missing or out of place in %q", part, prompt)
+		}
+	}
+}
+
+var generate = chat.Options{AddGenerationPrompt: true}
+
+var formats = map[string]reply.Format{
+	"deepseek-v3.1": {Reasoning: true}, "deepseek-v4": {Reasoning: true}, "gemma-4": {}, "gpt-oss": {},
+	"glm-4.7-flash": {Reasoning: true, Calls: reply.GLM}, "glm-5.2": {Reasoning: true, Calls: reply.GLM},
+	"llama-3.1": {Calls: reply.Llama}, "llama-3.2": {Calls: reply.Llama},
+	"qwen3": {Reasoning: true, Calls: reply.Hermes}, "smollm3": {Reasoning: true, Calls: reply.Hermes},
+	"qwen3-coder": {Calls: reply.QwenXML}, "qwen3.5": {Reasoning: true, Calls: reply.QwenXML},
+	"qwen3.6": {Reasoning: true, Calls: reply.QwenXML}, "qwen3.8": {Reasoning: true, Calls: reply.QwenXML},
+}
+
+func eachTemplate(t *testing.T, test func(t *testing.T, name string, template *chat.Template)) {
+	c := loadCorpus(t)
+	for name := range formats {
+		t.Run(name, func(t *testing.T) { test(t, name, c.template(t, name)) })
+	}
+}
+
+func TestFormat(t *testing.T) {
+	eachTemplate(t, func(t *testing.T, name string, template *chat.Template) {
+		if got := template.Format(); got != formats[name] {
+			t.Errorf("got %+v, want %+v", got, formats[name])
+		}
+	})
+}
+
+func TestFitLeavesOrdinaryConversationsAlone(t *testing.T) {
+	c := chat.Conversation{Messages: []chat.Message{system("Be brief."), user("Hi"), {Role: "assistant", Content: "Hello"}, user("Bye")}}
+	eachTemplate(t, func(t *testing.T, _ string, template *chat.Template) {
+		if want, _ := template.Render(c, generate); fitted(t, template, c, generate, "") != want {
+			t.Error("the prompt changed")
+		}
+	})
+}
+
+func TestEffort(t *testing.T) {
+	c := loadCorpus(t)
+	for name, want := range map[string]string{
+		"qwen3.8":     `"low" "low" "low" "medium" "xhigh" "xhigh" "xhigh" `,
+		"glm-5.2":     `"high" "high" "high" "high" "high" "max" "max" `,
+		"gpt-oss":     `"low" "low" "low" "medium" "high" "high" "high" `,
+		"deepseek-v4": `    "high" "max" "max" `,
+		"qwen3.6":     `       `,
+	} {
+		template, got := c.template(t, name), ""
+		for _, effort := range strings.Fields("none minimal low medium high xhigh max") {
+			_, o := template.Fit(says("user", "Hi"), generate, effort)
+			got += string(o.Variables["reasoning_effort"]) + " "
+			phase := template.Format().Phase(fitted(t, template, says("user", "Hi"), generate, effort))
+			if (phase == reply.Thinking) != (effort != "none" && name != "gpt-oss") {
+				t.Errorf("%s at %s starts in phase %v", name, effort, phase)
+			}
+		}
+		if got != want {
+			t.Errorf("%s has the levels %s, want %s", name, got, want)
+		}
+	}
+	qwen := c.template(t, "qwen3.8")
+	wantInOrder(t, fitted(t, qwen, says("user", "Hi"), variable("reasoning_effort", `"low"`), "max"), "set to low")
+	wantInOrder(t, fitted(t, qwen, says("user", "Hi"), variable("reasoning_effort", `"high"`), ""), "set to xhigh")
+	wantInOrder(t, fitted(t, qwen, says("user", "Hi"), variable("enable_thinking", "true"), "none"), "set to low")
+}
+
+func TestLaterSystemMessagesStayInPlace(t *testing.T) {
+	history := []chat.Message{
+		system("First rule."), {Role: "developer", Content: "Second rule."}, user("Question."), system("Note one."),
+		{Role: "assistant", Reasoning: "A thought.", ToolCalls: editCalls[1:]}, result("b", "Outcome."), system("Note two."),
+	}
+	eachTemplate(t, func(t *testing.T, name string, template *chat.Template) {
+		prompt := fitted(t, template, withEditTools(history...), generate, "high")
+		wantInOrder(t, prompt, "First rule.", "Second rule.", "Question.", "Note one.", "Outcome.", "Note two.")
+		for n := 3; n < len(history); n++ {
+			earlier := fitted(t, template, withEditTools(history[:n]...), chat.Options{}, "high")
+			// Gemma's leaves a call's turn open until it sees what follows.
+			if !strings.HasPrefix(prompt, earlier) && name != "gemma-4" {
+				t.Fatalf("the first %d messages were %q, but became %q", n, earlier, prompt)
+			}
+		}
+		if strings.HasPrefix(name, "qwen3.") {
+			wantInOrder(t, prompt, "A thought.", "</tool_response><|im_end|>\n<|im_start|>system\nNote two.<|im_end|>\n<|im_start|>assistant\n")
+			c, o := template.Fit(withEditTools(history...), generate, "high")
+			if kept := prompt[:template.Kept(c, o, prompt)]; !strings.Contains(kept, "Note one.") {
+				t.Errorf("only %q is kept", kept)
+			}
+		}
+	})
+}
+
+func TestAgentHistories(t *testing.T) {
+	eachTemplate(t, func(t *testing.T, name string, template *chat.Template) {
+		parallel := withEditTools(user("Go."), chat.Message{Role: "assistant", ToolCalls: editCalls}, result("b", "Second."), result("a", "First."))
+		prompt := fitted(t, template, parallel, generate, "")
+		if strings.HasPrefix(name, "llama") {
+			wantInOrder(t, prompt, "67890", "First.", "123", "Second.")
+		}
+		wantInOrder(t, prompt, "67890", "123", "Second.")
+		wantInOrder(t, fitted(t, template, withEditTools(system("Work alone.")), generate, ""), "Work alone.")
+	})
+}
+
+func TestReasoningLeftInTheContent(t *testing.T) {
+	c := withEditTools(user("Hi"), chat.Message{Role: "assistant", Content: "<think>\nHm.\n</think>\n\nHello"}, user("Bye"))
+	wantInOrder(t, fitted(t, loadCorpus(t).template(t, "qwen3.8"), c, generate, ""), "assistant\n<think>\nHm.\n</think>\n\nHello<")
+}
+
+func TestToolsForATemplateWithoutThem(t *testing.T) {
+	template := compile(t, chatML, chatMLTokens)
+	c := withEditTools(user("Go."), chat.Message{Role: "assistant", Content: "Wait.", ToolCalls: []chat.ToolCall{{Name: "edit", Arguments: `{"line":1}`}, {Name: "edit"}}},
+		result("", "One."), result("", "Two."))
+	wantInOrder(t, fitted(t, template, c, generate, ""), "system\n", `"name": "edit", "description": "Edits."`, "user\nGo.",
+		"assistant\nWait.\n<tool_call>\n{\"name\": \"edit\", \"arguments\": {\"line\": 1}}\n</tool_call>\n<tool_call>\n{\"name\": \"edit\", \"arguments\": {}}\n</tool_call><|im_end|>",
+		"user\n<tool_response>\nOne.\n</tool_response>\n<tool_response>\nTwo.\n</tool_response><|im_end|>")
+	c.Tools = nil
+	if want, _ := template.Render(c, generate); fitted(t, template, c, generate, "") != want || template.Format() != (reply.Format{Calls: reply.Hermes}) {
+		t.Errorf("a conversation without tools changed, or the format is %+v", template.Format())
+	}
+}
+
+// A reply that comes back in the next request must render as it was generated, or that request
+// misses the prefix cache.
+func TestRepliesRenderAsGenerated(t *testing.T) {
+	eachTemplate(t, func(t *testing.T, name string, template *chat.Template) {
+		format := template.Format()
+		if format.Calls == reply.NoCalls {
+			return
+		}
+		prompt := fitted(t, template, withEditTools(user("Go.")), generate, "")
+		generated := func(m chat.Message) string {
+			text, ok := strings.CutPrefix(fitted(t, template, withEditTools(user("Go."), m), chat.Options{}, ""), prompt)
+			if !ok {
+				t.Fatalf("%q does not continue the prompt", text)
+			}
+			return strings.TrimSuffix(strings.TrimSuffix(text, "<|im_end|>\n"), "<|eot_id|>")
+		}
+		plan, err := reply.NewPlan(reply.Config{Format: format, Phase: format.Phase(prompt), Tools: editTools})
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, m := range []chat.Message{{Content: "Yes,\n\nindeed."}, {ToolCalls: editCalls[:1]}, {Content: "Wait.", ToolCalls: editCalls}} {
+			if format.Calls == reply.Llama && len(m.ToolCalls) > 1 {
+				continue
+			}
+			if m.Role = "assistant"; format.Reasoning && name != "smollm3" {
+				m.Reasoning = "Hm,\n\nso."
+			}
+			got := parseReply(plan, generated(m))
+			if generated(got) != generated(m) || got.Reasoning != m.Reasoning || got.Content != m.Content || len(got.ToolCalls) != len(m.ToolCalls) {
+				t.Fatalf("%q was parsed as %+v", generated(m), got)
+			}
+			for i, call := range got.ToolCalls {
+				if call.Arguments != m.ToolCalls[i].Arguments {
+					t.Errorf("%q gave the arguments %s", generated(m), call.Arguments)
+				}
+			}
+		}
+	})
+}
+
+func parseReply(plan *reply.Plan, text string) chat.Message {
+	m, p := chat.Message{Role: "assistant"}, plan.NewParser()
+	for _, e := range p.Finish(p.Add(nil, text), false) {
+		switch e.Kind {
+		case reply.Reasoning:
+			m.Reasoning += e.Text
+		case reply.Text:
+			m.Content += e.Text
+		case reply.CallStart:
+			m.ToolCalls = append(m.ToolCalls, chat.ToolCall{Name: e.Text})
+		case reply.Arguments:
+			m.ToolCalls[len(m.ToolCalls)-1].Arguments += e.Text
+		}
+	}
+	return m
+}
