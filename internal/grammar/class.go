@@ -1,0 +1,92 @@
+package grammar
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// A class is a set of characters.
+type class []span
+
+type span struct{ lo, hi rune }
+
+// The classes that ECMAScript names.
+var (
+	anyClass   = class{{0, unicode.MaxRune}}
+	dotClass   = class{{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}.inverse()
+	digitClass = class{{'0', '9'}}
+	wordClass  = class{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}}
+	spaceClass = class{
+		{'\t', '\r'}, {' ', ' '}, {0xA0, 0xA0}, {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029},
+		{0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF},
+	}
+)
+
+func (c class) expr() Expr { return Expr{&term{kind: kindClass, class: c.sorted()}} }
+
+// sorted returns the same set as spans that are in order and apart.
+func (c class) sorted() (merged class) {
+	for _, s := range slices.SortedFunc(slices.Values(c), func(a, b span) int { return cmp.Compare(a.lo, b.lo) }) {
+		if last := len(merged) - 1; last >= 0 && s.lo <= merged[last].hi+1 {
+			merged[last].hi = max(merged[last].hi, s.hi)
+		} else {
+			merged = append(merged, s)
+		}
+	}
+	return merged
+}
+
+func (c class) inverse() (rest class) {
+	var from rune
+	for _, s := range c.sorted() {
+		if s.lo > from {
+			rest = append(rest, span{from, s.lo - 1})
+		}
+		from = s.hi + 1
+	}
+	if from <= unicode.MaxRune {
+		rest = append(rest, span{from, unicode.MaxRune})
+	}
+	return rest
+}
+
+// caseless adds the other cases of each character.
+func (c class) caseless(e *effort) class {
+	all := slices.Clone(c)
+	for _, s := range c {
+		for r := s.lo; r <= min(s.hi, rune(unicode.CaseRanges[len(unicode.CaseRanges)-1].Hi)); r++ {
+			e.spend(1)
+			for other := unicode.SimpleFold(r); other != r; other = unicode.SimpleFold(other) {
+				all = append(all, span{other, other})
+			}
+		}
+	}
+	return all.sorted()
+}
+
+// propertyClass is the class of \p{name}: a general category or a script.
+func propertyClass(name string) (c class) {
+	short := name[strings.IndexByte(name, '=')+1:]
+	table := cmp.Or(unicode.Categories[short], unicode.Categories[unicode.CategoryAliases[short]], unicode.Scripts[short])
+	if table == nil {
+		refuse("the Unicode property %q is not supported", name)
+	}
+	add := func(lo, hi, stride rune) {
+		if stride == 1 {
+			c = append(c, span{lo, hi})
+			return
+		}
+		for r := lo; r <= hi; r += stride {
+			c = append(c, span{r, r})
+		}
+	}
+	for _, r := range table.R16 {
+		add(rune(r.Lo), rune(r.Hi), rune(r.Stride))
+	}
+	for _, r := range table.R32 {
+		add(rune(r.Lo), rune(r.Hi), rune(r.Stride))
+	}
+	return c
+}

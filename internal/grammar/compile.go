@@ -1,0 +1,111 @@
+package grammar
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+)
+
+// A Grammar is a language compiled for one vocabulary. It is safe for concurrent use.
+type Grammar struct {
+	vocabulary *Vocabulary
+	code       program
+	start      State
+	bytes      int
+	// kept holds the masks that took long, by the hash of their state.
+	kept [keptMasks]atomic.Pointer[keptMask]
+}
+
+type keptMask struct {
+	hash uint64
+	mask []uint32
+}
+
+const (
+	keptMasks  = 32
+	warmUpWork = 50 * hurriedWork
+)
+
+var errCompileTime = fmt.Errorf("compiling takes more than the limit of %v", maxCompileTime)
+
+// Compile prepares e and the masks that it is likely to need. It fails if e holds no text or is past a limit.
+func (v *Vocabulary) Compile(ctx context.Context, e Expr) (*Grammar, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, maxCompileTime, errCompileTime)
+	defer cancel()
+	g, err := attempt(func() *Grammar {
+		checkContext(ctx)
+		code, entry := assemble(ctx, e)
+		g := &Grammar{vocabulary: v, code: slices.Clone(code)}
+		g.measure()
+		p := newParser(g.code)
+		defer p.release()
+		if g.start = g.state(p, p.from(entry, nil)); g.start.Err() != nil {
+			panic(refusal{g.start.Err()})
+		}
+		g.markNarrow(ctx, p)
+		g.warmUp(ctx)
+		return g
+	})
+	if err != nil {
+		return nil, fmt.Errorf("grammar: %w", err)
+	}
+	return g, nil
+}
+
+// Start returns the state before any text.
+func (g *Grammar) Start() State { return g.start }
+
+// Bytes is an upper bound on the memory that g holds, now or later, apart from its vocabulary.
+func (g *Grammar) Bytes() int { return g.bytes }
+
+func (g *Grammar) measure() {
+	// An instruction takes 56 bytes, and may have a thread and a frame in the first state.
+	g.bytes = 1024 + keptMasks*(64+5*g.vocabulary.words) + 56*cap(g.code) + 64*min(len(g.code), maxParserSteps)
+	seen := map[*lexeme]bool{nil: true}
+	for _, in := range g.code {
+		if g.bytes += 4 * cap(in.options); !seen[in.lexeme] {
+			seen[in.lexeme] = true
+			g.bytes += in.lexeme.bytes()
+		}
+	}
+	checkSize("a compiled grammar", g.bytes, maxGrammarBytes)
+}
+
+func (g *Grammar) markNarrow(ctx context.Context, p *parser) {
+	// The caller is not known here, so a lexeme that can end its rule might be followed by anything.
+	caller := &frame{id: 1}
+	for i := range g.code {
+		if in := &g.code[i]; in.op == opLexeme && in.lexeme.open {
+			checkContext(ctx)
+			p.returned = false
+			first := g.code.first(p.from(in.next, caller).threads)
+			in.narrow = !first.meets(&plainBytes) && !p.returned
+		}
+	}
+}
+
+// warmUp surveys the early states of all lexemes before the later states of any, as far as its work allows.
+func (g *Grammar) warmUp(ctx context.Context) {
+	var lexemes []*instruction
+	seen := map[reachKey]bool{}
+	for i := range g.code {
+		if in := &g.code[i]; in.op == opLexeme {
+			if key := (reachKey{digest: in.lexeme.digest, quota: in.quota, narrow: in.narrow}); !seen[key] {
+				seen[key], lexemes = true, append(lexemes, in)
+			}
+		}
+	}
+	work := warmUpWork
+	for q := initial; len(lexemes) > 0; q++ {
+		for _, in := range lexemes {
+			checkContext(ctx)
+			if s := &in.lexeme.states[q]; !s.last && s.distance <= in.quota.room {
+				if work -= 10; g.vocabulary.reach(in, uint16(q), in.quota, &work) == nil {
+					return
+				}
+			}
+		}
+		lexemes = slices.DeleteFunc(lexemes, func(in *instruction) bool { return q+1 == len(in.lexeme.states) })
+	}
+}

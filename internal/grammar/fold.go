@@ -1,0 +1,104 @@
+package grammar
+
+// A folder turns the regular parts of a user's grammar into lexemes. Such grammars spell strings and numbers
+// character by character, and masks are fast only where tokens stay inside a lexeme.
+type folder struct {
+	*effort
+	trials int // steps spent on automata that may prove too large
+	sizes  map[*term]int
+	folded map[*term]Expr
+	depth  depth
+}
+
+const (
+	// foldedSize is the most characters and classes in one lexeme, with repetitions written out.
+	foldedSize = 600
+	irregular  = foldedSize + 1
+	trialSteps = 400_000
+)
+
+func fold(e *effort, root Expr) Expr {
+	f := &folder{effort: e, sizes: map[*term]int{}, folded: map[*term]Expr{}}
+	return f.fold(root)
+}
+
+// size is irregular for what is recursive or too large.
+func (f *folder) size(x Expr) int {
+	if x.term == nil {
+		return 0
+	}
+	if size, known := f.sizes[x.term]; known {
+		return size
+	}
+	defer f.depth.enter(5 * maxChain)()
+	f.sizes[x.term] = irregular
+	size := len(x.text)
+	for _, part := range x.parts {
+		size += max(f.size(part), 1)
+	}
+	switch size = min(size, irregular); x.kind {
+	case kindClass:
+		size = 1
+	case kindLexeme, kindRefused:
+		size = irregular
+	case kindRepeat:
+		if x.most == unbounded {
+			size *= max(x.least, 1)
+		} else {
+			size *= x.most
+		}
+	}
+	f.sizes[x.term] = min(size, irregular)
+	return f.sizes[x.term]
+}
+
+func (f *folder) fold(x Expr) Expr {
+	if x.term == nil || x.kind == kindText || x.kind == kindLexeme || x.kind == kindRefused {
+		return x
+	}
+	if done, known := f.folded[x.term]; known {
+		return done
+	}
+	defer f.depth.enter(5 * maxChain)()
+	done, ok := f.lexeme(x)
+	if !ok {
+		copied := *x.term
+		copied.parts = make([]Expr, len(x.parts))
+		done = Expr{&copied}
+		f.folded[x.term] = done
+		for i, part := range x.parts {
+			copied.parts[i] = f.fold(part)
+		}
+	}
+	f.folded[x.term] = done
+	return done
+}
+
+func (f *folder) lexeme(x Expr) (Expr, bool) {
+	switch {
+	case x.kind == kindClass:
+		return f.finish(determinize(f.effort, x)), true
+	case x.kind == kindRepeat && x.most != unbounded && x.most > 8 && x.parts[0].is(kindClass):
+		// A count keeps [^"]{0,1000} at the states of [^"]*, whose masks are shared.
+		a := determinize(f.effort, Repeat(x.parts[0], 0, -1))
+		if l := newLexeme(a, a.between); !l.states[initial].last {
+			return l.expr(x.least, x.most), true
+		}
+	case x.kind == kindRule && x.parts[0].term == nil:
+		return Expr{}, true
+	}
+	if f.size(x) == irregular || f.trials > maxEffort/2 {
+		return x, false
+	}
+	trial := effort{maxEffort - trialSteps}
+	a, err := attempt(func() *automaton { return determinize(&trial, x) })
+	if f.trials += trial.steps - (maxEffort - trialSteps); err != nil {
+		return x, false
+	}
+	return f.finish(a), true
+}
+
+func (f *folder) finish(a *automaton) Expr {
+	f.spend(64 * len(a.accept))
+	return a.expr()
+}

@@ -1,0 +1,175 @@
+package grammar
+
+import "sync"
+
+// gap is the white space that may stand inside brackets and after a comma: none, a space, or one indented line.
+var gap = builtinExpr(`( |\n( {0,64}|\t{1,16}))?`)
+
+func comma() Expr { return Sequence(Text(","), gap()) }
+
+func pair(key, value Expr) Expr { return Sequence(key, Text(":"), optional(Text(" ")), value) }
+
+// bracketed puts brackets around some contents, or around none.
+func bracketed(brackets string, some, none Expr) Expr {
+	return Sequence(Text(brackets[:1]), gap(), Choice(Sequence(some, gap()), none), Text(brackets[1:]))
+}
+
+func separated(e, separator Expr, least, most int) Expr {
+	if most < 1 {
+		return Choice()
+	}
+	if most != unbounded {
+		most--
+	}
+	return Sequence(e, Repeat(Sequence(separator, e), least-1, most))
+}
+
+func emptyIf(allowed bool) Expr {
+	if allowed {
+		return Expr{}
+	}
+	return Choice()
+}
+
+var anyJSON = sync.OnceValues(func() (value, object Expr) {
+	value = newRule()
+	text := anyString().expr(0, unbounded)
+	object = bracketed("{}", separated(pair(text, value), comma(), 1, unbounded), Expr{})
+	array := bracketed("[]", separated(value, comma(), 1, unbounded), Expr{})
+	value.parts[0] = Choice(object, array, text, anyNumber(), Text("true"), Text("false"), Text("null"))
+	return value, object
+})
+
+// JSONObject is any JSON object.
+func JSONObject() Expr {
+	_, object := anyJSON()
+	return object
+}
+
+func (d *document) json(all conjunction) Expr {
+	key := all.key()
+	if e, known := d.exprs[key]; known {
+		return e
+	}
+	if len(all) == 0 {
+		value, _ := anyJSON()
+		return value
+	}
+	defer d.depth.enter(maxChain)()
+	// Only what refers to the schema from inside it goes through the rule.
+	rule := newRule()
+	d.exprs[key] = rule
+	e, err := attempt(func() Expr {
+		var options []Expr
+		for _, s := range d.shapes(all) {
+			options = append(options, d.shapeJSON(s, s.written()))
+		}
+		return Choice(options...)
+	})
+	if err != nil {
+		rule.parts[0] = refused(err) // for later calls, which find the rule
+		panic(refusal{err})
+	}
+	rule.parts[0], d.exprs[key] = e, e
+	return e
+}
+
+// shapeJSON is the values of some types that fit a shape.
+func (d *document) shapeJSON(s *shape, t types) Expr {
+	d.spend(50 + len(s.clauses))
+	var options []Expr
+	if s.enum != nil {
+		for _, v := range d.constants(s) {
+			if v.typ&t != 0 {
+				options = append(options, d.constant(v))
+			}
+		}
+		return Choice(options...)
+	}
+	if t&typeNull != 0 {
+		options = append(options, Text("null"))
+	}
+	if t&typeBoolean != 0 {
+		options = append(options, Text("true"), Text("false"))
+	}
+	if t&typeNumber != 0 {
+		options = append(options, d.number(s))
+	}
+	if t&typeString != 0 {
+		options = append(options, d.quoted(d.language(s)))
+	}
+	if t&typeArray != 0 {
+		options = append(options, d.array(s))
+	}
+	if t&typeObject != 0 {
+		options = append(options, d.objectJSON(d.object(s)))
+	}
+	return Choice(options...)
+}
+
+func (d *document) quoted(l language) Expr {
+	if _, known := d.strings[l]; !known {
+		d.strings[l] = l.quoted(&d.effort)
+	}
+	return d.strings[l]
+}
+
+func (d *document) constant(v *value) Expr {
+	d.spend(10 + len(v.text))
+	var parts []Expr
+	for i, item := range v.items {
+		e := d.constant(item)
+		if v.typ == typeObject {
+			e = pair(Text(quote(item.name)), e)
+		}
+		if i > 0 {
+			parts = append(parts, comma())
+		}
+		parts = append(parts, e)
+	}
+	some := Sequence(emptyIf(parts != nil), Sequence(parts...))
+	switch v.typ {
+	case typeString:
+		return Text(quote(v.text))
+	case typeArray:
+		return bracketed("[]", some, emptyIf(parts == nil))
+	case typeObject:
+		return bracketed("{}", some, emptyIf(parts == nil))
+	}
+	return Text(v.text)
+}
+
+func (d *document) array(s *shape) Expr {
+	if s.len.least > s.len.most {
+		return Choice()
+	}
+	fixed := 0
+	for _, c := range s.clauses {
+		fixed = max(fixed, min(len(c.prefix), s.len.most))
+	}
+	room := s.len.most
+	if room != unbounded {
+		room -= fixed
+	}
+	some := Choice()
+	if room > 0 {
+		some = separated(d.json(s.item(fixed)), comma(), s.len.least-fixed, room)
+	}
+	for i := fixed - 1; i >= 0; i-- {
+		d.spend(20 + len(s.clauses))
+		some = Sequence(d.json(s.item(i)), Choice(Sequence(comma(), some), emptyIf(i+1 >= s.len.least)))
+	}
+	return bracketed("[]", some, emptyIf(s.len.least == 0))
+}
+
+func (d *document) objectJSON(o *object) Expr {
+	var declared, others []Expr
+	for _, p := range o.declared {
+		declared = append(declared, pair(Text(quote(p.name)), d.json(p.value)))
+	}
+	for _, other := range o.others {
+		others = append(others, pair(d.quoted(other.keys), d.json(other.value)))
+	}
+	some, none := o.arrange(&d.effort, declared, others, comma())
+	return bracketed("{}", some, none)
+}

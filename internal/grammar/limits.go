@@ -1,0 +1,76 @@
+package grammar
+
+import (
+	"fmt"
+	"math"
+	"time"
+)
+
+// Limits on what a request may ask for. docs/structured-output.md lists them.
+const (
+	maxSource       = 1 << 20 // bytes of a schema, grammar or structural tag
+	maxPattern      = 64 << 10
+	maxMarkers      = 16 << 10 // bytes of all the markers of one free text
+	maxNesting      = 200
+	maxChain        = 10_000 // rules or subschemas that lead one to the next
+	maxCount        = 1 << 30
+	maxAlternatives = 4096 // of one schema, once anyOf and allOf are multiplied out
+	maxStates       = 60_000
+	maxCells        = 2 << 20 // states times byte classes
+	maxPositions    = 400_000 // of an automaton before it is made deterministic
+	maxEffort       = 40e6    // steps to read one source: about a second
+	maxInstructions = 1 << 20
+	maxGrammarBytes = 128 << 20
+	maxCompileTime  = 10 * time.Second
+
+	maxParserSteps = 20_000 // for one token
+	maxMaskWork    = 100 * hurriedWork
+
+	unbounded = math.MaxInt32
+)
+
+// A refusal unwinds the recursive builders to the nearest attempt. It never leaves the package as a panic.
+type refusal struct{ error }
+
+func refuse(format string, args ...any) {
+	panic(refusal{fmt.Errorf(format, args...)})
+}
+
+func attempt[T any](build func() T) (result T, err error) {
+	defer func() {
+		switch r := recover().(type) {
+		case nil:
+		case refusal:
+			err = r.error
+		default:
+			panic(r)
+		}
+	}()
+	return build(), nil
+}
+
+// effort counts the steps spent on one source, so that many small costs cannot add up to a hang.
+type effort struct{ steps int }
+
+func (e *effort) spend(steps int) {
+	if e.steps += steps; e.steps > maxEffort {
+		refuse("too complex: reading it takes more than the limit of %d steps", int(maxEffort))
+	}
+}
+
+func checkSize(what string, size, limit int) {
+	if size > limit {
+		refuse("%s of %d bytes is over the limit of %d", what, size, limit)
+	}
+}
+
+// depth guards a recursion: defer d.enter(limit)().
+type depth int
+
+func (d *depth) enter(limit int) (leave func()) {
+	if int(*d) >= limit {
+		refuse("nesting is over the limit of %d levels", limit)
+	}
+	*d++
+	return func() { *d-- }
+}

@@ -1,0 +1,197 @@
+package grammar
+
+import (
+	"encoding/binary"
+	"slices"
+	"unicode/utf8"
+)
+
+// An nfa is the step between a regular Expr and its automaton.
+type nfa struct {
+	*effort
+	positions []position // the first accepts
+	cuts      cuts
+	seen      []int // the visit that last reached each position
+	visit     int
+}
+
+// A position reads a byte in [lo, hi] (kindText), tests an anchor, or forks (kindChoice).
+type position struct {
+	kind   kind
+	lo, hi byte
+	next   []int32
+}
+
+// determinize builds the automaton of an Expr that has neither lexemes nor cycles.
+func determinize(e *effort, x Expr) *automaton {
+	n := &nfa{effort: e, positions: []position{{kind: kindChoice}}}
+	entry := n.emit(x, 0)
+	n.seen = make([]int, len(n.positions))
+	type subset struct {
+		readers string // positions, four bytes each
+		accept  bool
+	}
+	var from []int32
+	reach := func(begin bool) subset {
+		readers := n.closure(from, begin, false)
+		slices.Sort(readers)
+		key := make([]byte, 0, 4*len(readers))
+		for _, p := range readers {
+			key = binary.LittleEndian.AppendUint32(key, uint32(p))
+		}
+		n.closure(from, begin, true)
+		return subset{string(key), n.seen[0] == n.visit}
+	}
+	from = append(from, entry)
+	return explore(e, &n.cuts, reach(true), func(s subset, b byte) (subset, bool) {
+		from = from[:0]
+		e.spend(len(s.readers) / 16)
+		for k := s.readers; k != ""; k = k[4:] {
+			if p := &n.positions[int(k[0])|int(k[1])<<8|int(k[2])<<16]; p.lo <= b && b <= p.hi {
+				from = append(from, p.next[0])
+			}
+		}
+		if len(from) == 0 {
+			return subset{}, false
+		}
+		return reach(false), true
+	}, func(s subset) bool { return s.accept })
+}
+
+// closure returns the positions that may read next, given which anchors hold.
+func (n *nfa) closure(from []int32, begin, end bool) (readers []int32) {
+	n.visit++
+	for todo := slices.Clone(from); len(todo) > 0; {
+		at := todo[len(todo)-1]
+		if todo = todo[:len(todo)-1]; n.seen[at] == n.visit {
+			continue
+		}
+		n.seen[at] = n.visit
+		n.spend(1)
+		switch p := &n.positions[at]; {
+		case p.kind == kindText && !end:
+			readers = append(readers, at)
+		case p.kind == kindChoice, p.kind == kindBegin && begin, p.kind == kindEnd && end:
+			todo = append(todo, p.next...)
+		}
+	}
+	return readers
+}
+
+func (n *nfa) add(k kind, next ...int32) int32 {
+	if len(n.positions) >= maxPositions {
+		refuse("an automaton is over the limit of %d positions once repetitions are written out", maxPositions)
+	}
+	n.positions = append(n.positions, position{kind: k, next: next})
+	return int32(len(n.positions) - 1)
+}
+
+func (n *nfa) read(lo, hi byte, next int32) int32 {
+	n.spend(2)
+	at := n.add(kindText, next)
+	n.positions[at].lo, n.positions[at].hi = lo, hi
+	n.cuts.span(lo, hi)
+	return at
+}
+
+// emit returns the position that reads x and goes on to next.
+func (n *nfa) emit(x Expr, next int32) int32 {
+	if n.spend(1); x.term == nil {
+		return next
+	}
+	var options []int32
+	switch x.kind {
+	case kindText:
+		for _, b := range slices.Backward([]byte(x.text)) {
+			next = n.read(b, b, next)
+		}
+	case kindSequence, kindRule:
+		for _, part := range slices.Backward(x.parts) {
+			next = n.emit(part, next)
+		}
+	case kindChoice:
+		for _, part := range x.parts {
+			options = append(options, n.emit(part, next))
+		}
+		return n.add(kindChoice, options...)
+	case kindClass:
+		shared := map[[3]int32]int32{} // the tails of characters
+		for _, s := range x.class {
+			encodeSpan(s.lo, s.hi, func(lo, hi []byte) {
+				at := next
+				for i := len(lo) - 1; i >= 0; i-- {
+					key := [3]int32{int32(lo[i]), int32(hi[i]), at}
+					if shared[key] == 0 {
+						shared[key] = n.read(lo[i], hi[i], at)
+					}
+					at = shared[key]
+				}
+				options = append(options, at)
+			})
+		}
+		return n.add(kindChoice, options...)
+	case kindRepeat:
+		return n.repeat(x.parts[0], x.least, x.most, next)
+	case kindBegin, kindEnd:
+		return n.add(x.kind, next)
+	case kindRefused:
+		panic(refusal{x.err})
+	default:
+		refuse("a lookahead is supported only at the start of a pattern, after ^")
+	}
+	return next
+}
+
+func (n *nfa) repeat(x Expr, least, most int, exit int32) int32 {
+	next := exit
+	if most == unbounded {
+		next = n.add(kindChoice)
+		body := n.emit(x, next)
+		n.positions[next].next = []int32{body, exit}
+		if least > 0 {
+			next, least = body, least-1
+		}
+	} else {
+		for range most - least {
+			next = n.add(kindChoice, n.emit(x, next), exit)
+		}
+	}
+	for range least {
+		next = n.emit(x, next)
+	}
+	return next
+}
+
+// encodeSpan cuts a range of characters into pieces whose UTF-8 forms are a range of bytes at each place.
+// Surrogates are left out.
+func encodeSpan(lo, hi rune, piece func(lo, hi []byte)) {
+	split := func(end, resume rune) {
+		encodeSpan(lo, end, piece)
+		encodeSpan(resume, hi, piece)
+	}
+	if lo > hi {
+		return
+	}
+	if lo <= 0xDFFF && hi >= 0xD800 {
+		split(0xD7FF, 0xE000)
+		return
+	}
+	for _, last := range [...]rune{0x7F, 0x7FF, 0xFFFF} {
+		if lo <= last && last < hi {
+			split(last, last+1)
+			return
+		}
+	}
+	for i := 1; i < utf8.RuneLen(lo); i++ {
+		switch tail := rune(1)<<(6*i) - 1; {
+		case lo&^tail == hi&^tail:
+		case lo&tail != 0:
+			split(lo|tail, lo|tail+1)
+			return
+		case hi&tail != tail:
+			split(hi&^tail-1, hi&^tail)
+			return
+		}
+	}
+	piece(utf8.AppendRune(nil, lo), utf8.AppendRune(nil, hi))
+}

@@ -1,0 +1,153 @@
+package grammar
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Regex is the texts that an ECMAScript pattern matches from end to end.
+func Regex(pattern string) (Expr, error) {
+	e, err := attempt(func() Expr { return patternAutomaton(new(effort), pattern, true).expr() })
+	if err != nil {
+		return Expr{}, fmt.Errorf("regex: %w", err)
+	}
+	return e, nil
+}
+
+// builtin returns the automaton of one of this package's own patterns, built on first use.
+func builtin(pattern string) func() *automaton {
+	return sync.OnceValue(func() *automaton { return patternAutomaton(new(effort), pattern, true) })
+}
+
+func builtinExpr(pattern string) func() Expr {
+	return sync.OnceValue(func() Expr { return builtin(pattern)().expr() })
+}
+
+var anyChars = Repeat(anyClass.expr(), 0, -1)
+
+// patternAutomaton accepts the texts that match as a whole, or else those that hold a match.
+func patternAutomaton(e *effort, pattern string, whole bool) *automaton {
+	x := parsePattern(e, pattern)
+	var before, after Expr
+	if !whole {
+		before, after = anyChars, anyChars
+	}
+	// Lookaheads at the very start, as in Zod's e-mail pattern, are conditions on the whole text.
+	var conditions []Expr
+	if x.is(kindSequence) && (whole || x.parts[0].is(kindBegin)) {
+		start := slices.IndexFunc(x.parts, func(part Expr) bool { return !zeroWidth(part) })
+		if start < 0 {
+			start = len(x.parts)
+		}
+		conditions, before, x = x.parts[:start], Expr{}, Sequence(x.parts[start:]...)
+	}
+	a := determinize(e, Sequence(before, x, after))
+	for _, c := range conditions {
+		if !c.is(kindBegin) {
+			a = a.product(e, determinize(e, Sequence(c.parts[0], anyChars)), c.is(kindAhead))
+		}
+	}
+	return a
+}
+
+func zeroWidth(x Expr) bool { return x.is(kindBegin) || x.is(kindAhead) || x.is(kindNotAhead) }
+
+type patternParser struct {
+	scanner
+	dotAll bool
+}
+
+func parsePattern(e *effort, pattern string) Expr {
+	checkSize("a pattern", len(pattern), maxPattern)
+	p := patternParser{scanner: scanner{effort: e, rest: pattern}}
+	x := p.choice()
+	if p.rest != "" {
+		refuse("unmatched ) at %.20q", p.rest)
+	}
+	return x
+}
+
+func (p *patternParser) choice() Expr {
+	defer p.depth.enter(maxNesting)()
+	options := []Expr{p.sequence()}
+	for p.take("|") {
+		options = append(options, p.sequence())
+	}
+	return Choice(options...)
+}
+
+func (p *patternParser) sequence() Expr {
+	var parts []Expr
+	for p.rest != "" && !p.at("|") && !p.at(")") {
+		if _, _, found := p.quantifier(); found {
+			refuse("nothing to repeat before %.20q", p.rest)
+		}
+		x := p.atom()
+		if least, most, found := p.quantifier(); found {
+			x = Repeat(x, least, most)
+			p.take("?") // a lazy repetition matches the same texts
+		}
+		parts = append(parts, x)
+	}
+	return Sequence(parts...)
+}
+
+func (p *patternParser) atom() Expr {
+	switch {
+	case p.take("("):
+		return p.group()
+	case p.take("["):
+		return p.bracket()
+	case p.take("^"), p.take(`\A`):
+		return Expr{&term{kind: kindBegin}}
+	case p.take("$"), p.take(`\z`), p.take(`\Z`):
+		return Expr{&term{kind: kindEnd}}
+	case p.at(`\b`), p.at(`\B`):
+		refuse("a word boundary is not supported")
+	case p.take("."):
+		if p.dotAll {
+			return anyClass.expr()
+		}
+		return dotClass.expr()
+	}
+	c, single := p.member()
+	if single && p.caseless {
+		c = c.caseless(p.effort)
+	}
+	return c.expr()
+}
+
+var (
+	groupName  = regexp.MustCompile(`^\?P?<\w+>`)
+	groupFlags = regexp.MustCompile(`^\?([isu]*)([:)])`)
+)
+
+func (p *patternParser) group() Expr {
+	caseless, dotAll, k := p.caseless, p.dotAll, kindSequence
+	switch m := p.match(groupFlags); {
+	case m != nil:
+		p.caseless = caseless || strings.Contains(m[1], "i")
+		p.dotAll = dotAll || strings.Contains(m[1], "s")
+		if m[2] == ")" {
+			return Expr{}
+		}
+	case p.take("?="):
+		k = kindAhead
+	case p.take("?!"):
+		k = kindNotAhead
+	case p.at("?<="), p.at("?<!"):
+		refuse("a lookbehind is not supported")
+	case p.match(groupName) == nil && p.at("?"):
+		refuse("the group at %.20q is not supported", "("+p.rest)
+	}
+	x := p.choice()
+	p.expect(")")
+	p.caseless, p.dotAll = caseless, dotAll
+	if k != kindSequence {
+		return Expr{&term{kind: k, parts: []Expr{x}}}
+	}
+	return x
+}

@@ -1,0 +1,143 @@
+package grammar
+
+import (
+	"fmt"
+	"sync"
+)
+
+// A Schema is a JSON Schema, or the schema of a member of one. It is safe for concurrent use.
+type Schema struct {
+	doc *document
+	all conjunction
+}
+
+// A document is one parsed source and what has been worked out from it.
+type document struct {
+	effort
+	mu    sync.Mutex // held by the methods of Schema
+	loose bool
+	depth depth
+	root  *value
+	named map[string]*value // by $id or anchor
+
+	clauses  map[*value]*clause
+	found    []*clause           // in the order of discovery
+	shapesOf map[string][]*shape // by conjunction
+	exprs    map[string]Expr     // likewise
+	patterns map[string]*automaton
+	numbers  map[string]Expr
+	strings  map[language]Expr
+	befores  map[string]*automaton
+}
+
+// ParseSchema reads a JSON Schema. An assertion that cannot be enforced is refused, by its name and JSON pointer.
+func ParseSchema(json []byte) (*Schema, error) { return parseSchema(json, false) }
+
+// ParseLoosely drops the keywords that ParseSchema would refuse.
+func ParseLoosely(json []byte) (*Schema, error) { return parseSchema(json, true) }
+
+func parseSchema(source []byte, loose bool) (*Schema, error) {
+	s, err := attempt(func() *Schema { return newSchema(parseJSON("a schema", source), loose, effort{}) })
+	if err != nil {
+		return nil, fmt.Errorf("JSON schema: %w", err)
+	}
+	return s, nil
+}
+
+func newSchema(root *value, loose bool, spent effort) *Schema {
+	d := &document{
+		effort: spent, loose: loose, root: root, named: map[string]*value{},
+		clauses: map[*value]*clause{}, shapesOf: map[string][]*shape{}, exprs: map[string]Expr{},
+		patterns: map[string]*automaton{}, numbers: map[string]Expr{}, befores: map[string]*automaton{},
+		strings: map[language]Expr{},
+	}
+	if root.typ&(typeObject|typeBoolean) == 0 {
+		refuse("a schema must be an object or a boolean")
+	}
+	d.index(root)
+	s := &Schema{d, conjunction{d.clause(root)}}
+	for i := 0; i < len(d.found); i++ {
+		d.read(d.found[i])
+	}
+	for _, c := range d.found {
+		d.checkOneOf(c)
+	}
+	d.json(s.all) // so that what is too large is refused now
+	return s
+}
+
+// enforce runs the work that one keyword needs. If that is refused, a loose document goes on without it.
+func (d *document) enforce(keyword *value, work func()) {
+	_, err := attempt(func() bool { work(); return true })
+	if err != nil && (!d.loose || d.steps > maxEffort) {
+		refuse("%q at %s: %w", keyword.name, keyword.pointer(), err)
+	}
+}
+
+// locked runs one of Schema's methods.
+func (s *Schema) locked(build func() Expr) Expr {
+	s.doc.mu.Lock()
+	defer s.doc.mu.Unlock()
+	// The effort limit is on one parse and one use, however often a cached schema is used.
+	s.doc.steps = 0
+	return orRefused(build)
+}
+
+// JSON is the JSON values that conform.
+func (s *Schema) JSON() Expr {
+	return s.locked(func() Expr { return s.doc.json(s.all) })
+}
+
+// Bare is a value that conforms and then end. A string is written raw, without quotes or escapes, and end first
+// occurs after it. Other values are JSON.
+func (s *Schema) Bare(end string) Expr {
+	return s.locked(func() Expr {
+		var options []Expr
+		for _, sh := range s.doc.shapes(s.all) {
+			if sh.written()&typeString != 0 {
+				options = append(options, s.doc.bareString(sh, end))
+			}
+			options = append(options, s.doc.shapeJSON(sh, sh.written()&^typeString))
+		}
+		return Sequence(Choice(options...), Text(end))
+	})
+}
+
+// Members is the objects that conform, as their members with nothing between them. Declared members are written
+// by member, in order. Others, where the schema allows them, are written by other, unless that is nil; their keys
+// hold no '<', '>' or newline.
+func (s *Schema) Members(member func(key string, value *Schema) Expr, other func(key Expr, value *Schema) Expr) Expr {
+	var objects []*object
+	failure := s.locked(func() Expr {
+		for _, sh := range s.doc.shapes(s.all) {
+			if sh.types&typeObject != 0 {
+				objects = append(objects, s.doc.objects(sh)...)
+			}
+		}
+		for _, o := range objects {
+			for i := range o.others {
+				o.others[i].key = s.doc.bareKey(o.others[i].keys)
+			}
+		}
+		return Expr{}
+	})
+	if failure.term != nil {
+		return failure
+	}
+	// The lock is not held here, since the callbacks use the members' schemas.
+	var options []Expr
+	for _, o := range objects {
+		var declared, others []Expr
+		for _, p := range o.declared {
+			declared = append(declared, member(p.name, &Schema{s.doc, p.value}))
+		}
+		for i := 0; other != nil && i < len(o.others); i++ {
+			others = append(others, other(o.others[i].key, &Schema{s.doc, o.others[i].value}))
+		}
+		options = append(options, orRefused(func() Expr {
+			some, none := o.arrange(new(effort), declared, others, Expr{})
+			return Choice(some, none)
+		}))
+	}
+	return Choice(options...)
+}

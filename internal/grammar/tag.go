@@ -1,0 +1,219 @@
+package grammar
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// StructuralTag is the language of an xgrammar structural tag, or of the older form with structures and triggers.
+func StructuralTag(spec []byte) (Expr, error) {
+	e, err := attempt(func() Expr {
+		root, r := parseJSON("a structural tag", spec), new(tagReader)
+		if root.field("structures") == nil {
+			return r.format(need(root, "format"), nil)
+		}
+		var tags []tag
+		for _, s := range read(root, "structures", (*value).list) {
+			tags = append(tags, tag{text(s, "begin"), Sequence(r.schema(need(s, "schema")).JSON(), Text(text(s, "end")))})
+		}
+		return r.triggered(root, tags, nil)
+	})
+	if err != nil {
+		return Expr{}, fmt.Errorf("structural tag: %w", err)
+	}
+	return e, nil
+}
+
+type tagReader struct{ effort }
+
+// A tag is its opening text and all that follows that.
+type tag struct {
+	begin string
+	rest  Expr
+}
+
+func need(v *value, key string) *value {
+	if v.field(key) == nil {
+		refuse("%s needs %q", v.pointer(), key)
+	}
+	return v.field(key)
+}
+
+// read applies as to a field that must be there, and names the field in a refusal.
+func read[T any](v *value, key string, as func(*value) T) T {
+	field := need(v, key)
+	result, err := attempt(func() T { return as(field) })
+	if err != nil {
+		refuse("%s: %w", field.pointer(), err)
+	}
+	return result
+}
+
+func text(v *value, key string) string { return read(v, key, (*value).str) }
+
+func excludes(v *value) []string {
+	if v.field("excludes") == nil {
+		return nil
+	}
+	return read(v, "excludes", (*value).strs)
+}
+
+func (r *tagReader) schema(v *value) *Schema {
+	s := newSchema(v, false, r.effort)
+	r.effort = s.doc.effort
+	return s
+}
+
+// charge counts the work that Without and Through do.
+func (r *tagReader) charge(markers []string) { r.spend(500 * (1 + len(strings.Join(markers, "")))) }
+
+func (r *tagReader) without(markers []string) Expr {
+	r.charge(markers)
+	return Without(markers...)
+}
+
+func (r *tagReader) through(end string, markers []string) Expr {
+	r.charge(append(slices.Clip(markers), end))
+	return Through(end, slices.DeleteFunc(slices.Clone(markers), func(m string) bool { return strings.HasSuffix(end, m) })...)
+}
+
+// format reads one format. Free text in it must not hold the ends of the tag around it.
+func (r *tagReader) format(v *value, ends []string) Expr {
+	for _, option := range []string{"max_tokens", "max_chars", "max_whitespace_cnt"} {
+		if set := v.field(option); set != nil && set.typ != typeNull {
+			refuse("%s is not supported", set.pointer())
+		}
+	}
+	content := func() Expr { return r.format(need(v, "content"), ends) }
+	switch name := text(v, "type"); name {
+	case "const_string":
+		return Text(text(v, "value"))
+	case "any_text":
+		return r.without(slices.Concat(excludes(v), ends))
+	case "json_schema", "qwen_xml_parameter":
+		return r.styled(v, name == "qwen_xml_parameter")
+	case "regex":
+		return read(v, "pattern", func(p *value) Expr { return patternAutomaton(&r.effort, p.str(), true).expr() })
+	case "grammar":
+		return read(v, "grammar", func(g *value) Expr { return parseGrammar(&r.effort, g.str()) })
+	case "sequence", "or":
+		var parts []Expr
+		for _, element := range read(v, "elements", (*value).list) {
+			parts = append(parts, r.format(element, ends))
+		}
+		if name == "or" {
+			return Choice(parts...)
+		}
+		return Sequence(parts...)
+	case "optional":
+		return optional(content())
+	case "star":
+		return Repeat(content(), 0, -1)
+	case "plus":
+		return Repeat(content(), 1, -1)
+	case "repeat":
+		most := -1
+		if need(v, "max").text != "-1" {
+			most = read(v, "max", (*value).count)
+		}
+		return Repeat(content(), read(v, "min", (*value).count), most)
+	case "tag":
+		return anyTag([]tag{r.tag(v)})
+	case "triggered_tags":
+		return r.triggered(v, r.tags(v), ends)
+	case "tags_with_separator":
+		most := unbounded
+		if v.field("stop_after_first").isTrue() {
+			most = 1
+		}
+		return Choice(separated(anyTag(r.tags(v)), Text(text(v, "separator")), 1, most), emptyIf(!v.field("at_least_one").isTrue()))
+	default:
+		refuse("the format %q at %s is not supported", name, v.pointer())
+		return Expr{}
+	}
+}
+
+func (r *tagReader) styled(v *value, xml bool) Expr {
+	if v.field("any_order").isTrue() || len(excludes(v)) > 0 {
+		refuse("any_order and excludes are not supported in the schema format at %s", v.pointer())
+	}
+	s := r.schema(need(v, "json_schema"))
+	if style := v.field("style"); style != nil && style.text != "json" {
+		if xml = true; style.text != "qwen_xml" {
+			refuse("the style %q at %s is not supported", style.text, style.pointer())
+		}
+	}
+	if !xml {
+		return s.JSON()
+	}
+	line := optional(Text("\n"))
+	parameter := func(key Expr, value *Schema) Expr {
+		const end = "</parameter>"
+		e := Choice(Sequence(Text("\n"), value.Bare("\n"+end)), value.Bare(end))
+		r.spend(2 * value.doc.steps)
+		return Sequence(Text("<parameter="), key, Text(">"), e, line)
+	}
+	return Sequence(line, s.Members(func(key string, value *Schema) Expr { return parameter(Text(key), value) }, parameter))
+}
+
+func (r *tagReader) tags(v *value) (tags []tag) {
+	for _, t := range read(v, "tags", (*value).list) {
+		tags = append(tags, r.tag(t))
+	}
+	return tags
+}
+
+func (r *tagReader) tag(v *value) tag {
+	ends := read(v, "end", func(end *value) []string {
+		if end.typ == typeArray {
+			return end.strs()
+		}
+		return []string{end.str()}
+	})
+	var closings []Expr
+	for _, end := range ends {
+		closings = append(closings, Text(end))
+	}
+	return tag{text(v, "begin"), Sequence(r.format(need(v, "content"), ends), Choice(closings...))}
+}
+
+func anyTag(tags []tag) Expr {
+	var options []Expr
+	for _, t := range tags {
+		options = append(options, Sequence(Text(t.begin), t.rest))
+	}
+	return Choice(options...)
+}
+
+// triggered is free text in which a trigger must go on to one of the tags that begin with it.
+func (r *tagReader) triggered(v *value, tags []tag, ends []string) Expr {
+	triggers := read(v, "triggers", (*value).strs)
+	markers := slices.Concat(triggers, excludes(v), ends)
+	var calls []Expr
+	for _, trigger := range triggers {
+		var begun []tag
+		r.spend(len(tags))
+		for _, t := range tags {
+			if rest, ok := strings.CutPrefix(t.begin, trigger); ok && trigger != "" {
+				begun = append(begun, tag{rest, t.rest})
+			}
+		}
+		calls = append(calls, Sequence(r.through(trigger, markers), anyTag(begun)))
+	}
+	for i, t := range tags {
+		if !slices.ContainsFunc(triggers, func(trigger string) bool { return trigger != "" && strings.HasPrefix(t.begin, trigger) }) {
+			refuse("tag %d at %s begins with no trigger", i, v.pointer())
+		}
+	}
+	call, free := Choice(calls...), r.without(markers)
+	switch first, once := v.field("at_least_one").isTrue(), v.field("stop_after_first").isTrue(); {
+	case first && once:
+		return anyTag(tags)
+	case first:
+		return Sequence(anyTag(tags), Repeat(call, 0, -1), free)
+	case once:
+		return Choice(call, free)
+	}
+	return Sequence(Repeat(call, 0, -1), free)
+}

@@ -1,0 +1,162 @@
+package grammar
+
+import (
+	"bytes"
+	"encoding/json"
+	"math/big"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// types is a set of JSON types. A number is an integer or a fraction.
+type types uint8
+
+const (
+	typeNull types = 1 << iota
+	typeBoolean
+	typeInteger
+	typeFraction
+	typeString
+	typeArray
+	typeObject
+
+	typeNumber = typeInteger | typeFraction
+	typeAny    = 2*typeObject - 1
+)
+
+// A value is parsed JSON that keeps the order of keys and knows where it is.
+type value struct {
+	typ    types
+	text   string // a string's contents, or another scalar as written
+	items  []*value
+	fields map[string]*value // an object's items, by name
+	name   string            // its key or index
+	parent *value
+}
+
+func parseJSON(what string, source []byte) *value {
+	checkSize(what, len(source), maxSource)
+	if err := json.Unmarshal(source, new(json.RawMessage)); err != nil {
+		refuse("invalid JSON: %w", err)
+	}
+	d := json.NewDecoder(bytes.NewReader(source))
+	d.UseNumber()
+	return readValue(d, new(depth))
+}
+
+// readValue reads JSON that is known to be valid.
+func readValue(d *json.Decoder, level *depth) *value {
+	defer level.enter(maxNesting)()
+	token, _ := d.Token()
+	switch t := token.(type) {
+	case nil:
+		return &value{typ: typeNull, text: "null"}
+	case bool:
+		return &value{typ: typeBoolean, text: strconv.FormatBool(t)}
+	case string:
+		return &value{typ: typeString, text: t}
+	case json.Number:
+		return &value{typ: typeNumber, text: string(t)}
+	}
+	v := &value{typ: typeArray}
+	if token == json.Delim('{') {
+		v.typ, v.fields = typeObject, map[string]*value{}
+	}
+	for d.More() {
+		name := strconv.Itoa(len(v.items))
+		if v.typ == typeObject {
+			key, _ := d.Token()
+			name = key.(string)
+		}
+		item := readValue(d, level)
+		item.name, item.parent = name, v
+		if v.items = append(v.items, item); v.typ == typeObject {
+			v.fields[name] = item
+		}
+	}
+	_, _ = d.Token()
+	if v.typ == typeObject { // the last of equal keys wins
+		v.items = slices.DeleteFunc(v.items, func(item *value) bool { return v.fields[item.name] != item })
+	}
+	return v
+}
+
+// field returns nil if v is nil, is no object or lacks the key.
+func (v *value) field(key string) *value {
+	if v == nil {
+		return nil
+	}
+	return v.fields[key]
+}
+
+func (v *value) isTrue() bool { return v != nil && v.typ == typeBoolean && v.text == "true" }
+
+var pointerEscaper = strings.NewReplacer("~", "~0", "/", "~1")
+
+func (v *value) pointer() string {
+	if v.parent == nil {
+		return "#"
+	}
+	return v.parent.pointer() + "/" + pointerEscaper.Replace(v.name)
+}
+
+func (v *value) must(t types, what string) *value {
+	if v.typ&t == 0 {
+		refuse("must be %s", what)
+	}
+	return v
+}
+
+func (v *value) str() string { return v.must(typeString, "a string").text }
+
+func (v *value) list() []*value { return v.must(typeArray, "an array").items }
+
+func (v *value) strs() (all []string) {
+	for _, item := range v.list() {
+		all = append(all, item.str())
+	}
+	return all
+}
+
+// maxDigits is enough to write out any float64.
+const maxDigits = 400
+
+func (v *value) number() *big.Rat {
+	digits, exponent, _ := strings.Cut(strings.ToLower(v.must(typeNumber, "a number").text), "e")
+	if e, _ := strconv.Atoi(exponent); len(digits) > maxDigits || e > maxDigits || e < -maxDigits {
+		refuse("a number is over the limit of %d digits", maxDigits)
+	}
+	r, _ := new(big.Rat).SetString(v.text)
+	return r
+}
+
+// count reads a size. One that no reply can reach is no bound.
+func (v *value) count() int {
+	n := v.number()
+	if !n.IsInt() || n.Sign() < 0 {
+		refuse("must be a whole number")
+	}
+	if n.Cmp(big.NewRat(maxCount, 1)) > 0 {
+		return unbounded
+	}
+	return int(n.Num().Int64())
+}
+
+// canonical is the same for values that JSON Schema calls equal.
+func (v *value) canonical() string {
+	switch v.typ {
+	case typeNumber:
+		return v.number().RatString()
+	case typeString:
+		return strconv.Quote(v.text)
+	case typeNull, typeBoolean:
+		return v.text
+	}
+	var parts []string
+	for _, item := range v.items {
+		parts = append(parts, strconv.Quote(item.name)+item.canonical())
+	}
+	slices.Sort(parts)
+	return "(" + strconv.Itoa(int(v.typ)) + strings.Join(parts, ",") + ")"
+}
