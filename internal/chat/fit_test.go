@@ -120,6 +120,16 @@ func TestEffort(t *testing.T) {
 	wantInOrder(t, fitted(t, qwen, says("user", "Hi"), variable("enable_thinking", "true"), "none"), "set to low")
 }
 
+// GLM-5.3's template is of this kind.
+func TestEffortWithoutASwitch(t *testing.T) {
+	template := compile(t, "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}", nil)
+	for effort, want := range map[string]string{"": "max", "none": "low", "low": "low", "medium": "high", "xhigh": "max"} {
+		if got := fitted(t, template, says("user", "Hi"), generate, effort); got != want {
+			t.Errorf("%q gave %s, want %s", effort, got, want)
+		}
+	}
+}
+
 func TestLaterSystemMessagesStayInPlace(t *testing.T) {
 	history := []chat.Message{
 		system("First rule."), {Role: "developer", Content: "Second rule."}, user("Question."), system("Note one."),
@@ -130,8 +140,7 @@ func TestLaterSystemMessagesStayInPlace(t *testing.T) {
 		wantInOrder(t, prompt, "First rule.", "Second rule.", "Question.", "Note one.", "Outcome.", "Note two.")
 		for n := 3; n < len(history); n++ {
 			earlier := fitted(t, template, withEditTools(history[:n]...), chat.Options{}, "high")
-			// Gemma's leaves a call's turn open until it sees what follows.
-			if !strings.HasPrefix(prompt, earlier) && name != "gemma-4" {
+			if !strings.HasPrefix(prompt, earlier) {
 				t.Fatalf("the first %d messages were %q, but became %q", n, earlier, prompt)
 			}
 		}
@@ -160,6 +169,7 @@ func TestAgentHistories(t *testing.T) {
 func TestReasoningLeftInTheContent(t *testing.T) {
 	c := withEditTools(user("Hi"), chat.Message{Role: "assistant", Content: "<think>\nHm.\n</think>\n\nHello"}, user("Bye"))
 	wantInOrder(t, fitted(t, loadCorpus(t).template(t, "qwen3.8"), c, generate, ""), "assistant\n<think>\nHm.\n</think>\n\nHello<")
+	wantInOrder(t, fitted(t, loadCorpus(t).template(t, "deepseek-v4"), c, generate, "medium"), "｜><think>\nHm.\n</think>Hello<")
 }
 
 func TestToolsForATemplateWithoutThem(t *testing.T) {

@@ -171,6 +171,8 @@ var examples = []struct {
 	{"Qwen, no call", qwen, "a\n\n\n<tool_call>\nb <function=g> <tool_call><function=f", unchanged},
 
 	{"GLM", glm, "Wait." + glmCall("f", "s", "\n  a</arg_value>b\n", "n", "2"), `Wait.⟦f {"s": "\n  a</arg_value>b\n", "n": 2}⟧`},
+	{"GLM, markers in JSON under a grammar", with(glm, func(c *reply.Config) { c.Single = true }),
+		glmCall("f", "list", `["</arg_value></tool_call>"]`, "either", `{"a": "</arg_value>"}`), `⟦f {"list": ["</arg_value></tool_call>"], "either": {"a": "</arg_value>"}}⟧`},
 	{"GLM, no arguments", glm, glmCall("now"), `⟦now {}⟧`},
 	{"GLM-4.5's lines", glm, "\n<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", `⟦f {"n": 1}⟧`},
 	{"GLM, ended early", glm, "<tool_call>f<arg_key>n</arg_key><arg_value>1", `⟦f {"n": 1}⟧`},

@@ -95,8 +95,24 @@ func (p *Parser) member(text string) int {
 		p.emit(Arguments, separator+`"`+escape(key)+`": `)
 		p.call.value, p.call.scanned = p.call.tool.typesOf(key), 0
 		p.state = (*Parser).undecidedValue
+		if p.plan.constrains && p.call.value.kinds&stringKind == 0 {
+			p.state, p.call.mender = (*Parser).soundValue, mender{}
+		}
 	}
 	return c.at
+}
+
+// soundValue finds the end of an object or array that a grammar has checked, since the strings in it
+// may hold any marker.
+func (p *Parser) soundValue(text string) int {
+	if m := &p.call.mender; text == "" || text[0] == '{' || text[0] == '[' {
+		p.call.scanned += m.read(text[p.call.scanned:], p.last)
+		if m.out = m.out[:0]; !m.done && !p.last {
+			return wait
+		}
+	}
+	p.state = (*Parser).undecidedValue
+	return 0
 }
 
 // undecidedValue holds a value back for as long as it may be something other than a string.
@@ -163,8 +179,8 @@ func (p *Parser) valueEnd(text string, from int) (end, next int) {
 // endsValue reports whether a value ends at c, and passes over its closing marker.
 func (p *Parser) endsValue(c *cursor, t *tags) bool {
 	wrapped := c.take(t.wrap)
-	if p.plan.constrains {
-		return wrapped && c.take(t.valueClose)
+	if p.plan.constrains && !wrapped {
+		return false
 	}
 	// Values are not escaped, so a marker counts only if what follows fits too.
 	if c.take(t.valueClose) {
@@ -173,6 +189,9 @@ func (p *Parser) endsValue(c *cursor, t *tags) bool {
 			p.unfinished(c.text[c.at:], t.keyOpen, t.end, callClose) || rest.ends()
 		c.short = rest.short
 		return ends
+	}
+	if p.plan.constrains {
+		return false
 	}
 	// The model may have left the closing marker out.
 	start := c.at

@@ -1,0 +1,192 @@
+package reply_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+	"unicode/utf8"
+
+	"github.com/santhosh-tekuri/jsonschema/v6"
+
+	"lathe/internal/chat/reply"
+	"lathe/internal/grammar"
+)
+
+var strictSchemas = map[string]string{
+	"now": `{"type": "object", "properties": {}, "additionalProperties": false}`,
+	"f": `{"type": "object", "required": ["s", "n"], "additionalProperties": false, "properties": {
+		"s": {"type": "string"}, "n": {"type": "integer", "minimum": 3, "maximum": 40}, "unit": {"enum": ["1", "cm", 2]},
+		"maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "at": {"$ref": "#/$defs/point"}},
+		"$defs": {"point": {"type": "object", "properties": {"tags": {"type": "array", "items": {"type": "string"}}}, "additionalProperties": false}}}`,
+	"free": `{"type": "object", "additionalProperties": {"type": "boolean"}}`,
+}
+
+func strict(c *reply.Config) {
+	c.Tools = nil
+	for _, name := range []string{"now", "f", "free"} {
+		c.Tools = append(c.Tools, tool(name, `, "strict": true, "parameters": `+strictSchemas[name]))
+	}
+}
+
+// tokens has every ASCII character as its own id, then the pieces that lead a walk into markers.
+var tokens = func() (list []string) {
+	for b := range utf8.RuneSelf {
+		list = append(list, string(rune(b)))
+	}
+	return append(append(list, fragments...), "\n</parameter>", "<|python_tag|>", `{"name": "f", "parameters": `)
+}()
+
+var vocabulary = grammar.NewVocabulary(len(tokens), func(id int32) []byte { return []byte(tokens[id]) })
+
+func compile(t *testing.T, c reply.Config) (*reply.Plan, grammar.State) {
+	t.Helper()
+	plan := newPlan(t, c)
+	e, err := plan.Grammar(grammar.Text("[42]"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	g, err := vocabulary.Compile(t.Context(), e)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return plan, g.Start()
+}
+
+// walk returns a random text of the grammar, or false if it did not find the end.
+func walk(s grammar.State, random *rand.Rand) (string, bool) {
+	var text strings.Builder
+	mask := make([]uint32, (len(tokens)+31)/32)
+	for range 1500 {
+		s.Mask(mask, false)
+		var allowed []int32
+		for id := range int32(len(tokens)) {
+			if mask[id/32]>>(id%32)&1 == 1 {
+				allowed = append(allowed, id)
+			}
+		}
+		if len(allowed) == 0 || s.Complete() && random.IntN(12) == 0 {
+			break
+		}
+		// The later of two favours markers.
+		id := allowed[max(random.IntN(len(allowed)), random.IntN(len(allowed)))]
+		s, _ = s.Next(id)
+		text.WriteString(tokens[id])
+	}
+	return text.String(), s.Complete()
+}
+
+func validators(t *testing.T) map[string]*jsonschema.Schema {
+	compiler, schemas := jsonschema.NewCompiler(), map[string]*jsonschema.Schema{}
+	for name, text := range strictSchemas {
+		document, err := jsonschema.UnmarshalJSON(strings.NewReader(text))
+		if err == nil {
+			err = compiler.AddResource("mem:///"+name, document)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		schemas[name] = compiler.MustCompile("mem:///" + name)
+	}
+	return schemas
+}
+
+func TestWalksParseToConformingCalls(t *testing.T) {
+	schemas := validators(t)
+	for _, calls := range []reply.Calls{reply.Hermes, reply.QwenXML, reply.GLM, reply.Llama} {
+		for name, change := range map[string]func(*reply.Config){
+			"auto":       func(*reply.Config) {},
+			"required":   func(c *reply.Config) { c.Choice = reply.Required },
+			"named":      func(c *reply.Config) { c.Choice, c.Only, c.Single = reply.Required, []string{"f"}, true },
+			"allowed":    func(c *reply.Config) { c.Only, c.Single = []string{"f"}, true },
+			"structured": structured,
+		} {
+			t.Run(fmt.Sprint(calls, "/", name), func(t *testing.T) {
+				random, total := rand.New(rand.NewPCG(1, 2)), 0
+				for _, phase := range []reply.Phase{reply.Undecided, reply.Thinking, reply.Answering} {
+					c := with(with(config(calls, phase), strict), change)
+					plan, start := compile(t, c)
+					for range 25 {
+						if text, ok := walk(start, random); ok {
+							total += checkWalk(t, c, text, parse(plan, text, false, single), schemas)
+						}
+					}
+				}
+				if total < 5 {
+					t.Errorf("the walks made only %d calls", total)
+				}
+			})
+		}
+	}
+}
+
+// checkWalk returns the number of calls.
+func checkWalk(t *testing.T, c reply.Config, text string, events []reply.Event, schemas map[string]*jsonschema.Schema) (calls int) {
+	var name, arguments, answer string
+	for _, e := range events {
+		switch e.Kind {
+		case reply.Text:
+			answer += e.Text
+		case reply.CallStart:
+			name, arguments = e.Text, ""
+		case reply.Arguments:
+			arguments += e.Text
+		case reply.CallEnd:
+			calls++
+			value, err := jsonschema.UnmarshalJSON(strings.NewReader(arguments))
+			if err != nil || schemas[name] == nil || len(c.Only) > 0 && name != c.Only[0] || schemas[name].Validate(value) != nil {
+				t.Fatalf("%q gave the call %s %s", text, name, arguments)
+			}
+		}
+	}
+	onlyCalls := calls > 0 && answer == ""
+	if c.Single && calls > 1 || c.Choice == reply.Required && !onlyCalls || c.Structured && !onlyCalls && (calls > 0 || answer != "[42]") {
+		t.Fatalf("%q gave %q", text, transcript(t, events))
+	}
+	return calls
+}
+
+func TestGrammar(t *testing.T) {
+	required := func(c *reply.Config) { c.Choice = reply.Required }
+	none := func(c *reply.Config) { c.Choice = reply.None }
+	good, bad := qwenCall("f", "s", " a\n", "n", "3"), qwenCall("f", "s", "a", "n", "2")
+	for i, e := range []struct {
+		config           reply.Config
+		accepts, refuses []string
+	}{
+		{with(with(qwenThinking, strict), required),
+			[]string{"Hm.\n</think>\n\n" + good + "\n" + qwenCall("now"), "Hm.\n" + good},
+			[]string{"Hm.</think>Hello", "Hm.", "</think>" + bad, bad, "</think>" + qwenCall("g"), "</think>\n\n\n" + good}},
+		{with(qwen, strict), []string{"", "Hello", "Wait.\n\n" + good + "\nDone"}, []string{"Wait." + bad, good + bad, "<tool_call>"}},
+		{with(qwenThinking, none), []string{"Hm.</think>Hello"}, []string{"</think>" + good, good + "</think>"}},
+		{with(llama, none), []string{`{"a": 1}`}, []string{`{"name": "now", "parameters": {}}`, "<|python_tag|>"}},
+		{with(qwenThinking, structured), []string{"Hm.</think>\n\n[42]", "</think>" + qwenCall("now")}, []string{"[42]", "</think>[42] ", "</think>```[42]"}},
+		{reply.Config{Structured: true}, []string{"[42]"}, []string{"<think></think>[42]", "\n[42]"}},
+		{with(hermes, required), []string{"<think>\n</think>\n\n" + hermesCall(`{"name": "f", "arguments": {"n": 1}}`), hermesCall(`{"name": "now", "arguments": {}}`)},
+			[]string{"Hello", hermesCall(`{"name": "f", "arguments": 1}`)}},
+		{with(glm, required), []string{glmCall("now") + glmCall("now")}, []string{glmCall("now", "a", "b")}},
+		{with(config(reply.NoCalls, reply.Answering), required), []string{`{"name": "now", "parameters": {}}`}, []string{"Hello"}},
+	} {
+		_, start := compile(t, e.config)
+		for j, text := range append(e.accepts, e.refuses...) {
+			s, ok := start, true
+			for at := 0; ok && at < len(text); at++ {
+				s, ok = s.Next(int32(text[at]))
+			}
+			if got := ok && s.Complete(); got != (j < len(e.accepts)) {
+				t.Errorf("case %d: accepting %q is %v", i, text, got)
+			}
+		}
+	}
+}
+
+func TestOnlyStrictToolsAreRefused(t *testing.T) {
+	const parameters = `, "parameters": {"properties": {"a": {"type": "array", "items": {"type": "object"}, "uniqueItems": true}}}`
+	c := with(hermes, func(c *reply.Config) { c.Tools, c.Choice = []json.RawMessage{tool("odd", parameters)}, reply.Required })
+	compile(t, c)
+	c.Tools[0] = tool("odd", parameters+`, "strict": true`)
+	if _, err := newPlan(t, c).Grammar(grammar.Expr{}); !strings.Contains(fmt.Sprint(err), `tool "odd"`) {
+		t.Errorf("got %v", err)
+	}
+}
