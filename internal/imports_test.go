@@ -9,8 +9,11 @@ import (
 
 // mayImport lists, for each package, the others that it may import. Tests may import anything.
 var mayImport = map[string]string{
-	"server":     "chat tokenizer engine sample",
-	"chat":       "chat/jinja",
+	"server":     "chat chat/reply grammar guide tokenizer engine sample",
+	"guide":      "grammar tokenizer sample",
+	"grammar":    "",
+	"chat/reply": "grammar",
+	"chat":       "chat/jinja chat/reply",
 	"chat/jinja": "",
 	"tokenizer":  "",
 
@@ -22,6 +25,9 @@ var mayImport = map[string]string{
 	"plan":     "sched spec backend backend/sim backend/cpu bench/trace bench/workload nn graph arith",
 	"capacity": "backend cache graph",
 	"sample":   "arith",
+
+	"launch": "",
+	"talk":   "",
 
 	"checkpoint":     "",
 	"checkpoint/hub": "checkpoint",
@@ -58,12 +64,13 @@ var mayImport = map[string]string{
 
 	"backend/cuda/cudatest": "backend/cuda/driver backend/cuda/kernel testenv",
 	"engine/enginetest":     "engine backend",
+	"server/clients":        "",
 	"testenv":               "checkpoint/hub",
 }
 
 // onlyIn lists the packages that may import certain others from outside.
 var onlyIn = map[string]string{
-	"net/http": "server checkpoint/hub bench/client",
+	"net/http": "server checkpoint/hub bench/client talk",
 	"unsafe":   "backend/cpu backend/cuda backend/cuda/driver tokenizer",
 	"testing":  "backend/cuda/cudatest engine/enginetest testenv",
 	"os/exec":  "backend/cuda/driver backend/cuda/cudatest testenv",

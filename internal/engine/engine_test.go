@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"lathe/internal/backend"
 	"lathe/internal/backend/conformance"
@@ -230,4 +231,36 @@ func TestSaltsAreIsolatedAndEndedRequestsForgotten(t *testing.T) {
 	if hits := e.Stats().PrefixHits; hits != 19 {
 		t.Errorf("%d tokens were reused, want the third request's 19", hits)
 	}
+}
+
+func TestAHungStepFailsRequestsUntilItEnds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		executor, c := compile(t, 4, 1)
+		c.StepTimeout = time.Minute
+		gate := make(chan error)
+		e, r := enginetest.Start(t, gated{executor, gate}, c), engine.Request{Prompt: []int32{1, 2, 3}, MaxTokens: 2}
+		if time.Sleep(time.Hour); e.Err() != nil {
+			t.Fatalf("an idle engine: %v", e.Err())
+		}
+
+		began := time.Now()
+		stream, _ := e.Submit(t.Context(), r)
+		for _, err := range stream {
+			if waited := time.Since(began); !errors.Is(err, engine.ErrHung) || waited < time.Minute || waited > 70*time.Second {
+				t.Errorf("got %v after %v", err, waited)
+			}
+		}
+		if _, err := e.Submit(t.Context(), r); !errors.Is(err, engine.ErrHung) || !errors.Is(e.Err(), engine.ErrHung) {
+			t.Errorf("while it hangs, got %v and %v", err, e.Err())
+		}
+
+		close(gate)
+		time.Sleep(time.Minute)
+		if got := enginetest.Generate(t, e, r)[0]; len(got.Tokens) != 2 || e.Err() != nil {
+			t.Errorf("afterwards, got %+v and %v", got, e.Err())
+		}
+		if s := e.Stats(); s.Steps[0] != 2 || s.Steps[2] != 1 || s.StepTokens != 5 {
+			t.Errorf("steps of %v tokens, %d in all", s.Steps[:3], s.StepTokens)
+		}
+	})
 }

@@ -4,12 +4,13 @@ import (
 	"slices"
 	"unicode/utf8"
 
+	"lathe/internal/chat/reply"
 	"lathe/internal/engine"
 	"lathe/internal/tokenizer"
 )
 
-// usage counts tokens.
-type usage struct{ prompt, cached, reply int }
+// usage counts tokens. cached is part of prompt, and reasoning of reply.
+type usage struct{ prompt, cached, reply, reasoning int }
 
 // delta is what one choice has gained. Its tokens may run ahead of its text, which waits for the
 // rest of a character and for a stop string to be ruled out.
@@ -19,7 +20,10 @@ type delta struct {
 	// scores holds, in the first delta, the scores of all prompt tokens but the first.
 	scores []engine.Token
 
+	// text is the answer's. events, in a job with a plan, have it in order with the reasoning and the calls.
 	text    string
+	events  []reply.Event
+	calls   int // begun so far
 	tokens  []engine.Token
 	offsets []int // where each token starts in the choice's text, in characters
 
@@ -33,20 +37,26 @@ type delta struct {
 type choice struct {
 	job     *job
 	decoder *tokenizer.Stream
+	parser  *reply.Parser // may be nil
 	filter  stopFilter
 	chars   int   // decoded so far
 	delta   delta // the latest
 	begun   bool
-	text    []byte // scratch
+	text    []byte        // scratch
+	parsed  []reply.Event // scratch
 }
 
-func newChoice(j *job, index int, t *tokenizer.Tokenizer) choice {
-	return choice{
+func newChoice(j *job, index int) choice {
+	c := choice{
 		job:     j,
-		decoder: t.NewStream(j.skipSpecial),
+		decoder: j.model.Tokenizer.NewStream(j.skipSpecial, j.markers...),
 		filter:  newStopFilter(j.stops, j.includeStop),
 		delta:   delta{choice: index, usage: usage{prompt: len(j.prompt(index).ids)}},
 	}
+	if j.plan != nil {
+		c.parser = j.plan.NewParser()
+	}
+	return c
 }
 
 func (c *choice) finished() bool { return c.delta.finish != engine.Unfinished }
@@ -65,20 +75,26 @@ func (c *choice) advance(u engine.Update) *delta {
 	}
 	d.first, c.begun = !c.begun, true
 
-	c.text, d.offsets = c.text[:0], d.offsets[:0]
+	c.text, d.offsets, d.events = c.text[:0], d.offsets[:0], d.events[:0]
 	for i, t := range u.Tokens {
 		d.usage.reply++
 		d.offsets = append(d.offsets, c.chars)
+		thinking := c.thinking()
 		if ends := u.Finish == engine.FinishStop && i == len(u.Tokens)-1; !ends || c.job.includeStop {
 			c.write(c.decoder.Add(t.ID))
+		}
+		if thinking || c.thinking() {
+			d.usage.reasoning++
 		}
 		if d.stop != "" {
 			break
 		}
 	}
 	if d.stop == "" && u.Finish != engine.Unfinished {
-		c.write(c.decoder.Flush())
-		c.text = append(c.text, c.filter.held...)
+		if c.write(c.decoder.Flush()); c.parser != nil && d.stop == "" {
+			c.take(c.parser.Finish(c.parsed[:0], u.Finish == engine.FinishLength))
+		}
+		c.answer(c.filter.flush())
 	}
 	d.text, d.tokens, d.finish = string(c.text), u.Tokens[:len(d.offsets)], u.Finish
 	if d.stop != "" {
@@ -87,11 +103,46 @@ func (c *choice) advance(u engine.Update) *delta {
 	return d
 }
 
+func (c *choice) thinking() bool { return c.parser != nil && c.parser.Thinking() }
+
 func (c *choice) write(text string) {
-	c.chars += utf8.RuneCountInString(text)
-	text, c.delta.stop = c.filter.add(text, c.delta.usage.reply > c.job.request.Sampling.MinTokens)
-	c.text = append(c.text, text...)
+	if c.chars += utf8.RuneCountInString(text); c.parser != nil {
+		c.take(c.parser.Add(c.parsed[:0], text))
+	} else {
+		c.sift(text)
+	}
 }
+
+// take passes on the parser's events, as far as a stop string in the answer.
+func (c *choice) take(events []reply.Event) {
+	d := &c.delta
+	for c.parsed = events; len(events) > 0 && d.stop == ""; events = events[1:] {
+		switch e := events[0]; e.Kind {
+		case reply.Text:
+			c.sift(e.Text)
+		case reply.CallStart:
+			c.answer(c.filter.flush())
+			d.calls++
+			fallthrough
+		default:
+			d.events = append(d.events, e)
+		}
+	}
+}
+
+func (c *choice) sift(text string) {
+	text, c.delta.stop = c.filter.add(text, c.delta.usage.reply > c.job.request.Sampling.MinTokens)
+	c.answer(text)
+}
+
+func (c *choice) answer(text string) {
+	if c.text = append(c.text, text...); c.parser != nil && text != "" {
+		c.delta.events = append(c.delta.events, reply.Event{Kind: reply.Text, Text: text})
+	}
+}
+
+// called reports whether the choice has ended by calling tools.
+func (d *delta) called() bool { return d.finish == engine.FinishStop && d.calls > 0 }
 
 // stopToken returns the token that ended the choice, if it is one that the client named.
 func (j *job) stopToken(d *delta) (int32, bool) {

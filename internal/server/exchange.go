@@ -19,6 +19,13 @@ type exchange struct {
 	w       http.ResponseWriter
 	control *http.ResponseController
 	arrived time.Time
+	id      string
+	// sendError tells the client of a failure, in the route's dialect.
+	sendError func(*exchange, *failure)
+
+	// These two are for the log.
+	status int
+	usage  usage
 
 	streaming bool // the status has been sent, and only events may follow
 	out       bytes.Buffer
@@ -29,11 +36,16 @@ func (s *Server) newExchange(w http.ResponseWriter, r *http.Request) *exchange {
 	x := &exchange{
 		server: s, model: s.model.Load(),
 		r: r, w: w, control: http.NewResponseController(w), arrived: time.Now(),
+		sendError: sendOpenAIError, status: http.StatusOK,
 	}
+	x.name("")
 	x.encoder = json.NewEncoder(&x.out)
 	x.encoder.SetEscapeHTML(false)
 	return x
 }
+
+// object is a JSON object whose order does not matter.
+type object = map[string]any
 
 // reply sends v as the whole response.
 func (x *exchange) reply(status int, v any) error {
@@ -49,35 +61,49 @@ func (x *exchange) reply(status int, v any) error {
 
 // event sends v as a server-sent event.
 func (x *exchange) event(v any) error {
-	x.beginEvent()
+	x.beginEvent("")
 	if err := x.encoder.Encode(v); err != nil {
+		x.out.Reset()
 		return err
 	}
 	x.out.WriteByte('\n')
 	return x.flush()
 }
 
+// queue adds an event for the next flush. Its name is its type too.
+func (x *exchange) queue(name string, fields object) {
+	fields["type"] = name
+	x.beginEvent(name)
+	if err := x.encoder.Encode(fields); err != nil {
+		panic(err) // events hold only strings, integers and JSON that has been checked
+	}
+	x.out.WriteByte('\n')
+}
+
 // textEvent sends an event whose data is not JSON.
 func (x *exchange) textEvent(data string) error {
-	x.beginEvent()
+	x.beginEvent("")
 	x.out.WriteString(data + "\n\n")
 	return x.flush()
 }
 
-func (x *exchange) beginEvent() {
+func (x *exchange) beginEvent(name string) {
 	if !x.streaming {
 		x.streaming = true
 		x.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
 		x.w.Header().Set("Cache-Control", "no-cache")
 		x.w.Header().Set("X-Accel-Buffering", "no") // or nginx holds events back
 	}
-	x.out.Reset()
+	if name != "" {
+		x.out.WriteString("event: " + name + "\n")
+	}
 	x.out.WriteString("data: ")
 }
 
 // flush sends out. Each piece has its own deadline, which drops a client that has stopped reading
 // but not one that reads a long reply slowly.
 func (x *exchange) flush() error {
+	defer x.out.Reset()
 	for piece := range slices.Chunk(x.out.Bytes(), 64<<10) {
 		x.limitWrite()
 		if _, err := x.w.Write(piece); err != nil {
@@ -104,17 +130,18 @@ func (x *exchange) fail(err error) {
 		}
 	}
 	if errors.Is(err, errGone) {
+		x.status = statusGone
 		return
 	}
 	f, fault := classify(err)
-	if fault {
-		x.server.log.Error("request failed", "route", x.r.Pattern, "error", err)
+	if x.status = f.status; fault {
+		x.server.log.Error("request failed", "id", x.id, "route", x.r.Pattern, "error", err)
 	} else {
 		// The message is left out, because it may quote the request.
-		x.server.log.Debug("request refused", "route", x.r.Pattern, "status", f.status)
+		x.server.log.Debug("request refused", "id", x.id, "route", x.r.Pattern, "status", f.status)
 	}
 	if f.status == http.StatusTooManyRequests {
 		x.w.Header().Set("Retry-After", "1")
 	}
-	sendOpenAIError(x, f)
+	x.sendError(x, f)
 }

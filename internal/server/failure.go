@@ -14,6 +14,8 @@ type failure struct {
 	message string
 	param   string // the field at fault, if there is one
 	code    string // for the few errors that clients act on
+	// tokens and room are the prompt's length and the context's, in an overflow.
+	tokens, room int
 }
 
 func (f *failure) Error() string { return f.message }
@@ -36,6 +38,13 @@ func invalid(param, format string, args ...any) *failure {
 		param:   param,
 		message: param + " " + fmt.Sprintf(format, args...),
 	}
+}
+
+// unimplemented is invalid for what other servers would accept.
+func unimplemented(param, format string, args ...any) *failure {
+	f := invalid(param, format, args...)
+	f.code = "unsupported_parameter"
+	return f
 }
 
 // malformed blames the request as a whole.

@@ -6,33 +6,22 @@ import (
 	"errors"
 	"iter"
 	"strings"
-	"time"
 
 	"lathe/internal/engine"
 )
-
-// job asks for n replies to each of its prompts. Every dialect translates its request to one.
-type job struct {
-	prompts []prompt
-	n       int
-	// request is what all choices share: everything but Prompt, MaxTokens and Sampling.Choice.
-	request engine.Request
-
-	stops       []stopString
-	stopTokens  []int32 // those of request's Ends that the client named
-	includeStop bool    // keep the stop string or token in the text
-	skipSpecial bool
-}
-
-func (j *job) choices() int { return len(j.prompts) * j.n }
-
-func (j *job) prompt(choice int) prompt { return j.prompts[choice/j.n] }
 
 var errCutShort = errors.New("the engine ended a reply without finishing it")
 
 // generate runs j, and calls emit with each delta from the caller's goroutine. The delta is valid
 // only during the call. Every choice is queued before the first call, and one error ends them all.
-func (m *served) generate(request context.Context, j *job, arrived time.Time, emit func(*delta) error) (total usage, err error) {
+func (x *exchange) generate(j *job, emit func(*delta) error) (total usage, err error) {
+	m, request := j.model, x.r.Context()
+	x.server.load.Add(1)
+	defer x.server.load.Add(-1)
+	guided, err := j.completeRules(request)
+	if err != nil {
+		return usage{}, err
+	}
 	ctx, cancel := context.WithCancel(request)
 	defer cancel()
 	type run struct {
@@ -45,8 +34,11 @@ func (m *served) generate(request context.Context, j *job, arrived time.Time, em
 	for i := range runs {
 		r, p := j.request, j.prompt(i)
 		r.Prompt, r.MaxTokens, r.Sampling.Choice = p.ids, p.maxTokens, uint32(i%j.n)
+		if r.Salt = valueOr(m.epoch.Load(), "") + r.Salt; guided {
+			r.Guide = m.guides.NewGuide(&j.rules)
+		}
 		ctx, cancel := context.WithCancel(ctx)
-		runs[i] = run{newChoice(j, i, m.Tokenizer), m.metrics.start(arrived), cancel}
+		runs[i] = run{newChoice(j, i), m.metrics.start(x.arrived), cancel}
 		if streams[i], err = m.Engine.Submit(ctx, r); err != nil {
 			return usage{}, err
 		}
@@ -70,7 +62,7 @@ func (m *served) generate(request context.Context, j *job, arrived time.Time, em
 		if r.finished() {
 			r.cancel()
 			open--
-			total.reply += d.usage.reply
+			total.reply, total.reasoning = total.reply+d.usage.reply, total.reasoning+d.usage.reasoning
 			// A prompt counts once, however many replies it has.
 			if d.choice%j.n == 0 {
 				total.prompt += d.usage.prompt
@@ -81,6 +73,7 @@ func (m *served) generate(request context.Context, j *job, arrived time.Time, em
 			return usage{}, err
 		}
 		if open == 0 {
+			x.usage = total
 			return total, nil
 		}
 	}
@@ -88,10 +81,10 @@ func (m *served) generate(request context.Context, j *job, arrived time.Time, em
 }
 
 // collect runs j, and returns each choice's deltas joined into one.
-func (m *served) collect(ctx context.Context, j *job, arrived time.Time) ([]delta, usage, error) {
+func (x *exchange) collect(j *job) ([]delta, usage, error) {
 	whole := make([]delta, j.choices())
 	texts := make([]strings.Builder, len(whole))
-	total, err := m.generate(ctx, j, arrived, func(d *delta) error {
+	total, err := x.generate(j, func(d *delta) error {
 		w := &whole[d.choice]
 		if d.first {
 			w.choice, w.first, w.scores = d.choice, true, d.scores
@@ -100,7 +93,8 @@ func (m *served) collect(ctx context.Context, j *job, arrived time.Time) ([]delt
 		w.text = texts[d.choice].String()
 		w.tokens = append(w.tokens, d.tokens...)
 		w.offsets = append(w.offsets, d.offsets...)
-		w.finish, w.stop, w.usage = d.finish, d.stop, d.usage
+		w.events = append(w.events, d.events...)
+		w.finish, w.stop, w.usage, w.calls = d.finish, d.stop, d.usage, d.calls
 		return nil
 	})
 	return whole, total, err

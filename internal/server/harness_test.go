@@ -75,8 +75,6 @@ func testTokenizer(t testing.TB) *tokenizer.Tokenizer {
 	return tok
 }
 
-type object = map[string]any
-
 func toJSON(v any) string {
 	text, err := json.Marshal(v)
 	if err != nil {
@@ -235,7 +233,7 @@ func testModel(t testing.TB, e Engine) Model {
 func start(t testing.TB, e Engine, adjust ...func(*Server, *Model)) *rig {
 	t.Helper()
 	logs := new(syncBuffer)
-	s := New(slog.New(slog.NewTextHandler(logs, &slog.HandlerOptions{Level: slog.LevelDebug})))
+	s := New(slog.New(slog.NewTextHandler(logs, &slog.HandlerOptions{Level: slog.LevelDebug})), Options{Drain: time.Second, AccessLog: true, Development: true})
 	m := testModel(t, e)
 	for _, f := range adjust {
 		f(s, &m)

@@ -24,6 +24,12 @@ const (
 	maxStops     = 64
 	maxStopBytes = 1024
 	maxSaltBytes = 1024
+	maxIDBytes   = 256
+
+	maxTools        = 1024
+	maxBadWords     = 256
+	maxBadWordBytes = 256
+	maxOptions      = 1 << 14 // of a choice
 )
 
 // Limits on all requests together.
@@ -42,7 +48,6 @@ type timeouts struct {
 	turn    time.Duration // for a large body to wait for its turn
 	write   time.Duration // for the client to take the next piece of a reply
 	idle    time.Duration // between the requests of a connection
-	drain   time.Duration // for open requests to finish at shutdown
 }
 
 var defaultTimeouts = timeouts{
@@ -51,6 +56,5 @@ var defaultTimeouts = timeouts{
 	turn:    time.Minute,
 	write:   time.Minute,
 	// Longer than clients keep theirs (Go: 90 s), so that none reuses a connection as it closes.
-	idle:  2 * time.Minute,
-	drain: 5 * time.Second,
+	idle: 2 * time.Minute,
 }

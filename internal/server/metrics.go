@@ -22,6 +22,7 @@ type metrics struct {
 	finished                  *prometheus.CounterVec
 
 	firstToken, interToken, perToken prometheus.Histogram
+	oldInterToken                    prometheus.Histogram
 	total, queue, prefill, decode    prometheus.Histogram
 	promptSize, replySize            prometheus.Histogram
 }
@@ -59,19 +60,20 @@ func newMetrics(m Model) *metrics {
 		finished.WithLabelValues(reason)
 	}
 	return &metrics{
-		handler:      promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
-		finished:     finished,
-		promptTokens: counter("vllm:prompt_tokens_total", "Prompt tokens, computed or reused."),
-		replyTokens:  counter("vllm:generation_tokens_total", "Reply tokens."),
-		firstToken:   histogram("vllm:time_to_first_token_seconds", "Time from arrival to the first token.", first),
-		interToken:   histogram("vllm:inter_token_latency_seconds", "Time between the updates of a reply.", token),
-		perToken:     histogram("vllm:request_time_per_output_token_seconds", "A reply's mean time per token after the first.", token),
-		total:        histogram("vllm:e2e_request_latency_seconds", "Time from arrival to the last token.", phase),
-		queue:        histogram("vllm:request_queue_time_seconds", "Time in the engine's queue.", phase),
-		prefill:      histogram("vllm:request_prefill_time_seconds", "Time from leaving the queue to the first token.", phase),
-		decode:       histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
-		promptSize:   histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
-		replySize:    histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
+		handler:       promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
+		finished:      finished,
+		promptTokens:  counter("vllm:prompt_tokens_total", "Prompt tokens, computed or reused."),
+		replyTokens:   counter("vllm:generation_tokens_total", "Reply tokens."),
+		firstToken:    histogram("vllm:time_to_first_token_seconds", "Time from arrival to the first token.", first),
+		interToken:    histogram("vllm:inter_token_latency_seconds", "Time between the updates of a reply.", token),
+		oldInterToken: histogram("vllm:time_per_output_token_seconds", "The former name of vllm:inter_token_latency_seconds.", token),
+		perToken:      histogram("vllm:request_time_per_output_token_seconds", "A reply's mean time per token after the first.", token),
+		total:         histogram("vllm:e2e_request_latency_seconds", "Time from arrival to the last token.", phase),
+		queue:         histogram("vllm:request_queue_time_seconds", "Time in the engine's queue.", phase),
+		prefill:       histogram("vllm:request_prefill_time_seconds", "Time from leaving the queue to the first token.", phase),
+		decode:        histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
+		promptSize:    histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
+		replySize:     histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
 	}
 }
 
@@ -119,6 +121,7 @@ func (w *stopwatch) observe(started time.Time, d *delta) {
 			m.firstToken.Observe(now.Sub(w.arrived).Seconds())
 		} else {
 			m.interToken.Observe(now.Sub(w.last).Seconds())
+			m.oldInterToken.Observe(now.Sub(w.last).Seconds())
 		}
 		w.last = now
 	}
@@ -156,9 +159,21 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	s := c.engine.Stats()
 	report(gauge, "vllm:num_requests_running", "Requests in the running batch.", float64(s.Running))
 	report(gauge, "vllm:num_requests_waiting", "Requests in the queue.", float64(s.Waiting))
-	report(gauge, "vllm:kv_cache_usage_perc", "Share of the cache that running requests hold, from 0 to 1.", float64(s.HeldPages)/float64(max(s.Pages, 1)))
-	report(counter, "vllm:prefix_cache_queries_total", "Prompt tokens looked up in the cache.", float64(s.PrefixQueries))
-	report(counter, "vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", float64(s.PrefixHits))
+	// production-stack still reads the former names.
+	for _, name := range []string{"vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"} {
+		report(gauge, name, "Share of the cache that running requests hold, from 0 to 1.", float64(s.HeldPages)/float64(max(s.Pages, 1)))
+	}
+	for _, prefix := range []string{"vllm:", "vllm:gpu_"} {
+		report(counter, prefix+"prefix_cache_queries_total", "Prompt tokens looked up in the cache.", float64(s.PrefixQueries))
+		report(counter, prefix+"prefix_cache_hits_total", "Prompt tokens found in the cache.", float64(s.PrefixHits))
+	}
+	steps, buckets := uint64(0), map[float64]uint64{}
+	for i, n := range s.Steps {
+		if steps += uint64(n); i == 0 || i >= 3 && i <= 14 {
+			buckets[float64(int(1)<<i)] = steps
+		}
+	}
+	out <- prometheus.MustNewConstHistogram(prometheus.NewDesc("vllm:iteration_tokens_total", "Tokens computed in a step.", nil, nil), steps, float64(s.StepTokens), buckets)
 	report(counter, "lathe:prefix_cache_restored_total", "Tokens brought back from host memory or the disk.", float64(s.Restored))
 	report(counter, "vllm:num_preemptions_total", "Times a request gave up its cache to another.", float64(s.Preemptions))
 	report(counter, "vllm:spec_decode_num_drafts_total", "Times a request had drafts verified.", float64(s.Drafts.Steps))

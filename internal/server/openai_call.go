@@ -1,15 +1,10 @@
 package server
 
-import (
-	"crypto/rand"
-	"net/http"
-)
+import "net/http"
 
 // openAICall is a checked chat or plain completion: the job, and how to report it.
 type openAICall struct {
-	job
-	model        *served
-	promptTokens int // of all choices
+	*job
 
 	stream, finalUsage, runningUsage bool
 	returnIDs, tokensAsIDs           bool
@@ -19,31 +14,26 @@ type openAICall struct {
 	announce bool
 }
 
+func (o *sharedOptions) newCall(m *served) (*openAICall, error) {
+	j, err := o.newJob(m, nil)
+	return &openAICall{
+		job:            j,
+		stream:         o.Stream,
+		finalUsage:     o.StreamOptions.IncludeUsage,
+		runningUsage:   o.StreamOptions.IncludeUsage && o.StreamOptions.ContinuousUsage,
+		returnIDs:      o.ReturnTokenIDs,
+		tokensAsIDs:    o.TokensAsIDs,
+		promptLogprobs: o.PromptLogprobs != nil,
+		promptTop:      int(valueOr(o.PromptLogprobs, 0)),
+	}, err
+}
+
 var errEchoSize = invalid("echo", "may repeat at most %d MiB of text", maxBodyBytes>>20)
 
 // wantLogprobs asks for the reply's log-probabilities, with top alternatives each.
 func (c *openAICall) wantLogprobs(top int) {
 	c.logprobs, c.top = true, top
 	c.request.Logprobs, c.request.Top = true, max(c.request.Top, top)
-}
-
-// addPrompt checks ids, which came from the field param, and adds them to the job.
-func (c *openAICall) addPrompt(param string, ids []int32, limit replyLimit) error {
-	p, err := c.model.fit(param, ids, limit)
-	if err != nil {
-		return err
-	}
-	c.prompts = append(c.prompts, p)
-	c.promptTokens += c.n * len(ids)
-	switch r := &c.request; {
-	case r.Sampling.MinTokens > p.maxTokens:
-		return invalid("min_tokens", "exceeds the reply's limit of %d tokens", p.maxTokens)
-	case c.promptTokens > maxJobTokens:
-		return invalid(param, "times n may come to at most %d tokens", maxJobTokens)
-	case r.ScorePrompt && c.promptTokens*(r.Top+1) > maxScores:
-		return invalid(param, "is too long to score: tokens times n times (alternatives + 1) may be at most %d", maxScores)
-	}
-	return nil
 }
 
 // envelope is a whole reply or one event of a stream.
@@ -83,7 +73,9 @@ type choiceReport struct {
 
 func (c *openAICall) reportChoice(d *delta) choiceReport {
 	r := choiceReport{Index: d.choice}
-	if reason := &finishReasons[d.finish]; *reason != "" {
+	if reason := &finishReasons[d.finish]; d.called() {
+		r.FinishReason = new("tool_calls")
+	} else if *reason != "" {
 		r.FinishReason = reason
 	}
 	if id, ok := c.stopToken(d); ok {
@@ -107,19 +99,23 @@ type usageReport struct {
 	Details    struct {
 		Cached int `json:"cached_tokens"`
 	} `json:"prompt_tokens_details"`
+	ReplyDetails struct {
+		Reasoning int `json:"reasoning_tokens"`
+	} `json:"completion_tokens_details"`
 }
 
 func reportUsage(u usage) *usageReport {
 	r := &usageReport{Prompt: u.prompt, Completion: u.reply, Total: u.prompt + u.reply}
-	r.Details.Cached = u.cached
+	r.Details.Cached, r.ReplyDetails.Reasoning = u.cached, u.reasoning
 	return r
 }
 
-// answer runs the job and sends its reply, streamed or whole. add puts a delta into an envelope.
-func (c *openAICall) answer(x *exchange, idPrefix, object string, add func(*envelope, *delta)) error {
-	e := &envelope{ID: idPrefix + rand.Text(), Object: object, Created: x.arrived.Unix(), Model: c.model.Names[0]}
+// run runs the job and sends its reply, streamed or whole. add puts a delta into an envelope.
+func (c *openAICall) run(x *exchange, idPrefix, kind string, add func(*envelope, *delta)) error {
+	x.name(c.id)
+	e := &envelope{ID: idPrefix + x.id, Object: kind, Created: x.arrived.Unix(), Model: c.model.Names[0]}
 	if !c.stream {
-		whole, total, err := c.model.collect(x.r.Context(), &c.job, x.arrived)
+		whole, total, err := x.collect(c.job)
 		if err != nil {
 			return err
 		}
@@ -142,7 +138,7 @@ func (c *openAICall) answer(x *exchange, idPrefix, object string, add func(*enve
 	if c.announce {
 		send = announcing(c.choices(), send)
 	}
-	total, err := c.model.generate(x.r.Context(), &c.job, x.arrived, send)
+	total, err := x.generate(c.job, send)
 	if err != nil {
 		return err
 	}
@@ -185,7 +181,7 @@ func sendOpenAIError(x *exchange, f *failure) {
 	if f.status >= http.StatusInternalServerError {
 		kind = "server_error"
 	}
-	body := map[string]any{"error": map[string]any{
+	body := object{"error": object{
 		"message": f.message, "type": kind, "param": orNull(f.param), "code": orNull(f.code),
 	}}
 	// If these writes fail, there is nobody to tell.

@@ -2,39 +2,39 @@ package server
 
 import (
 	"cmp"
+	"crypto/rand"
+	"strings"
 
+	"lathe/internal/chat/reply"
 	"lathe/internal/sample"
 )
 
 type chatRequest struct {
-	openAIOptions
+	sharedOptions
 	openAIConversation
-	Logprobs    bool  `json:"logprobs"`
-	TopLogprobs whole `json:"top_logprobs"`
-	AddSpecial  bool  `json:"add_special_tokens"`
+	Logprobs         bool  `json:"logprobs"`
+	TopLogprobs      whole `json:"top_logprobs"`
+	AddSpecial       bool  `json:"add_special_tokens"`
+	IncludeReasoning *bool `json:"include_reasoning"`
 }
 
 type chatCall struct {
 	*openAICall
 	echo           string // the assistant's last message, if the reply is to start with it
+	showReasoning  bool
 	promptReported bool
 }
 
-func chatCompletions(x *exchange) error {
-	c, err := receive(x, prepareChat)
-	if err != nil {
-		return err
-	}
-	object := "chat.completion"
+func (c *chatCall) answer(x *exchange) error {
 	if c.stream {
-		object = "chat.completion.chunk"
+		return c.run(x, "chatcmpl-", "chat.completion.chunk", c.add)
 	}
-	return c.answer(x, "chatcmpl-", object, c.add)
+	return c.run(x, "chatcmpl-", "chat.completion", c.add)
 }
 
 func prepareChat(m *served, body []byte) (*chatCall, error) {
 	var r chatRequest
-	if err := decodeOpenAI(body, maxChatValues, &r); err != nil {
+	if err := decodeSupported(body, maxChatValues, &r); err != nil {
 		return nil, err
 	}
 	call, err := r.newCall(m)
@@ -53,30 +53,25 @@ func prepareChat(m *served, body []byte) (*chatCall, error) {
 	if err != nil {
 		return nil, err
 	}
-	conversation, options, err := r.read()
+	t, err := r.read()
 	if err != nil {
 		return nil, err
 	}
-	text, err := m.render(conversation, options)
-	if err != nil {
-		return nil, err
-	}
-	ids, err := m.encode("messages", text, r.CacheSalt, r.AddSpecial)
-	if err != nil {
-		return nil, err
-	}
-	call.request.Rewrite = m.rewrite(conversation, options, text, ids)
+	t.addSpecial = r.AddSpecial
 	// The Python SDK's stream helper files choices by order of arrival, not by index, and counts the
 	// log-probabilities twice in the first chunk of every choice but one.
 	call.announce = call.n > 1
-	c := &chatCall{openAICall: call}
+	c := &chatCall{openAICall: call, showReasoning: valueOr(r.IncludeReasoning, true)}
 	if last := r.Messages[len(r.Messages)-1]; r.Echo && last.Role == "assistant" {
 		c.echo = last.Content.text
 	}
-	if c.n*len(c.echo) > maxBodyBytes {
+	switch {
+	case c.n*len(c.echo) > maxBodyBytes:
 		return nil, errEchoSize
+	case !c.showReasoning && (c.logprobs || c.returnIDs):
+		return nil, invalid("include_reasoning", "cannot be false with logprobs or return_token_ids, which would show the reasoning")
 	}
-	return c, c.addPrompt("messages", ids, limit)
+	return c, c.addTurn(t, limit)
 }
 
 type chatChoice struct {
@@ -87,22 +82,41 @@ type chatChoice struct {
 }
 
 type chatReply struct {
-	Role    string `json:"role,omitempty"`
-	Content string `json:"content"`
+	Role    string  `json:"role,omitempty"`
+	Content *string `json:"content"`
+	// vLLM's clients read the first of these, and most others the second.
+	Reasoning        string     `json:"reasoning,omitempty"`
+	ReasoningContent string     `json:"reasoning_content,omitempty"`
+	ToolCalls        []toolCall `json:"tool_calls,omitempty"`
+}
+
+// A toolCall has an id, a type and a name only where it begins.
+type toolCall struct {
+	Index    *int   `json:"index,omitempty"`
+	ID       string `json:"id,omitempty"`
+	Type     string `json:"type,omitempty"`
+	Function struct {
+		Name      string `json:"name,omitempty"`
+		Arguments string `json:"arguments"`
+	} `json:"function"`
 }
 
 func (c *chatCall) add(e *envelope, d *delta) {
-	reply := &chatReply{Content: d.text}
+	message, text := new(chatReply), d.text
 	// The role travels with the first token. Benchmarks time any chunk as output, so an earlier
 	// one would falsify the time to that token.
 	if d.first {
-		reply.Role, reply.Content = "assistant", c.echo+d.text
+		message.Role, text = "assistant", c.echo+d.text
+	}
+	c.addEvents(message, d)
+	if text != "" || message.Reasoning == "" && len(message.ToolCalls) == 0 {
+		message.Content = &text
 	}
 	choice := &chatChoice{choiceReport: c.reportChoice(d)}
 	if c.stream {
-		choice.Delta = reply
+		choice.Delta = message
 	} else {
-		choice.Message = reply
+		choice.Message = message
 	}
 	if c.logprobs {
 		choice.Logprobs = c.chatLogprobs(d.tokens)
@@ -111,4 +125,32 @@ func (c *chatCall) add(e *envelope, d *delta) {
 		e.promptReport, c.promptReported = c.reportPrompt(d), true
 	}
 	e.Choices = append(e.Choices, choice)
+}
+
+// addEvents gives a message the reasoning and the calls.
+func (c *chatCall) addEvents(m *chatReply, d *delta) {
+	var reasoning, arguments strings.Builder
+	for _, e := range d.events {
+		switch e.Kind {
+		case reply.Reasoning:
+			reasoning.WriteString(e.Text)
+		case reply.CallStart:
+			call := toolCall{ID: "call_" + rand.Text(), Type: "function"}
+			call.Function.Name = e.Text
+			m.ToolCalls = append(m.ToolCalls, call)
+			arguments.Reset()
+		case reply.Arguments:
+			if len(m.ToolCalls) == 0 {
+				m.ToolCalls = make([]toolCall, 1) // it began in an earlier delta
+			}
+			arguments.WriteString(e.Text)
+			m.ToolCalls[len(m.ToolCalls)-1].Function.Arguments = arguments.String()
+		}
+	}
+	for i := 0; c.stream && i < len(m.ToolCalls); i++ {
+		m.ToolCalls[i].Index = new(d.calls - len(m.ToolCalls) + i)
+	}
+	if c.showReasoning {
+		m.Reasoning, m.ReasoningContent = reasoning.String(), reasoning.String()
+	}
 }

@@ -14,7 +14,7 @@ import (
 const defaultCompletionTokens = 16
 
 type completionRequest struct {
-	openAIOptions
+	sharedOptions
 	Prompt     promptList `json:"prompt"`
 	Logprobs   *whole     `json:"logprobs"`
 	AddSpecial *bool      `json:"add_special_tokens"`
@@ -70,17 +70,13 @@ type echo struct {
 	offsets []int // where each token starts in text, in characters; only with logprobs
 }
 
-func completions(x *exchange) error {
-	c, err := receive(x, prepareCompletion)
-	if err != nil {
-		return err
-	}
-	return c.answer(x, "cmpl-", "text_completion", c.add)
+func (c *completionCall) answer(x *exchange) error {
+	return c.run(x, "cmpl-", "text_completion", c.add)
 }
 
 func prepareCompletion(m *served, body []byte) (*completionCall, error) {
 	var r completionRequest
-	if err := decodeOpenAI(body, maxPlainValues, &r); err != nil {
+	if err := decodeSupported(body, maxPlainValues, &r); err != nil {
 		return nil, err
 	}
 	call, err := r.newCall(m)
@@ -111,11 +107,12 @@ func prepareCompletion(m *served, body []byte) (*completionCall, error) {
 		}
 	}
 	for _, text := range r.Prompt.texts {
-		ids, err := m.encode("prompt", text, r.CacheSalt, valueOr(r.AddSpecial, true))
-		if err != nil {
+		if err := call.addText("prompt", text, valueOr(r.AddSpecial, true), limit); err != nil {
 			return nil, err
 		}
-		if err := call.addPrompt("prompt", ids, limit); err != nil {
+	}
+	if s := call.shape; s != nil {
+		if err := call.constrain(s.param, s.expr); err != nil {
 			return nil, err
 		}
 	}
@@ -135,7 +132,7 @@ func (c *completionCall) prepareEchoes(texts []string) error {
 		}
 		decoded := c.model.Tokenizer.Decode(p.ids, false)
 		e := echo{text: decoded}
-		if texts != nil {
+		if texts != nil && c.truncation.tokens == 0 {
 			e.text = texts[i]
 		}
 		e.chars = utf8.RuneCountInString(e.text)

@@ -4,23 +4,39 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
 
 	"lathe/internal/chat"
+	"lathe/internal/chat/reply"
 )
 
 // openAIConversation holds the fields that go to the chat template.
 type openAIConversation struct {
-	Messages             []openAIMessage            `json:"messages"`
-	Tools                []json.RawMessage          `json:"tools"`
-	Documents            []json.RawMessage          `json:"documents"`
-	AddGenerationPrompt  *bool                      `json:"add_generation_prompt"`
-	ContinueFinalMessage bool                       `json:"continue_final_message"`
-	Variables            map[string]json.RawMessage `json:"chat_template_kwargs"`
-	ReasoningEffort      string                     `json:"reasoning_effort"`
+	turnFields
+	Messages             []openAIMessage   `json:"messages"`
+	Tools                []json.RawMessage `json:"tools"`
+	Documents            []json.RawMessage `json:"documents"`
+	AddGenerationPrompt  *bool             `json:"add_generation_prompt"`
+	ContinueFinalMessage bool              `json:"continue_final_message"`
+	ReasoningEffort      string            `json:"reasoning_effort"`
+}
+
+// turnFields are the same in every dialect that has conversations, but for the forms of tool_choice.
+type turnFields struct {
+	Variables  map[string]json.RawMessage `json:"chat_template_kwargs"`
+	Budget     *whole                     `json:"thinking_token_budget"`
+	ToolChoice json.RawMessage            `json:"tool_choice"`
+	Parallel   *bool                      `json:"parallel_tool_calls"`
+}
+
+func (f *turnFields) newTurn(param string) (*turn, error) {
+	t := &turn{param: param, budget: f.Budget, single: !valueOr(f.Parallel, true)}
+	t.options = chat.Options{AddGenerationPrompt: true, Variables: f.Variables}
+	return t, within("thinking_token_budget", f.Budget, -1, math.MaxInt32)
 }
 
 type openAIMessage struct {
@@ -33,8 +49,8 @@ type openAIMessage struct {
 	ToolCalls        []struct {
 		ID       string `json:"id"`
 		Function struct {
-			Name      string `json:"name"`
-			Arguments string `json:"arguments"`
+			Name      string   `json:"name"`
+			Arguments document `json:"arguments"`
 		} `json:"function"`
 	} `json:"tool_calls"`
 	// These two are read only to be refused.
@@ -70,7 +86,7 @@ func (c *content) UnmarshalJSON(data []byte) error {
 	for i, part := range parts {
 		text := cmp.Or(part.Text, part.Refusal)
 		switch {
-		case !slices.Contains([]string{"text", "input_text", "output_text", "refusal"}, part.Type):
+		case !slices.Contains([]string{"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}, part.Type):
 			c.problem = "has a part of type " + quote(part.Type) + ", but only text is supported"
 			return nil
 		case text == nil:
@@ -84,60 +100,70 @@ func (c *content) UnmarshalJSON(data []byte) error {
 }
 
 // read checks the conversation.
-func (c *openAIConversation) read() (conversation chat.Conversation, options chat.Options, err error) {
-	if len(c.Messages) == 0 {
-		return conversation, options, invalid("messages", "must hold at least one message")
+func (c *openAIConversation) read() (*turn, error) {
+	t, err := c.newTurn("messages")
+	if err := cmp.Or(err, t.setEffort("reasoning_effort", c.ReasoningEffort), t.chooseTools(c.ToolChoice, chatToolName)); err != nil {
+		return nil, err
 	}
+	if len(c.Messages) == 0 {
+		return nil, invalid("messages", "must hold at least one message")
+	}
+	conversation := &t.conversation
 	conversation.Messages = make([]chat.Message, len(c.Messages))
 	for i := range c.Messages {
 		if conversation.Messages[i], err = c.Messages[i].translate(i); err != nil {
-			return conversation, options, err
+			return nil, err
 		}
 	}
 	for i, tool := range c.Tools {
 		if kind := gjson.GetBytes(tool, "type"); kind.Exists() && kind.Str != "function" {
-			return conversation, options, invalid(fmt.Sprintf("tools[%d].type", i), `must be "function"`)
+			return nil, invalid(fmt.Sprintf("tools[%d].type", i), `must be "function"`)
 		}
 		if gjson.GetBytes(tool, "function.name").Str == "" {
-			return conversation, options, invalid(fmt.Sprintf("tools[%d].function.name", i), "is required")
+			return nil, invalid(fmt.Sprintf("tools[%d].function.name", i), "is required")
 		}
-		conversation.Tools = append(conversation.Tools, tool)
 	}
 	for i, document := range c.Documents {
 		if document[0] != '{' {
-			return conversation, options, invalid(fmt.Sprintf("documents[%d]", i), "must be an object")
+			return nil, invalid(fmt.Sprintf("documents[%d]", i), "must be an object")
 		}
-		conversation.Documents = append(conversation.Documents, document)
 	}
-	options, err = c.options()
-	return conversation, options, err
+	conversation.Tools, conversation.Documents = c.Tools, c.Documents
+	o := &t.options
+	o.AddGenerationPrompt, o.ContinueFinalMessage = valueOr(c.AddGenerationPrompt, !c.ContinueFinalMessage), c.ContinueFinalMessage
+	if o.AddGenerationPrompt && o.ContinueFinalMessage {
+		return nil, invalid("continue_final_message", "cannot be combined with add_generation_prompt")
+	}
+	return t, nil
 }
 
-func (c *openAIConversation) options() (chat.Options, error) {
-	o := chat.Options{
-		AddGenerationPrompt:  valueOr(c.AddGenerationPrompt, !c.ContinueFinalMessage),
-		ContinueFinalMessage: c.ContinueFinalMessage,
-		Variables:            c.Variables,
+func chatToolName(tool gjson.Result) string { return tool.Get("function.name").Str }
+
+var toolChoices = map[string]reply.Choice{"auto": reply.Auto, "none": reply.None, "required": reply.Required}
+
+// chooseTools reads OpenAI's tool_choice. name finds a tool's in the objects that refer to one.
+func (t *turn) chooseTools(text json.RawMessage, name func(gjson.Result) string) error {
+	choice, known := gjson.ParseBytes(text), true
+	switch {
+	case choice.Type == gjson.Null:
+	case choice.Type == gjson.String:
+		t.choice, known = toolChoices[choice.Str]
+	case choice.Get("type").Str == "allowed_tools":
+		if nested := choice.Get("allowed_tools"); nested.Exists() {
+			choice = nested
+		}
+		for _, tool := range choice.Get("tools").Array() {
+			t.only = append(t.only, name(tool))
+		}
+		t.choice, known = toolChoices[choice.Get("mode").Str]
+		known = known && len(t.only) > 0
+	default:
+		t.choice, t.only, t.single, known = reply.Required, []string{name(choice)}, true, name(choice) != ""
 	}
-	if o.AddGenerationPrompt && o.ContinueFinalMessage {
-		return o, invalid("continue_final_message", "cannot be combined with add_generation_prompt")
+	if !known {
+		return invalid("tool_choice", "must be auto, none, required, a function's name in an object, or allowed_tools with a mode and tools")
 	}
-	if c.ReasoningEffort == "" {
-		return o, nil
-	}
-	efforts := []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
-	if !slices.Contains(efforts, c.ReasoningEffort) {
-		return o, invalid("reasoning_effort", "must be one of %s", strings.Join(efforts, ", "))
-	}
-	if o.Variables == nil {
-		o.Variables = map[string]json.RawMessage{}
-	}
-	o.Variables["reasoning_effort"] = fmt.Appendf(nil, "%q", c.ReasoningEffort)
-	// Most templates know only this switch.
-	if _, set := o.Variables["enable_thinking"]; !set {
-		o.Variables["enable_thinking"] = fmt.Append(nil, c.ReasoningEffort != "none")
-	}
-	return o, nil
+	return nil
 }
 
 func (m *openAIMessage) translate(index int) (chat.Message, error) {
@@ -169,7 +195,7 @@ func (m *openAIMessage) translate(index int) (chat.Message, error) {
 		if call.Function.Name == "" {
 			return out, invalid(field(fmt.Sprintf("tool_calls[%d].function.name", i)), "is required")
 		}
-		out.ToolCalls = append(out.ToolCalls, chat.ToolCall{ID: call.ID, Name: call.Function.Name, Arguments: call.Function.Arguments})
+		out.ToolCalls = append(out.ToolCalls, chat.ToolCall{ID: call.ID, Name: call.Function.Name, Arguments: string(call.Function.Arguments)})
 	}
 	return out, nil
 }

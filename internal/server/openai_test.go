@@ -27,7 +27,7 @@ func TestChatReply(t *testing.T) {
 		"choices", `[{"index":0,"finish_reason":"stop","stop_reason":null,"token_ids":[195,169,33,257],`+
 			`"message":{"role":"assistant","content":"é!"},"logprobs":null}]`,
 		"prompt_token_ids", toJSON(bytesOf("[user]hi;[assistant]")),
-		"usage", `{"prompt_tokens":20,"completion_tokens":4,"total_tokens":24,"prompt_tokens_details":{"cached_tokens":10}}`)
+		"usage", `{"prompt_tokens":20,"completion_tokens":4,"total_tokens":24,"prompt_tokens_details":{"cached_tokens":10},"completion_tokens_details":{"reasoning_tokens":0}}`)
 }
 
 func TestChatStream(t *testing.T) {
@@ -156,7 +156,7 @@ func TestChoices(t *testing.T) {
 		expect(t, r.ok(textPath, `{"n":2,"seed":-1,"return_token_ids":true,"prompt":`+prompts+`}`),
 			"choices.#.index", `[0,1,2,3]`, "choices.#.text", `["x0","x1","y0","y1"]`,
 			"choices.#.prompt_token_ids", `[[256,120],[256,120],[256,121,121],[256,121,121]]`,
-			"usage", `{"prompt_tokens":5,"completion_tokens":12,"total_tokens":17,"prompt_tokens_details":{"cached_tokens":2}}`)
+			"usage", `{"prompt_tokens":5,"completion_tokens":12,"total_tokens":17,"prompt_tokens_details":{"cached_tokens":2},"completion_tokens_details":{"reasoning_tokens":0}}`)
 	}
 	requests := e.submitted()
 	for i, request := range requests {

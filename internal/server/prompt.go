@@ -4,9 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"strconv"
-
-	"lathe/internal/chat"
 )
 
 // checkName accepts a served name, or none.
@@ -29,39 +26,6 @@ func (m *served) checkIDs(param string, ids []int32) error {
 	return nil
 }
 
-// render applies the chat template.
-func (m *served) render(c chat.Conversation, o chat.Options) (string, error) {
-	if m.Template == nil {
-		return "", invalid("messages", "cannot be used: the model has no chat template; send a prompt to /v1/completions instead")
-	}
-	text, err := m.Template.Render(c, o)
-	if err != nil {
-		return "", invalid("messages", "could not be rendered by the chat template: %.1000s", err)
-	}
-	return text, nil
-}
-
-// encode tokenizes a prompt, unless its size alone shows that it cannot fit.
-func (m *served) encode(param, text, salt string, addSpecial bool) ([]int32, error) {
-	if len(text) > m.MaxLen*m.Tokenizer.MaxTokenBytes() {
-		return nil, m.overflow(param, "the prompt has more than "+strconv.Itoa(m.MaxLen))
-	}
-	return m.pieces.Encode(text, salt, addSpecial), nil
-}
-
-// rewrite returns how many of a rendered conversation's ids its later turns will start with, where the
-// engine needs to know.
-func (m *served) rewrite(c chat.Conversation, o chat.Options, text string, ids []int32) int {
-	if !m.Recurrent {
-		return 0
-	}
-	n := len(ids)
-	for lost := len(text) - m.Template.Kept(c, o, text); lost > 0 && n > 0; lost -= len(m.Tokenizer.Bytes(ids[n])) {
-		n--
-	}
-	return n
-}
-
 // textBytes returns the size of the text that ids stand for, which can be a hundred times theirs.
 func (m *served) textBytes(ids []int32) int {
 	n := 0
@@ -72,11 +36,34 @@ func (m *served) textBytes(ids []int32) int {
 }
 
 // overflow has OpenAI's code and opening words, by which clients know to shorten a conversation.
-func (m *served) overflow(param, detail string) error {
+func (m *served) overflow(param string, tokens int, detail string, args ...any) error {
 	return &failure{
-		status: http.StatusBadRequest, param: param, code: "context_length_exceeded",
-		message: fmt.Sprintf("This model's maximum context length is %d tokens, but %s.", m.MaxLen, detail),
+		status: http.StatusBadRequest, param: param, code: codeOverflow, tokens: tokens, room: m.MaxLen,
+		message: fmt.Sprintf("This model's maximum context length is %d tokens, but %s.", m.MaxLen, fmt.Sprintf(detail, args...)),
 	}
+}
+
+const codeOverflow = "context_length_exceeded"
+
+// truncation keeps the last tokens of a prompt, or the first. Zero keeps all, and -1 as many as fit.
+type truncation struct {
+	tokens int
+	first  bool
+}
+
+func (t truncation) apply(ids []int32, maxLen int, limit replyLimit) []int32 {
+	if t.tokens < 0 {
+		if t.tokens = maxLen - 1; limit.param != "" {
+			t.tokens = max(1, maxLen-limit.tokens)
+		}
+	}
+	switch {
+	case t.tokens == 0 || len(ids) <= t.tokens:
+		return ids
+	case t.first:
+		return slices.Clone(ids[:t.tokens])
+	}
+	return slices.Clone(ids[len(ids)-t.tokens:])
 }
 
 // replyLimit bounds the length of a reply.
@@ -99,9 +86,9 @@ func (m *served) fit(param string, ids []int32, limit replyLimit) (prompt, error
 	case len(ids) == 0:
 		return prompt{}, invalid(param, "must hold at least one token")
 	case room < min(limit.tokens, 1):
-		return prompt{}, m.overflow(param, fmt.Sprintf("the prompt has %d, which leaves no room for a reply", len(ids)))
+		return prompt{}, m.overflow(param, len(ids), "the prompt has %d, which leaves no room for a reply", len(ids))
 	case room < limit.tokens && limit.param != "":
-		return prompt{}, m.overflow(limit.param, fmt.Sprintf("the prompt has %d and %s asks for %d more", len(ids), limit.param, limit.tokens))
+		return prompt{}, m.overflow(limit.param, len(ids), "the prompt has %d and %s asks for %d more", len(ids), limit.param, limit.tokens)
 	}
 	return prompt{ids, min(limit.tokens, room)}, m.checkIDs(param, ids)
 }

@@ -68,14 +68,26 @@ func TestBadSharedFields(t *testing.T) {
 		{`"stream_options":{"include_usage":1}`, "stream_options.include_usage", "true or false"},
 		{`"prompt_logprobs":21`, "prompt_logprobs", "between"},
 		{`"prompt_logprobs":1`, "prompt_logprobs", "streamed"},
-		{`"response_format":{"type":"json_object"}`, "response_format", "not supported"},
-		{`"tool_choice":"required"`, "tool_choice", "not supported"},
-		{`"tool_choice":{"type":"function","function":{"name":"f"}}`, "tool_choice", "not supported"},
-		{`"structured_outputs":{"regex":"a"}`, "structured_outputs", "not supported"},
-		{`"bad_w\u006frds":["a"]`, "bad_words", "not supported"},
+		{`"response_format":{"type":"xml"}`, "response_format.type", "must be text"},
+		{`"response_format":{"type":"json_schema","json_schema":{"name":"a"}}`, "response_format.json_schema.schema", "a JSON schema"},
+		{`"response_format":{"type":"json_schema","json_schema":{"schema":{"type":"array","uniqueItems":true}}}`, "response_format.json_schema.schema", "uniqueItems"},
+		{`"response_format":{"type":"json_object"},"guided_regex":"a"`, "guided_regex", "combined with response_format"},
+		{`"response_format":{"type":"json_object"},"min_tokens":1`, "min_tokens", "combined with response_format"},
+		{`"response_format":{"type":"json_object"},"ignore_eos":true`, "response_format", "ignore_eos"},
+		{`"structured_outputs":{"regex":"("}`, "structured_outputs.regex", "cannot be enforced"},
+		{`"structured_outputs":{"grammar":"root ::= lost"}`, "structured_outputs.grammar", "lost"},
+		{`"structured_outputs":{"json":"{"}`, "structured_outputs.json", "cannot be enforced"},
+		{`"structured_outputs":{"json":false}`, "structured_outputs.json", "cannot be enforced"},
+		{`"structured_outputs":{"choice":[]}`, "structured_outputs.choice", "1 to"},
+		{`"structured_outputs":{"json":{},"whitespace_pattern":""}`, "structured_outputs.whitespace_pattern", "not supported"},
+		{`"bad_words":[" "]`, "bad_words", "1 to 256"},
+		{`"bad_words":` + list(`"a"`, maxBadWords+1), "bad_words", "at most 256"},
+		{`"request_id":"a\r\nb"`, "request_id", "printable"},
+		{`"truncation_side":"up"`, "truncation_side", "left or right"},
+		{`"best_\u006ff":2`, "best_of", "not supported"},
 		{`"suffix":" "`, "suffix", "not supported"},
 		{`"use_beam_search":true`, "use_beam_search", "not supported"},
-		{`"truncate_prompt_tokens":5`, "truncate_prompt_tokens", "not supported"},
+		{`"truncate_prompt_tokens":0`, "truncate_prompt_tokens", "at least 1"},
 		{`"x":` + strings.Repeat("[", maxDepth) + strings.Repeat("]", maxDepth), "", "levels deep"},
 		{`"x":"` + "\xff" + `"`, "", "UTF-8"},
 		{`"x":`, "", "not valid JSON"},
@@ -133,6 +145,12 @@ func TestBadRequests(t *testing.T) {
 		{path: chatPath, body: message(`"role":"user","content":"` + strings.Repeat("x", 300) + `"`), param: "messages", words: "maximum context"},
 		{path: chatPath, body: `{"tools":[null],` + hello + `}`, param: "tools[0].function.name"},
 		{path: chatPath, body: `{"tools":[{"type":"custom"}],` + hello + `}`, param: "tools[0].type"},
+		{path: chatPath, body: `{"tool_choice":"required",` + hello + `}`, param: "tool_choice", words: "no tools"},
+		{path: chatPath, body: `{"tool_choice":"any",` + hello + `}`, param: "tool_choice", words: "must be auto"},
+		{path: chatPath, body: `{"tool_choice":{"function":{"name":"g"}},"tools":[{"function":{"name":"f"}}],` + hello + `}`, param: "tool_choice", words: "not among"},
+		{path: chatPath, body: `{"tools":` + list(`{"function":{"name":"f"}}`, maxTools+1) + `,` + hello + `}`, param: "tools", words: "at most"},
+		{path: chatPath, body: `{"thinking_token_budget":-2,` + hello + `}`, param: "thinking_token_budget"},
+		{path: chatPath, body: `{"include_reasoning":false,"logprobs":true,` + hello + `}`, param: "include_reasoning"},
 		{path: chatPath, body: `{"documents":[null],` + hello + `}`, param: "documents[0]"},
 		{path: chatPath, body: `{"top_logprobs":1,` + hello + `}`, param: "top_logprobs", words: "needs logprobs"},
 		{path: chatPath, body: `{"reasoning_effort":"lots",` + hello + `}`, param: "reasoning_effort"},
@@ -190,7 +208,7 @@ func TestPromptsStayOutOfLogs(t *testing.T) {
 	r.post(textPath, `{"prompt":"x","model":"secret"}`)
 	r.post(chatPath, `{"messages":[{"role":"secret"}]}`)
 	r.post("/secret", `secret`)
-	if logs := r.logs.String(); strings.Contains(logs, "secret") || strings.Count(logs, "\n") != 4 {
+	if logs := r.logs.String(); strings.Contains(logs, "secret") || strings.Count(logs, "\n") < 7 {
 		t.Errorf("logged:\n%s", logs)
 	}
 }
@@ -200,7 +218,7 @@ func FuzzRequests(f *testing.F) {
 	f.Add(`{"prompt":[[1,2],[3]],"n":2,"echo":true,"logprobs":2,"stop":["a"],"logit_bias":{"1":1},"max_tokens":0}`)
 	f.Add(`{"prompt":["é<s>"],"stream":true,"echo":true,"logprobs":0,"stop_token_ids":[97],"suffix":""}`)
 	f.Add(`{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]}],"tools":[{"function":{"name":"f"}}],"tokens":[1]}`)
-	s := New(slog.New(slog.DiscardHandler))
+	s := New(slog.New(slog.DiscardHandler), Options{})
 	m := testModel(f, nil)
 	f.Fuzz(func(t *testing.T, body string) {
 		m.Engine = saying(strings.Repeat("aé", testMaxLen))

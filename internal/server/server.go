@@ -1,18 +1,19 @@
 // Package server owns HTTP: the routes, the wire dialects, their limits and the metrics.
 //
-// A dialect (the openai_ files) translates its request to a job, and the job's deltas to its
-// reply. Everything between the two (generate.go, choice.go, stop.go) knows no dialect.
+// A dialect (the openai_, responses_ and anthropic_ files) translates its request to a job, and the
+// job's deltas to its reply. Everything between the two knows no dialect.
 //
 // These always hold:
 //   - A request is checked whole, and has its first token, before a byte of the reply is sent, so
 //     a refusal always has its own status.
 //   - An unstreamed reply is the streamed one joined, however the engine cuts its updates.
 //   - When a handler returns, the engine does no more work for it.
-//   - Nothing that a client wrote reaches the log.
+//   - Nothing that a client wrote reaches the log, but for its request id.
 package server
 
 import (
 	"context"
+	"encoding/json"
 	"iter"
 	"log/slog"
 	"net"
@@ -21,7 +22,9 @@ import (
 	"time"
 
 	"lathe/internal/chat"
+	"lathe/internal/chat/reply"
 	"lathe/internal/engine"
+	"lathe/internal/guide"
 	"lathe/internal/sample"
 	"lathe/internal/tokenizer"
 )
@@ -50,6 +53,10 @@ type Model struct {
 	Engine    Engine
 	Tokenizer *tokenizer.Tokenizer
 	Template  *chat.Template // nil if the checkpoint has none
+	// Format is how it writes reasoning and tool calls.
+	Format reply.Format
+	// Variables are the template's, unless a request sets them.
+	Variables map[string]json.RawMessage
 
 	// Defaults holds the checkpoint's Temperature, TopK, TopP, MinP and RepetitionPenalty, and its
 	// end-of-sequence tokens in Ends.
@@ -64,66 +71,60 @@ type served struct {
 	since   time.Time
 	metrics *metrics
 	pieces  *tokenizer.Memo
+	guides  *guide.Library
+	// epoch starts every salt, so that a new one finds nothing in the cache.
+	epoch atomic.Pointer[string]
+}
+
+// Options are the operator's choices.
+type Options struct {
+	// Keys, if there are any, are needed on every route but probes and metrics.
+	Keys []string
+	// Origins, if there are any, may call from a browser, with those methods and headers. * stands for all.
+	Origins, Methods, Headers []string
+	Credentials               bool
+	// Drain is how long open requests may run on once Serve's context has ended.
+	Drain time.Duration
+	// AccessLog logs each request but probes and metrics.
+	AccessLog bool
+	// Development adds /reset_prefix_cache.
+	Development bool
+	Version     string
 }
 
 // Server is an http.Handler for one model.
 type Server struct {
 	log      *slog.Logger
+	options  Options
+	keys     keyring
 	mux      *http.ServeMux
+	handler  http.Handler
+	load     atomic.Int64 // requests that are generating
 	intake   *intake
 	timeouts timeouts
 	model    atomic.Pointer[served]
 }
 
 // New returns a server that answers 503 until Ready is called.
-func New(log *slog.Logger) *Server {
-	s := &Server{log: log, mux: http.NewServeMux(), intake: newIntake(), timeouts: defaultTimeouts}
-	s.route(http.MethodGet, "/health", health)
-	s.route(http.MethodGet, "/metrics", scrape)
-	s.route(http.MethodGet, "/v1/models", listModels)
-	s.route(http.MethodGet, "/v1/models/{name...}", showModel)
-	s.route(http.MethodPost, "/tokenize", tokenize)
-	s.route(http.MethodPost, "/detokenize", detokenize)
-	s.route(http.MethodPost, "/v1/completions", completions)
-	s.route(http.MethodPost, "/v1/chat/completions", chatCompletions)
-	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		s.newExchange(w, r).fail(&failure{
-			status:  http.StatusNotFound,
-			message: "there is no route " + quote(r.URL.Path),
-		})
-	})
+func New(log *slog.Logger, o Options) *Server {
+	s := &Server{log: log, options: o, keys: newKeyring(o.Keys), mux: http.NewServeMux(), intake: newIntake(), timeouts: defaultTimeouts}
+	s.addRoutes()
+	if s.handler = s.mux; len(o.Origins) > 0 {
+		s.handler = allowBrowsers(o).Handler(s.mux)
+	}
 	return s
 }
 
 // Ready starts serving m.
 func (s *Server) Ready(m Model) {
-	s.model.Store(&served{Model: m, since: time.Now(), metrics: newMetrics(m), pieces: m.Tokenizer.NewMemo(memoBytes)})
+	s.model.Store(&served{Model: m, since: time.Now(), metrics: newMetrics(m), pieces: m.Tokenizer.NewMemo(memoBytes),
+		guides: guide.NewLibrary(m.Tokenizer, m.Vocab, m.markers(m.Format))})
 }
 
-func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.mux.ServeHTTP(w, r) }
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.handler.ServeHTTP(w, r) }
 
-// route checks the method itself, because the mux's own 405 is plain text.
-func (s *Server) route(method, pattern string, handle func(*exchange) error) {
-	s.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-		x := s.newExchange(w, r)
-		var err error
-		switch {
-		case r.Method != method && (r.Method != http.MethodHead || method != http.MethodGet):
-			w.Header().Set("Allow", method)
-			err = &failure{status: http.StatusMethodNotAllowed, message: "this route takes " + method}
-		case x.model == nil:
-			err = errLoading
-		default:
-			err = handle(x)
-		}
-		if err != nil {
-			x.fail(err)
-		}
-	})
-}
-
-// Serve answers requests on l until ctx ends. It then stops accepting, gives open requests a few
-// seconds, ends the rest with an error, and returns nil.
+// Serve answers requests on l until ctx ends. It then stops accepting, gives open requests time to
+// drain, ends the rest with an error, and returns nil.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	requests, abort := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer abort(errShutdown)
@@ -146,20 +147,12 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	case <-ctx.Done():
 	}
 
-	defer time.AfterFunc(s.timeouts.drain, func() { abort(errShutdown) }).Stop()
+	defer time.AfterFunc(s.options.Drain, func() { abort(errShutdown) }).Stop()
 	// The extra second lets aborted requests tell their clients why.
-	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.timeouts.drain+time.Second)
+	limit, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.options.Drain+time.Second)
 	defer cancel()
 	if srv.Shutdown(limit) != nil {
 		s.log.Warn("closing connections that did not finish in time")
 	}
-	return nil
-}
-
-func health(x *exchange) error {
-	if err := x.model.Engine.Err(); err != nil {
-		return unavailable(err.Error())
-	}
-	x.w.WriteHeader(http.StatusOK)
 	return nil
 }

@@ -76,3 +76,10 @@ func (f *stopFilter) add(text string, armed bool) (safe, stop string) {
 	f.held = text[cut:]
 	return text[:cut], ""
 }
+
+// flush returns what is held back, and starts afresh.
+func (f *stopFilter) flush() (held string) {
+	held, f.held = f.held, ""
+	clear(f.matched)
+	return held
+}

@@ -24,7 +24,7 @@ type tokenizeReply struct {
 func tokenize(x *exchange) error {
 	reply, err := receive(x, func(m *served, body []byte) (*tokenizeReply, error) {
 		var r tokenizeRequest
-		if err := decodeOpenAI(body, maxChatValues, &r); err != nil {
+		if err := decodeSupported(body, maxChatValues, &r); err != nil {
 			return nil, err
 		}
 		text, err := r.text(m)
@@ -63,11 +63,11 @@ func (r *tokenizeRequest) text(m *served) (string, error) {
 	case r.Prompt != nil:
 		return *r.Prompt, nil
 	}
-	conversation, options, err := r.read()
+	t, err := r.read()
 	if err != nil {
 		return "", err
 	}
-	return m.render(conversation, options)
+	return m.render(t)
 }
 
 func detokenize(x *exchange) error {

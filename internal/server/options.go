@@ -11,9 +11,9 @@ import (
 	"lathe/internal/sample"
 )
 
-// openAIOptions are the fields that chat and plain completions share. A pointer marks a field
+// sharedOptions are the fields that every dialect takes, as OpenAI and vLLM spell them. A pointer marks a field
 // whose default is not its zero value.
-type openAIOptions struct {
+type sharedOptions struct {
 	Model     string `json:"model"`
 	N         *whole `json:"n"`
 	MaxTokens *whole `json:"max_tokens"`
@@ -30,7 +30,12 @@ type openAIOptions struct {
 	PresencePenalty   float64           `json:"presence_penalty"`
 	LogitBias         map[int32]float64 `json:"logit_bias"`
 	AllowedTokenIDs   tokenIDs          `json:"allowed_token_ids"`
+	BadWords          []string          `json:"bad_words"`
 	Seed              *whole            `json:"seed"`
+	shapeFields
+
+	Truncate       *whole `json:"truncate_prompt_tokens"`
+	TruncationSide string `json:"truncation_side"`
 
 	Stop         stopList `json:"stop"`
 	StopTokenIDs tokenIDs `json:"stop_token_ids"`
@@ -45,6 +50,7 @@ type openAIOptions struct {
 	CacheSalt      string `json:"cache_salt"`
 	PromptCacheKey string `json:"prompt_cache_key"`
 	Priority       whole  `json:"priority"`
+	RequestID      string `json:"request_id"`
 
 	Stream        bool `json:"stream"`
 	StreamOptions struct {
@@ -65,40 +71,32 @@ func (s *stopList) UnmarshalJSON(data []byte) error {
 	return decodeAs[stopList](data, (*[]string)(s))
 }
 
-// newCall checks the options and translates them. The call still lacks its prompts.
-func (o *openAIOptions) newCall(m *served) (*openAICall, error) {
+// newJob checks the options and translates them. The job still lacks its prompts. own is the shape from
+// a dialect's own field, or nil.
+func (o *sharedOptions) newJob(m *served, own *shape) (j *job, err error) {
 	if err := o.check(m); err != nil {
 		return nil, err
 	}
-	c := &openAICall{
-		model: m,
-		job: job{
-			n: int(valueOr(o.N, 1)),
-			request: engine.Request{
-				Sampling:    o.sampling(m),
-				Allowed:     sortedSet(o.AllowedTokenIDs),
-				ScorePrompt: o.PromptLogprobs != nil,
-				Top:         int(valueOr(o.PromptLogprobs, 0)),
-				Salt:        o.CacheSalt,
-				Priority:    int(o.Priority),
-				Hint:        o.PromptCacheKey,
-			},
-			stopTokens:  sortedSet(o.StopTokenIDs),
-			includeStop: o.IncludeStop,
-			skipSpecial: valueOr(o.SkipSpecial, true),
+	j = &job{
+		model: m, id: o.RequestID, n: int(valueOr(o.N, 1)),
+		truncation: truncation{int(valueOr(o.Truncate, 0)), o.TruncationSide == "right"},
+		request: engine.Request{
+			Sampling:    o.sampling(m),
+			Allowed:     sortedSet(o.AllowedTokenIDs),
+			ScorePrompt: o.PromptLogprobs != nil,
+			Top:         int(valueOr(o.PromptLogprobs, 0)),
+			Salt:        o.CacheSalt,
+			Priority:    int(o.Priority),
+			Hint:        o.PromptCacheKey,
 		},
-		stream:         o.Stream,
-		finalUsage:     o.StreamOptions.IncludeUsage,
-		runningUsage:   o.StreamOptions.IncludeUsage && o.StreamOptions.ContinuousUsage,
-		returnIDs:      o.ReturnTokenIDs,
-		tokensAsIDs:    o.TokensAsIDs,
-		promptLogprobs: o.PromptLogprobs != nil,
-		promptTop:      int(valueOr(o.PromptLogprobs, 0)),
+		stopTokens:  sortedSet(o.StopTokenIDs),
+		includeStop: o.IncludeStop,
+		skipSpecial: valueOr(o.SkipSpecial, true),
 	}
 	for _, stop := range o.Stop {
-		c.stops = append(c.stops, newStopString(stop))
+		j.stops = append(j.stops, newStopString(stop))
 	}
-	r := &c.request
+	r := &j.request
 	continues := func(id int32) bool {
 		_, ends := slices.BinarySearch(r.Sampling.Ends, id)
 		return !ends
@@ -106,10 +104,27 @@ func (o *openAIOptions) newCall(m *served) (*openAICall, error) {
 	if o.MinTokens > 0 && len(r.Allowed) > 0 && !slices.ContainsFunc(r.Allowed, continues) {
 		return nil, invalid("min_tokens", "cannot be met: every one of allowed_token_ids ends the reply")
 	}
-	return c, nil
+	if j.rules.BadWords, err = m.badWords(o.BadWords); err != nil {
+		return nil, err
+	}
+	j.shape, err = o.shape(own)
+	return j, err
 }
 
-func (o *openAIOptions) check(m *served) error {
+// newSingleJob is newJob for the dialects whose reply has room for one plain choice.
+func (o *sharedOptions) newSingleJob(m *served, own *shape) (*job, error) {
+	switch {
+	case valueOr(o.N, 1) != 1:
+		return nil, unimplemented("n", "must be 1 on this route")
+	case o.Echo:
+		return nil, unimplemented("echo", "is not supported on this route")
+	case o.PromptLogprobs != nil:
+		return nil, unimplemented("prompt_logprobs", "is not supported on this route")
+	}
+	return o.newJob(m, own)
+}
+
+func (o *sharedOptions) check(m *served) error {
 	err := cmp.Or(
 		m.checkName(o.Model),
 		within("n", o.N, 1, maxN),
@@ -124,6 +139,7 @@ func (o *openAIOptions) check(m *served) error {
 		within("frequency_penalty", &o.FrequencyPenalty, -2, 2),
 		within("presence_penalty", &o.PresencePenalty, -2, 2),
 		within("prompt_logprobs", o.PromptLogprobs, 0, sample.MaxTop),
+		within("truncate_prompt_tokens", o.Truncate, -1, whole(m.MaxLen)),
 		m.checkIDs("logit_bias", slices.Collect(maps.Keys(o.LogitBias))),
 		m.checkIDs("allowed_token_ids", o.AllowedTokenIDs),
 		m.checkIDs("stop_token_ids", o.StopTokenIDs),
@@ -141,13 +157,19 @@ func (o *openAIOptions) check(m *served) error {
 		return invalid("cache_salt", "may have at most %d bytes", maxSaltBytes)
 	case len(o.PromptCacheKey) > maxSaltBytes:
 		return invalid("prompt_cache_key", "may have at most %d bytes", maxSaltBytes)
+	case !validID(o.RequestID):
+		return invalid("request_id", "may have at most %d printable ASCII characters, and no spaces", maxIDBytes)
+	case valueOr(o.Truncate, 1) == 0:
+		return invalid("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+	case !slices.Contains([]string{"", "left", "right"}, o.TruncationSide):
+		return invalid("truncation_side", "must be left or right")
 	case o.Stream && o.PromptLogprobs != nil:
 		return invalid("prompt_logprobs", "cannot be streamed")
 	}
 	return nil
 }
 
-func (o *openAIOptions) sampling(m *served) sample.Params {
+func (o *sharedOptions) sampling(m *served) sample.Params {
 	d := m.Defaults
 	p := sample.Params{
 		RepetitionPenalty: float32(valueOr(o.RepetitionPenalty, float64(d.RepetitionPenalty))),
@@ -183,7 +205,7 @@ func (o *openAIOptions) sampling(m *served) sample.Params {
 }
 
 // limit returns the reply limit that was asked for, or else fallback.
-func (o *openAIOptions) limit(fallback int) (replyLimit, error) {
+func (o *sharedOptions) limit(fallback int) (replyLimit, error) {
 	var l replyLimit
 	switch {
 	case o.MaxCompletionTokens != nil:

@@ -1,0 +1,192 @@
+package guide
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/conformance"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/engine"
+	"lathe/internal/engine/enginetest"
+	"lathe/internal/grammar"
+	"lathe/internal/graph"
+	"lathe/internal/sample"
+	"lathe/internal/spec"
+	"lathe/internal/tokenizer"
+)
+
+// The vocabulary is the bytes, the end token, and some that have no text.
+const end, vocab = 256, 270
+
+var shape = conformance.Shape{Vocab: vocab, Hidden: 64, MLP: 96, Heads: 4, KVHeads: 2, Dim: 32, Rotary: 16}
+
+func newLibrary() *Library { return NewLibrary(tokenizer.Bytewise(), vocab, nil) }
+
+func compile(t *testing.T, l *Library, pattern string) *grammar.Grammar {
+	t.Helper()
+	var key Key
+	copy(key[:], pattern)
+	g, err := l.Grammar(t.Context(), key, func() (grammar.Expr, error) { return grammar.Regex(pattern) })
+	if err != nil {
+		t.Fatal(err)
+	}
+	return g
+}
+
+func ids(text string) []int32 { return tokenizer.Bytewise().Encode(text, false) }
+
+func text(u engine.Update) string {
+	var b []byte
+	for _, token := range u.Tokens {
+		if token.ID < end {
+			b = append(b, byte(token.ID))
+		}
+	}
+	return string(b)
+}
+
+// A pipeline keeps two steps in flight, as a GPU does.
+type pipeline struct{ backend.Executor }
+
+func (pipeline) Depth() int { return 2 }
+
+func start(t *testing.T, program *graph.Program, s *spec.Config, pipelined bool, pages int) *engine.Engine {
+	c := engine.Config{Program: program, Speculation: s, MaxLen: 200, PrefixCaching: true,
+		Limits: backend.Limits{Rows: 32, Outputs: 24, Tentative: 24, Slots: 6, Pages: pages}}
+	var executor backend.Executor
+	executor, err := cpu.Compile(program, c.Limits, cpu.Options{Threads: 1, ISA: kernel.Available()[0]})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if pipelined {
+		executor = pipeline{executor}
+	}
+	return enginetest.Start(t, executor, c)
+}
+
+// A laggard finds some of its masks on another goroutine.
+type laggard struct {
+	*Guide
+	random *rand.Rand
+}
+
+func (g laggard) Accept(token int32) {
+	g.Guide.Accept(token)
+	g.slow = g.slow || g.random.IntN(6) == 0
+}
+
+func TestGuidedRepliesAreTheSameHoweverTheyAreRun(t *testing.T) {
+	const record, thought = `\{"name": "[a-c]{3,9}", "kind": "(cat|car)"(, "n": [0-9]{1,3}){2,5}\}`, `[a-d]*</t>(yes|no), then [xy]{20}`
+	l := newLibrary()
+	cases := []struct {
+		Rules
+		want string
+	}{
+		{Rules{Grammar: compile(t, l, record)}, record},
+		{Rules{Grammar: compile(t, l, thought), Budget: &Budget{Tokens: 9, Ends: []string{"</t>"}, Close: ids("</t>")}}, `[a-d]{0,9}</t>(yes|no), then [xy]{20}`},
+		{Rules{Grammar: compile(t, l, `[abc]{60}`), BadWords: [][]int32{ids("c"), ids("aa"), ids("bbb")}}, `a?(bb?a)*b{0,2}`},
+		{Rules{Allowed: ids("xyz"), BadWords: [][]int32{ids("xy"), ids("xz")}}, `[yz]*x*`},
+	}
+	requests := func(lag bool) (all []engine.Request) {
+		for i := range 4 * len(cases) {
+			rules := cases[i%len(cases)].Rules
+			rules.Ends = []int32{end}
+			r := engine.Request{Prompt: ids(strings.Repeat(`{"name": "abc`, 1+i%3)), MaxTokens: 100, Logprobs: true, Top: 2, Guide: l.NewGuide(&rules),
+				Sampling: sample.Params{Ends: rules.Ends, Temperature: float32(i / len(cases) % 2), TopK: 4, Seed: uint64(i)}}
+			if lag {
+				r.Guide = laggard{l.NewGuide(&rules), rand.New(rand.NewPCG(uint64(i), 0))}
+			}
+			all = append(all, r)
+		}
+		return append(all, engine.Request{Prompt: ids("free"), MaxTokens: 100})
+	}
+
+	want := enginetest.Generate(t, start(t, shape.Program(), nil, false, 200), requests(false)...)
+	for i, reply := range want[:len(want)-1] {
+		c := cases[i%len(cases)]
+		if !regexp.MustCompile(`^(`+c.want+`)$`).MatchString(text(reply)) || (reply.Finish == engine.FinishStop) != (c.Grammar != nil) {
+			t.Errorf("reply %d is %q, ended by %d", i, text(reply), reply.Finish)
+		}
+	}
+	for name, program := range map[string]*graph.Program{"text": shape.Program(), "copy": shape.WithDrafter(false), "head": shape.WithDrafter(true)} {
+		for variant := range 8 {
+			pipelined, lag, depth := variant&1 != 0, variant&2 != 0, variant&4
+			e := start(t, program, &spec.Config{Suffix: true, Depth: depth, Balance: 100}, pipelined, 20+60*(variant%3))
+			for i, got := range enginetest.Generate(t, e, requests(lag)...) {
+				if !reflect.DeepEqual(got.Tokens, want[i].Tokens) {
+					t.Fatalf("%s, variant %d: reply %d is %q, want %q", name, variant, i, text(got), text(want[i]))
+				}
+			}
+			if depth > 0 && e.Stats().Drafts.Accepted == 0 {
+				t.Errorf("%s, variant %d: no draft stood", name, variant)
+			}
+		}
+	}
+}
+
+func TestForcedTextIsDrafted(t *testing.T) {
+	const forced = "Nothing here is repeated, or could be guessed."
+	l, e := newLibrary(), start(t, shape.Program(), &spec.Config{Depth: 15}, false, 50)
+	rules := &Rules{Grammar: compile(t, l, regexp.QuoteMeta(forced)), Ends: []int32{end}}
+	got := enginetest.Generate(t, e, engine.Request{Prompt: ids("?"), MaxTokens: 99, Guide: l.NewGuide(rules), Sampling: sample.Params{Ends: rules.Ends}})[0]
+	if d := e.Stats().Drafts; text(got) != forced || d.Steps > 3 || d.Accepted != d.Tokens || d.Accepted < 40 {
+		t.Errorf("got %q with drafts %+v", text(got), d)
+	}
+}
+
+func TestContradictoryRulesAreTheClientsFault(t *testing.T) {
+	l, e := newLibrary(), start(t, shape.Program(), nil, false, 50)
+	stream, err := e.Submit(t.Context(), engine.Request{Prompt: ids("?"), MaxTokens: 9,
+		Guide: l.NewGuide(&Rules{Grammar: compile(t, l, "abc"), BadWords: [][]int32{ids("ab")}})})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, err = range stream { //nolint:revive // only the last matters
+	}
+	if !errors.Is(err, engine.ErrInvalid) || !errors.Is(err, errContradiction) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestABudgetCountsOnlyReasoning(t *testing.T) {
+	for reply, wantAt := range map[string]int{"\n<t>abcdef": 7, "<t>a<c>defgh": 6, "<t></t>abcdef": -1, "plain <t>abcdef": -1, "<t><c>defgh": -1} {
+		g := newLibrary().NewGuide(&Rules{Budget: &Budget{Tokens: 3, Open: "<t>", Ends: []string{"</t>", "<c>"}, Close: ids("</t>")}})
+		if strings.Contains(reply, "</t>") {
+			g.Budget.Tokens = 4
+		}
+		at := slices.IndexFunc(ids(reply), func(token int32) bool {
+			mask, _ := g.Mask(nil)
+			g.Accept(token)
+			return mask != nil
+		})
+		if at != wantAt {
+			t.Errorf("%q was cut at %d, want %d", reply, at, wantAt)
+		}
+	}
+}
+
+func TestGrammarsAreCompiledOnceAndKeptInBoundedMemory(t *testing.T) {
+	l, described := newLibrary(), 0
+	get := func(ctx context.Context, n int) (*grammar.Grammar, error) {
+		return l.Grammar(ctx, Key{byte(n)}, func() (grammar.Expr, error) { described++; return grammar.Text("a"), nil })
+	}
+	first, err := get(t.Context(), 0)
+	if again, _ := get(t.Context(), 0); err != nil || again != first || described != 1 {
+		t.Fatalf("described %d times: %v", described, err)
+	}
+	l.room = 10 * first.Bytes()
+	for n := range 15 {
+		_, _ = get(t.Context(), n)
+	}
+	if l.bytes > l.room || l.bytes != l.grammars.Len()*first.Bytes() || l.find(Key{}) != nil {
+		t.Errorf("%d grammars take %d bytes", l.grammars.Len(), l.bytes)
+	}
+}

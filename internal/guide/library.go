@@ -1,0 +1,125 @@
+package guide
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"math"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"golang.org/x/sync/semaphore"
+
+	"lathe/internal/grammar"
+	"lathe/internal/sample"
+	"lathe/internal/tokenizer"
+)
+
+// Library compiles and keeps the grammars of one model. Any goroutine may use it.
+type Library struct {
+	tokenizer  *tokenizer.Tokenizer
+	vocab      int
+	vocabulary func() *grammar.Vocabulary
+	// compilers and maskers bound the processors that grammars take from the other streams.
+	compilers, maskers *semaphore.Weighted
+
+	mu          sync.Mutex
+	grammars    *simplelru.LRU[Key, *grammar.Grammar]
+	bytes, room int
+}
+
+// Key names a grammar.
+type Key = [sha256.Size]byte
+
+const (
+	keptBytes   = 512 << 20
+	compileTime = 10 * time.Second
+	// slowMask is what a mask may cost a step. Work past fairWork is followed by a rest, which leaves
+	// the processor to others four fifths of the time.
+	slowMask = time.Millisecond
+	fairWork = 20 * time.Millisecond
+)
+
+// NewLibrary takes the model's vocabulary size, and the special tokens that may stand in a grammar's text.
+func NewLibrary(t *tokenizer.Tokenizer, vocab int, markers []int32) *Library {
+	workers := int64(max(1, runtime.GOMAXPROCS(0)/4))
+	l := &Library{tokenizer: t, vocab: vocab, room: keptBytes, compilers: semaphore.NewWeighted(workers), maskers: semaphore.NewWeighted(workers)}
+	l.vocabulary = sync.OnceValue(func() *grammar.Vocabulary {
+		return grammar.NewVocabulary(vocab, func(id int32) []byte {
+			if t.Special(id) && !slices.Contains(markers, id) {
+				return nil
+			}
+			return t.Bytes(id)
+		})
+	})
+	// Only a size of zero is an error.
+	l.grammars, _ = simplelru.NewLRU(math.MaxInt, func(_ Key, g *grammar.Grammar) { l.bytes -= g.Bytes() })
+	return l
+}
+
+// Grammar returns the grammar of a key, and calls describe only if it has none.
+func (l *Library) Grammar(ctx context.Context, key Key, describe func() (grammar.Expr, error)) (*grammar.Grammar, error) {
+	if g := l.find(key); g != nil {
+		return g, nil
+	}
+	if err := l.compilers.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	began := time.Now()
+	defer func() { time.AfterFunc(rest(time.Since(began)), func() { l.compilers.Release(1) }) }()
+	if g := l.find(key); g != nil {
+		return g, nil
+	}
+	vocabulary := l.vocabulary()
+	began = time.Now()
+	e, err := describe()
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, compileTime)
+	defer cancel()
+	g, err := vocabulary.Compile(ctx, e)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("it takes more than %v to compile", compileTime)
+	}
+	if err == nil {
+		l.keep(key, g)
+	}
+	return g, err
+}
+
+func rest(work time.Duration) time.Duration { return min(4*max(0, work-fairWork), time.Second) }
+
+func (l *Library) find(key Key) *grammar.Grammar {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	g, _ := l.grammars.Get(key)
+	return g
+}
+
+func (l *Library) keep(key Key, g *grammar.Grammar) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.grammars.Remove(key)
+	l.grammars.Add(key, g)
+	for l.bytes += g.Bytes(); l.bytes > l.room && l.grammars.Len() > 1; {
+		l.grammars.RemoveOldest()
+	}
+}
+
+func (l *Library) findSlowly(ctx context.Context, s grammar.State, mask sample.Mask, to chan<- found, wake func()) {
+	if l.maskers.Acquire(ctx, 1) != nil {
+		return // the reply has been cancelled
+	}
+	defer l.maskers.Release(1)
+	began := time.Now()
+	s.Mask(mask, false)
+	took := time.Since(began)
+	to <- found{mask, took}
+	wake()
+	time.Sleep(rest(took))
+}

@@ -1,0 +1,136 @@
+package server
+
+import (
+	"cmp"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"net/http"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/chat/reply"
+	"lathe/internal/engine"
+)
+
+// anthropicCall is a checked request for a message, and the writing of that.
+type anthropicCall struct {
+	*job
+	stream  bool
+	x       *exchange
+	content []object
+}
+
+func (c *anthropicCall) answer(x *exchange) error {
+	c.x, c.content = x, []object{}
+	x.name(c.id)
+	last, err := x.writeBlocks(c.job, c)
+	if err != nil {
+		return err
+	}
+	reason, sequence := "end_turn", any(nil)
+	switch {
+	case last.finish == engine.FinishLength:
+		reason = "max_tokens"
+	case last.called():
+		reason = "tool_use"
+	case last.stop != "":
+		reason, sequence = "stop_sequence", last.stop
+	}
+	if !c.stream {
+		return x.reply(http.StatusOK, c.message(last.usage, reason, sequence))
+	}
+	x.queue("message_delta", object{"delta": object{"stop_reason": reason, "stop_sequence": sequence}, "usage": anthropicUsage(last.usage)})
+	x.queue("message_stop", object{})
+	return x.flush()
+}
+
+func (c *anthropicCall) message(u usage, reason, sequence any) object {
+	return object{"id": "msg_" + c.x.id, "type": "message", "role": "assistant", "model": c.model.Names[0],
+		"content": c.content, "stop_reason": reason, "stop_sequence": sequence, "usage": anthropicUsage(u)}
+}
+
+// anthropicUsage leaves cached tokens out of the input, since clients add the two.
+func anthropicUsage(u usage) object {
+	return object{"input_tokens": u.prompt - u.cached, "cache_read_input_tokens": u.cached, "cache_creation_input_tokens": 0, "output_tokens": u.reply}
+}
+
+func (c *anthropicCall) send(name string, fields object) {
+	if c.stream {
+		c.x.queue(name, fields)
+	}
+}
+
+func (c *anthropicCall) begin(u usage) {
+	u.reply = 0
+	c.send("message_start", object{"message": c.message(u, nil, nil)})
+	c.send("ping", object{})
+}
+
+func (c *anthropicCall) open(b *block) {
+	item := object{"type": "text", "text": ""}
+	switch b.kind {
+	case reply.Reasoning:
+		item = object{"type": "thinking", "thinking": "", "signature": ""}
+	case reply.CallStart:
+		item = object{"type": "tool_use", "id": "toolu_" + rand.Text(), "name": b.name, "input": object{}}
+	}
+	c.content = append(c.content, item)
+	c.send("content_block_start", object{"index": b.index, "content_block": item})
+}
+
+func (c *anthropicCall) grow(b *block, text string) {
+	switch b.kind {
+	case reply.Reasoning:
+		c.sendDelta(b, "thinking_delta", "thinking", text)
+	case reply.CallStart:
+		c.sendDelta(b, "input_json_delta", "partial_json", text)
+	default:
+		c.sendDelta(b, "text_delta", "text", text)
+	}
+}
+
+func (c *anthropicCall) sendDelta(b *block, kind, field, text string) {
+	c.send("content_block_delta", object{"index": b.index, "delta": object{"type": kind, field: text}})
+}
+
+func (c *anthropicCall) close(b *block) {
+	switch item, text := c.content[b.index], b.text.String(); b.kind {
+	case reply.Reasoning:
+		// Clients send back only the thinking that has a signature. It is never checked.
+		signature := rand.Text()
+		item["thinking"], item["signature"] = text, signature
+		c.sendDelta(b, "signature_delta", "signature", signature)
+	case reply.CallStart:
+		if json.Valid([]byte(text)) && gjson.Parse(text).IsObject() {
+			item["input"] = json.RawMessage(text)
+		}
+	default:
+		item["text"] = text
+	}
+	c.send("content_block_stop", object{"index": b.index})
+}
+
+var anthropicErrors = map[int]string{
+	http.StatusUnauthorized:          "authentication_error",
+	http.StatusNotFound:              "not_found_error",
+	http.StatusRequestEntityTooLarge: "request_too_large",
+	http.StatusTooManyRequests:       "rate_limit_error",
+	http.StatusServiceUnavailable:    "overloaded_error",
+}
+
+func sendAnthropicError(x *exchange, f *failure) {
+	message := f.message
+	if f.code == codeOverflow {
+		// By these words Claude Code knows to compact the conversation, and by how much.
+		message = fmt.Sprintf("prompt is too long: %d tokens > %d maximum", f.tokens, f.room-1)
+	}
+	body := object{"type": "error", "request_id": x.id, "error": object{"type": cmp.Or(anthropicErrors[f.status], "invalid_request_error"), "message": message}}
+	// If these writes fail, there is nobody to tell.
+	if !x.streaming {
+		_ = x.reply(f.status, body)
+		return
+	}
+	x.queue("error", body)
+	_ = x.flush()
+}

@@ -1,0 +1,258 @@
+package server
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"math"
+	"net/http"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/chat"
+	"lathe/internal/chat/reply"
+)
+
+type anthropicRequest struct {
+	sharedOptions
+	turnFields
+	System   anthropicContent `json:"system"`
+	Messages []struct {
+		Role    string           `json:"role"`
+		Content anthropicContent `json:"content"`
+	} `json:"messages"`
+	Tools []struct {
+		function
+		Type   string          `json:"type"`
+		Schema json.RawMessage `json:"input_schema"`
+	} `json:"tools"`
+	StopSequences []string `json:"stop_sequences"`
+	Thinking      struct {
+		Type   string `json:"type"`
+		Budget *whole `json:"budget_tokens"`
+	} `json:"thinking"`
+	Output struct {
+		Effort string          `json:"effort"`
+		Format json.RawMessage `json:"format"`
+	} `json:"output_config"`
+	OutputFormat json.RawMessage `json:"output_format"`
+}
+
+type anthropicContent []anthropicBlock
+
+type anthropicBlock struct {
+	Type      string          `json:"type"`
+	Text      string          `json:"text"`
+	Thinking  string          `json:"thinking"`
+	ID        string          `json:"id"`
+	Name      string          `json:"name"`
+	Input     document        `json:"input"`
+	ToolUseID string          `json:"tool_use_id"`
+	ToolName  string          `json:"tool_name"`
+	Content   json.RawMessage `json:"content"`
+	Source    json.RawMessage `json:"source"`
+}
+
+func (anthropicContent) forms() string { return "a string or an array of content blocks" }
+
+func (c *anthropicContent) UnmarshalJSON(data []byte) error {
+	if data[0] == '"' {
+		*c = anthropicContent{{Type: "text"}}
+		return decodeAs[anthropicContent](data, &(*c)[0].Text)
+	}
+	return decodeAs[anthropicContent](data, (*[]anthropicBlock)(c))
+}
+
+func prepareMessage(m *served, body []byte) (*anthropicCall, error) {
+	r, t, err := readAnthropic(m, body)
+	if err != nil {
+		return nil, err
+	}
+	param, format := "output_config.format", r.Output.Format
+	if format == nil {
+		param, format = "output_format", r.OutputFormat
+	}
+	shape, err := formatShape(param, format, "schema")
+	if err != nil {
+		return nil, err
+	}
+	r.Stop = append(r.Stop, r.StopSequences...)
+	j, err := r.newSingleJob(m, shape)
+	if f, ok := err.(*failure); ok && f.param == "stop" { //nolint:errorlint // none is wrapped
+		return nil, invalid("stop_sequences", "%s", strings.TrimPrefix(f.message, "stop "))
+	} else if err != nil {
+		return nil, err
+	}
+	limit, err := r.limit(cmp.Or(m.MaxNewTokens, m.MaxLen))
+	if err != nil {
+		return nil, err
+	}
+	// The field is required, so clients send a large one whatever the context.
+	limit.param = ""
+	return &anthropicCall{job: j, stream: r.Stream}, j.addTurn(t, limit)
+}
+
+func countTokens(x *exchange) error {
+	count, err := receive(x, func(m *served, body []byte) (int, error) {
+		r, t, err := readAnthropic(m, body)
+		if err != nil {
+			return 0, err
+		}
+		text, err := m.render(t)
+		return len(m.pieces.Encode(text, r.CacheSalt, false)), err
+	})
+	if err != nil {
+		return err
+	}
+	return x.reply(http.StatusOK, object{"input_tokens": count})
+}
+
+func readAnthropic(m *served, body []byte) (*anthropicRequest, *turn, error) {
+	r := new(anthropicRequest)
+	if err := decodeSupported(body, maxChatValues, r); err != nil {
+		return nil, nil, err
+	}
+	t, err := r.newTurn("messages")
+	if err := cmp.Or(err, m.checkName(r.Model), r.readThinking(t), r.readTools(t)); err != nil {
+		return nil, nil, err
+	}
+	if len(r.Messages) == 0 {
+		return nil, nil, invalid("messages", "must hold at least one message")
+	}
+	if err := r.System.addTo(t, "system", "system"); err != nil {
+		return nil, nil, err
+	}
+	for i, message := range r.Messages {
+		param := fmt.Sprintf("messages[%d]", i)
+		switch role := message.Role; {
+		case role != "user" && role != "assistant" && role != "system":
+			return nil, nil, invalid(param+".role", "must be user, assistant or system, not %s", quote(role))
+		case message.Content == nil:
+			return nil, nil, invalid(param+".content", "is required")
+		}
+		if err := message.Content.addTo(t, param+".content", message.Role); err != nil {
+			return nil, nil, err
+		}
+	}
+	// A last message from the assistant is the start of the reply.
+	if all := t.conversation.Messages; len(all) > 0 && all[len(all)-1].Role == "assistant" {
+		t.options.AddGenerationPrompt, t.options.ContinueFinalMessage = false, true
+	}
+	return r, t, nil
+}
+
+func (r *anthropicRequest) readThinking(t *turn) error {
+	if err := cmp.Or(t.setEffort("output_config.effort", r.Output.Effort), within("thinking.budget_tokens", r.Thinking.Budget, 0, math.MaxInt32)); err != nil {
+		return err
+	}
+	switch r.Thinking.Type {
+	case "":
+	case "disabled", "between_tools":
+		t.effort = "none"
+	case "enabled", "adaptive":
+		if t.budget = cmp.Or(r.Thinking.Budget, t.budget); t.options.Variables == nil {
+			t.options.Variables = map[string]json.RawMessage{}
+		}
+		if t.options.Variables["enable_thinking"] == nil {
+			t.options.Variables["enable_thinking"] = json.RawMessage("true")
+		}
+	default:
+		return invalid("thinking.type", "must be enabled, adaptive or disabled")
+	}
+	return nil
+}
+
+func (r *anthropicRequest) readTools(t *turn) error {
+	for i, tool := range r.Tools {
+		param := fmt.Sprintf("tools[%d]", i)
+		if tool.Type != "" && tool.Type != "custom" {
+			return unimplemented(param+".type", "is %s, but only tools with an input_schema are supported", quote(tool.Type))
+		}
+		tool.Parameters = tool.Schema
+		if err := t.addTool(param, tool.function); err != nil {
+			return err
+		}
+	}
+	choice := gjson.ParseBytes(r.ToolChoice)
+	switch t.single = t.single || choice.Get("disable_parallel_tool_use").Bool(); choice.Get("type").Str {
+	case "auto":
+	case "none":
+		t.choice = reply.None
+	case "any":
+		t.choice = reply.Required
+	case "tool":
+		t.choice, t.only, t.single = reply.Required, []string{choice.Get("name").Str}, true
+	default:
+		if choice.Type != gjson.Null {
+			return invalid("tool_choice.type", "must be auto, any, tool or none")
+		}
+	}
+	return nil
+}
+
+// billingHeader starts a system block that Claude Code changes in every request, which would defeat the cache.
+const billingHeader = "x-anthropic-billing-header"
+
+// addTo adds a message's tool results, and then the rest of it.
+func (c anthropicContent) addTo(t *turn, param, role string) error {
+	m, all := chat.Message{Role: role}, &t.conversation.Messages
+	var texts, thoughts []string
+	results := 0
+	for i, b := range c {
+		switch at := fmt.Sprintf("%s[%d]", param, i); {
+		case role == "system" && strings.HasPrefix(b.Text, billingHeader):
+		case role == "assistant" && b.Type == "thinking":
+			thoughts = append(thoughts, b.Thinking)
+		case role == "assistant" && b.Type == "redacted_thinking":
+		case role == "assistant" && b.Type == "tool_use":
+			if b.Name == "" {
+				return invalid(at+".name", "is required")
+			}
+			m.ToolCalls = append(m.ToolCalls, chat.ToolCall{ID: b.ID, Name: b.Name, Arguments: string(b.Input)})
+		case role == "user" && b.Type == "tool_result":
+			text, err := b.result(at + ".content")
+			if err != nil {
+				return err
+			}
+			*all, results = append(*all, chat.Message{Role: "tool", ToolCallID: b.ToolUseID, Content: text}), results+1
+		default:
+			text, err := b.text(at)
+			if err != nil {
+				return err
+			}
+			texts = append(texts, text)
+		}
+	}
+	if m.Content, m.Reasoning = strings.Join(texts, "\n"), strings.Join(thoughts, "\n"); m.Content != "" || results == 0 && role != "system" {
+		*all = append(*all, m)
+	}
+	return nil
+}
+
+func (b *anthropicBlock) result(param string) (string, error) {
+	var parts anthropicContent
+	if b.Content != nil && json.Unmarshal(b.Content, &parts) != nil {
+		return "", invalid(param, "must hold %s", parts.forms())
+	}
+	texts := make([]string, len(parts))
+	for i := range parts {
+		var err error
+		if texts[i], err = parts[i].text(fmt.Sprintf("%s[%d]", param, i)); err != nil {
+			return "", err
+		}
+	}
+	return strings.Join(texts, "\n"), nil
+}
+
+func (b *anthropicBlock) text(param string) (string, error) {
+	switch source := gjson.ParseBytes(b.Source); {
+	case b.Type == "text":
+		return b.Text, nil
+	case b.Type == "tool_reference":
+		return b.ToolName, nil
+	case b.Type == "document" && source.Get("type").Str == "text":
+		return source.Get("data").Str, nil
+	}
+	return "", unimplemented(param, "has the type %s, which is not supported here", quote(b.Type))
+}

@@ -1,0 +1,66 @@
+package server
+
+import (
+	"lathe/internal/chat/reply"
+	"lathe/internal/engine"
+	"lathe/internal/guide"
+)
+
+// job asks for n replies to each of its prompts. Every dialect translates its request to one.
+type job struct {
+	model        *served
+	id           string // the client's own, if it gave one
+	prompts      []prompt
+	n            int
+	promptTokens int // of all choices
+	truncation   truncation
+	// request is what all choices share: everything but Prompt, MaxTokens, Guide and Sampling.Choice.
+	request engine.Request
+
+	stops       []stopString
+	stopTokens  []int32 // those of request's Ends that the client named
+	includeStop bool    // keep the stop string or token in the text
+	skipSpecial bool
+
+	// rules lack their grammar until the job runs. It comes from language, if that is set.
+	rules    guide.Rules
+	language *language
+	// shape is what the client wants of the answer, or nil.
+	shape *shape
+	// plan, if set, parses the replies. markers are the special tokens that they must keep.
+	plan    *reply.Plan
+	markers []int32
+}
+
+func (j *job) choices() int { return len(j.prompts) * j.n }
+
+func (j *job) prompt(choice int) prompt { return j.prompts[choice/j.n] }
+
+// addText tokenizes a prompt and adds it.
+func (j *job) addText(param, text string, addSpecial bool, limit replyLimit) error {
+	m := j.model
+	// Its size alone may show that it cannot fit.
+	if least := len(text) / m.Tokenizer.MaxTokenBytes(); least > m.MaxLen && j.truncation.tokens == 0 {
+		return m.overflow(param, least, "the prompt has more than %d", m.MaxLen)
+	}
+	return j.addPrompt(param, m.pieces.Encode(text, j.request.Salt, addSpecial), limit)
+}
+
+// addPrompt checks ids, which came from the field param, and adds them.
+func (j *job) addPrompt(param string, ids []int32, limit replyLimit) error {
+	p, err := j.model.fit(param, j.truncation.apply(ids, j.model.MaxLen, limit), limit)
+	if err != nil {
+		return err
+	}
+	j.prompts = append(j.prompts, p)
+	j.promptTokens += j.n * len(p.ids)
+	switch r := &j.request; {
+	case r.Sampling.MinTokens > p.maxTokens:
+		return invalid("min_tokens", "exceeds the reply's limit of %d tokens", p.maxTokens)
+	case j.promptTokens > maxJobTokens:
+		return invalid(param, "times n may come to at most %d tokens", maxJobTokens)
+	case r.ScorePrompt && j.promptTokens*(r.Top+1) > maxScores:
+		return invalid(param, "is too long to score: tokens times n times (alternatives + 1) may be at most %d", maxScores)
+	}
+	return nil
+}

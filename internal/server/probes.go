@@ -1,0 +1,28 @@
+package server
+
+import (
+	"crypto/rand"
+	"net/http"
+)
+
+func health(x *exchange) error {
+	if err := x.model.Engine.Err(); err != nil {
+		return unavailable(err.Error())
+	}
+	x.w.WriteHeader(http.StatusOK)
+	return nil
+}
+
+func showLoad(x *exchange) error {
+	return x.reply(http.StatusOK, object{"server_load": x.server.load.Load()})
+}
+
+func showVersion(x *exchange) error {
+	return x.reply(http.StatusOK, object{"version": x.server.options.Version})
+}
+
+// resetPrefixCache hides what is cached from all later requests. It is evicted as any unused context is.
+func resetPrefixCache(x *exchange) error {
+	x.model.epoch.Store(new(rand.Text()))
+	return x.reply(http.StatusOK, object{"success": true})
+}

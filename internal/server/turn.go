@@ -1,0 +1,173 @@
+package server
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/chat"
+	"lathe/internal/chat/reply"
+	"lathe/internal/grammar"
+)
+
+// A turn is a conversation and what its next message should be like. Every dialect that has
+// conversations translates to one.
+type turn struct {
+	param        string // the field that holds the conversation
+	conversation chat.Conversation
+	options      chat.Options
+	addSpecial   bool
+
+	effort string
+	budget *whole // of tokens to think in; nil or -1 means any number
+
+	choice reply.Choice
+	only   []string // the tools that may be called, if not all
+	single bool
+}
+
+var efforts = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
+
+func (t *turn) setEffort(param, effort string) error {
+	if t.effort = effort; effort != "" && !slices.Contains(efforts, effort) {
+		return invalid(param, "must be one of %s", strings.Join(efforts, ", "))
+	}
+	return nil
+}
+
+// A function is a tool as templates know it.
+type function struct {
+	Name        string          `json:"name"`
+	Description string          `json:"description,omitempty"`
+	Parameters  json.RawMessage `json:"parameters,omitempty"`
+	Strict      *bool           `json:"strict,omitempty"`
+}
+
+// addTool gives the turn a tool, spelt as a chat request would.
+func (t *turn) addTool(param string, f function) error {
+	if f.Name == "" {
+		return invalid(param+".name", "is required")
+	}
+	text, err := json.Marshal(struct {
+		Type     string   `json:"type"`
+		Function function `json:"function"`
+	}{"function", f})
+	t.conversation.Tools = append(t.conversation.Tools, text)
+	return err
+}
+
+func (t *turn) checkTools() error {
+	tools := t.conversation.Tools
+	switch {
+	case len(tools) > maxTools:
+		return invalid("tools", "may hold at most %d", maxTools)
+	case len(tools) == 0 && t.choice == reply.Required:
+		return invalid("tool_choice", "demands a call, but there are no tools")
+	}
+	names := map[string]bool{}
+	for _, tool := range tools {
+		names[gjson.GetBytes(tool, "function.name").Str] = true
+	}
+	for _, name := range t.only {
+		if !names[name] {
+			return invalid("tool_choice", "names %s, which is not among the tools", quote(name))
+		}
+	}
+	return nil
+}
+
+// render fits a turn to the chat template, and applies that.
+func (m *served) render(t *turn) (string, error) {
+	switch err := t.checkTools(); {
+	case err != nil:
+		return "", err
+	case len(t.conversation.Messages) == 0:
+		return "", invalid(t.param, "must hold at least one message")
+	case m.Template == nil:
+		return "", invalid(t.param, "cannot be used: the model has no chat template; send a prompt to /v1/completions instead")
+	}
+	if variables := maps.Clone(m.Variables); len(variables) > 0 {
+		if t.effort != "" {
+			delete(variables, "enable_thinking")
+			delete(variables, "reasoning_effort")
+		}
+		maps.Copy(variables, t.options.Variables)
+		t.options.Variables = variables
+	}
+	t.conversation, t.options = m.Template.Fit(t.conversation, t.options, t.effort)
+	text, err := m.Template.Render(t.conversation, t.options)
+	if err != nil {
+		return "", invalid(t.param, "could not be rendered by the chat template: %.1000s", err)
+	}
+	return text, nil
+}
+
+// addTurn gives a job its one prompt, and the means to guide and parse its replies.
+func (j *job) addTurn(t *turn, limit replyLimit) error {
+	m := j.model
+	c := reply.Config{Format: m.Format, Tools: t.conversation.Tools, Choice: t.choice, Only: t.only, Single: t.single, Structured: j.shape != nil}
+	text, err := m.render(t)
+	if err != nil {
+		return err
+	}
+	if err := j.addText(t.param, text, t.addSpecial, limit); err != nil {
+		return err
+	}
+	if m.Recurrent && j.truncation.tokens == 0 {
+		j.request.Rewrite = m.rewrite(t, text, j.prompts[0].ids)
+	}
+
+	c.Phase = m.phase(t, text)
+	if budget := valueOr(t.budget, -1); budget >= 0 {
+		j.rules.Budget = m.budget(int(budget), c)
+	}
+	if j.plan, err = reply.NewPlan(c); err != nil {
+		return invalid("tools", "cannot be used: %.1000s", err)
+	}
+	if j.markers = m.markers(m.Format); len(c.Tools) == 0 {
+		j.markers = m.markers(reply.Format{Reasoning: m.Format.Reasoning})
+	}
+	if !j.plan.Constrains() {
+		return nil
+	}
+	param := "tools"
+	if j.shape != nil && len(c.Tools) == 0 {
+		param = j.shape.param
+	}
+	return j.constrain(param, j.describeReply, c.Tools, c.Only, fmt.Sprint(c.Single, c.Choice, c.Phase))
+}
+
+func (j *job) describeReply() (answer grammar.Expr, err error) {
+	if j.shape != nil {
+		if answer, err = j.shape.expr(); err != nil {
+			return answer, unenforceable(j.shape.param, err)
+		}
+	}
+	return j.plan.Grammar(answer)
+}
+
+// phase says whether the reply starts within reasoning.
+func (m *served) phase(t *turn, prompt string) reply.Phase {
+	last := t.conversation.Messages[len(t.conversation.Messages)-1]
+	switch {
+	case !t.options.ContinueFinalMessage || cmp.Or(last.Content, last.Reasoning) == "":
+		return m.Format.Phase(prompt)
+	case m.Format.Reasoning && strings.LastIndex(last.Content, reply.ThinkOpen) > strings.LastIndex(last.Content, reply.ThinkClose):
+		return reply.Thinking
+	}
+	return reply.Answering
+}
+
+// rewrite returns how many of a rendered conversation's ids its later turns will start with.
+func (m *served) rewrite(t *turn, text string, ids []int32) int {
+	n := len(ids)
+	for lost := len(text) - m.Template.Kept(t.conversation, t.options, text); lost > 0 && n > 0; lost -= len(m.Tokenizer.Bytes(ids[n])) {
+		n--
+	}
+	return n
+}

@@ -1,0 +1,63 @@
+package server
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/tidwall/gjson"
+)
+
+// unsupported lists the fields of OpenAI, Anthropic, vLLM and SGLang that would change a reply and are not
+// implemented. With each come the values, besides null, that change nothing: clients send those
+// by default.
+var unsupported = map[string][]string{
+	"json_schema": nil,
+	"regex":       nil,
+	"ebnf":        nil,
+
+	"functions":          {`[]`},
+	"function_call":      {`"none"`},
+	"web_search_options": nil,
+	"mcp_servers":        {`[]`},
+
+	"previous_response_id": {`""`},
+	"conversation":         nil,
+	"background":           {`false`},
+	"truncation":           {`"disabled"`, `false`},
+
+	"use_beam_search":      {`false`},
+	"best_of":              {`1`},
+	"logits_processors":    {`[]`},
+	"logprob_token_ids":    {`[]`},
+	"repetition_detection": nil,
+	"watermarking":         {`false`},
+	"vllm_xargs":           {`{}`},
+	"lora_path":            nil,
+
+	"suffix":             {`""`},
+	"chat_template":      nil,
+	"prompt_embeds":      nil,
+	"kv_transfer_params": {`{}`},
+	"return_prompt_text": {`false`},
+
+	"modalities": {`["text"]`},
+	"audio":      nil,
+}
+
+// decodeSupported is decode, which also refuses the unsupported fields.
+func decodeSupported(body []byte, maxValues int, v any) error {
+	if err := decode(body, maxValues, v); err != nil {
+		return err
+	}
+	for key, value := range gjson.ParseBytes(body[bytes.IndexByte(body, '{'):]).ForEach {
+		harmless, listed := unsupported[key.Str]
+		if !listed || value.Type == gjson.Null || slices.Contains(harmless, value.Get("@ugly").Raw) {
+			continue
+		}
+		if len(harmless) > 0 {
+			return unimplemented(key.Str, "is not supported with this value; leave it out or send %s", harmless[0])
+		}
+		return unimplemented(key.Str, "is not supported; leave it out")
+	}
+	return nil
+}
