@@ -21,12 +21,12 @@ import (
 // A conversation's second question makes sense only if the first turn reached the model.
 type conversation struct {
 	Questions []string `json:"questions"`
-	Replies   []reply  `json:"replies"`
+	Replies   []spoken  `json:"replies"`
 	capital   string
 	country   string
 }
 
-type reply struct {
+type spoken struct {
 	Text   string `json:"text"`
 	Chunks int    `json:"chunks"`
 	Cached int64  `json:"cached"`
@@ -48,15 +48,15 @@ func conversations() (all []conversation) {
 
 const replyTokens = 64
 
-// talk holds one conversation through the Go SDK. tools/openai_client.py does the same.
-func talk(t *testing.T, p *process, c *conversation) {
+// holdConversation holds one conversation through the Go SDK. tools/openai_client.py does the same.
+func holdConversation(t *testing.T, p *process, c *conversation) {
 	client := openai.NewClient(option.WithBaseURL(p.url+"/v1"), option.WithAPIKey("unused"), option.WithMaxRetries(0))
 	request := openai.ChatCompletionNewParams{Model: p.model, Temperature: openai.Float(0), MaxCompletionTokens: openai.Int(replyTokens),
 		StreamOptions: openai.ChatCompletionStreamOptionsParam{IncludeUsage: openai.Bool(true)}}
 	for _, question := range c.Questions {
 		request.Messages = append(request.Messages, openai.UserMessage(question))
 		var whole openai.ChatCompletionAccumulator
-		var r reply
+		var r spoken
 		stream := client.Chat.Completions.NewStreaming(t.Context(), request)
 		for ; stream.Next(); r.Chunks++ {
 			whole.AddChunk(stream.Current())
@@ -96,7 +96,7 @@ func TestSixteenConversationsThroughTheOfficialSDKs(t *testing.T) {
 	byGo := conversations()
 	var clients sync.WaitGroup
 	for i := range byGo {
-		clients.Go(func() { talk(t, p, &byGo[i]) })
+		clients.Go(func() { holdConversation(t, p, &byGo[i]) })
 	}
 	clients.Wait()
 	checkSense(t, byGo)
@@ -112,7 +112,7 @@ func TestSixteenConversationsThroughTheOfficialSDKs(t *testing.T) {
 		must(t, json.Unmarshal(output, &byPython))
 		checkSense(t, byPython)
 		for i, c := range byPython {
-			if !slices.EqualFunc(c.Replies, byGo[i].Replies, func(a, b reply) bool { return a.Text == b.Text }) {
+			if !slices.EqualFunc(c.Replies, byGo[i].Replies, func(a, b spoken) bool { return a.Text == b.Text }) {
 				t.Errorf("conversation %d differs from the first time", i)
 			}
 		}
