@@ -141,6 +141,7 @@ func TestLargeBodiesWaitTheirTurn(t *testing.T) {
 
 	for r.intake.workers.TryAcquire(1) {
 		r.ok(textPath, `{"prompt":"x"}`)
+		r.ok("/ping", "")
 	}
 	status, body = r.post(textPath, large)
 	expectError(t, status, body, http.StatusServiceUnavailable, "", "large requests")

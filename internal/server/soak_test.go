@@ -27,11 +27,11 @@ import (
 	"lathe/internal/spec"
 )
 
-// tinyEngine is the real engine, with a drafter, on random weights.
-func tinyEngine(t testing.TB) *engine.Engine {
+// tinyEngine is the real engine, on random weights.
+func tinyEngine(t testing.TB, s *spec.Config) *engine.Engine {
 	shape := conformance.Shape{Vocab: testVocab, Hidden: 64, MLP: 96, Heads: 4, KVHeads: 2, Dim: 32, Rotary: 16}
 	c := engine.Config{Program: shape.WithDrafter(true), MaxLen: 2000, PrefixCaching: true, MaxRequests: 24, StepTimeout: time.Minute,
-		Speculation: &spec.Config{Suffix: true, Depth: 2}, Limits: backend.Limits{Rows: 64, Outputs: 24, Tentative: 24, Slots: 8, Pages: 140}}
+		Speculation: s, Limits: backend.Limits{Rows: 64, Outputs: 24, Tentative: 24, Slots: 8, Pages: 140}}
 	executor, err := cpu.Compile(c.Program, c.Limits, cpu.Options{Threads: 1, ISA: kernel.Available()[0]})
 	if err != nil {
 		t.Fatal(err)
@@ -77,7 +77,7 @@ func TestSoak(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	e := tinyEngine(t)
+	e := tinyEngine(t, &spec.Config{Suffix: true, Depth: 2})
 	r := start(t, e, writing(reply.QwenXML), func(s *Server, _ *Model) { s.log = slog.New(slog.DiscardHandler) })
 	var mu sync.Mutex
 	statuses := map[int]int{}

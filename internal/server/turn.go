@@ -29,7 +29,11 @@ type turn struct {
 	choice reply.Choice
 	only   []string // the tools that may be called, if not all
 	single bool
+	// deferred tools may be called, but the template is not given them.
+	deferred []json.RawMessage
 }
+
+func (t *turn) tools() []json.RawMessage { return slices.Concat(t.conversation.Tools, t.deferred) }
 
 var efforts = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
 
@@ -62,7 +66,7 @@ func (t *turn) addTool(param string, f function) error {
 }
 
 func (t *turn) checkTools() error {
-	tools := t.conversation.Tools
+	tools := t.tools()
 	switch {
 	case len(tools) > maxTools:
 		return invalid("tools", "may hold at most %d", maxTools)
@@ -110,7 +114,7 @@ func (m *served) render(t *turn) (string, error) {
 // addTurn gives a job its one prompt, and the means to guide and parse its replies.
 func (j *job) addTurn(t *turn, limit replyLimit) error {
 	m := j.model
-	c := reply.Config{Format: m.Format, Tools: t.conversation.Tools, Choice: t.choice, Only: t.only, Single: t.single, Structured: j.shape != nil}
+	c := reply.Config{Format: m.Format, Tools: t.tools(), Choice: t.choice, Only: t.only, Single: t.single, Structured: j.shape != nil}
 	text, err := m.render(t)
 	if err != nil {
 		return err
