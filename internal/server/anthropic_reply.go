@@ -52,7 +52,8 @@ func (c *anthropicCall) message(u usage, reason, sequence any) object {
 
 // anthropicUsage leaves cached tokens out of the input, since clients add the two.
 func anthropicUsage(u usage) object {
-	return object{"input_tokens": u.prompt - u.cached, "cache_read_input_tokens": u.cached, "cache_creation_input_tokens": 0, "output_tokens": u.reply}
+	return object{"input_tokens": u.prompt - u.cached, "cache_read_input_tokens": u.cached, "cache_creation_input_tokens": 0,
+		"output_tokens": u.reply, "output_tokens_details": object{"thinking_tokens": u.reasoning}}
 }
 
 func (c *anthropicCall) send(name string, fields object) {
@@ -62,7 +63,7 @@ func (c *anthropicCall) send(name string, fields object) {
 }
 
 func (c *anthropicCall) begin(u usage) {
-	u.reply = 0
+	u.reply, u.reasoning = 0, 0
 	c.send("message_start", object{"message": c.message(u, nil, nil)})
 	c.send("ping", object{})
 }

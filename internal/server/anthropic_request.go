@@ -238,7 +238,10 @@ func (b *anthropicBlock) result(param string) (string, error) {
 	texts := make([]string, len(parts))
 	for i := range parts {
 		var err error
-		if texts[i], err = parts[i].text(fmt.Sprintf("%s[%d]", param, i)); err != nil {
+		if texts[i], err = parts[i].text(fmt.Sprintf("%s[%d]", param, i)); err == nil {
+			continue
+		}
+		if texts[i] = unseen; parts[i].Type != "image" && parts[i].Type != "document" {
 			return "", err
 		}
 	}

@@ -16,9 +16,9 @@ import (
 // responsesCall is a checked request for a response, and the writing of that.
 type responsesCall struct {
 	*job
-	stream, seal bool
-	tools        map[string]responseTool
-	overflow     *failure // if set, the only thing to report
+	stream   bool
+	tools    map[string]responseTool
+	overflow *failure // if set, the only thing to report
 
 	x      *exchange
 	fields object // of the response, but for its output
@@ -135,9 +135,9 @@ func (c *responsesCall) close(b *block) {
 	item, text := c.output[b.index], b.text.String()
 	switch {
 	case b.kind == reply.Reasoning:
-		if c.sendPart(b, "reasoning_text.done", object{"text": text}); c.seal {
-			item["encrypted_content"] = sealPrefix + base64.StdEncoding.EncodeToString([]byte(text))
-		}
+		c.sendPart(b, "reasoning_text.done", object{"text": text})
+		// LangChain does not ask for this, but sends back nothing else of streamed reasoning.
+		item["encrypted_content"] = sealPrefix + base64.StdEncoding.EncodeToString([]byte(text))
 	case b.kind == reply.Text:
 		c.sendPart(b, "output_text.done", object{"text": text, "logprobs": []any{}})
 	case c.tools[b.name].custom:

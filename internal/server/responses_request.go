@@ -36,17 +36,39 @@ type responsesRequest struct {
 type responseInput []responseItem
 
 type responseItem struct {
-	Type      string   `json:"type"`
-	Role      string   `json:"role"`
-	Content   content  `json:"content"`
-	Summary   content  `json:"summary"`
-	Sealed    string   `json:"encrypted_content"`
-	CallID    string   `json:"call_id"`
-	Namespace string   `json:"namespace"`
-	Name      string   `json:"name"`
-	Arguments document `json:"arguments"`
-	Input     string   `json:"input"`
-	Output    content  `json:"output"`
+	Type      string     `json:"type"`
+	Role      string     `json:"role"`
+	Content   content    `json:"content"`
+	Summary   content    `json:"summary"`
+	Sealed    string     `json:"encrypted_content"`
+	CallID    string     `json:"call_id"`
+	Namespace string     `json:"namespace"`
+	Name      string     `json:"name"`
+	Arguments document   `json:"arguments"`
+	Input     string     `json:"input"`
+	Output    toolOutput `json:"output"`
+}
+
+// toolOutput is content in which a note stands for each image or file.
+type toolOutput struct{ content }
+
+func (o *toolOutput) UnmarshalJSON(data []byte) error {
+	if err := o.content.UnmarshalJSON(data); err != nil || o.problem == "" {
+		return err
+	}
+	var texts []string
+	for _, part := range gjson.ParseBytes(data).Array() {
+		switch kind, text := part.Get("type").Str, part.Get("text"); {
+		case kind == "input_image" || kind == "input_file":
+			texts = append(texts, unseen)
+		case kind == "input_text" && text.Exists():
+			texts = append(texts, text.Str)
+		default:
+			return nil // the problem stands
+		}
+	}
+	o.text, o.problem = strings.Join(texts, "\n"), ""
+	return nil
 }
 
 func (responseInput) forms() string { return "a string or an array of items" }
@@ -82,8 +104,7 @@ func prepareResponse(m *served, body []byte) (*responsesCall, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &responsesCall{job: j, stream: r.Stream, seal: slices.Contains(r.Include, "reasoning.encrypted_content"),
-		tools: map[string]responseTool{}, fields: r.echo(j)}
+	c := &responsesCall{job: j, stream: r.Stream, tools: map[string]responseTool{}, fields: r.echo(j)}
 	for i, tool := range r.Tools {
 		if err := c.addTool(t, fmt.Sprintf("tools[%d]", i), "", tool); err != nil {
 			return nil, err
@@ -99,7 +120,7 @@ func prepareResponse(m *served, body []byte) (*responsesCall, error) {
 	}
 	limit := valueOr(cmp.Or(r.MaxOutputTokens, r.MaxCompletionTokens, r.MaxTokens), whole(cmp.Or(m.MaxNewTokens, m.MaxLen)))
 	err = j.addTurn(t, replyLimit{tokens: max(1, int(limit))})
-	// Codex shortens a conversation only if it hears of the overflow in an event.
+	// Codex looks for an overflow in response.failed. Recent versions would take a 400 too.
 	if f, ok := errors.AsType[*failure](err); ok && f.code == codeOverflow && r.Stream {
 		c.overflow, err = f, nil
 	}
