@@ -10,7 +10,6 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"lathe/internal/chat"
 	"lathe/internal/chat/reply"
 )
 
@@ -24,8 +23,9 @@ type anthropicRequest struct {
 	} `json:"messages"`
 	Tools []struct {
 		function
-		Type   string          `json:"type"`
-		Schema json.RawMessage `json:"input_schema"`
+		Type     string          `json:"type"`
+		Schema   json.RawMessage `json:"input_schema"`
+		Deferred bool            `json:"defer_loading"`
 	} `json:"tools"`
 	StopSequences []string `json:"stop_sequences"`
 	Thinking      struct {
@@ -37,31 +37,9 @@ type anthropicRequest struct {
 		Format json.RawMessage `json:"format"`
 	} `json:"output_config"`
 	OutputFormat json.RawMessage `json:"output_format"`
-}
 
-type anthropicContent []anthropicBlock
-
-type anthropicBlock struct {
-	Type      string          `json:"type"`
-	Text      string          `json:"text"`
-	Thinking  string          `json:"thinking"`
-	ID        string          `json:"id"`
-	Name      string          `json:"name"`
-	Input     document        `json:"input"`
-	ToolUseID string          `json:"tool_use_id"`
-	ToolName  string          `json:"tool_name"`
-	Content   json.RawMessage `json:"content"`
-	Source    json.RawMessage `json:"source"`
-}
-
-func (anthropicContent) forms() string { return "a string or an array of content blocks" }
-
-func (c *anthropicContent) UnmarshalJSON(data []byte) error {
-	if data[0] == '"' {
-		*c = anthropicContent{{Type: "text"}}
-		return decodeAs[anthropicContent](data, &(*c)[0].Text)
-	}
-	return decodeAs[anthropicContent](data, (*[]anthropicBlock)(c))
+	// unshown holds, by name, the deferred tools that no message has referred to yet.
+	unshown map[string]json.RawMessage
 }
 
 func prepareMessage(m *served, body []byte) (*anthropicCall, error) {
@@ -120,7 +98,7 @@ func readAnthropic(m *served, body []byte) (*anthropicRequest, *turn, error) {
 	if len(r.Messages) == 0 {
 		return nil, nil, invalid("messages", "must hold at least one message")
 	}
-	if err := r.System.addTo(t, "system", "system"); err != nil {
+	if err := r.addMessage(t, "system", "system", r.System); err != nil {
 		return nil, nil, err
 	}
 	for i, message := range r.Messages {
@@ -131,7 +109,7 @@ func readAnthropic(m *served, body []byte) (*anthropicRequest, *turn, error) {
 		case message.Content == nil:
 			return nil, nil, invalid(param+".content", "is required")
 		}
-		if err := message.Content.addTo(t, param+".content", message.Role); err != nil {
+		if err := r.addMessage(t, param+".content", message.Role, message.Content); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -163,7 +141,10 @@ func (r *anthropicRequest) readThinking(t *turn) error {
 	return nil
 }
 
+// readTools keeps deferred tools out of the prompt's head. Claude Code adds them as it goes, and each would
+// have the whole conversation computed again.
 func (r *anthropicRequest) readTools(t *turn) error {
+	r.unshown = map[string]json.RawMessage{}
 	for i, tool := range r.Tools {
 		param := fmt.Sprintf("tools[%d]", i)
 		if tool.Type != "" && tool.Type != "custom" {
@@ -173,6 +154,12 @@ func (r *anthropicRequest) readTools(t *turn) error {
 		if err := t.addTool(param, tool.function); err != nil {
 			return err
 		}
+		if all, last := t.conversation.Tools, len(t.conversation.Tools)-1; tool.Deferred {
+			t.conversation.Tools, t.deferred, r.unshown[tool.Name] = all[:last], append(t.deferred, all[last]), all[last]
+		}
+	}
+	if len(t.deferred) > 0 && len(t.conversation.Tools) == 0 {
+		return invalid("tools", "must hold at least one without defer_loading")
 	}
 	choice := gjson.ParseBytes(r.ToolChoice)
 	switch t.single = t.single || choice.Get("disable_parallel_tool_use").Bool(); choice.Get("type").Str {
@@ -189,73 +176,4 @@ func (r *anthropicRequest) readTools(t *turn) error {
 		}
 	}
 	return nil
-}
-
-// billingHeader starts a system block that Claude Code changes in every request, which would defeat the cache.
-const billingHeader = "x-anthropic-billing-header"
-
-// addTo adds a message's tool results, and then the rest of it.
-func (c anthropicContent) addTo(t *turn, param, role string) error {
-	m, all := chat.Message{Role: role}, &t.conversation.Messages
-	var texts, thoughts []string
-	results := 0
-	for i, b := range c {
-		switch at := fmt.Sprintf("%s[%d]", param, i); {
-		case role == "system" && strings.HasPrefix(b.Text, billingHeader):
-		case role == "assistant" && b.Type == "thinking":
-			thoughts = append(thoughts, b.Thinking)
-		case role == "assistant" && b.Type == "redacted_thinking":
-		case role == "assistant" && b.Type == "tool_use":
-			if b.Name == "" {
-				return invalid(at+".name", "is required")
-			}
-			m.ToolCalls = append(m.ToolCalls, chat.ToolCall{ID: b.ID, Name: b.Name, Arguments: string(b.Input)})
-		case role == "user" && b.Type == "tool_result":
-			text, err := b.result(at + ".content")
-			if err != nil {
-				return err
-			}
-			*all, results = append(*all, chat.Message{Role: "tool", ToolCallID: b.ToolUseID, Content: text}), results+1
-		default:
-			text, err := b.text(at)
-			if err != nil {
-				return err
-			}
-			texts = append(texts, text)
-		}
-	}
-	if m.Content, m.Reasoning = strings.Join(texts, "\n"), strings.Join(thoughts, "\n"); m.Content != "" || results == 0 && role != "system" {
-		*all = append(*all, m)
-	}
-	return nil
-}
-
-func (b *anthropicBlock) result(param string) (string, error) {
-	var parts anthropicContent
-	if b.Content != nil && json.Unmarshal(b.Content, &parts) != nil {
-		return "", invalid(param, "must hold %s", parts.forms())
-	}
-	texts := make([]string, len(parts))
-	for i := range parts {
-		var err error
-		if texts[i], err = parts[i].text(fmt.Sprintf("%s[%d]", param, i)); err == nil {
-			continue
-		}
-		if texts[i] = unseen; parts[i].Type != "image" && parts[i].Type != "document" {
-			return "", err
-		}
-	}
-	return strings.Join(texts, "\n"), nil
-}
-
-func (b *anthropicBlock) text(param string) (string, error) {
-	switch source := gjson.ParseBytes(b.Source); {
-	case b.Type == "text":
-		return b.Text, nil
-	case b.Type == "tool_reference":
-		return b.ToolName, nil
-	case b.Type == "document" && source.Get("type").Str == "text":
-		return source.Get("data").Str, nil
-	}
-	return "", unimplemented(param, "has the type %s, which is not supported here", quote(b.Type))
 }

@@ -71,7 +71,7 @@ func TestMessageIsTheSameStreamedOrWhole(t *testing.T) {
 	}
 }
 
-// Claude Code changes its billing header in every request, and appends a system message to every turn.
+// Claude Code varies its billing header, and puts system messages between the turns.
 func TestClaudeCodeTurnsExtendThePrompt(t *testing.T) {
 	e := saying(qwenBlocks, eos)
 	r := start(t, e, asQwen(t))
@@ -88,6 +88,21 @@ func TestClaudeCodeTurnsExtendThePrompt(t *testing.T) {
 		before = prompt + qwenBlocks
 		messages += `,{"role":"assistant","content":` + gjson.Get(reply, "content").Raw + `},{"role":"user","content":[
 			{"type":"tool_result","tool_use_id":"a","content":"Sun."},{"type":"tool_result","tool_use_id":"b"}]}`
+	}
+}
+
+func TestDeferredToolIsShownWhereItIsFound(t *testing.T) {
+	e := saying(qwenBlocks, eos)
+	r := start(t, e, asQwen(t))
+	r.ok(messagesPath, `{"tools":[{"name":"search"}],`+hello+`}`)
+	before := e.lastPrompt(r)
+	const found = `{"type":"tool_reference","tool_name":"weather"}`
+	reply := r.ok(messagesPath, `{"tools":[{"name":"weather","description":"Is it <5°?","defer_loading":true,"input_schema":`+weatherSchema+`},{"name":"search"}],
+		"messages":[{"role":"user","content":"hi"},{"role":"assistant","content":[{"type":"tool_use","id":"a","name":"search"}]},
+		{"role":"user","content":[{"type":"tool_result","tool_use_id":"a","content":[`+found+`,`+found+`]}]}]}`)
+	expect(t, reply, "content.2.input", `{"city":"Oslo","days":2}`)
+	if added, ok := strings.CutPrefix(e.lastPrompt(r), before); !ok || strings.Count(added, `"Is it <5°?","parameters":`+weatherSchema) != 1 {
+		t.Errorf("the prompt is\n%s", e.lastPrompt(r))
 	}
 }
 
@@ -122,6 +137,7 @@ func TestMessageRefusals(t *testing.T) {
 		`"messages":[{"role":"tool","content":"x"}]`:                   "messages[0].role",
 		`"messages":[{"role":"user"}]`:                                 "messages[0].content is required",
 		`"messages":[{"role":"user","content":[{"type":"image"}]}]`:    `messages[0].content[0] has the type "image"`,
+		hello + `,"tools":[{"name":"a","defer_loading":true}]`:         "tools must hold at least one without",
 		hello + `,"max_tokens":0`:                                      "max_tokens",
 		hello + `,"stop_sequences":[""]`:                               "stop_sequences must",
 		hello + `,"thinking":{"type":"deep"}`:                          "thinking.type",

@@ -101,10 +101,10 @@ func part(b *block) object {
 
 func (c *responsesCall) open(b *block) {
 	var item object
-	switch tool := c.tools[b.name]; {
-	case b.kind == reply.Reasoning:
+	switch tool := c.tools[b.name]; b.kind {
+	case reply.Reasoning:
 		item = object{"type": "reasoning", "id": "rs_" + rand.Text(), "summary": []any{}, "content": []any{}}
-	case b.kind == reply.Text:
+	case reply.Text:
 		item = object{"type": "message", "id": "msg_" + rand.Text(), "role": "assistant", "content": []any{}}
 	default:
 		if item = (object{"type": "function_call", "id": "fc_" + rand.Text(), "arguments": ""}); tool.custom {

@@ -39,7 +39,7 @@ func follow(prompt string) (text string, calls []gjson.Result) {
 	made := 0
 	for _, round := range script.Get("rounds").Array() {
 		// Agents also show the message to a model without tools, to get a title.
-		offered := strings.Contains(prompt[:at], `"name": `+round.Get("0.name").Raw)
+		offered := strings.Contains(prompt[:at]+strings.Join(results, ""), round.Get("0.name").Raw)
 		if made += len(round.Array()); made > len(results) && offered {
 			return script.Get("preamble").Str, round.Array()
 		}
