@@ -41,7 +41,7 @@ func TestAnEvictedContextComesBackFromTheHostWithTheSameBits(t *testing.T) {
 			if got, cached := p.ask(t, "a", nil); got != want || cached != 160 {
 				t.Errorf("%d tokens were reused; got %s, want %s", cached, got, want)
 			}
-			p.awaitMetric(t, "lathe:prefix_cache_restored_total", `1\d\d`)
+			p.awaitMetric(t, "lathe_prefix_cache_restored_total", `1\d\d`)
 			if _, cached := p.ask(t, "b", object{"cache_salt": "other"}); cached != 0 {
 				t.Errorf("another tenant reused %d tokens", cached)
 			}
