@@ -114,7 +114,8 @@ func (p *Plan) callBody() (grammar.Expr, error) {
 		if err != nil {
 			return grammar.Expr{}, fmt.Errorf("the parameters of tool %q: %w", t.name, err)
 		}
-		head, arguments, tail := "", grammar.Expr{}, ""
+		var head, tail string
+		var arguments grammar.Expr
 		switch p.calls {
 		case Hermes:
 			head, arguments, tail = "\n"+nameHead+t.name+hermesMiddle, schema.JSON(), "}\n"+callClose

@@ -34,7 +34,7 @@ func (p *Parser) openJSON(text string) (int, bool) {
 		return p.openExactLlama(&c)
 	}
 	c.take("{")
-	if c.next(`"type"`) && !(c.next(":") && c.next(`"function"`) && c.next(",")) {
+	if c.next(`"type"`) && (!c.next(":") || !c.next(`"function"`) || !c.next(",")) {
 		return wait, c.short
 	}
 	name, streams := "", false

@@ -1,0 +1,95 @@
+package chat_test
+
+import (
+	"strings"
+	"testing"
+
+	"lathe/internal/chat"
+	"lathe/internal/chat/reply"
+	"lathe/internal/grammar"
+)
+
+// A reply that comes back in the next request must render as it was generated, or that request
+// misses the prefix cache.
+func TestRepliesRenderAsGenerated(t *testing.T) {
+	eachTemplate(t, func(t *testing.T, name string, template *chat.Template) {
+		format := template.Format()
+		if format.Calls == reply.NoCalls {
+			return
+		}
+		prompt := fitted(t, template, withEditTools(user("Go.")), generate, "")
+		generated := func(m chat.Message) string {
+			text, ok := strings.CutPrefix(fitted(t, template, withEditTools(user("Go."), m), chat.Options{}, ""), prompt)
+			if !ok {
+				t.Fatalf("%q does not continue the prompt", text)
+			}
+			return strings.TrimSuffix(strings.TrimSuffix(text, "<|im_end|>\n"), "<|eot_id|>")
+		}
+		plan, err := reply.NewPlan(reply.Config{Format: format, Phase: format.Phase(prompt), Tools: editTools})
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, m := range []chat.Message{{Content: "Yes,\n\nindeed."}, {ToolCalls: editCalls[:1]}, {Content: "Wait.", ToolCalls: editCalls}} {
+			if format.Calls == reply.Llama && len(m.ToolCalls) > 1 {
+				continue
+			}
+			if m.Role = "assistant"; format.Reasoning && name != "smollm3" {
+				m.Reasoning = "Hm,\n\nso."
+			}
+			got := parseReply(plan, generated(m))
+			if generated(got) != generated(m) || got.Reasoning != m.Reasoning || got.Content != m.Content || len(got.ToolCalls) != len(m.ToolCalls) {
+				t.Fatalf("%q was parsed as %+v", generated(m), got)
+			}
+			for i, call := range got.ToolCalls {
+				if call.Arguments != m.ToolCalls[i].Arguments {
+					t.Errorf("%q gave the arguments %s", generated(m), call.Arguments)
+				}
+			}
+		}
+
+		m := chat.Message{Role: "assistant", Reasoning: "Hm.", ToolCalls: []chat.ToolCall{{Name: "edit", Arguments: `{"text": "a", "at": {"x": [1, 2]}}`}}}
+		if format.Calls != reply.Llama {
+			m.ToolCalls = append(m.ToolCalls, editCalls[1])
+		}
+		wantAccepted(t, reply.Config{Format: format, Phase: format.Phase(prompt), Tools: editTools, Choice: reply.Required}, generated(m))
+	})
+}
+
+func parseReply(plan *reply.Plan, text string) chat.Message {
+	m, p := chat.Message{Role: "assistant"}, plan.NewParser()
+	for _, e := range p.Finish(p.Add(nil, text), false) {
+		switch e.Kind {
+		case reply.Reasoning:
+			m.Reasoning += e.Text
+		case reply.Text:
+			m.Content += e.Text
+		case reply.CallStart:
+			m.ToolCalls = append(m.ToolCalls, chat.ToolCall{Name: e.Text})
+		case reply.Arguments:
+			m.ToolCalls[len(m.ToolCalls)-1].Arguments += e.Text
+		}
+	}
+	return m
+}
+
+func wantAccepted(t *testing.T, c reply.Config, text string) {
+	plan, err := reply.NewPlan(c)
+	if err != nil {
+		t.Fatal(err)
+	}
+	e, err := plan.Grammar(grammar.Expr{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	g, err := grammar.NewVocabulary(256, func(id int32) []byte { return []byte{byte(id)} }).Compile(t.Context(), e)
+	if err != nil {
+		t.Fatal(err)
+	}
+	state, ok := g.Start(), true
+	for i := 0; ok && i < len(text); i++ {
+		state, ok = state.Next(int32(text[i]))
+	}
+	if !ok || !state.Complete() {
+		t.Errorf("the grammar refuses the template's own %q", text)
+	}
+}
