@@ -1,6 +1,7 @@
 package grammar
 
 import (
+	"cmp"
 	"math/big"
 	"strconv"
 )
@@ -194,7 +195,7 @@ func (d *document) readString(c *clause, k *value) bool {
 	case "minLength":
 		c.chars.least = least(k)
 	case "maxLength":
-		c.chars.most = k.count()
+		c.chars.most = min(c.chars.most, k.count())
 	case "pattern":
 		c.text = append(c.text, asserted[*automaton]{k, d.pattern(k.str())})
 	case "format":
@@ -203,6 +204,7 @@ func (d *document) readString(c *clause, k *value) bool {
 			return false
 		}
 		c.text = append(c.text, asserted[*automaton]{k, format()})
+		c.chars.most = min(c.chars.most, cmp.Or(formatLengths[k.text], unbounded))
 	default:
 		return false
 	}

@@ -91,7 +91,7 @@ func (g *Grammar) warmUp(ctx context.Context) {
 	seen := map[reachKey]bool{}
 	for i := range g.code {
 		if in := &g.code[i]; in.op == opLexeme {
-			if key := (reachKey{digest: in.lexeme.digest, quota: in.quota, narrow: in.narrow}); !seen[key] {
+			if key := (reachKey{digest: in.lexeme.digest, narrow: in.narrow}); !seen[key] {
 				seen[key], lexemes = true, append(lexemes, in)
 			}
 		}
@@ -100,8 +100,8 @@ func (g *Grammar) warmUp(ctx context.Context) {
 	for q := initial; len(lexemes) > 0; q++ {
 		for _, in := range lexemes {
 			checkContext(ctx)
-			if s := &in.lexeme.states[q]; !s.last && s.distance <= in.quota.room {
-				if work -= 10; g.vocabulary.reach(in, uint16(q), in.quota, &work) == nil {
+			if !in.lexeme.states[q].last {
+				if work -= 10; g.vocabulary.reach(in, uint16(q), quota{0, unbounded}, &work) == nil {
 					return
 				}
 			}

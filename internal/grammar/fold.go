@@ -75,17 +75,15 @@ func (f *folder) fold(x Expr) Expr {
 }
 
 func (f *folder) lexeme(x Expr) (Expr, bool) {
-	switch {
-	case x.kind == kindClass:
+	if x.kind == kindClass {
 		return f.finish(determinize(f.effort, x)), true
-	case x.kind == kindRepeat && x.most != unbounded && x.most > 8 && x.parts[0].is(kindClass):
+	}
+	if x.kind == kindRepeat && x.most != unbounded && x.most > 8 && x.parts[0].is(kindClass) {
 		// A count keeps [^"]{0,1000} at the states of [^"]*, whose masks are shared.
 		a := determinize(f.effort, Repeat(x.parts[0], 0, -1))
 		if l := newLexeme(a, a.between); !l.states[initial].last {
 			return l.expr(x.least, x.most), true
 		}
-	case x.kind == kindRule && x.parts[0].term == nil:
-		return Expr{}, true
 	}
 	if f.size(x) == irregular || f.trials > maxEffort/2 {
 		return x, false

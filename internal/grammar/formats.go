@@ -12,13 +12,16 @@ var formats = map[string]func() *automaton{
 	"date-time": builtin(datePattern + "T" + timePattern),
 	"duration":  builtin(`P(\d+W|(\d+D|\d+M(\d+D)?|\d+Y(\d+M(\d+D)?)?)(` + durationTime + `)?|` + durationTime + `)`),
 	"uuid":      builtin(`(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}`),
-	"email":     builtin(`[\w%+'-]+(\.[\w%+'-]+)*@` + label + `(\.` + label + `)+`),
-	"hostname":  builtin(label + `(\.` + label + `)*`),
+	"email":     builtin(`(?![\w%+'.-]{65})(?![!-~]*@[\w.-]*[\w-]{64})[\w%+'-]+(\.[\w%+'-]+)*@` + label + `(\.` + label + `)+`),
+	"hostname":  builtin(`(?![\w.-]*[\w-]{64})` + label + `(\.` + label + `)*`),
 	"ipv4":      builtin(ipv4Pattern),
 	"ipv6":      builtin(ipv6Pattern()),
 	"uri": builtin(`[a-zA-Z][a-zA-Z\d+.-]*:(//([\w.~:-]+@)?([\w.~-]+(:\d{1,5})?)?(/` + uriChar + `*)*|/?` + uriChar + `+(/` + uriChar + `*)*)` +
 		`(\?(` + uriChar + `|[/?])*)?(#(` + uriChar + `|[/?])*)?`),
 }
+
+// formatLengths are counted, since an automaton would need as many copies of its states.
+var formatLengths = map[string]int{"email": 254, "hostname": 253}
 
 const (
 	leapYear    = `(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)`

@@ -17,10 +17,11 @@ type lexeme struct {
 
 type lexemeState struct {
 	first    byteSet
-	distance int32 // the fewest characters that lead to acceptance
-	counts   bool  // entering it completes a character
-	last     bool  // nothing can follow
-	loops    bool  // every plain character leads back to it
+	distance int32  // the fewest characters that lead to acceptance
+	home     uint16 // where all characters beyond ASCII lead, or dead
+	counts   bool   // entering it completes a character
+	last     bool   // nothing can follow
+	loops    bool   // every plain character leads back to it
 }
 
 // A quota is how many more characters a lexeme must and may take.
@@ -57,7 +58,8 @@ func newLexeme(a *automaton, counts func(q uint16) bool) *lexeme {
 		}
 		s.last = s.first == byteSet{}
 		s.counts = counts != nil && counts(uint16(q))
-		s.loops = a.loopsOnPlain(uint16(q))
+		s.home = a.beyondASCII(uint16(q))
+		s.loops = s.home == uint16(q) && a.loopsOnASCII(s.home)
 		l.open = l.open || a.accept[q] && s.first.size() >= 26
 		for _, to := range row {
 			content = binary.LittleEndian.AppendUint16(content, to)
@@ -106,29 +108,42 @@ func (l *lexeme) measure() {
 	}
 }
 
-func (a *automaton) loopsOnPlain(home uint16) bool {
+func (a *automaton) loopsOnASCII(q uint16) bool {
 	for b := byte(' '); b < 0x80; b++ {
-		if plainBytes.has(b) && a.step(home, b) != home {
+		if plainBytes.has(b) && a.step(q, b) != q {
 			return false
 		}
 	}
-	loops := true
+	return true
+}
+
+// beyondASCII returns the state that every longer character leads to, or dead if they differ, or if the text
+// could end inside one but not after it.
+func (a *automaton) beyondASCII(from uint16) uint16 {
+	home := a.step(a.step(from, 0xC2), 0x80)
+	if home == dead {
+		return dead
+	}
+	same := true
 	encodeSpan(0x80, anyClass[0].hi, func(lo, hi []byte) {
-		level := []uint16{home}
+		level := []uint16{from}
 		for i := range lo {
 			var reached []uint16
 			for _, q := range level {
 				for _, to := range a.row(int(q))[a.class[lo[i]] : int(a.class[hi[i]])+1] {
-					if loops = loops && (a.accept[home] || !a.accept[to]); !slices.Contains(reached, to) {
+					if same = same && (a.accept[home] || !a.accept[to]); !slices.Contains(reached, to) {
 						reached = append(reached, to)
 					}
 				}
 			}
 			level = reached
 		}
-		loops = loops && len(level) == 1 && level[0] == home
+		same = same && len(level) == 1 && level[0] == home
 	})
-	return loops
+	if !same {
+		return dead
+	}
+	return home
 }
 
 // advance reads a byte. It returns dead if the lexeme could no longer end within its quota.
@@ -148,4 +163,4 @@ func (l *lexeme) advance(q uint16, left quota, b byte) (uint16, quota) {
 
 func (l *lexeme) ends(q uint16, left quota) bool { return l.accept[q] && left.need == 0 }
 
-func (l *lexeme) bytes() int { return 1024 + 2*len(l.next) + 41*len(l.states) }
+func (l *lexeme) bytes() int { return 1024 + 2*len(l.next) + 49*len(l.states) }

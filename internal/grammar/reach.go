@@ -36,9 +36,9 @@ func (v *Vocabulary) reach(in *instruction, state uint16, left quota, work *int)
 	}
 	s := survey{v: v, lexeme: in.lexeme, narrow: in.narrow, mask: make([]uint32, v.words), work: *work - v.words/2}
 	from := int32(0)
-	if chars := left.room - in.lexeme.states[state].distance; s.takesPlain(state) {
+	if home := in.lexeme.states[state].home; s.takesPlain(home) {
 		from = v.odd
-		copy(s.mask, v.plainUpTo[min(chars, longestPlain)])
+		s.assumePlain(state, home, left)
 	}
 	s.walk(from, int32(len(v.nodes)-1), state, left, false)
 	if *work = s.work; s.work < 0 {
@@ -72,6 +72,23 @@ type survey struct {
 // takesPlain says that all plain text stays in the state, with no exit that matters.
 func (s *survey) takesPlain(state uint16) bool {
 	return s.lexeme.states[state].loops && (s.narrow || !s.lexeme.accept[state])
+}
+
+// assumePlain allows the plain tokens at once, as if all led home, and walks only those that begin otherwise.
+func (s *survey) assumePlain(state, home uint16, left quota) {
+	v := s.v
+	chars := max(left.room-s.lexeme.states[home].distance, 0)
+	copy(s.mask, v.plainUpTo[min(chars, longestPlain)])
+	for _, n := range v.roots {
+		if root := v.nodes[n]; n < v.odd && root.b < utf8.RuneSelf && s.lexeme.step(state, root.b) != home {
+			ids := v.tokens[root.token:v.nodes[root.end].token]
+			for _, id := range ids {
+				s.mask[id/32] &^= 1 << (id % 32)
+			}
+			s.work -= len(ids) / 4
+			s.walk(n, root.end, state, left, false)
+		}
+	}
 }
 
 // walk visits the siblings in [from, to) and what lies under them.

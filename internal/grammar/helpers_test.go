@@ -1,0 +1,190 @@
+package grammar
+
+import (
+	"math/bits"
+	"math/rand/v2"
+	"strings"
+	"sync"
+	"testing"
+)
+
+// small has each byte as the token of its value, and tokens that cut characters and span lexemes.
+var small = sync.OnceValue(func() *Vocabulary {
+	var texts []string
+	for b := range 256 {
+		texts = append(texts, string([]byte{byte(b)}))
+	}
+	texts = append(texts, `.go"`, `a\"b`)
+	pieces := []string{
+		`"`, `":`, `,`, ` `, "\n", `{`, `}`, `[`, `]`, `\`, `\n`, `\u00`, `a`, `b`, `ab`, `name`, `1`, `05`, `.`, `-`, `é`, `日本`,
+		"\xe6\x97", "\xa5", `<`, `</`, `p>`, `>`, `(`, `)`, `+`, `true`, `@`,
+	}
+	r := rand.New(rand.NewPCG(1, 1))
+	for range 500 {
+		var text string
+		for range 2 + r.IntN(3) {
+			text += pieces[r.IntN(len(pieces))]
+		}
+		texts = append(texts, text)
+	}
+	texts = append(texts, "", "a", "hello there", strings.Repeat("a", 30), strings.Repeat("é", 24), strings.Repeat("ab", 6))
+	return NewVocabulary(len(texts), func(id int32) []byte { return []byte(texts[id]) })
+})
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func schema(source string) *Schema { return must(ParseSchema([]byte(source))) }
+
+func compile(t testing.TB, e Expr) *Grammar {
+	t.Helper()
+	g, err := small().Compile(t.Context(), e)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return g
+}
+
+func feed(s State, text string) (State, bool) {
+	ok := true
+	for i := 0; ok && i < len(text); i++ {
+		s, ok = s.Next(int32(text[i]))
+	}
+	return s, ok
+}
+
+func accepts(g *Grammar, text string) bool {
+	s, ok := feed(g.Start(), text)
+	return ok && s.Complete()
+}
+
+func allowed(s State) (tokens []int32) {
+	mask := make([]uint32, s.grammar.vocabulary.words)
+	s.Mask(mask, false)
+	for i, word := range mask {
+		for ; word != 0; word &= word - 1 {
+			tokens = append(tokens, int32(32*i+bits.TrailingZeros32(word)))
+		}
+	}
+	return tokens
+}
+
+// checkMask holds Mask and Forced to Next, and fails at a dead end.
+func checkMask(t testing.TB, s State, text string) {
+	t.Helper()
+	tokens, texts := allowed(s), s.grammar.vocabulary.texts
+	if s.Err() != nil {
+		return
+	}
+	if len(tokens) == 0 && !s.Complete() {
+		t.Fatalf("%q is a dead end", text)
+	}
+	var bytes []byte
+	for id := range int32(len(texts)) {
+		inMask := len(tokens) > 0 && tokens[0] == id
+		if inMask {
+			if tokens = tokens[1:]; id < 256 {
+				bytes = append(bytes, byte(id))
+			}
+		}
+		if _, ok := s.Next(id); ok != inMask {
+			t.Fatalf("after %q, Next(%q) is %t but the mask says %t", text, texts[id], ok, inMask)
+		}
+	}
+	if len(bytes) != 1 || s.Complete() {
+		bytes = nil
+	}
+	if forced := s.Forced(1); string(forced) != string(bytes) {
+		t.Fatalf("after %q, Forced is %q, want %q", text, forced, bytes)
+	}
+}
+
+// closers end with the two tokens of small that satisfy the tests' unanchored patterns.
+var closers = []int32{'"', '}', ']', ',', '>', '@', '.', 256, 257}
+
+// wander takes random tokens, leaning to those that close things, and returns the text if it came to an end.
+func wander(t testing.TB, g *Grammar, r *rand.Rand, steps int) (text string, complete bool) {
+	t.Helper()
+	s := g.Start()
+	for range steps {
+		tokens := allowed(s)
+		if len(tokens) == 0 || r.IntN(12) == 0 {
+			checkMask(t, s, text)
+		}
+		if len(tokens) == 0 || s.Complete() && r.IntN(4) == 0 {
+			break
+		}
+		token := tokens[r.IntN(len(tokens))]
+		for _, closer := range closers {
+			if _, ok := s.Next(closer); ok && r.IntN(5) == 0 {
+				token = closer
+				break
+			}
+		}
+		next, ok := s.Next(token)
+		if !ok {
+			t.Fatalf("after %q, Next refuses the allowed token %d", text, token)
+		}
+		s, text = next, text+g.vocabulary.texts[token]
+	}
+	return text, s.Complete()
+}
+
+// samples returns complete texts of g.
+func samples(t *testing.T, g *Grammar, walks int) (texts []string) {
+	t.Helper()
+	r := rand.New(rand.NewPCG(2, 2))
+	for range walks {
+		if text, complete := wander(t, g, r, 800); complete {
+			texts = append(texts, text)
+		}
+	}
+	if len(texts) == 0 {
+		t.Fatal("no walk came to an end")
+	}
+	return texts
+}
+
+// checkLanguage tries texts in and out of e, and its masks along them and along random walks.
+func checkLanguage(t *testing.T, e Expr, in, out []string) *Grammar {
+	t.Helper()
+	g := compile(t, e)
+	for _, text := range in {
+		if !accepts(g, text) {
+			t.Fatalf("%q is refused", text)
+		}
+		for i := 0; i <= len(text); i += 1 + len(text)/16 {
+			s, _ := feed(g.Start(), text[:i])
+			checkMask(t, s, text[:i])
+		}
+	}
+	for _, text := range out {
+		if accepts(g, text) {
+			t.Errorf("%q is accepted", text)
+		}
+	}
+	wander(t, g, rand.New(rand.NewPCG(3, 3)), 100)
+	return g
+}
+
+// eachText visits all texts of up to n letters.
+func eachText(letters string, n int, prefix string, visit func(string)) {
+	if visit(prefix); n > 0 {
+		for _, r := range letters {
+			eachText(letters, n-1, prefix+string(r), visit)
+		}
+	}
+}
+
+func wantError(t *testing.T, err error, part string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), part) {
+		t.Errorf("the error is %.300v, want one with %q", err, part)
+	}
+}
+
+func list(texts ...string) []string { return texts }

@@ -1,0 +1,159 @@
+package grammar
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"lathe/internal/checkpoint/hub"
+	"lathe/internal/testenv"
+	"lathe/internal/tokenizer"
+)
+
+// largeTexts stands in for a vocabulary of 150,000 tokens, since no real one can be downloaded in tests. It has
+// the tokens of some real tokenizers, then made-up ones: joined pairs of those, and CJK words.
+func largeTexts(t testing.TB, dirs ...string) (texts []string, ids map[string]int32) {
+	ids = map[string]int32{}
+	add := func(text string) {
+		if _, known := ids[text]; !known {
+			ids[text], texts = int32(len(texts)), append(texts, text)
+		}
+	}
+	for b := range 256 {
+		add(string([]byte{byte(b)}))
+	}
+	for _, dir := range dirs {
+		file, err := os.ReadFile(filepath.Join(dir, "tokenizer.json"))
+		testenv.Need(t, "a tokenizer", err)
+		tok := must(tokenizer.Parse(file))
+		for id := range int32(tok.Size()) {
+			add(string(tok.Bytes(id)))
+		}
+	}
+	r, known := rand.New(rand.NewPCG(8, 8)), len(texts)
+	for len(texts) < 125_000 {
+		add(texts[r.IntN(known)] + strings.TrimLeft(texts[r.IntN(3000)], " "))
+	}
+	for len(texts) < 150_000 {
+		var word []rune
+		for range 1 + r.IntN(3) {
+			word = append(word, 0x4E00+r.Int32N(6000))
+		}
+		add(string(word))
+	}
+	return texts, ids
+}
+
+func vocabularyOf(texts []string) *Vocabulary {
+	return NewVocabulary(len(texts), func(id int32) []byte { return []byte(texts[id]) })
+}
+
+// cut takes the longest token each time.
+func cut(ids map[string]int32, text string) (tokens []int32) {
+	for text != "" {
+		n := min(len(text), 32)
+		for _, known := ids[text[:n]]; !known; _, known = ids[text[:n]] {
+			n--
+		}
+		tokens, text = append(tokens, ids[text[:n]]), text[n:]
+	}
+	return tokens
+}
+
+// toolCalls is free text with calls of 30 tools like a coding agent's, and a reply that makes one.
+func toolCalls(xml bool) (e Expr, reply string) {
+	var tools []Expr
+	for i := range 30 {
+		s := schema(fmt.Sprintf(`{"type":"object","properties":{
+			"file_path":{"type":"string"},"summary":{"type":"string","maxLength":%d},"mode":{"enum":["content","files","count_%[1]d"]},
+			"timeout":{"type":"integer","minimum":-9007199254740991,"maximum":%[1]d000},"all":{"type":"boolean"},
+			"edits":{"type":"array","minItems":1,"items":{"type":"object","properties":{"old":{"type":"string"},"new":{"type":"string"}}}}
+			},"required":["file_path"],"additionalProperties":false}`, 80+i))
+		call := Sequence(Text(fmt.Sprintf(`{"name": "tool_%d", "arguments": `, i)), s.JSON(), Text("}"))
+		if xml {
+			call = Sequence(Text(fmt.Sprintf("<function=tool_%d>\n", i)), s.Members(func(key string, value *Schema) Expr {
+				return Sequence(Text("<parameter="+key+">\n"), value.Bare("\n</parameter>"), Text("\n"))
+			}, nil), Text("</function>"))
+		}
+		tools = append(tools, call)
+	}
+	e = Sequence(Repeat(Sequence(Through("<tool_call>"), Text("\n"), Choice(tools...), Text("\n</tool_call>")), 0, -1), Without("<tool_call>"))
+	const edits = `[{"old": "if n < len(queue) {\n\treturn \"full\"\n}", "new": "if n <= len(queue) {\n\treturn \"队列已满\"\n}"}]`
+	const summary = "Fix the bound that let one request too many into the queue"
+	reply = `{"name": "tool_7", "arguments": {"file_path": "/src/queue.go", "summary": "` + summary + `", "mode": "files", "timeout": 5000, "edits": ` + edits + "}}"
+	if xml {
+		reply = "<function=tool_7>\n"
+		for _, p := range [][2]string{{"file_path", "/src/queue.go"}, {"summary", summary}, {"mode", "files"}, {"timeout", "5000"}, {"edits", edits}} {
+			reply += "<parameter=" + p[0] + ">\n" + p[1] + "\n</parameter>\n"
+		}
+		reply += "</function>"
+	}
+	return e, "I will fix the bound.\n<tool_call>\n" + reply + "\n</tool_call>"
+}
+
+func TestLargeVocabulary(t *testing.T) {
+	texts, ids := largeTexts(t, testenv.ChatModel(t))
+	v := vocabularyOf(texts)
+	mask := make([]uint32, v.words)
+	for _, xml := range []bool{false, true} {
+		e, reply := toolCalls(xml)
+		s := must(v.Compile(t.Context(), e)).Start()
+		for i, token := range cut(ids, reply) {
+			if !s.Mask(mask, true) {
+				t.Errorf("the first request's mask before token %d, %q, is slow", i, texts[token])
+			}
+			if i%16 == 0 {
+				checkMask(t, s, fmt.Sprint("token ", i))
+			}
+			s, _ = s.Next(token)
+		}
+		if !s.Complete() {
+			t.Error("the reply is refused")
+		}
+	}
+	// Here every token may cross from one lexeme to the next.
+	s := must(v.Compile(t.Context(), Sequence(Without("a"), Without("b")))).Start()
+	if s.Mask(mask, true) {
+		t.Error("a hurried mask walks the whole vocabulary")
+	}
+	if checkMask(t, s, ""); !s.Mask(mask, true) {
+		t.Error("a slow mask is not kept")
+	}
+}
+
+// BenchmarkMask times the first request on a new vocabulary, so nothing is cached but what Compile prepares.
+func BenchmarkMask(b *testing.B) {
+	gpt2, err := hub.Resolve(b.Context(), "openai-community/gpt2", hub.Options{SkipWeights: true})
+	testenv.Need(b, "GPT-2's tokenizer", err)
+	texts, ids := largeTexts(b, testenv.ChatModel(b), gpt2)
+	for _, format := range list("json", "xml") {
+		b.Run(format, func(b *testing.B) {
+			var masks []time.Duration
+			var compiling, masking time.Duration
+			for b.Loop() {
+				v := vocabularyOf(texts)
+				mask, start := make([]uint32, v.words), time.Now()
+				e, reply := toolCalls(format == "xml")
+				s := must(v.Compile(b.Context(), e)).Start()
+				compiling += time.Since(start)
+				for _, token := range cut(ids, reply) {
+					start = time.Now()
+					s.Mask(mask, false)
+					masks = append(masks, time.Since(start))
+					masking += masks[len(masks)-1]
+					s, _ = s.Next(token)
+				}
+			}
+			slices.Sort(masks)
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(masking.Seconds()*1e6/float64(len(masks)), "mean-µs")
+			b.ReportMetric(masks[len(masks)*99/100].Seconds()*1e6, "p99-µs")
+			b.ReportMetric(compiling.Seconds()*1e3/float64(b.N), "compile-ms")
+		})
+	}
+}
