@@ -21,10 +21,14 @@ type otherProperties struct {
 	key   Expr // as Members writes it
 }
 
-// objects is the object of a shape, or one for each of its constants.
-func (d *document) objects(s *shape) (all []*object) {
+// bareObjects is what Members writes: the object of a shape, or one for each of its constants.
+func (d *document) bareObjects(s *shape) (all []*object) {
 	if s.enum == nil {
-		return []*object{d.object(s)}
+		o := d.object(s)
+		for i, other := range o.others {
+			o.others[i].key = other.keys.and(&d.effort, bareKeys()).raw(&d.effort)
+		}
+		return []*object{o}
 	}
 	for _, v := range d.constants(s) {
 		if v.typ != typeObject {

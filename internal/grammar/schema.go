@@ -27,6 +27,7 @@ type document struct {
 	patterns map[string]*automaton
 	numbers  map[string]Expr
 	strings  map[language]Expr
+	bares    map[ended]Expr
 	befores  map[string]*automaton
 }
 
@@ -49,7 +50,7 @@ func newSchema(root *value, loose bool, spent effort) *Schema {
 		effort: spent, loose: loose, root: root, named: map[string]*value{},
 		clauses: map[*value]*clause{}, shapesOf: map[string][]*shape{}, exprs: map[string]Expr{},
 		patterns: map[string]*automaton{}, numbers: map[string]Expr{}, befores: map[string]*automaton{},
-		strings: map[language]Expr{},
+		strings: map[language]Expr{}, bares: map[ended]Expr{},
 	}
 	if root.typ&(typeObject|typeBoolean) == 0 {
 		refuse("a schema must be an object or a boolean")
@@ -110,14 +111,10 @@ func (s *Schema) Members(member func(key string, value *Schema) Expr, other func
 	var objects []*object
 	failure := s.locked(func() Expr {
 		for _, sh := range s.doc.shapes(s.all) {
-			if sh.types&typeObject != 0 {
-				objects = append(objects, s.doc.objects(sh)...)
+			if sh.bare == nil && sh.types&typeObject != 0 {
+				sh.bare = s.doc.bareObjects(sh)
 			}
-		}
-		for _, o := range objects {
-			for i := range o.others {
-				o.others[i].key = s.doc.bareKey(o.others[i].keys)
-			}
+			objects = append(objects, sh.bare...)
 		}
 		return Expr{}
 	})

@@ -40,6 +40,10 @@ type shape struct {
 	types, hinted    types
 	chars, size, len limits
 	enum             *enum // the first, if there are any
+
+	// Worked out on first use.
+	strings *language
+	bare    []*object
 }
 
 func (d *document) shapes(all conjunction) []*shape {

@@ -33,6 +33,13 @@ func (l language) empty() bool {
 
 // language returns the strings that a shape allows.
 func (d *document) language(s *shape) language {
+	if s.strings == nil {
+		s.strings = new(d.intersect(s))
+	}
+	return *s.strings
+}
+
+func (d *document) intersect(s *shape) language {
 	if s.enum != nil {
 		var texts []string
 		for _, v := range d.constants(s) {
@@ -100,14 +107,21 @@ func (d *document) bareString(s *shape, end string) Expr {
 		}
 		return Choice(options...)
 	}
-	l := d.language(s)
-	if l.automaton != nil {
-		return l.and(&d.effort, a).raw(&d.effort)
+	key := ended{d.language(s), end}
+	if _, known := d.bares[key]; !known {
+		l := language{a, key.chars}
+		if key.automaton != nil {
+			l = key.and(&d.effort, a)
+		}
+		d.bares[key] = l.raw(&d.effort)
 	}
-	return language{a, l.chars}.raw(&d.effort)
+	return d.bares[key]
 }
 
-func (d *document) bareKey(l language) Expr { return l.and(&d.effort, bareKeys()).raw(&d.effort) }
+type ended struct {
+	language
+	end string
+}
 
 const (
 	escapeLetters = `"\/bfnrt`
