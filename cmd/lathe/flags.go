@@ -1,31 +1,33 @@
 package main
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
-	"math"
-	"strconv"
-	"strings"
 )
 
 type serveCommand struct {
-	deviceFlag `embed:""`
-	sizeFlags  `embed:""`
-
 	Model string `arg:"" help:"A checkpoint's folder, or its name on the Hugging Face Hub."`
+	// Config is here for the help. The file has been read by the time that kong sees the line.
+	Config string `placeholder:"FILE" help:"A YAML file of flags, which the command line overrides."`
 
-	Host            string   `default:"127.0.0.1" help:"Address to listen on."`
-	Port            uint16   `default:"8000" help:"Port to listen on; 0 picks a free one."`
-	ServedModelName []string `placeholder:"NAME" help:"Names that requests may use (default: MODEL)."`
-	Revision        string   `help:"Branch, tag or commit on the Hub."`
+	sourceFlags `embed:"" group:"Model"`
+	textFlags   `embed:"" group:"Prompts and replies"`
+	httpFlags   `embed:"" group:"HTTP"`
+	logFlags    `embed:"" group:"Log"`
+	deviceFlag  `embed:""`
+	sizeFlags   `embed:""`
 
-	LoadFormat string `default:"auto" enum:"auto,safetensors,dummy" help:"One of ${enum}; dummy serves random weights, for benchmarks."`
+	ServedModelName     []string `placeholder:"NAME" help:"Names that requests may use (default: MODEL)."`
+	EnablePrefixCaching bool     `default:"true" negatable:"" help:"Reuse computed prefixes (on by default)."`
+	MaxNumQueuedReqs    count    `default:"16384" help:"Most requests waiting and running; more get 429."`
+	SchedulingPolicy    string   `default:"priority" enum:"priority,fcfs" help:"One of ${enum}; fcfs disregards the priorities of requests."`
+	StepTimeout         timeout  `default:"2m" help:"A longer step fails /health and the waiting requests; 0 means no limit."`
+	KVDiskCache         string   `placeholder:"DIR" help:"Keep contexts in this folder too, across restarts."`
+	KVDiskCacheBytes    count    `default:"20G" help:"Size of the disk cache."`
+	Threads             count    `placeholder:"N" help:"Threads that compute on the CPU (default: one for each core)."`
 
-	EnablePrefixCaching bool   `default:"true" negatable:"" help:"Reuse computed prefixes (on by default)."`
-	MaxNumQueuedReqs    count  `default:"16384" help:"Most requests waiting and running; more get 429."`
-	KVDiskCache         string `placeholder:"DIR" help:"Keep contexts in this folder too, across restarts."`
-	KVDiskCacheBytes    count  `default:"20G" help:"Size of the disk cache."`
-	Threads             count  `placeholder:"N" help:"Threads that compute on the CPU (default: one for each core)."`
+	// ignored names the flags of vLLM's that were given and do not apply.
+	ignored []string
 }
 
 // Validate is called by the flag parser.
@@ -36,26 +38,5 @@ func (c *serveCommand) Validate() error {
 	case c.Threads > 1<<10:
 		return errors.New("--threads must be at most 1024")
 	}
-	return c.check()
-}
-
-// A count is a positive number, with vLLM's suffixes: k, m, g and t are powers of 1000, and their
-// capitals powers of 1024.
-type count int
-
-func (c *count) UnmarshalText(text []byte) error {
-	digits, unit := string(text), 1.
-	if last := len(digits) - 1; last > 0 {
-		if i := strings.IndexByte("kmgt", digits[last]); i >= 0 {
-			digits, unit = digits[:last], math.Pow(1000, float64(i+1))
-		} else if i := strings.IndexByte("KMGT", digits[last]); i >= 0 {
-			digits, unit = digits[:last], math.Pow(1024, float64(i+1))
-		}
-	}
-	n, err := strconv.ParseFloat(digits, 64)
-	if err != nil || !(n*unit >= 1 && n*unit < 1<<53) || unit == 1 && n != math.Trunc(n) {
-		return fmt.Errorf("%q is not a positive whole number such as 4096, 32k (32000) or 2G (2 × 1024³)", text)
-	}
-	*c = count(math.Round(n * unit))
-	return nil
+	return cmp.Or(c.check(), c.checkHTTP(), c.checkText())
 }

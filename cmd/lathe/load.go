@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"iter"
 	"log/slog"
-	"os"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -53,6 +53,13 @@ const diskCloseTime = 5 * time.Second
 
 func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
 
+type withoutPriorities struct{ server.Engine }
+
+func (e withoutPriorities) Submit(ctx context.Context, r engine.Request) (iter.Seq2[engine.Update, error], error) {
+	r.Priority = 0
+	return e.Engine.Submit(ctx, r)
+}
+
 // An interruptible weight stops being readable when its context ends.
 type interruptible struct {
 	ctx context.Context
@@ -69,11 +76,11 @@ func (r interruptible) ReadAt(p []byte, offset int64) (int, error) {
 // load makes every check that can fail before it reads the weights.
 func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*loaded, error) {
 	vet := func(dir string) error { return c.vet(dir, d) }
-	dir, err := hub.Resolve(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Vet: vet, Progress: os.Stderr})
+	dir, err := c.fetch(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Vet: vet}, log)
 	if err != nil {
 		return nil, err
 	}
-	files, m, err := open(dir)
+	files, m, err := c.open(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +113,7 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 	if len(l.Names) == 0 {
 		l.Names = []string{c.Model}
 	}
-	if err := c.loadText(files, &l.Model); err != nil {
+	if err := c.loadText(ctx, files, &l.Model, log); err != nil {
 		return nil, err
 	}
 	if l.Tokenizer.Size() > l.Vocab {
@@ -131,7 +138,9 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 		}
 	}
 	l.engine = engine.New(l.executor, config)
-	l.Engine = l.engine
+	if l.Engine = l.engine; c.SchedulingPolicy == "fcfs" {
+		l.Engine = withoutPriorities{l.engine}
+	}
 	l.summary = []any{
 		"model", l.Names[0], "architecture", m.Type, "weights", c.describeWeights(m.Program),
 		"kernels", d.String(),
@@ -153,7 +162,7 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 
 // vet refuses, before its weights are downloaded, a model that could not be served.
 func (c *serveCommand) vet(dir string, d device) error {
-	_, m, err := open(dir)
+	_, m, err := c.open(dir)
 	if err != nil {
 		return err
 	}
@@ -177,6 +186,7 @@ func open(dir string) (*checkpoint.Checkpoint, *model.Model, error) {
 // complete adds the settings that only serving has.
 func (c *serveCommand) complete(s sizing, d device) (_ engine.Config, err error) {
 	s.PrefixCaching, s.MaxRequests = c.EnablePrefixCaching, int(c.MaxNumQueuedReqs)
+	s.StepTimeout = time.Duration(c.StepTimeout)
 	s.Limits.HostPages, err = c.hostPages(s.Limits, s.demand, d.defaults())
 	return s.Config, err
 }

@@ -6,29 +6,57 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/alecthomas/kong"
 )
 
 type commands struct {
-	Serve serveCommand `cmd:"" help:"Serve a model."`
+	Version kong.VersionFlag `help:"Print the version."`
+
+	Serve serveCommand `cmd:"" help:"Serve a model. The flags of vllm serve are understood too."`
+	Chat  chatCommand  `cmd:"" help:"Talk to a server."`
 	Bench benchCommand `cmd:"" help:"Measure any OpenAI-compatible server."`
 	Plan  planCommand  `cmd:"" help:"Estimate, without weights or a GPU, how a model would fit and serve."`
 	Check checkCommand `cmd:"" help:"Test this machine's device for exactness, and time its kernels."`
 }
 
 func main() {
-	ctx, restore := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, restore) // a second signal ends the process at once
-
 	if len(os.Args) == 1 {
 		os.Args = append(os.Args, "--help")
 	}
-	command := kong.Parse(&commands{},
+	var all commands
+	parser := newParser(&all)
+	command, err := all.parse(parser, os.Args[1:])
+	parser.FatalIfErrorf(err)
+	if err = command.Run(); err != nil && all.Serve.LogFormat == "json" {
+		slog.Error("stopped", "cause", err)
+		os.Exit(1)
+	}
+	parser.FatalIfErrorf(err)
+}
+
+func newParser(all *commands) *kong.Kong {
+	return kong.Must(all,
 		kong.Name("lathe"),
 		kong.Description("A fast, exact inference server for language models."),
-		kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.Vars{"version": "lathe " + version()},
+		kong.BindSingletonProvider(untilSignal),
 		kong.Bind(slog.Default()))
-	command.FatalIfErrorf(command.Run())
+}
+
+// untilSignal is called only for commands that take a context.
+func untilSignal() context.Context {
+	ctx, restore := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, restore) // a second signal ends the process at once
+	return ctx
+}
+
+// version is the tag or commit that go build recorded.
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
 }

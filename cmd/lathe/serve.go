@@ -3,57 +3,73 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"net"
-	"strconv"
-	"syscall"
-
-	"golang.org/x/sync/errgroup"
+	"strings"
+	"time"
 
 	"lathe/internal/server"
 )
 
 // Run listens first, so that a busy port is reported before a long download and probes get an
 // answer during it.
-func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) error {
-	listener, err := c.listen()
+func (c *serveCommand) Run(ctx context.Context) error {
+	log := c.startLog()
+	if len(c.ignored) > 0 {
+		log.Warn("these flags do not apply, and are ignored", "flags", strings.Join(c.ignored, ", "))
+	}
+	listener, address, err := c.listen()
 	if err != nil {
 		return err
 	}
-	front := server.New(log)
-	group, serving := errgroup.WithContext(ctx)
+	front := server.New(log, c.serverOptions(c.AccessLog))
+	serving, stopServing := context.WithCancel(ctx)
+	defer stopServing()
 	// The engine outlasts the HTTP server, which lets open requests finish when it stops.
 	running, stopEngine := context.WithCancel(context.WithoutCancel(ctx))
-	group.Go(func() error {
-		defer stopEngine()
-		return front.Serve(serving, listener)
-	})
-	group.Go(func() error {
-		d, err := c.openDevice()
-		if err != nil {
-			return err
-		}
-		defer d.close(log)
-		m, err := c.load(serving, d, log)
-		if err != nil {
-			return err
-		}
-		defer m.close()
-		front.Ready(m.Model)
-		log.Info("ready", append(m.summary, "address", "http://"+listener.Addr().String())...)
-		return m.engine.Run(running)
-	})
-	return group.Wait()
+	ended := make(chan error, 1)
+	go func() {
+		defer stopServing()
+		ended <- c.runModel(serving, running, log, func(m *loaded) {
+			front.Ready(m.Model)
+			log.Info("ready", append(m.summary, "address", address)...)
+		})
+	}()
+	err = front.Serve(serving, listener)
+	stopServing()
+	stopEngine()
+	select {
+	case failure := <-ended:
+		return errors.Join(err, failure)
+	case <-time.After(c.patience()):
+		return errors.Join(err, errors.New("the engine did not stop in time; leaving without it"))
+	}
 }
 
-func (c *serveCommand) listen() (net.Listener, error) {
-	listener, err := net.Listen("tcp", net.JoinHostPort(c.Host, strconv.Itoa(int(c.Port))))
-	switch {
-	case errors.Is(err, syscall.EADDRINUSE):
-		return nil, fmt.Errorf("port %d on %s is already in use; stop the program that holds it, or choose another with --port", c.Port, c.Host)
-	case err != nil:
-		return nil, fmt.Errorf("%w; check --host and --port", err)
+func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logger, ready func(*loaded)) error {
+	d, err := c.openDevice()
+	if err != nil {
+		return err
 	}
-	return listener, nil
+	defer d.close(log)
+	m, err := c.load(loading, d, log)
+	if err != nil {
+		return err
+	}
+	defer m.close()
+	ready(m)
+	return m.engine.Run(running)
+}
+
+// patience is how long the engine may take to stop. A step that hangs cannot be interrupted, but the
+// process can still end.
+func (c *serveCommand) patience() time.Duration {
+	const stepTime, diskFlushTime = 10 * time.Second, 10 * time.Second
+	wait := stepTime
+	if c.StepTimeout > 0 {
+		wait = min(wait, time.Duration(c.StepTimeout)+time.Second)
+	}
+	if c.KVDiskCache != "" {
+		wait += diskFlushTime + diskCloseTime
+	}
+	return wait
 }

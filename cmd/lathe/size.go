@@ -16,8 +16,8 @@ import (
 
 // sizeFlags are those that serve and plan share.
 type sizeFlags struct {
-	Dtype                string           `default:"auto" enum:"auto,float32" help:"Attention cache, and on a GPU the products' inputs, in 16 bits (auto) or FP32 (float32). Weights are never rounded."`
-	MaxModelLen          count            `placeholder:"N" help:"Longest prompt plus reply (default: the model's, or the most that fits)."`
+	Dtype                string           `default:"auto" enum:"auto,float32,float,bfloat16,bf16,float16,half" help:"Attention cache, and on a GPU the products' inputs, in 16 bits (auto) or FP32 (float32). Weights are never rounded, so bfloat16 or float16 must be the checkpoint's own."`
+	MaxModelLen          contextLength    `placeholder:"N" help:"Longest prompt plus reply (default, auto or -1: the model's, or the most that fits)."`
 	MaxNumSeqs           count            `placeholder:"N" help:"Most replies in progress at once (default: 256 on a GPU, 128 on the CPU)."`
 	MaxNumBatchedTokens  count            `placeholder:"N" help:"Most tokens in one step (default: 4096 on a GPU, 256 on the CPU)."`
 	KVCacheMemoryBytes   count            `placeholder:"N" help:"Size of the cache (default: what the model leaves of a GPU, or half of that on the CPU)."`
@@ -45,6 +45,11 @@ func (c *sizeFlags) check() error {
 	return nil
 }
 
+// dtype returns --dtype as a config.json would spell it.
+func (c *sizeFlags) dtype() string {
+	return cmp.Or(map[string]string{"float": "float32", "bf16": "bfloat16", "half": "float16"}[c.Dtype], c.Dtype)
+}
+
 // A sizer is a device, real or imagined, as far as its memory goes.
 type sizer interface {
 	defaults() defaults
@@ -65,7 +70,7 @@ func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 		limits.Tentative = min(usual.tentative, max(logBytes/max(4*logged, 1), 1+graph.MostDrafts), rows)
 		limits.Outputs = max(limits.Outputs, limits.Tentative)
 	}
-	if c.Dtype == "float32" {
+	if c.dtype() == "float32" {
 		limits.Cache = arith.F32
 	}
 	demand := capacity.Demand{ModelLen: m.MaxLen, Seqs: seqs, MaxLen: int(c.MaxModelLen), CacheBytes: int(c.KVCacheMemoryBytes)}

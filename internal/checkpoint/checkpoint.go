@@ -76,17 +76,32 @@ func Open(dir string) (*Checkpoint, error) {
 	if c.Generation, err = c.readGeneration(); err != nil {
 		return nil, err
 	}
-	var settings tokenizerSettings
-	if _, err := readJSON(c.path(tokenizerConfigFile), &settings); unlessMissing(err) != nil {
-		return nil, err
-	}
-	if c.ChatTemplate, err = c.readChatTemplate(settings); err != nil {
-		return nil, err
-	}
-	if c.SpecialTokens, err = c.readSpecialTokens(settings); err != nil {
+	if err := c.readTokenizerSettings(); err != nil {
 		return nil, err
 	}
 	return c, nil
+}
+
+// OpenTokenizer reads a folder that need hold only a tokenizer's files. Config and Generation stay empty.
+func OpenTokenizer(dir string) (*Checkpoint, error) {
+	c := &Checkpoint{Dir: dir}
+	if err := c.readTokenizerSettings(); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Checkpoint) readTokenizerSettings() error {
+	var settings tokenizerSettings
+	_, err := readJSON(c.path(tokenizerConfigFile), &settings)
+	if unlessMissing(err) != nil {
+		return err
+	}
+	if c.ChatTemplate, err = c.readChatTemplate(settings); err != nil {
+		return err
+	}
+	c.SpecialTokens, err = c.readSpecialTokens(settings)
+	return err
 }
 
 // Tokenizer returns tokenizer.json as a valid JSON object in UTF-8. If there is no such file, the

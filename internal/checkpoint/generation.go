@@ -6,7 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
+	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 )
 
 // Generation holds the publisher's defaults for requests; nil means not given.
@@ -60,13 +64,64 @@ func (c *Checkpoint) readGeneration() (Generation, error) {
 	if problem := own.outOfRange(); problem != "" {
 		return Generation{}, badFile(path, "%s", problem)
 	}
-	if own.TopK != nil {
-		*own.TopK = max(*own.TopK, 0) // vLLM's -1 is transformers' 0
+	return own.generation(), nil
+}
+
+// ReadGeneration reads the generation_config.json that a folder must hold.
+func ReadGeneration(dir string) (Generation, error) {
+	var s generationSettings
+	path := filepath.Join(dir, generationFile)
+	if _, err := readJSON(path, &s); err != nil {
+		return Generation{}, err
+	}
+	if problem := s.outOfRange(); problem != "" {
+		return Generation{}, badFile(path, "%s", problem)
+	}
+	return s.generation(), nil
+}
+
+// With returns g with the settings of a JSON object, where null unsets one. Unlike a file, the object
+// may hold nothing that would be ignored.
+func (g Generation) With(changes []byte) (Generation, error) {
+	s := generationSettings{EOS: slices.Clone(g.EOS), Temperature: clone(g.Temperature), TopP: clone(g.TopP), MinP: clone(g.MinP),
+		RepetitionPenalty: clone(g.RepetitionPenalty), TopK: clone(g.TopK), MaxNewTokens: clone(g.MaxNewTokens)}
+	var given map[string]json.RawMessage
+	err := cmp.Or(json.Unmarshal(changes, &given), json.Unmarshal(changes, &s))
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		err = fmt.Errorf("unexpected %s in %s", mismatch.Value, mismatch.Field)
+	}
+	if err != nil {
+		return g, err
+	}
+	known := []string{"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "eos_token_id"}
+	for _, key := range slices.Sorted(maps.Keys(given)) {
+		value, err := strconv.ParseFloat(string(given[key]), 64)
+		idle := (key == "presence_penalty" || key == "frequency_penalty") && err == nil && value == 0
+		if !idle && !slices.Contains(known, key) {
+			return g, fmt.Errorf("%s cannot be given a default; those that can are %s", key, strings.Join(known, ", "))
+		}
+	}
+	if problem := s.outOfRange(); problem != "" {
+		return g, errors.New(problem)
+	}
+	return s.generation(), nil
+}
+
+func clone[T any](p *T) *T {
+	if p == nil {
+		return nil
+	}
+	return new(*p)
+}
+
+func (s *generationSettings) generation() Generation {
+	if s.TopK != nil {
+		*s.TopK = max(*s.TopK, 0) // vLLM's -1 is transformers' 0
 	}
 	return Generation{
-		EOS: own.EOS, Temperature: own.Temperature, TopP: own.TopP, MinP: own.MinP,
-		RepetitionPenalty: own.RepetitionPenalty, TopK: own.TopK, MaxNewTokens: own.MaxNewTokens,
-	}, nil
+		EOS: s.EOS, Temperature: s.Temperature, TopP: s.TopP, MinP: s.MinP,
+		RepetitionPenalty: s.RepetitionPenalty, TopK: s.TopK, MaxNewTokens: s.MaxNewTokens,
+	}
 }
 
 // inherit fills what s leaves open from other, which may be nil.

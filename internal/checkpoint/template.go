@@ -12,14 +12,20 @@ import (
 // tokenizerSettings is tokenizer_config.json, or one of the files that override parts of it.
 type tokenizerSettings map[string]json.RawMessage
 
+// ReadTemplate returns the text of a Jinja file.
+func ReadTemplate(path string) (string, error) {
+	text, err := readText(path)
+	if err == nil && len(text) == 0 {
+		err = badFile(path, "empty")
+	}
+	return string(text), err
+}
+
 // readChatTemplate follows transformers' tokenizers: the Jinja file, then the tokenizer's settings.
 // Only its multimodal processors read the older JSON file, so that comes last.
 func (c *Checkpoint) readChatTemplate(settings tokenizerSettings) (string, error) {
-	if text, err := readText(c.path(templateFile)); !errors.Is(err, fs.ErrNotExist) {
-		if err == nil && len(text) == 0 {
-			err = badFile(c.path(templateFile), "empty")
-		}
-		return string(text), err
+	if text, err := ReadTemplate(c.path(templateFile)); !errors.Is(err, fs.ErrNotExist) {
+		return text, err
 	}
 	if template, err := settings.defaultTemplate(c.path(tokenizerConfigFile)); template != "" || err != nil {
 		return template, err

@@ -79,6 +79,23 @@ func (e *environment) readToken(file string) error {
 		}
 		token = strings.TrimSpace(string(text))
 	}
+	return e.setToken(token)
+}
+
+func (e *environment) override(o Options) (err error) {
+	if o.CacheDir != "" {
+		if e.cacheDir, err = expand(o.CacheDir); err != nil {
+			return err
+		}
+	}
+	if o.Token == "" {
+		return nil
+	}
+	e.tokenSource, e.tokenErr = "--hf-token", nil
+	return e.setToken(strings.TrimSpace(o.Token))
+}
+
+func (e *environment) setToken(token string) error {
 	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
 		return fmt.Errorf("%s holds characters that no token has", e.tokenSource)
 	}

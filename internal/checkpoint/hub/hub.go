@@ -22,6 +22,8 @@ import (
 type Options struct {
 	// Revision is a branch, tag or commit; the default is main.
 	Revision string
+	// CacheDir and Token, if set, take the place of the environment's.
+	CacheDir, Token string
 	// SkipWeights fetches the config and the tokenizer's files only.
 	SkipWeights bool
 	// Vet, if set, sees the folder once it has the config. Its error prevents the other downloads.
@@ -44,6 +46,9 @@ func Resolve(ctx context.Context, model string, o Options) (dir string, err erro
 	}
 	env, err := readEnvironment()
 	if err != nil {
+		return "", err
+	}
+	if err := env.override(o); err != nil {
 		return "", err
 	}
 	out := &console{w: o.Progress, quiet: env.noProgress}

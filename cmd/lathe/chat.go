@@ -1,0 +1,23 @@
+package main
+
+import (
+	"context"
+	"os"
+
+	"lathe/internal/talk"
+)
+
+type chatCommand struct {
+	URL    string `default:"http://127.0.0.1:8000" help:"The server, with or without /v1."`
+	APIKey string `env:"OPENAI_API_KEY" placeholder:"KEY" help:"The server's key."`
+	Model  string `aliases:"model-name" placeholder:"NAME" help:"The model (default: the first that is served)."`
+	System string `aliases:"system-prompt" placeholder:"TEXT" help:"A system message."`
+	Quick  string `short:"q" placeholder:"TEXT" help:"Send this message, print the reply and leave. Piped input does the same."`
+	Stats  bool   `hidden:"" help:"As in vllm chat. The figures are always shown."`
+}
+
+// Run takes no context, because Ctrl-C ends only a reply.
+func (c *chatCommand) Run() error {
+	o := talk.Options{URL: c.URL, Key: c.APIKey, Model: c.Model, System: c.System, Quick: c.Quick}
+	return talk.Run(context.Background(), o, os.Stdin, os.Stdout, os.Stderr)
+}

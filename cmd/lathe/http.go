@@ -1,0 +1,78 @@
+package main
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+	"unicode"
+
+	"lathe/internal/server"
+)
+
+type httpFlags struct {
+	Host            string   `default:"127.0.0.1" help:"Address to listen on."`
+	Port            uint16   `default:"8000" help:"Port to listen on; 0 picks a free one."`
+	APIKey          []string `sep:"none" placeholder:"KEY" help:"Keys, one of which a request must have (default: VLLM_API_KEY)."`
+	ShutdownTimeout timeout  `default:"20s" help:"How long open requests may run on after SIGTERM."`
+
+	AllowedOrigins   jsonList `placeholder:"LIST" help:"Origins whose pages may call, as in [\"https://example.com\"] (default: none)."`
+	AllowedMethods   jsonList `placeholder:"LIST" help:"Methods that they may use (default: all)."`
+	AllowedHeaders   jsonList `placeholder:"LIST" help:"Headers that they may send (default: all)."`
+	AllowCredentials bool     `help:"Let them send cookies."`
+
+	tlsFlags `embed:""`
+}
+
+// keys takes an empty VLLM_API_KEY for a key, since that is usually a secret that failed to arrive.
+func (f *httpFlags) keys() []string {
+	if key, set := os.LookupEnv("VLLM_API_KEY"); set && len(f.APIKey) == 0 {
+		return []string{strings.TrimSpace(key)}
+	}
+	return f.APIKey
+}
+
+func (f *httpFlags) checkHTTP() error {
+	for _, key := range f.keys() {
+		if key == "" {
+			return errors.New("an API key is empty; give --api-key or VLLM_API_KEY a value, or set neither")
+		}
+		if key != strings.TrimSpace(key) || strings.ContainsFunc(key, unicode.IsControl) {
+			return errors.New("an API key has control characters, or spaces at its ends, so no request could match it")
+		}
+	}
+	if f.AllowCredentials && slices.Contains(f.AllowedOrigins.items, "*") {
+		return errors.New("browsers refuse --allow-credentials with the origin *; list the origins in --allowed-origins")
+	}
+	return f.checkTLS()
+}
+
+func (f *httpFlags) serverOptions(accessLog bool) server.Options {
+	return server.Options{Keys: f.keys(), Drain: time.Duration(f.ShutdownTimeout), AccessLog: accessLog,
+		Origins: f.AllowedOrigins.items, Methods: f.AllowedMethods.items, Headers: f.AllowedHeaders.items, Credentials: f.AllowCredentials,
+		Development: os.Getenv("VLLM_SERVER_DEV_MODE") == "1", Version: version()}
+}
+
+// listen also returns the server's URL.
+func (f *httpFlags) listen() (net.Listener, string, error) {
+	secure, err := f.tlsConfig()
+	if err != nil {
+		return nil, "", err
+	}
+	listener, err := net.Listen("tcp", net.JoinHostPort(f.Host, strconv.Itoa(int(f.Port))))
+	switch {
+	case errors.Is(err, syscall.EADDRINUSE):
+		return nil, "", fmt.Errorf("port %d on %s is already in use; stop the program that holds it, or choose another with --port", f.Port, f.Host)
+	case err != nil:
+		return nil, "", fmt.Errorf("%w; check --host and --port", err)
+	case secure != nil:
+		return tls.NewListener(listener, secure), "https://" + listener.Addr().String(), nil
+	}
+	return listener, "http://" + listener.Addr().String(), nil
+}

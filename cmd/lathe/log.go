@@ -1,0 +1,49 @@
+package main
+
+import (
+	"io"
+	"log/slog"
+	"os"
+	"strings"
+)
+
+type logFlags struct {
+	LogLevel  logLevel `default:"info" env:"VLLM_LOGGING_LEVEL" help:"One of debug, info, warning and error."`
+	LogFormat string   `default:"text" enum:"text,json" help:"One of ${enum}."`
+	AccessLog bool     `default:"true" negatable:"" help:"Log each request, but none of its text (on by default)."`
+}
+
+// A logLevel also takes Python's names.
+type logLevel slog.Level
+
+func (l *logLevel) UnmarshalText(text []byte) error {
+	switch strings.ToLower(string(text)) {
+	case "warning":
+		text = []byte("warn")
+	case "critical", "fatal":
+		text = []byte("error")
+	case "trace", "notset":
+		text = []byte("debug")
+	case "":
+		text = []byte("info")
+	}
+	return (*slog.Level)(l).UnmarshalText(text)
+}
+
+// startLog sets up the process's log.
+func (f *logFlags) startLog() *slog.Logger {
+	if level := slog.Level(f.LogLevel); f.LogFormat == "json" {
+		slog.SetDefault(slog.New(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
+	} else {
+		slog.SetLogLoggerLevel(level)
+	}
+	return slog.Default()
+}
+
+// progress returns where a download reports, so that a JSON log has nothing but JSON.
+func (f *logFlags) progress(log *slog.Logger) io.Writer {
+	if f.LogFormat == "json" {
+		return slog.NewLogLogger(log.Handler(), slog.LevelInfo).Writer()
+	}
+	return os.Stderr
+}

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"strings"
+
+	"github.com/tidwall/gjson"
+
+	"lathe/internal/checkpoint"
+	"lathe/internal/checkpoint/hub"
+	"lathe/internal/model"
+)
+
+type sourceFlags struct {
+	Revision     string     `help:"Branch, tag or commit on the Hub."`
+	DownloadDir  string     `placeholder:"DIR" help:"The cache for downloads (default: huggingface_hub's)."`
+	HFToken      string     `bare:"" placeholder:"TOKEN" help:"The token for the Hub (default: HF_TOKEN, or the saved one)."`
+	LoadFormat   string     `default:"auto" enum:"auto,safetensors,hf,fastsafetensors,instanttensor,runai_streamer,dummy" help:"dummy serves random weights, for benchmarks. vLLM's loaders of safetensors all mean auto."`
+	HFOverrides  jsonObject `placeholder:"JSON" help:"Changes to config.json."`
+	Quantization string     `placeholder:"NAME" help:"Must be the checkpoint's own method, since weights are never rounded."`
+}
+
+func (c *serveCommand) fetch(ctx context.Context, name string, o hub.Options, log *slog.Logger) (string, error) {
+	o.CacheDir, o.Token, o.Progress = c.DownloadDir, c.HFToken, c.progress(log)
+	return hub.Resolve(ctx, name, o)
+}
+
+// open reads a checkpoint as the flags amend it.
+func (c *serveCommand) open(dir string) (*checkpoint.Checkpoint, *model.Model, error) {
+	files, err := checkpoint.Open(dir)
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := c.checkPrecision(files.Config); err != nil {
+		return nil, nil, err
+	}
+	if c.HFOverrides == "" {
+		m, err := model.Build(files.Config)
+		return files, m, err
+	}
+	files.Config, err = checkpoint.Override(files.Config, []byte(c.HFOverrides), func(config []byte) bool {
+		_, err := model.Build(config)
+		return err != nil
+	})
+	if err != nil {
+		return nil, nil, fmt.Errorf("--hf-overrides: %w", err)
+	}
+	m, err := model.Build(files.Config)
+	if err != nil {
+		return nil, nil, fmt.Errorf("with --hf-overrides, %w", err)
+	}
+	return files, m, nil
+}
+
+// checkPrecision refuses the flags with which vLLM would convert the weights.
+func (c *serveCommand) checkPrecision(config []byte) error {
+	setting := func(path string) string {
+		return strings.ToLower(cmp.Or(gjson.GetBytes(config, path).Str, gjson.GetBytes(config, "text_config."+path).Str))
+	}
+	own := cmp.Or(setting("dtype"), setting("torch_dtype"), "bfloat16")
+	if asked := c.dtype(); asked != "auto" && asked != "float32" && asked != own {
+		return fmt.Errorf("--dtype %s would round this checkpoint's %s weights; use auto or float32", c.Dtype, own)
+	}
+	if method := setting("quantization_config.quant_method"); c.Quantization != "" && !strings.EqualFold(c.Quantization, method) {
+		return fmt.Errorf("--quantization %s is not this checkpoint's own (%s), and weights are never converted; drop the flag, or serve an FP8 release",
+			c.Quantization, cmp.Or(method, "none"))
+	}
+	return nil
+}
