@@ -21,7 +21,7 @@ import (
 // A conversation's second question makes sense only if the first turn reached the model.
 type conversation struct {
 	Questions []string `json:"questions"`
-	Replies   []spoken  `json:"replies"`
+	Replies   []spoken `json:"replies"`
 	capital   string
 	country   string
 }

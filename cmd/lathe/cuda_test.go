@@ -123,8 +123,8 @@ func TestADeviceFaultFailsEveryRequestAndTheProcess(t *testing.T) {
 	if health, err := http.Get(p.url + "/health"); err == nil && health.Body.Close() == nil && health.StatusCode == http.StatusOK {
 		t.Error("the server is still healthy")
 	}
-	log, _ := io.ReadAll(p.stderr)
-	if err := p.Wait(); err == nil || !strings.Contains(string(log), "the device failed") || !strings.Contains(string(log), "embed.cu") {
+	log := p.laterLog()
+	if err := p.Wait(); err == nil || !strings.Contains(log, "the device failed") || !strings.Contains(log, "embed.cu") {
 		t.Errorf("the server ended with %v: %s", err, log)
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -45,36 +46,44 @@ func TestMain(m *testing.M) {
 type process struct {
 	*exec.Cmd
 	url, model string
-	stderr     io.Reader
-	log        string // up to the start-up summary
+	log        string        // up to the start-up summary
+	laterLog   func() string // waits for the process to end
 }
 
 // serve starts a server and waits until it is ready. When the test ends, it must stop cleanly.
 func serve(t testing.TB, model string, flags ...string) *process {
 	t.Helper()
 	p := &process{model: model, Cmd: exec.Command(binary, append([]string{"serve", model, "--port", "0"}, flags...)...)}
-	var err error
-	p.stderr, err = p.StderrPipe()
+	pipe, err := p.StderrPipe()
 	must(t, err)
 	must(t, p.Start())
-	lines := bufio.NewScanner(p.stderr)
-	for p.url == "" && lines.Scan() {
-		p.log += lines.Text() + "\n"
-		_, p.url, _ = strings.Cut(lines.Text(), "address=")
+	stderr := bufio.NewReader(pipe)
+	for p.url == "" {
+		line, err := stderr.ReadString('\n')
+		if p.log += line; err != nil {
+			t.Fatalf("the server did not start (%v): %s", p.Wait(), p.log)
+		}
+		p.url = address.FindString(line)
+		p.url = p.url[max(0, strings.Index(p.url, "http")):]
 	}
-	if p.url == "" {
-		t.Fatalf("the server did not start (%v): %s", p.Wait(), p.log)
-	}
+	// A full pipe would block the server.
+	p.laterLog = sync.OnceValue(func() string {
+		rest, _ := io.ReadAll(stderr)
+		return string(rest)
+	})
+	go p.laterLog()
 	t.Cleanup(func() { p.stop(t) })
 	return p
 }
+
+var address = regexp.MustCompile(`address\W+https?://[\d.:]+`)
 
 func (p *process) stop(t testing.TB) {
 	if p.ProcessState != nil {
 		return
 	}
 	must(t, p.Process.Signal(syscall.SIGTERM))
-	rest, _ := io.ReadAll(p.stderr)
+	rest := p.laterLog()
 	if err := p.Wait(); err != nil {
 		t.Errorf("the server ended with %v: %s", err, rest)
 	}

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -25,11 +26,13 @@ func (v vocabulary) readFile(path string) (settings, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %s", path, strings.Join(strings.Fields(strings.TrimPrefix(err.Error(), "yaml: ")), " "))
 	}
-	given := settings{}
+	given, seen := settings{}, map[[2]string]bool{}
 	// Sorting puts an object before its dotted keys.
-	for _, name := range slices.Sorted(maps.Keys(entries)) {
+	for _, name := range slices.SortedFunc(maps.Keys(entries), func(a, b string) int {
+		return cmp.Or(strings.Count(a, ".")-strings.Count(b, "."), entries[a].Line-entries[b].Line, entries[a].Column-entries[b].Column)
+	}) {
 		node := entries[name]
-		if err := v.addEntry(given, name, &node); err != nil {
+		if err := v.addEntry(given, seen, name, &node); err != nil {
 			return nil, fmt.Errorf("%s: line %d: %w", path, node.Line, err)
 		}
 	}
@@ -60,8 +63,9 @@ func readMapping(r io.Reader) (entries map[string]yaml.Node, err error) {
 	}
 }
 
-func (v vocabulary) addEntry(given settings, name string, node *yaml.Node) error {
-	spelling := "--" + strings.TrimLeft(name, "-")
+func (v vocabulary) addEntry(given settings, seen map[[2]string]bool, name string, node *yaml.Node) error {
+	head, _, _ := strings.Cut(name, ".")
+	spelling := "--" + strings.TrimLeft(strings.ToLower(head), "-") + name[len(head):]
 	if !isFlag(spelling) {
 		return errors.New("expected a flag's name, a colon and a space")
 	}
@@ -69,8 +73,13 @@ func (v vocabulary) addEntry(given settings, name string, node *yaml.Node) error
 	if err != nil {
 		return err
 	}
-	if f.name == "config" {
+	switch id := [2]string{f.name, f.key}; {
+	case f.name == "config":
 		return errors.New("one file cannot name another")
+	case seen[id]:
+		return fmt.Errorf("%s is set twice", f.spelling)
+	default:
+		seen[id] = true
 	}
 	items := []*yaml.Node{resolved(node)}
 	switch {
