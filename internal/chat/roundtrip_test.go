@@ -77,7 +77,7 @@ func wantAccepted(t *testing.T, c reply.Config, text string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	e, err := plan.Grammar(grammar.Expr{})
+	e, err := plan.Grammar(t.Context(), grammar.Expr{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -158,6 +158,12 @@ func (d *document) readGeneral(c *clause, k *value) {
 		default:
 			c.oneOf = branches
 		}
+	case "discriminator":
+		// Pydantic does not require a tag that has a default, yet cannot read an object without it.
+		if name := k.field("propertyName"); name != nil && name.typ == typeString {
+			tagged := d.blank(c.source)
+			tagged.required, c.allOf = []string{name.text}, append(c.allOf, tagged)
+		}
 	case "not":
 		if !saysNothing(k) {
 			refuse("not supported")

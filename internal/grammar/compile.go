@@ -12,7 +12,10 @@ type Grammar struct {
 	vocabulary *Vocabulary
 	code       program
 	start      State
-	bytes      int
+	// A text that becomes one of overrides goes on from restart.
+	overrides []string
+	restart   State
+	bytes     int
 	// kept holds the masks that took long, by the hash of their state.
 	kept [keptMasks]atomic.Pointer[keptMask]
 }
@@ -35,13 +38,16 @@ func (v *Vocabulary) Compile(ctx context.Context, e Expr) (*Grammar, error) {
 	defer cancel()
 	g, err := attempt(func() *Grammar {
 		checkContext(ctx)
-		code, entry := assemble(ctx, e)
+		code, entry, restart := assemble(ctx, e)
 		g := &Grammar{vocabulary: v, code: slices.Clone(code)}
 		g.measure()
 		p := newParser(g.code)
 		defer p.release()
 		if g.start = g.state(p, p.from(entry, nil)); g.start.Err() != nil {
 			panic(refusal{g.start.Err()})
+		}
+		if e.term != nil && e.override != nil {
+			g.overrides, g.restart, g.start.early = e.override.starts, g.state(p, p.from(restart, nil)), true
 		}
 		g.markNarrow(ctx, p)
 		g.warmUp(ctx)

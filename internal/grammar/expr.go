@@ -40,6 +40,18 @@ type term struct {
 	lexeme      *lexeme
 	class       class
 	err         error
+	override    *override
+}
+
+type override struct {
+	starts []string
+	rest   Expr
+}
+
+// Overridden is e, except that only rest may follow a text of e's that has just become one of starts. It must be
+// the whole of what is compiled.
+func Overridden(e Expr, starts []string, rest Expr) Expr {
+	return Expr{&term{kind: kindChoice, parts: []Expr{e}, override: &override{starts, rest}}}
 }
 
 // Text is s and nothing else.

@@ -88,7 +88,7 @@ func (f *folder) lexeme(x Expr) (Expr, bool) {
 	if f.size(x) == irregular || f.trials > maxEffort/2 {
 		return x, false
 	}
-	trial := effort{maxEffort - trialSteps}
+	trial := effort{steps: maxEffort - trialSteps}
 	a, err := attempt(func() *automaton { return determinize(&trial, x) })
 	if f.trials += trial.steps - (maxEffort - trialSteps); err != nil {
 		return x, false

@@ -12,12 +12,18 @@ var formats = map[string]func() *automaton{
 	"date-time": builtin(datePattern + "T" + timePattern),
 	"duration":  builtin(`P(\d+W|(\d+D|\d+M(\d+D)?|\d+Y(\d+M(\d+D)?)?)(` + durationTime + `)?|` + durationTime + `)`),
 	"uuid":      builtin(`(?i)[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}`),
-	"email":     builtin(`(?![\w%+'.-]{65})(?![!-~]*@[\w.-]*[\w-]{64})[\w%+'-]+(\.[\w%+'-]+)*@` + label + `(\.` + label + `)+`),
-	"hostname":  builtin(`(?![\w.-]*[\w-]{64})` + label + `(\.` + label + `)*`),
-	"ipv4":      builtin(ipv4Pattern),
-	"ipv6":      builtin(ipv6Pattern()),
+	"uuid1":     uuid(1), "uuid3": uuid(3), "uuid4": uuid(4), "uuid5": uuid(5), "uuid6": uuid(6), "uuid7": uuid(7), "uuid8": uuid(8),
+	"email":    builtin(`(?![\w%+'.-]{65})(?![!-~]*@[\w.-]*[\w-]{64})[\w%+'-]+(\.[\w%+'-]+)*@` + label + `(\.` + label + `)+`),
+	"hostname": builtin(`(?![\w.-]*[\w-]{64})` + label + `(\.` + label + `)*`),
+	"ipv4":     builtin(ipv4Pattern),
+	"ipv6":     builtin(ipv6Pattern()),
 	"uri": builtin(`[a-zA-Z][a-zA-Z\d+.-]*:(//([\w.~:-]+@)?([\w.~-]+(:\d{1,5})?)?(/` + uriChar + `*)*|/?` + uriChar + `+(/` + uriChar + `*)*)` +
 		`(\?(` + uriChar + `|[/?])*)?(#(` + uriChar + `|[/?])*)?`),
+}
+
+// uuid is one of Pydantic's formats.
+func uuid(version int) func() *automaton {
+	return builtin(fmt.Sprintf(`(?i)[\da-f]{8}-[\da-f]{4}-%d[\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}`, version))
 }
 
 // formatLengths are counted, since an automaton would need as many copies of its states.

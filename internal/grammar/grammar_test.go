@@ -291,7 +291,7 @@ func FuzzSchema(f *testing.F) {
 		seeds = append(seeds, c.source)
 	}
 	fuzz(f, func(source string) (Expr, error) {
-		s, err := parseSchema([]byte(source), len(source)%2 == 0)
+		s, err := new(Reader).Parse([]byte(source), len(source)%2 == 0)
 		if err != nil {
 			return Expr{}, err
 		}

@@ -16,9 +16,10 @@ const (
 	maxCount        = 1 << 30
 	maxAlternatives = 4096 // of one schema, once anyOf and allOf are multiplied out
 	maxStates       = 60_000
-	maxCells        = 2 << 20 // states times byte classes
-	maxPositions    = 400_000 // of an automaton before it is made deterministic
-	maxEffort       = 40e6    // steps to read one source: about a second
+	maxCells        = 2 << 20       // states times byte classes
+	maxPositions    = 400_000       // of an automaton before it is made deterministic
+	maxEffort       = 40e6          // steps to read one source: about a second
+	maxSharedEffort = 3 * maxEffort // for all of one Reader's
 	maxInstructions = 1 << 20
 	maxGrammarBytes = 128 << 20
 	maxCompileTime  = 10 * time.Second
@@ -50,12 +51,25 @@ func attempt[T any](build func() T) (result T, err error) {
 }
 
 // effort counts the steps spent on one source, so that many small costs cannot add up to a hang.
-type effort struct{ steps int }
+type effort struct {
+	steps  int
+	shared *Reader // may be nil
+}
 
 func (e *effort) spend(steps int) {
-	if e.steps += steps; e.steps > maxEffort {
-		refuse("too complex: reading it takes more than the limit of %d steps", int(maxEffort))
+	if e.steps += steps; e.shared != nil {
+		e.shared.spent.Add(int64(steps))
 	}
+	switch {
+	case e.steps > maxEffort:
+		refuse("too complex: reading it takes more than the limit of %d steps", int(maxEffort))
+	case e.exhausted():
+		refuse("too complex: with the schemas before it, reading it takes more than the limit of %d steps", int(maxSharedEffort))
+	}
+}
+
+func (e *effort) exhausted() bool {
+	return e.steps > maxEffort || e.shared != nil && e.shared.spent.Load() > maxSharedEffort
 }
 
 func checkSize(what string, size, limit int) {

@@ -55,21 +55,31 @@ type placement struct {
 	next int32
 }
 
-func assemble(ctx context.Context, e Expr) (code program, entry int32) {
+// Check returns the error, if any, with which compiling e would begin.
+func Check(ctx context.Context, e Expr) error {
+	_, err := attempt(func() bool { checkContext(ctx); assemble(ctx, e); return true })
+	return err
+}
+
+// assemble also returns where an override goes on, which without one is the entry.
+func assemble(ctx context.Context, e Expr) (code program, entry, restart int32) {
 	a := &assembler{
 		ctx: ctx, code: make(program, 2),
 		placed: map[placement]int32{}, written: map[*term]bool{}, rules: map[*term]int32{},
 	}
 	entry = a.emit(e, mainReturn)
+	if restart = entry; e.term != nil && e.override != nil {
+		restart = a.emit(e.override.rest, mainReturn)
+	}
 	for i := 0; i < len(a.waiting); i++ {
 		rule := a.waiting[i]
 		body := a.write(rule, ruleReturn)
 		a.code[a.rules[rule.term]].options = []int32{body}
 	}
-	if !a.code.prune()[entry] {
+	if live := a.code.prune(); !live[entry] || !live[restart] {
 		refuse("no text satisfies it")
 	}
-	return a.code, entry
+	return a.code, entry, restart
 }
 
 func checkContext(ctx context.Context) {

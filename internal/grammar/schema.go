@@ -3,6 +3,7 @@ package grammar
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 )
 
 // A Schema is a JSON Schema, or the schema of a member of one. It is safe for concurrent use.
@@ -32,13 +33,14 @@ type document struct {
 }
 
 // ParseSchema reads a JSON Schema. An assertion that cannot be enforced is refused, by its name and JSON pointer.
-func ParseSchema(json []byte) (*Schema, error) { return parseSchema(json, false) }
+func ParseSchema(json []byte) (*Schema, error) { return (*Reader)(nil).Parse(json, false) }
 
-// ParseLoosely drops the keywords that ParseSchema would refuse.
-func ParseLoosely(json []byte) (*Schema, error) { return parseSchema(json, true) }
+// A Reader's schemas share one limit on their work, and so on their memory. With a nil one, each has only its own.
+type Reader struct{ spent atomic.Int64 }
 
-func parseSchema(source []byte, loose bool) (*Schema, error) {
-	s, err := attempt(func() *Schema { return newSchema(parseJSON("a schema", source), loose, effort{}) })
+// Parse is ParseSchema, but if loose it drops the keywords that would be refused.
+func (r *Reader) Parse(source []byte, loose bool) (*Schema, error) {
+	s, err := attempt(func() *Schema { return newSchema(parseJSON("a schema", source), loose, effort{shared: r}) })
 	if err != nil {
 		return nil, fmt.Errorf("JSON schema: %w", err)
 	}
@@ -70,7 +72,7 @@ func newSchema(root *value, loose bool, spent effort) *Schema {
 // enforce runs the work that one keyword needs. If that is refused, a loose document goes on without it.
 func (d *document) enforce(keyword *value, work func()) {
 	_, err := attempt(func() bool { work(); return true })
-	if err != nil && (!d.loose || d.steps > maxEffort) {
+	if err != nil && (!d.loose || d.exhausted()) {
 		refuse("%q at %s: %w", keyword.name, keyword.pointer(), err)
 	}
 }
@@ -91,12 +93,16 @@ func (s *Schema) JSON() Expr {
 
 // Bare is a value that conforms and then end. A string is written raw, without quotes or escapes, and end first
 // occurs after it. Other values are JSON.
-func (s *Schema) Bare(end string) Expr {
+//
+// readAs names the other types for which the reply's parser would take a string that looks like one. Such strings
+// are left out, unless they would conform that way too.
+func (s *Schema) Bare(end string, readAs ...string) Expr {
 	return s.locked(func() Expr {
 		var options []Expr
+		barred := s.doc.lookalikes(s.all, readAs)
 		for _, sh := range s.doc.shapes(s.all) {
 			if sh.written()&typeString != 0 {
-				options = append(options, s.doc.bareString(sh, end))
+				options = append(options, s.doc.bareString(sh, end, barred))
 			}
 			options = append(options, s.doc.shapeJSON(sh, sh.written()&^typeString))
 		}

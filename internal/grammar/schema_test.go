@@ -167,7 +167,7 @@ func TestRefusedSchemas(t *testing.T) {
 	} {
 		_, err := ParseSchema([]byte(source))
 		wantError(t, err, message)
-		loose, err := ParseLoosely([]byte(source))
+		loose, err := new(Reader).Parse([]byte(source), true)
 		if err != nil {
 			t.Fatalf("%s, loosely: %v", source, err)
 		}
@@ -188,7 +188,7 @@ func TestRefusedSchemas(t *testing.T) {
 }
 
 func TestLooseKeepsTheRest(t *testing.T) {
-	s := must(ParseLoosely([]byte(`{"items":{"type":"string","pattern":"\\bx","maxLength":1},"uniqueItems":true}`)))
+	s := must(new(Reader).Parse([]byte(`{"items":{"type":"string","pattern":"\\bx","maxLength":1},"uniqueItems":true}`), true))
 	checkLanguage(t, s.JSON(), list(`["a","a"]`), list(`["ab"]`, `[1]`))
 }
 
@@ -206,4 +206,23 @@ func TestMembers(t *testing.T) {
 	checkLanguage(t, members(`{"anyOf":[{"const":{"a":"x"}},{"type":"null"},{"properties":{"b":{"type":"null"}},"required":["b"]}]}`),
 		list(`<a>x</p>`, `<b>null</p>`), list(``, `<a>x</p><b>null</p>`))
 	checkLanguage(t, schema(`{"type":"string"}`).Bare("aa"), list("aa", "abaa"), list("aaa", "baaa"))
+}
+
+func TestPydanticsExtensions(t *testing.T) {
+	tagged := schema(`{"discriminator":{"propertyName":"k"},"oneOf":[{"properties":{"k":{"const":"a"}}},{"properties":{"k":{"const":"b"}}}],"type":"object"}`)
+	checkLanguage(t, tagged.JSON(), list(`{"k":"a"}`, `{"k":"b"}`), list(`{}`))
+	checkLanguage(t, schema(`{"format":"uuid4"}`).JSON(), list(`"01234567-89ab-4def-8123-456789abcdef"`), list(`"01234567-89ab-1def-8123-456789abcdef"`))
+}
+
+func TestBareStringsCannotPassForValuesThatWouldNotConform(t *testing.T) {
+	s := schema(`{"anyOf":[{"type":["string","null"]},{"type":"integer","maximum":5},{"type":"array","items":{"type":"string"}}]}`)
+	checkLanguage(t, s.Bare("|", "null", "integer", "array"), list("None|", "5|", "99 a|", "true|", "[draft]|", `["a"]|`), list("99|", "[1, 2]|"))
+}
+
+func TestSchemasShareTheirReadersLimit(t *testing.T) {
+	var r Reader
+	r.spent.Store(maxSharedEffort - 1)
+	if _, err := r.Parse([]byte(`{"pattern":"a"}`), true); err == nil || !strings.Contains(err.Error(), "schemas before it") {
+		t.Errorf("got %v", err)
+	}
 }

@@ -3,6 +3,7 @@ package grammar
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 )
 
@@ -12,6 +13,9 @@ type State struct{ *point }
 type point struct {
 	grammar *Grammar
 	reading
+	// early says that the text, which is then kept, may yet become one of the grammar's overrides.
+	early bool
+	text  string
 	// err is set when the point is made, or by the first mask that passes its limit.
 	err atomic.Pointer[error]
 }
@@ -35,13 +39,23 @@ func (s State) Next(token int32) (State, bool) {
 	}
 	p := newParser(s.grammar.code)
 	defer p.release()
-	r := s.reading
-	for _, b := range []byte(texts[token]) {
+	r, early, text := s.reading, s.early, s.text
+	for i, b := range []byte(texts[token]) {
 		if r = p.read(r.threads, b); !r.viable() {
 			return s, false
 		}
+		if !early {
+			continue
+		}
+		text += texts[token][i : i+1]
+		early = slices.ContainsFunc(s.grammar.overrides, func(start string) bool { return start != text && strings.HasPrefix(start, text) })
+		if slices.Contains(s.grammar.overrides, text) {
+			r = s.grammar.restart.reading
+		}
 	}
-	return s.grammar.state(p, r), true
+	next := s.grammar.state(p, r)
+	next.early, next.text = early, text
+	return next, true
 }
 
 // Complete says whether the text so far is in the language.

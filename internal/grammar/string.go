@@ -93,7 +93,38 @@ func (l language) raw(e *effort) Expr {
 	return newLexeme(a, a.between).expr(l.chars.least, l.chars.most)
 }
 
-func (d *document) bareString(s *shape, end string) Expr {
+// lookalikes returns a pattern for the strings that would not conform if they were read as some types.
+func (d *document) lookalikes(all conjunction, names []string) string {
+	var misread types
+	for _, name := range names {
+		misread |= typeNames[name]
+	}
+	for _, s := range d.shapes(all) {
+		if s.enum == nil {
+			misread &^= s.types &^ s.hinted
+		}
+	}
+	var patterns []string
+	for _, l := range []struct {
+		value
+		pattern string
+	}{
+		{value{typ: typeNull, text: "null"}, `null|None`},
+		{value{typ: typeBoolean, text: "true"}, `[tT]rue`},
+		{value{typ: typeBoolean, text: "false"}, `[fF]alse`},
+		{value{typ: typeInteger}, `-?(0|[1-9]\d*)`},
+		{value{typ: typeFraction}, `-?(0|[1-9]\d*)(\.\d+|(\.\d+)?[eE][+-]?\d+)`},
+		{value{typ: typeArray}, `\[\s*((["\[{\d-]|true|false|null)[^]*)?\]`},
+		{value{typ: typeObject}, `\{\s*("[^]*)?\}`},
+	} {
+		if misread&l.typ != 0 && (l.text == "" || !d.admits(all, &l.value)) {
+			patterns = append(patterns, l.pattern)
+		}
+	}
+	return strings.Join(patterns, "|")
+}
+
+func (d *document) bareString(s *shape, end, barred string) Expr {
 	if d.befores[end] == nil {
 		d.befores[end] = anyText().and(&d.effort, before(&d.effort, end))
 	}
@@ -107,8 +138,11 @@ func (d *document) bareString(s *shape, end string) Expr {
 		}
 		return Choice(options...)
 	}
-	key := ended{d.language(s), end}
+	key := ended{d.language(s), end, barred}
 	if _, known := d.bares[key]; !known {
+		if barred != "" {
+			a = a.and(&d.effort, d.pattern("^(?!("+barred+")$)"))
+		}
 		l := language{a, key.chars}
 		if key.automaton != nil {
 			l = key.and(&d.effort, a)
@@ -120,7 +154,7 @@ func (d *document) bareString(s *shape, end string) Expr {
 
 type ended struct {
 	language
-	end string
+	end, barred string
 }
 
 const (

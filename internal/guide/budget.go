@@ -1,12 +1,15 @@
 package guide
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // A Budget ends a reply's reasoning after so many tokens, by dictating the marker that closes it.
 type Budget struct {
 	Tokens int
-	// Open starts reasoning at the beginning of a reply. It is empty if the prompt has started it.
-	Open string
+	// Each of Opens starts reasoning at the beginning of a reply. There are none if the prompt has started it.
+	Opens []string
 	// Ends are the markers that end it, and Close the tokens of one.
 	Ends  []string
 	Close []int32
@@ -19,7 +22,7 @@ type thinking struct {
 	tail       string // what may be the start of a marker
 }
 
-func (b *Budget) start() thinking { return thinking{open: b.Open == ""} }
+func (b *Budget) start() thinking { return thinking{open: len(b.Opens) == 0} }
 
 func (b *Budget) next(t thinking, token []byte) thinking {
 	if t.over {
@@ -28,8 +31,8 @@ func (b *Budget) next(t thinking, token []byte) thinking {
 	text := t.tail + string(token)
 	if t.open {
 		t.spent++
-	} else if text = strings.TrimLeft(text, " \t\r\n"); !strings.HasPrefix(text, b.Open) {
-		return thinking{over: !strings.HasPrefix(b.Open, text), tail: text}
+	} else if !slices.ContainsFunc(b.Opens, func(open string) bool { return strings.HasPrefix(text, open) }) {
+		return thinking{over: !slices.ContainsFunc(b.Opens, func(open string) bool { return strings.HasPrefix(open, text) }), tail: text}
 	}
 	longest := 0
 	for _, end := range b.Ends {

@@ -25,6 +25,8 @@ type Rules struct {
 	// BadWords may not stand in the reply.
 	BadWords [][]int32
 	Budget   *Budget
+
+	turn *turn
 }
 
 // Guide implements engine.Guide.
@@ -59,8 +61,11 @@ type found struct {
 	took time.Duration
 }
 
-// NewGuide returns a guide for one reply.
+// NewGuide returns a guide for one reply. One goroutine must make all that have the same rules.
 func (l *Library) NewGuide(r *Rules) *Guide {
+	if r.turn == nil {
+		r.turn = new(turn)
+	}
 	g := &Guide{Rules: r, library: l, path: make([]position, 1)}
 	if r.Grammar != nil {
 		g.path[0].state = r.Grammar.Start()
@@ -158,7 +163,7 @@ func (g *Guide) findMask(p *position, needed bool) bool {
 		return true
 	case needed:
 		g.pending = make(chan found, 1)
-		go g.library.findSlowly(g.ctx, p.state, mask, g.pending, g.wake)
+		go g.library.findSlowly(g.ctx, g.turn, p.state, mask, g.pending, g.wake)
 	default:
 		g.recycle(mask)
 	}

@@ -34,7 +34,7 @@ func compile(t *testing.T, l *Library, pattern string) *grammar.Grammar {
 	t.Helper()
 	var key Key
 	copy(key[:], pattern)
-	g, err := l.Grammar(t.Context(), key, func() (grammar.Expr, error) { return grammar.Regex(pattern) })
+	g, err := l.Grammar(t.Context(), key, func(context.Context) (grammar.Expr, error) { return grammar.Regex(pattern) })
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -157,8 +157,8 @@ func TestContradictoryRulesAreTheClientsFault(t *testing.T) {
 }
 
 func TestABudgetCountsOnlyReasoning(t *testing.T) {
-	for reply, wantAt := range map[string]int{"\n<t>abcdef": 7, "<t>a<c>defgh": 6, "<t></t>abcdef": -1, "plain <t>abcdef": -1, "<t><c>defgh": -1} {
-		g := newLibrary().NewGuide(&Rules{Budget: &Budget{Tokens: 3, Open: "<t>", Ends: []string{"</t>", "<c>"}, Close: ids("</t>")}})
+	for reply, wantAt := range map[string]int{"\n<t>abcdef": 7, "<t>a<c>defgh": 6, "<t></t>abcdef": -1, " <t>abcdef": -1, "<t><c>defgh": -1} {
+		g := newLibrary().NewGuide(&Rules{Budget: &Budget{Tokens: 3, Opens: []string{"<t>", "\n<t>"}, Ends: []string{"</t>", "<c>"}, Close: ids("</t>")}})
 		if strings.Contains(reply, "</t>") {
 			g.Budget.Tokens = 4
 		}
@@ -176,7 +176,7 @@ func TestABudgetCountsOnlyReasoning(t *testing.T) {
 func TestGrammarsAreCompiledOnceAndKeptInBoundedMemory(t *testing.T) {
 	l, described := newLibrary(), 0
 	get := func(ctx context.Context, n int) (*grammar.Grammar, error) {
-		return l.Grammar(ctx, Key{byte(n)}, func() (grammar.Expr, error) { described++; return grammar.Text("a"), nil })
+		return l.Grammar(ctx, Key{byte(n)}, func(context.Context) (grammar.Expr, error) { described++; return grammar.Text("a"), nil })
 	}
 	first, err := get(t.Context(), 0)
 	if again, _ := get(t.Context(), 0); err != nil || again != first || described != 1 {
@@ -188,5 +188,23 @@ func TestGrammarsAreCompiledOnceAndKeptInBoundedMemory(t *testing.T) {
 	}
 	if l.bytes > l.room || l.bytes != l.grammars.Len()*first.Bytes() || l.find(Key{}) != nil {
 		t.Errorf("%d grammars take %d bytes", l.grammars.Len(), l.bytes)
+	}
+}
+
+func TestCostlyRequestsDoNotHoldUpOthersMasks(t *testing.T) {
+	l := newLibrary()
+	g, err := l.Grammar(t.Context(), Key{}, func(context.Context) (grammar.Expr, error) { return grammar.Text("a"), nil })
+	if err != nil {
+		t.Fatal(err)
+	}
+	for l.costlyMaskers.TryAcquire(1) {
+		continue
+	}
+	costly, masks := &turn{costly: true}, make(chan found, 9)
+	for range 8 {
+		go l.findSlowly(t.Context(), costly, g.Start(), sample.NewMask(l.vocab, nil), masks, func() {})
+	}
+	if l.findSlowly(t.Context(), new(turn), g.Start(), sample.NewMask(l.vocab, nil), masks, func() {}); len(masks) != 1 {
+		t.Errorf("%d masks were found", len(masks))
 	}
 }

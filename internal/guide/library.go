@@ -24,8 +24,9 @@ type Library struct {
 	tokenizer  *tokenizer.Tokenizer
 	vocab      int
 	vocabulary func() *grammar.Vocabulary
-	// compilers and maskers bound the processors that grammars take from the other streams.
-	compilers, maskers *semaphore.Weighted
+	// These bound the processors that grammars take from the other streams. A request whose masks have
+	// proved costly queues apart from the rest.
+	compilers, maskers, costlyMaskers *semaphore.Weighted
 
 	mu          sync.Mutex
 	grammars    *simplelru.LRU[Key, *grammar.Grammar]
@@ -38,16 +39,21 @@ type Key = [sha256.Size]byte
 const (
 	keptBytes   = 512 << 20
 	compileTime = 10 * time.Second
+	compileWait = time.Minute
 	// slowMask is what a mask may cost a step. Work past fairWork is followed by a rest, which leaves
 	// the processor to others four fifths of the time.
 	slowMask = time.Millisecond
 	fairWork = 20 * time.Millisecond
 )
 
+// ErrBusy says that a grammar did not get its turn to be compiled.
+var ErrBusy = errors.New("too many grammars are waiting to be compiled; try again")
+
 // NewLibrary takes the model's vocabulary size, and the special tokens that may stand in a grammar's text.
 func NewLibrary(t *tokenizer.Tokenizer, vocab int, markers []int32) *Library {
 	workers := int64(max(1, runtime.GOMAXPROCS(0)/4))
-	l := &Library{tokenizer: t, vocab: vocab, room: keptBytes, compilers: semaphore.NewWeighted(workers), maskers: semaphore.NewWeighted(workers)}
+	l := &Library{tokenizer: t, vocab: vocab, room: keptBytes, compilers: semaphore.NewWeighted(workers),
+		maskers: semaphore.NewWeighted(workers), costlyMaskers: semaphore.NewWeighted(workers)}
 	l.vocabulary = sync.OnceValue(func() *grammar.Vocabulary {
 		return grammar.NewVocabulary(vocab, func(id int32) []byte {
 			if t.Special(id) && !slices.Contains(markers, id) {
@@ -62,12 +68,14 @@ func NewLibrary(t *tokenizer.Tokenizer, vocab int, markers []int32) *Library {
 }
 
 // Grammar returns the grammar of a key, and calls describe only if it has none.
-func (l *Library) Grammar(ctx context.Context, key Key, describe func() (grammar.Expr, error)) (*grammar.Grammar, error) {
+func (l *Library) Grammar(ctx context.Context, key Key, describe func(context.Context) (grammar.Expr, error)) (*grammar.Grammar, error) {
 	if g := l.find(key); g != nil {
 		return g, nil
 	}
-	if err := l.compilers.Acquire(ctx, 1); err != nil {
-		return nil, err
+	waiting, stop := context.WithTimeoutCause(ctx, compileWait, ErrBusy)
+	defer stop()
+	if l.compilers.Acquire(waiting, 1) != nil {
+		return nil, context.Cause(waiting)
 	}
 	began := time.Now()
 	defer func() { time.AfterFunc(rest(time.Since(began)), func() { l.compilers.Release(1) }) }()
@@ -76,13 +84,13 @@ func (l *Library) Grammar(ctx context.Context, key Key, describe func() (grammar
 	}
 	vocabulary := l.vocabulary()
 	began = time.Now()
-	e, err := describe()
-	if err != nil {
-		return nil, err
-	}
 	ctx, cancel := context.WithTimeout(ctx, compileTime)
 	defer cancel()
-	g, err := vocabulary.Compile(ctx, e)
+	var g *grammar.Grammar
+	e, err := describe(ctx)
+	if err == nil {
+		g, err = vocabulary.Compile(ctx, e)
+	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("it takes more than %v to compile", compileTime)
 	}
@@ -111,15 +119,29 @@ func (l *Library) keep(key Key, g *grammar.Grammar) {
 	}
 }
 
-func (l *Library) findSlowly(ctx context.Context, s grammar.State, mask sample.Mask, to chan<- found, wake func()) {
-	if l.maskers.Acquire(ctx, 1) != nil {
+// A turn lets a request wait for one mask at a time, however many replies it has.
+type turn struct {
+	sync.Mutex
+	costly bool
+}
+
+func (l *Library) findSlowly(ctx context.Context, t *turn, s grammar.State, mask sample.Mask, to chan<- found, wake func()) {
+	t.Lock()
+	defer t.Unlock()
+	queue := l.maskers
+	if t.costly {
+		queue = l.costlyMaskers
+	}
+	if queue.Acquire(ctx, 1) != nil {
 		return // the reply has been cancelled
 	}
-	defer l.maskers.Release(1)
+	defer queue.Release(1)
 	began := time.Now()
 	s.Mask(mask, false)
 	took := time.Since(began)
 	to <- found{mask, took}
-	wake()
-	time.Sleep(rest(took))
+	if wake(); t.costly {
+		time.Sleep(rest(took))
+	}
+	t.costly = t.costly || took > fairWork
 }

@@ -46,6 +46,9 @@ func (r *anthropicRequest) addMessage(t *turn, param, role string, c anthropicCo
 	for i, b := range c {
 		switch at := fmt.Sprintf("%s[%d]", param, i); {
 		case role == "system" && strings.HasPrefix(b.Text, billingHeader):
+			if _, rest, _ := strings.Cut(b.Text, "\n"); strings.TrimSpace(rest) != "" {
+				texts = append(texts, strings.TrimLeft(rest, "\r\n")) // a proxy has joined the blocks
+			}
 		case role == "assistant" && b.Type == "thinking":
 			thoughts = append(thoughts, b.Thinking)
 		case role == "assistant" && b.Type == "redacted_thinking":

@@ -23,7 +23,8 @@ type delta struct {
 	// text is the answer's. events, in a job with a plan, have it in order with the reasoning and the calls.
 	text    string
 	events  []reply.Event
-	calls   int // begun so far
+	calls   int  // begun so far
+	inCall  bool // the last of them has not ended
 	tokens  []engine.Token
 	offsets []int // where each token starts in the choice's text, in characters
 
@@ -92,7 +93,7 @@ func (c *choice) advance(u engine.Update) *delta {
 	}
 	if d.stop == "" && u.Finish != engine.Unfinished {
 		if c.write(c.decoder.Flush()); c.parser != nil && d.stop == "" {
-			c.take(c.parser.Finish(c.parsed[:0], u.Finish == engine.FinishLength))
+			c.take(c.parser.Finish(c.parsed[:0], c.cut(u)))
 		}
 		c.answer(c.filter.flush())
 	}
@@ -101,6 +102,15 @@ func (c *choice) advance(u engine.Update) *delta {
 		d.finish = engine.FinishStop
 	}
 	return d
+}
+
+// cut reports whether an update ends the reply where the model would have gone on.
+func (c *choice) cut(u engine.Update) bool {
+	if u.Finish != engine.FinishStop || len(u.Tokens) == 0 {
+		return u.Finish == engine.FinishLength
+	}
+	last := u.Tokens[len(u.Tokens)-1].ID
+	return slices.Contains(c.job.stopTokens, last) && !c.job.model.Tokenizer.Special(last)
 }
 
 func (c *choice) thinking() bool { return c.parser != nil && c.parser.Thinking() }
@@ -125,6 +135,7 @@ func (c *choice) take(events []reply.Event) {
 			d.calls++
 			fallthrough
 		default:
+			d.inCall = e.Kind == reply.CallStart || e.Kind == reply.Arguments
 			d.events = append(d.events, e)
 		}
 	}
@@ -142,7 +153,7 @@ func (c *choice) answer(text string) {
 }
 
 // called reports whether the choice has ended by calling tools.
-func (d *delta) called() bool { return d.finish == engine.FinishStop && d.calls > 0 }
+func (d *delta) called() bool { return d.finish == engine.FinishStop && d.calls > 0 && !d.inCall }
 
 // stopToken returns the token that ended the choice, if it is one that the client named.
 func (j *job) stopToken(d *delta) (int32, bool) {

@@ -94,7 +94,7 @@ func (x *exchange) collect(j *job) ([]delta, usage, error) {
 		w.tokens = append(w.tokens, d.tokens...)
 		w.offsets = append(w.offsets, d.offsets...)
 		w.events = append(w.events, d.events...)
-		w.finish, w.stop, w.usage, w.calls = d.finish, d.stop, d.usage, d.calls
+		w.finish, w.stop, w.usage, w.calls, w.inCall = d.finish, d.stop, d.usage, d.calls, d.inCall
 		return nil
 	})
 	return whole, total, err

@@ -22,7 +22,7 @@ type intake struct {
 func newIntake() *intake {
 	return &intake{
 		bytes:   semaphore.NewWeighted(maxIntakeBytes),
-		workers: semaphore.NewWeighted(int64(max(1, min(4, runtime.GOMAXPROCS(0)/2)))),
+		workers: semaphore.NewWeighted(intakeWorkers()),
 	}
 }
 
@@ -89,3 +89,5 @@ func readFailure(err error) error {
 	}
 	return malformed("the request body could not be read: %v", err)
 }
+
+func intakeWorkers() int64 { return int64(max(1, min(4, runtime.GOMAXPROCS(0)/2))) }

@@ -87,7 +87,7 @@ func (c *content) UnmarshalJSON(data []byte) error {
 		text := cmp.Or(part.Text, part.Refusal)
 		switch {
 		case !slices.Contains([]string{"text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"}, part.Type):
-			c.problem = "has a part of type " + quote(part.Type) + ", but only text is supported"
+			c.problem = "has a part of type " + quote(part.Type) + onlyText
 			return nil
 		case text == nil:
 			c.problem = "has a text part without text"
@@ -117,7 +117,7 @@ func (c *openAIConversation) read() (*turn, error) {
 	}
 	for i, tool := range c.Tools {
 		if kind := gjson.GetBytes(tool, "type"); kind.Exists() && kind.Str != "function" {
-			return nil, invalid(fmt.Sprintf("tools[%d].type", i), `must be "function"`)
+			return nil, unimplemented(fmt.Sprintf("tools[%d].type", i), `must be "function"`)
 		}
 		if gjson.GetBytes(tool, "function.name").Str == "" {
 			return nil, invalid(fmt.Sprintf("tools[%d].function.name", i), "is required")
@@ -184,12 +184,14 @@ func (m *openAIMessage) translate(index int) (chat.Message, error) {
 	case !m.Content.given && (out.Role == "system" || out.Role == "user"):
 		// Or a misspelt key would get a reply to an empty message.
 		return out, invalid(field("content"), "is required in a %s message", m.Role)
+	case strings.HasSuffix(m.Content.problem, onlyText):
+		return out, unimplemented(field("content"), "%s", m.Content.problem)
 	case m.Content.problem != "":
 		return out, invalid(field("content"), "%s", m.Content.problem)
 	case m.FunctionCall != nil:
-		return out, invalid(field("function_call"), "is not supported; use tool_calls")
+		return out, unimplemented(field("function_call"), "is not supported; use tool_calls")
 	case m.Audio != nil:
-		return out, invalid(field("audio"), "is not supported")
+		return out, unimplemented(field("audio"), "is not supported")
 	}
 	for i, call := range m.ToolCalls {
 		if call.Function.Name == "" {
@@ -199,3 +201,5 @@ func (m *openAIMessage) translate(index int) (chat.Message, error) {
 	}
 	return out, nil
 }
+
+const onlyText = ", but only text is supported"

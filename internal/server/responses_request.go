@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -93,6 +94,8 @@ func prepareResponse(m *served, body []byte) (*responsesCall, error) {
 		return nil, err
 	case r.TopLogprobs != 0 || slices.Contains(r.Include, "message.output_text.logprobs"):
 		return nil, unimplemented("top_logprobs", "is not supported on this route; use /v1/chat/completions")
+	case r.ReturnTokenIDs:
+		return nil, unimplemented("return_token_ids", "is not supported on this route; use /v1/chat/completions")
 	case r.Prompt != nil:
 		return nil, unimplemented("prompt", "is not supported: no prompts are stored")
 	case len(r.Input) == 0:
@@ -165,6 +168,8 @@ func responsesToolName(tool gjson.Result) string {
 
 const customParameters = `{"type":"object","properties":{"input":{"type":"string"}},"required":["input"]}`
 
+var hostedTool = regexp.MustCompile(`^(web_search|file_search|tool_search|code_interpreter|image_generation|mcp)($|_)`).MatchString
+
 // addTool leaves out the tools that OpenAI would run itself.
 func (c *responsesCall) addTool(t *turn, param, namespace string, text json.RawMessage) error {
 	var tool struct {
@@ -188,8 +193,10 @@ func (c *responsesCall) addTool(t *turn, param, namespace string, text json.RawM
 		if tool.Parameters = json.RawMessage(customParameters); tool.Format.Definition != "" {
 			tool.Description += fmt.Sprintf("\nThe input must follow this grammar (%s):\n%s", tool.Format.Syntax, tool.Format.Definition)
 		}
-	case tool.Type != "function":
+	case hostedTool(tool.Type):
 		return nil
+	case tool.Type != "function":
+		return unimplemented(param+".type", "is %s; use function, custom or namespace", quote(tool.Type))
 	}
 	known := responseTool{namespace, tool.Name, tool.Type == "custom"}
 	if tool.Name != "" {

@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,11 +17,11 @@ import (
 type language struct {
 	param    string // the field to blame
 	key      guide.Key
-	describe func() (grammar.Expr, error)
+	describe func(context.Context) (grammar.Expr, error)
 }
 
 // constrain holds the job's replies to a language, which its shape and the parts must identify.
-func (j *job) constrain(param string, describe func() (grammar.Expr, error), parts ...any) error {
+func (j *job) constrain(param string, describe func(context.Context) (grammar.Expr, error), parts ...any) error {
 	m, p := j.model, &j.request.Sampling
 	switch {
 	case p.MinTokens > 0:
@@ -42,7 +43,9 @@ func (j *job) completeRules(ctx context.Context) (guided bool, err error) {
 	r := &j.rules
 	if l := j.language; l != nil {
 		r.Grammar, err = j.model.guides.Grammar(ctx, l.key, l.describe)
-		if _, worded := err.(*failure); err != nil && !worded && ctx.Err() == nil { //nolint:errorlint // none is wrapped
+		if errors.Is(err, guide.ErrBusy) {
+			err = unavailable(err.Error())
+		} else if _, worded := err.(*failure); err != nil && !worded && ctx.Err() == nil { //nolint:errorlint // none is wrapped
 			err = unenforceable(l.param, err)
 		}
 	}
@@ -84,17 +87,13 @@ func (m *served) badWords(words []string) (all [][]int32, err error) {
 }
 
 // budget returns the rule that ends reasoning after so many tokens, or nil if there will be none.
-func (m *served) budget(tokens int, c reply.Config) *guide.Budget {
-	b := &guide.Budget{Tokens: tokens, Ends: []string{reply.ThinkClose}, Close: m.Tokenizer.Encode(reply.ThinkClose, false)}
+func (m *served) budget(tokens int, c reply.Config, plan *reply.Plan) *guide.Budget {
+	b := &guide.Budget{Tokens: tokens, Ends: plan.ReasoningEnds(), Close: m.Tokenizer.Encode(reply.ThinkClose, false)}
 	if !c.Format.Reasoning || c.Phase == reply.Answering || m.checkIDs("", b.Close) != nil {
 		return nil
 	}
 	if c.Phase == reply.Undecided {
-		b.Open = reply.ThinkOpen
-	}
-	const opener = "<tool_call>" // which ends reasoning too
-	if slices.Contains(c.Format.Markers(), opener) && len(c.Tools) > 0 && c.Choice != reply.None {
-		b.Ends = append(b.Ends, opener)
+		b.Opens = reply.Openings()
 	}
 	return b
 }

@@ -147,6 +147,39 @@ func TestLargeBodiesWaitTheirTurn(t *testing.T) {
 	expectError(t, status, body, http.StatusServiceUnavailable, "", "large requests")
 }
 
+func TestOthersAreServedWhileAHugePromptIsTokenized(t *testing.T) {
+	r := start(t, saying("a", eos))
+	done := make(chan int)
+	go func() {
+		status, _ := r.post("/tokenize", `{"prompt":"`+strings.Repeat("many words ", 300_000)+`"}`)
+		done <- status
+	}()
+	// A round counts only if the one large body was being worked on both before and after it.
+	idle := func() bool {
+		free := int64(0)
+		for r.intake.workers.TryAcquire(1) {
+			free++
+		}
+		r.intake.workers.Release(free)
+		return free == intakeWorkers()
+	}
+	for rounds := 0; ; {
+		select {
+		case status := <-done:
+			if status != http.StatusOK || rounds == 0 {
+				t.Errorf("the status is %d, after %d rounds", status, rounds)
+			}
+			return
+		default:
+		}
+		before := idle()
+		r.ok("/ping", "")
+		if r.ok(textPath, `{"prompt":"x","stream":true}`); !before && !idle() {
+			rounds++
+		}
+	}
+}
+
 func TestShutdown(t *testing.T) {
 	r := start(t, saying("a"), func(s *Server, _ *Model) { s.options.Drain = 300 * time.Millisecond })
 	response, err := http.ReadResponse(bufio.NewReader(r.dial(rawPost(textPath, `{"prompt":"x","stream":true}`))), nil)

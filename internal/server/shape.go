@@ -1,6 +1,7 @@
 package server
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 
@@ -27,7 +28,7 @@ const (
 	byTags
 )
 
-func (s *shape) expr() (grammar.Expr, error) {
+func (s *shape) expr(context.Context) (grammar.Expr, error) {
 	switch s.kind {
 	case bySchema:
 		schema, err := grammar.ParseSchema([]byte(s.sources[0]))
@@ -66,30 +67,38 @@ func (d *document) UnmarshalJSON(data []byte) error {
 type shapeFields struct {
 	ResponseFormat json.RawMessage `json:"response_format"`
 	Structured     struct {
-		JSON       document `json:"json"`
-		Object     bool     `json:"json_object"`
-		Regex      *string  `json:"regex"`
-		Choice     []string `json:"choice"`
-		Grammar    *string  `json:"grammar"`
-		Tags       document `json:"structural_tag"`
-		NoSpace    bool     `json:"disable_any_whitespace"`
-		Whitespace *string  `json:"whitespace_pattern"`
+		JSON       *document `json:"json"`
+		Object     bool      `json:"json_object"`
+		Regex      *string   `json:"regex"`
+		Choice     []string  `json:"choice"`
+		Grammar    *string   `json:"grammar"`
+		Tags       document  `json:"structural_tag"`
+		NoSpace    bool      `json:"disable_any_whitespace"`
+		NoOthers   bool      `json:"disable_additional_properties"`
+		Whitespace *string   `json:"whitespace_pattern"`
 	} `json:"structured_outputs"`
-	GuidedJSON    document `json:"guided_json"`
-	GuidedRegex   *string  `json:"guided_regex"`
-	GuidedChoice  []string `json:"guided_choice"`
-	GuidedGrammar *string  `json:"guided_grammar"`
-	Tags          document `json:"structural_tag"`
+	GuidedSpace   *string   `json:"guided_whitespace_pattern"`
+	GuidedJSON    *document `json:"guided_json"`
+	GuidedRegex   *string   `json:"guided_regex"`
+	GuidedChoice  []string  `json:"guided_choice"`
+	GuidedGrammar *string   `json:"guided_grammar"`
+	Tags          document  `json:"structural_tag"`
 }
 
 // shape returns the one that was asked for, if any. own is from a dialect's own field, or nil.
 func (f *shapeFields) shape(own *shape) (*shape, error) {
 	const prefix = "structured_outputs."
 	s := &f.Structured
-	if s.NoSpace {
-		return nil, unimplemented(prefix+"disable_any_whitespace", "is not supported; whitespace is always bounded")
-	} else if s.Whitespace != nil {
-		return nil, unimplemented(prefix+"whitespace_pattern", "is not supported; whitespace is always bounded")
+	const bounded = "is not supported; whitespace is always bounded"
+	switch {
+	case s.NoSpace:
+		return nil, unimplemented(prefix+"disable_any_whitespace", bounded)
+	case s.Whitespace != nil:
+		return nil, unimplemented(prefix+"whitespace_pattern", bounded)
+	case f.GuidedSpace != nil:
+		return nil, unimplemented("guided_whitespace_pattern", bounded)
+	case s.NoOthers:
+		return nil, unimplemented(prefix+"disable_additional_properties", "is not supported; say so in the schema")
 	}
 	format, err := formatShape("response_format", f.ResponseFormat, "json_schema.schema")
 	if err != nil {
@@ -101,13 +110,13 @@ func (f *shapeFields) shape(own *shape) (*shape, error) {
 			all = append(all, &shape{param, kind, sources})
 		}
 	}
-	add(prefix+"json", bySchema, s.JSON != "", string(s.JSON))
+	add(prefix+"json", bySchema, s.JSON != nil, string(valueOr(s.JSON, "")))
 	add(prefix+"json_object", anyObject, s.Object)
 	add(prefix+"regex", byRegex, s.Regex != nil, valueOr(s.Regex, ""))
 	add(prefix+"choice", byChoice, s.Choice != nil, s.Choice...)
 	add(prefix+"grammar", byGrammar, s.Grammar != nil, valueOr(s.Grammar, ""))
 	add(prefix+"structural_tag", byTags, s.Tags != "", string(s.Tags))
-	add("guided_json", bySchema, f.GuidedJSON != "", string(f.GuidedJSON))
+	add("guided_json", bySchema, f.GuidedJSON != nil, string(valueOr(f.GuidedJSON, "")))
 	add("guided_regex", byRegex, f.GuidedRegex != nil, valueOr(f.GuidedRegex, ""))
 	add("guided_choice", byChoice, f.GuidedChoice != nil, f.GuidedChoice...)
 	add("guided_grammar", byGrammar, f.GuidedGrammar != nil, valueOr(f.GuidedGrammar, ""))

@@ -2,6 +2,7 @@ package server
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -127,11 +128,14 @@ func (j *job) addTurn(t *turn, limit replyLimit) error {
 	}
 
 	c.Phase = m.phase(t, text)
-	if budget := valueOr(t.budget, -1); budget >= 0 {
-		j.rules.Budget = m.budget(int(budget), c)
-	}
 	if j.plan, err = reply.NewPlan(c); err != nil {
 		return invalid("tools", "cannot be used: %.1000s", err)
+	}
+	if budget := valueOr(t.budget, -1); budget >= 0 {
+		j.rules.Budget = m.budget(int(budget), c, j.plan)
+	}
+	if j.shape != nil && c.Phase == reply.Answering && t.answerHasBegun() {
+		return invalid(j.shape.param, "cannot continue an answer that the last message has begun")
 	}
 	if j.markers = m.markers(m.Format); len(c.Tools) == 0 {
 		j.markers = m.markers(reply.Format{Reasoning: m.Format.Reasoning})
@@ -146,13 +150,18 @@ func (j *job) addTurn(t *turn, limit replyLimit) error {
 	return j.constrain(param, j.describeReply, c.Tools, c.Only, fmt.Sprint(c.Single, c.Choice, c.Phase))
 }
 
-func (j *job) describeReply() (answer grammar.Expr, err error) {
+func (t *turn) answerHasBegun() bool {
+	text := strings.TrimSpace(t.conversation.Messages[len(t.conversation.Messages)-1].Content)
+	return t.options.ContinueFinalMessage && text != "" && !strings.HasSuffix(text, reply.ThinkClose)
+}
+
+func (j *job) describeReply(ctx context.Context) (answer grammar.Expr, err error) {
 	if j.shape != nil {
-		if answer, err = j.shape.expr(); err != nil {
+		if answer, err = j.shape.expr(ctx); err != nil {
 			return answer, unenforceable(j.shape.param, err)
 		}
 	}
-	return j.plan.Grammar(answer)
+	return j.plan.Grammar(ctx, answer)
 }
 
 // phase says whether the reply starts within reasoning.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -134,6 +135,11 @@ func TestRulesAreEnforcedAfterReasoning(t *testing.T) {
 		{`"structured_outputs":{"regex":"x{3}"}`, "Hello", "|xxx||stop"},
 		{`"guided_choice":["yes","maybe"]`, "<think>no</think>y", "no|yes||stop"},
 		{`"structured_outputs":{"grammar":"root ::= \"(\" root \")\" | \"a\""}`, "((a))))", "|((a))||stop"},
+		{`"guided_regex":"[^]*\"[^]*"`, `<think>"</think>no`, `"|no"||stop`},
+		{`"guided_regex":"[^]{20}"`, "\n<think>four</think>", "four|" + strings.Repeat(`"`, 20) + "||stop"},
+		{twoTools + `,"thinking_token_budget":14`, "<think><tool_call> is a tag", "<tool_call> is| a tag||stop"},
+		{twoTools + `,"thinking_token_budget":14`, "<think>" + call, "||now({})|tool_calls"},
+		{twoTools + `,"tool_choice":"required","max_tokens":3`, call, "|||length"},
 		{`"bad_words":["cat"]`, "a cat", "|a ca||stop"},
 		{`"thinking_token_budget":4`, "<think>on a, on", "on a|, on||stop"},
 		{`"thinking_token_budget":0,"guided_regex":"b"`, "<think>on and on", "|b||stop"},
@@ -173,5 +179,33 @@ func TestARequestOverridesTheServersVariables(t *testing.T) {
 		if text := r.ok("/detokenize", `{"tokens":`+ids+`}`); strings.Contains(text, "[quick]") != quick {
 			t.Errorf("%s: %s", fields, text)
 		}
+	}
+}
+
+func TestAStopTokenInACallDoesNotMendIt(t *testing.T) {
+	got := start(t, saying(`<tool_call>{"name": "edit", "arguments": {"n":1`, '2'), writing(reply.Hermes)).ok(chatPath, `{"stop_token_ids":[50],`+twoTools+","+hello+"}")
+	if got := summary(t, gjson.Get(got, "choices.0")); got != `||edit({"n":1)|stop` {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestWhatCannotBeHonouredIsNotIgnored(t *testing.T) {
+	r := start(t, saying("", eos), writing(reply.Hermes))
+	for _, c := range []struct{ path, body, param string }{
+		{chatPath, `"guided_whitespace_pattern":" ",` + hello, "guided_whitespace_pattern"},
+		{chatPath, `"structured_outputs":{"json":""},` + hello, "structured_outputs.json"},
+		{chatPath, `"structured_outputs":{"disable_additional_properties":true},` + hello, "structured_outputs.disable_additional_properties"},
+		{chatPath, `"guided_regex":"a","continue_final_message":true,"messages":[{"role":"assistant","content":"{"}]`, "guided_regex"},
+		{"/v1/responses", `"input":"x","tools":[{"type":"web_search_preview"},{"type":"local_shell"}]`, "tools[1].type"},
+		{"/v1/responses", `"input":"x","return_token_ids":true`, "return_token_ids"},
+	} {
+		status, body := r.post(c.path, "{"+c.body+"}")
+		expectError(t, status, body, http.StatusBadRequest, c.param, c.param)
+	}
+	count := func(system string) string {
+		return r.ok("/v1/messages/count_tokens", `{"system":"`+system+`",`+hello+"}")
+	}
+	if joined := count(billingHeader + `: 1;\nBe a pirate.`); joined != count("Be a pirate.") {
+		t.Errorf("the text after the billing header counts %s", joined)
 	}
 }

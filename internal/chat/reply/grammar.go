@@ -1,20 +1,22 @@
 package reply
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 
 	"lathe/internal/grammar"
 )
 
 // Grammar returns the grammar of the whole reply. answer is used only if the request is structured.
 // An error's text is fit to show to the client.
-func (p *Plan) Grammar(answer grammar.Expr) (grammar.Expr, error) {
+func (p *Plan) Grammar(ctx context.Context, answer grammar.Expr) (grammar.Expr, error) {
 	var body grammar.Expr // of a call, after its opener
 	if p.parsesCalls() {
 		var err error
-		if body, err = p.callBody(); err != nil {
+		if body, err = p.callBody(ctx); err != nil {
 			return body, err
 		}
 	}
@@ -56,7 +58,8 @@ func (p *Plan) Grammar(answer grammar.Expr) (grammar.Expr, error) {
 	if p.phase == Thinking {
 		return thought, nil
 	}
-	return grammar.Choice(grammar.Sequence(grammar.Text(ThinkOpen), thought), rest), nil
+	// What the parser takes for reasoning must not count towards the answer.
+	return grammar.Overridden(grammar.Choice(grammar.Sequence(grammar.Text(ThinkOpen), thought), rest), Openings(), thought), nil
 }
 
 // fromCallBody is the rest of a reply whose first call has just opened.
@@ -104,43 +107,68 @@ func (p *Plan) freeText() grammar.Expr {
 }
 
 // callBody is a call of any allowed tool, spelled as the format's templates spell it.
-func (p *Plan) callBody() (grammar.Expr, error) {
+func (p *Plan) callBody(ctx context.Context) (grammar.Expr, error) {
+	anyObject, err := grammar.ParseSchema([]byte(`{"type": "object"}`))
+	if err != nil {
+		return grammar.Expr{}, err
+	}
 	var calls []grammar.Expr
+	var reader grammar.Reader
 	for _, t := range p.tools {
 		if !t.allowed {
 			continue
 		}
-		schema, err := t.schema()
-		if err != nil {
-			return grammar.Expr{}, fmt.Errorf("the parameters of tool %q: %w", t.name, err)
+		var call grammar.Expr
+		schema, err := t.schema(&reader)
+		if err == nil {
+			call = p.call(t, schema)
+			err = grammar.Check(ctx, call)
 		}
-		var head, tail string
-		var arguments grammar.Expr
-		switch p.calls {
-		case Hermes:
-			head, arguments, tail = "\n"+nameHead+t.name+hermesMiddle, schema.JSON(), "}\n"+callClose
-		case QwenXML:
-			head, arguments, tail = "\n"+functionOpen+t.name+">\n", qwenTags.members(schema), functionClose+"\n"+callClose
-		case GLM:
-			head, arguments, tail = t.name, glmTags.members(schema), callClose
-		default:
-			head, arguments, tail = nameHead+t.name+llamaMiddle, schema.JSON(), "}"
+		switch {
+		case ctx.Err() != nil:
+			return call, ctx.Err()
+		case err != nil && t.strict:
+			return call, fmt.Errorf("the parameters of tool %q: %w", t.name, err)
+		case err != nil:
+			// Nothing was promised about this tool's arguments, so a faulty schema does not fail the request.
+			call = p.call(t, anyObject)
 		}
-		calls = append(calls, grammar.Sequence(grammar.Text(head), arguments, grammar.Text(tail)))
+		calls = append(calls, call)
 	}
 	return grammar.Choice(calls...), nil
 }
 
-func (t *tags) members(schema *grammar.Schema) grammar.Expr {
-	member := func(key grammar.Expr, value *grammar.Schema) grammar.Expr {
-		return grammar.Sequence(grammar.Text(t.keyOpen), key, grammar.Text(t.keyClose+t.valueOpen+t.wrap),
-			value.Bare(t.wrap+t.valueClose), grammar.Text(t.wrap))
+func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
+	var head, tail string
+	var arguments grammar.Expr
+	switch p.calls {
+	case Hermes:
+		head, arguments, tail = "\n"+nameHead+t.name+hermesMiddle, schema.JSON(), "}\n"+callClose
+	case QwenXML:
+		head, arguments, tail = "\n"+functionOpen+t.name+">\n", qwenTags.members(t, schema), functionClose+"\n"+callClose
+	case GLM:
+		head, arguments, tail = t.name, glmTags.members(t, schema), callClose
+	default:
+		head, arguments, tail = nameHead+t.name+llamaMiddle, schema.JSON(), "}"
 	}
-	return schema.Members(func(key string, value *grammar.Schema) grammar.Expr { return member(grammar.Text(key), value) }, member)
+	return grammar.Sequence(grammar.Text(head), arguments, grammar.Text(tail))
+}
+
+func (t *tags) members(of *tool, schema *grammar.Schema) grammar.Expr {
+	member := func(key grammar.Expr, value *grammar.Schema, read valueTypes) grammar.Expr {
+		return grammar.Sequence(grammar.Text(t.keyOpen), key, grammar.Text(t.keyClose+t.valueOpen+t.wrap),
+			value.Bare(t.wrap+t.valueClose, read.kinds.names()...), grammar.Text(t.wrap))
+	}
+	return schema.Members(func(key string, value *grammar.Schema) grammar.Expr {
+		if strings.Contains(key, t.keyClose) {
+			return grammar.Choice() // the format cannot spell it
+		}
+		return member(grammar.Text(key), value, of.typesOf(key))
+	}, func(key grammar.Expr, value *grammar.Schema) grammar.Expr { return member(key, value, of.undeclared()) })
 }
 
 // schema describes the tool's arguments, which are an object whether or not its parameters say so.
-func (t *tool) schema() (*grammar.Schema, error) {
+func (t *tool) schema(reader *grammar.Reader) (*grammar.Schema, error) {
 	text := []byte(`{"type": "object", "properties": {}, "additionalProperties": false}`)
 	var keywords map[string]json.RawMessage
 	if err := json.Unmarshal(t.parameters, &keywords); err != nil && len(t.parameters) > 0 && t.strict {
@@ -156,12 +184,5 @@ func (t *tool) schema() (*grammar.Schema, error) {
 		keywords["type"] = json.RawMessage(`"object"`)
 		text, _ = json.Marshal(keywords) // it was just decoded
 	}
-	if t.strict {
-		return grammar.ParseSchema(text)
-	}
-	if schema, err := grammar.ParseLoosely(text); err == nil {
-		return schema, nil
-	}
-	// Nothing was promised about this tool's arguments, so a faulty schema does not fail the request.
-	return grammar.ParseLoosely([]byte(`{"type": "object"}`))
+	return reader.Parse(text, !t.strict)
 }

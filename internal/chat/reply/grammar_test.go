@@ -1,7 +1,9 @@
 package reply_test
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strings"
@@ -18,6 +20,7 @@ var strictSchemas = map[string]string{
 	"now": `{"type": "object", "properties": {}, "additionalProperties": false}`,
 	"f": `{"type": "object", "required": ["s", "n"], "additionalProperties": false, "properties": {
 		"s": {"type": "string"}, "n": {"type": "integer", "minimum": 3, "maximum": 40}, "unit": {"enum": ["1", "cm", 2]},
+		"small": {"anyOf": [{"type": "string", "pattern": "^[0-9a]{1,2}$"}, {"type": "integer", "maximum": 5}]},
 		"maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "at": {"$ref": "#/$defs/point"}},
 		"$defs": {"point": {"type": "object", "properties": {"tags": {"type": "array", "items": {"type": "string"}}}, "additionalProperties": false}}}`,
 	"free": `{"type": "object", "additionalProperties": {"type": "boolean"}}`,
@@ -43,7 +46,7 @@ var vocabulary = grammar.NewVocabulary(len(tokens), func(id int32) []byte { retu
 func compile(t *testing.T, c reply.Config) (*reply.Plan, grammar.State) {
 	t.Helper()
 	plan := newPlan(t, c)
-	e, err := plan.Grammar(grammar.Text("[42]"))
+	e, err := plan.Grammar(t.Context(), grammar.Text("[42]"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -182,11 +185,22 @@ func TestGrammar(t *testing.T) {
 }
 
 func TestOnlyStrictToolsAreRefused(t *testing.T) {
-	const parameters = `, "parameters": {"properties": {"a": {"type": "array", "items": {"type": "object"}, "uniqueItems": true}}}`
-	c := with(hermes, func(c *reply.Config) { c.Tools, c.Choice = []json.RawMessage{tool("odd", parameters)}, reply.Required })
-	compile(t, c)
-	c.Tools[0] = tool("odd", parameters+`, "strict": true`)
-	if _, err := newPlan(t, c).Grammar(grammar.Expr{}); !strings.Contains(fmt.Sprint(err), `tool "odd"`) {
+	for _, parameters := range []string{`{"properties": {"a": {"type": "array", "items": {"type": "object"}, "uniqueItems": true}}}`,
+		`{"properties": {"a": {"type": "array", "enum": ["x"]}}, "required": ["a"]}`, `{"properties": {"a>b": {}}, "required": ["a>b"]}`} {
+		parameters = `, "parameters": ` + parameters
+		c := with(qwen, func(c *reply.Config) { c.Tools, c.Choice = []json.RawMessage{tool("odd", parameters)}, reply.Required })
+		compile(t, c)
+		c.Tools[0] = tool("odd", parameters+`, "strict": true`)
+		if _, err := newPlan(t, c).Grammar(t.Context(), grammar.Expr{}); !strings.Contains(fmt.Sprint(err), `tool "odd"`) {
+			t.Errorf("%s gave %v", parameters, err)
+		}
+	}
+}
+
+func TestDescribingToolsCanBeCancelled(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := newPlan(t, qwen).Grammar(ctx, grammar.Expr{}); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
 }

@@ -126,3 +126,22 @@ func (p *Plan) parsesCalls() bool { return p.calls != NoCalls && p.choice != Non
 
 // callsInReasoning leaves out bare JSON, which a model that is thinking may only be drafting.
 func (p *Plan) callsInReasoning() bool { return p.parsesCalls() && p.calls != Llama && !p.structured }
+
+// ReasoningEnds returns the texts that end reasoning. Without a grammar, a call's opener may be a mere mention.
+func (p *Plan) ReasoningEnds() []string {
+	heads := map[Calls][]string{Hermes: {"{", "\n{"}, QwenXML: {functionOpen, "\n" + functionOpen}}[p.calls]
+	for i := 0; p.calls == GLM && i < len(p.tools); i++ {
+		heads = append(heads, p.tools[i].name[:1])
+	}
+	ends := []string{ThinkClose}
+	switch {
+	case !p.callsInReasoning():
+		return ends
+	case p.constrains:
+		return append(ends, callOpen)
+	}
+	for _, head := range slices.Compact(slices.Sorted(slices.Values(heads))) {
+		ends = append(ends, callOpen+head)
+	}
+	return ends
+}

@@ -5,6 +5,9 @@ import "strings"
 // widestGap is the most newlines that a template puts beside a marker.
 const widestGap = "\n\n"
 
+// Openings returns the texts with which a reply starts its reasoning.
+func Openings() []string { return []string{ThinkOpen, "\n" + ThinkOpen, widestGap + ThinkOpen} }
+
 // opening reads the ThinkOpen with which a reply may start. Some models repeat the prompt's.
 func (p *Parser) opening(text string) int {
 	c := p.look(text)
@@ -126,6 +129,8 @@ func (p *Parser) deliver(text string) {
 	kind := Text
 	if p.thinking {
 		kind = Reasoning
+	} else if p.cut && p.plan.choice == Required {
+		return // the start of a call
 	}
 	p.emit(kind, widestGap[:p.newlines])
 	p.emit(kind, text)

@@ -24,7 +24,18 @@ func (t *tool) typesOf(key string) valueTypes {
 	case t.declares(key):
 		return t.types.declared[key]
 	}
-	return valueTypes{kinds: cmp.Or(t.types.other, anyKind)}
+	return t.undeclared()
+}
+
+func (t *tool) undeclared() valueTypes { return valueTypes{kinds: cmp.Or(t.types.other, anyKind)} }
+
+func (k kinds) names() (names []string) {
+	for name, named := range kindNames {
+		if k&named == named {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 var kindNames = map[string]kinds{
@@ -41,6 +52,7 @@ const (
 // resolver follows each reference once, so its time is linear in the schema.
 type resolver struct {
 	root    any
+	named   map[string]any        // the root's definitions, by $id or anchor
 	values  map[string]valueTypes // by reference
 	visited map[string]bool       // references already searched for parameters
 
@@ -58,6 +70,14 @@ func resolveTypes(schema json.RawMessage) parameterTypes {
 	if json.Unmarshal(schema, &r.root) != nil && r.root == nil {
 		return parameterTypes{}
 	}
+	r.named = map[string]any{}
+	for _, keyword := range []string{"definitions", "$defs"} {
+		for _, node := range as[map[string]any](as[map[string]any](r.root)[keyword]) {
+			schema := as[map[string]any](node)
+			r.named[as[string](schema["$id"])], r.named["#"+as[string](schema["$anchor"])] = node, node
+		}
+	}
+	delete(r.named, "")
 	r.parameters(r.root, true, 0)
 	for key, v := range r.alternative {
 		r.require(key, v)
@@ -145,7 +165,7 @@ func (r *resolver) follow(ref string) any {
 	ref, err := url.PathUnescape(ref)
 	steps := strings.Split(ref, "/")
 	if err != nil || steps[0] != "#" {
-		return nil
+		return r.named[ref]
 	}
 	node := r.root
 	for _, step := range steps[1:] {
