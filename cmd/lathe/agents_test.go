@@ -123,11 +123,11 @@ func TestPlanNeedsOnlyAConfig(t *testing.T) {
 	must(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25600,
 		"num_hidden_layers": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 40960}`), 0o600))
 	for args, want := range map[string]string{
-		"--duration 2m --ablation":                     `(?s)^Estimates for 1 × H100.*fits: 61 GiB of weights.*without holding +\d+\.\d.*baseline +\d+\.\d`,
-		"--gpu b200 --gpus 8 --workload fixed":         `(?s)fits: 7\.\d GiB.*64 requests of 1024/1024, 32 at a time`,
-		"--gpu-memory-utilization 0.7":                 `does not fit.*raise --gpu-memory-utilization`,
-		"--max-model-len 4096":                         `needs a context of 5612.*lower --scale`,
-		"--workload trace --dataset-path nothing.json": `nothing\.json`,
+		"--duration 2m --ablation":                                      `(?s)^Estimates for 1 × H100.*fits: 61 GiB of weights.*without holding +\d+\.\d.*baseline +\d+\.\d`,
+		"--gpu b200 --gpus 8 --tensor-parallel-size 8 --workload fixed": `(?s)fits: 7\.\d GiB.*64 requests of 1024/1024, 32 at a time`,
+		"--gpu-memory-utilization 0.7":                                  `does not fit.*raise --gpu-memory-utilization`,
+		"--max-model-len 4096":                                          `needs a context of 5612.*lower --scale`,
+		"--workload trace --dataset-path nothing.json":                  `nothing\.json`,
 		"--gpu a100": `must be one of "h100"`,
 	} {
 		out, _ := exec.Command(binary, append([]string{"plan", dir}, strings.Fields(args)...)...).CombinedOutput()

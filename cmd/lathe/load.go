@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"iter"
 	"log/slog"
 	"runtime/debug"
 	"slices"
@@ -15,50 +14,24 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
+	"lathe/internal/cache"
 	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
-	"lathe/internal/disk"
 	"lathe/internal/engine"
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/server"
+	"lathe/internal/shard"
 )
 
 // loaded is a model that is ready to serve.
 type loaded struct {
 	server.Model
-	engine   *engine.Engine
-	executor backend.Executor
-	disk     *disk.Store // may be nil
-	summary  []any       // for the log
+	workers workers
+	summary []any // for the log
 }
-
-func (l *loaded) close() {
-	// The disk uses the executor's memory, so a disk that hangs leaves both to the process's end.
-	closed := make(chan struct{})
-	go func() {
-		defer close(closed)
-		if l.disk != nil {
-			l.disk.Close()
-		}
-	}()
-	select {
-	case <-closed:
-		l.executor.Close()
-	case <-time.After(diskCloseTime):
-	}
-}
-
-const diskCloseTime = 5 * time.Second
 
 func (c *serveCommand) dummy() bool { return c.LoadFormat == "dummy" }
-
-type withoutPriorities struct{ server.Engine }
-
-func (e withoutPriorities) Submit(ctx context.Context, r engine.Request) (iter.Seq2[engine.Update, error], error) {
-	r.Priority = 0
-	return e.Engine.Submit(ctx, r)
-}
 
 // An interruptible weight stops being readable when its context ends.
 type interruptible struct {
@@ -74,7 +47,7 @@ func (r interruptible) ReadAt(p []byte, offset int64) (int, error) {
 }
 
 // load makes every check that can fail before it reads the weights.
-func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*loaded, error) {
+func (c *serveCommand) load(ctx context.Context, d device, watcher cache.Watcher, log *slog.Logger) (*loaded, error) {
 	vet := func(dir string) error { return c.vet(dir, d) }
 	dir, err := c.fetch(ctx, c.Model, hub.Options{Revision: c.Revision, SkipWeights: c.dummy(), Vet: vet}, log)
 	if err != nil {
@@ -104,7 +77,6 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 	if err != nil {
 		return nil, err
 	}
-	pageBytes := sized.demand.Page
 	if c.MaxModelLen == 0 && config.MaxLen < m.MaxLen {
 		log.Warn("the cache cannot hold the model's whole context; serving a shorter one", "context", config.MaxLen, "model_context", m.MaxLen)
 	}
@@ -121,43 +93,64 @@ func (c *serveCommand) load(ctx context.Context, d device, log *slog.Logger) (*l
 	}
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
-	var digest weightDigest
-	for _, w := range m.Program.Stored() {
-		if w.Data = (interruptible{ctx, w.Data}); c.KVDiskCache != "" && fillsPages(m.Program, w) {
-			digest.watch(w)
-		}
-	}
-	if l.executor, err = d.compile(m.Program, config.Limits, log); err != nil {
+	ranks, err := shard.Split(m.Program, c.layout())
+	if err != nil {
 		return nil, err
 	}
-	if c.KVDiskCache != "" {
-		if l.disk, err = c.openDisk(l.executor, config, d, files.Config, &digest, log); err != nil {
-			log.Warn("serving without the disk cache", "cause", err)
-		} else {
-			config.Disk = l.disk
+	var digest weightDigest
+	for _, p := range ranks {
+		for _, w := range p.Stored() {
+			if w.Data = (interruptible{ctx, w.Data}); c.KVDiskCache != "" && fillsPages(p, w) {
+				digest.watch(w)
+			}
 		}
 	}
-	l.engine = engine.New(l.executor, config)
-	if l.Engine = l.engine; c.SchedulingPolicy == "fcfs" {
-		l.Engine = withoutPriorities{l.engine}
+	if l.workers, err = compile(d, c.node().engines, ranks, config.Limits, log); err != nil {
+		return nil, err
 	}
-	l.summary = []any{
-		"model", l.Names[0], "architecture", m.Type, "weights", c.describeWeights(m.Program),
-		"kernels", d.String(),
-		"cache", fmt.Sprintf("%s, %d tokens, %s", config.Limits.Cache, config.Limits.Pages*graph.PageTokens,
-			humanize.IBytes(uint64(config.Limits.Pages*pageBytes))),
-		"context", config.MaxLen, "drafts", sized.drafts,
+	for n := range l.workers {
+		w, config := &l.workers[n], config
+		if c.KVDiskCache != "" {
+			if w.disk, err = c.openDisk(n, w.executor, config, d, files.Config, &digest, log); err != nil {
+				log.Warn("serving without the disk cache", "cause", err)
+			} else {
+				config.Disk = w.disk
+			}
+		}
+		config.Watcher = watcher
+		w.Engine = engine.New(w.executor, config)
 	}
-	if pages := l.executor.StatePages(); pages > 0 {
-		l.summary = append(l.summary, "state_per_sequence", humanize.IBytes(uint64(pages*pageBytes)))
-	}
-	if config.Limits.HostPages > 0 {
-		l.summary = append(l.summary, "host_tier", humanize.IBytes(uint64(config.Limits.HostPages*pageBytes)))
-	}
-	if l.disk != nil {
-		l.summary = append(l.summary, "disk_cache", humanize.IBytes(uint64(l.disk.Used()))+" of "+humanize.IBytes(uint64(c.KVDiskCacheBytes)))
-	}
+	l.Engine = l.workers.front(c.SchedulingPolicy != "fcfs")
+	l.summary = append([]any{"model", l.Names[0], "architecture", m.Type, "weights", c.describeWeights(m.Program), "kernels", d.String()},
+		c.describeMemory(l.workers, config.Limits, sized)...)
 	return l, nil
+}
+
+// describeMemory gives sizes for the whole server.
+func (c *serveCommand) describeMemory(all workers, limits backend.Limits, sized sizing) []any {
+	n := c.node()
+	size := func(pages int) string { return humanize.IBytes(uint64(pages * n.ranks * sized.demand.Page)) }
+	fields := []any{"cache", fmt.Sprintf("%s, %d tokens, %s", limits.Cache, n.engines*limits.Pages*graph.PageTokens, size(n.engines*limits.Pages)),
+		"context", sized.MaxLen, "drafts", sized.drafts}
+	if n.devices() > 1 {
+		fields = append(fields, "engines", n.engines, "ranks", n.ranks)
+	}
+	if pages := all[0].executor.StatePages(); pages > 0 {
+		fields = append(fields, "state_per_sequence", size(pages))
+	}
+	if limits.HostPages > 0 {
+		fields = append(fields, "host_tier", size(n.engines*limits.HostPages))
+	}
+	used, disks := 0, 0
+	for _, w := range all {
+		if w.disk != nil {
+			used, disks = used+w.disk.Used(), disks+1
+		}
+	}
+	if disks > 0 {
+		fields = append(fields, "disk_cache", humanize.IBytes(uint64(used))+" of "+humanize.IBytes(uint64(c.KVDiskCacheBytes)))
+	}
+	return fields
 }
 
 // vet refuses, before its weights are downloaded, a model that could not be served.
@@ -185,7 +178,7 @@ func open(dir string) (*checkpoint.Checkpoint, *model.Model, error) {
 
 // complete adds the settings that only serving has.
 func (c *serveCommand) complete(s sizing, d device) (_ engine.Config, err error) {
-	s.PrefixCaching, s.MaxRequests = c.EnablePrefixCaching, int(c.MaxNumQueuedReqs)
+	s.PrefixCaching, s.MaxRequests = c.EnablePrefixCaching, int((c.MaxNumQueuedReqs+c.DataParallelSize-1)/c.DataParallelSize)
 	s.StepTimeout = time.Duration(c.StepTimeout)
 	s.Limits.HostPages, err = c.hostPages(s.Limits, s.demand, d.defaults())
 	return s.Config, err

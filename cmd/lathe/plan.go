@@ -1,35 +1,28 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
-	"lathe/internal/backend"
-	"lathe/internal/backend/cuda"
-	"lathe/internal/backend/cuda/driver"
-	"lathe/internal/backend/sim"
 	"lathe/internal/bench/trace"
 	"lathe/internal/bench/workload"
-	"lathe/internal/capacity"
+	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
-	"lathe/internal/graph"
 	"lathe/internal/plan"
 	"lathe/internal/sched"
-	"lathe/internal/spec"
 )
 
 type planCommand struct {
 	Model    string `arg:"" help:"A folder with a config.json, or a name on the Hugging Face Hub. No weights are read."`
 	Revision string `help:"Branch, tag or commit on the Hub."`
 	GPU      string `default:"h100" enum:"h100,h200,h20,b200,rtx-pro-6000,cpu" help:"One of ${enum}; cpu measures this machine."`
-	GPUs     int    `name:"gpus" default:"1" enum:"1,2,4,8" help:"GPUs that share each layer: ${enum}."`
+	GPUs     int    `name:"gpus" default:"1" enum:"1,2,4,8" help:"GPUs in the node: ${enum}. Unless a layout is given, the best is found."`
 
 	sizeFlags `embed:""`
 
@@ -51,6 +44,8 @@ func (c *planCommand) Validate() error {
 	switch {
 	case c.GPU == "cpu" && c.GPUs > 1:
 		return errors.New("--gpus does not go with --gpu cpu")
+	case c.GPUs%c.layout().Ranks != 0:
+		return errors.New("--tensor-parallel-size must divide --gpus")
 	case (c.Workload == "trace") != (c.DatasetPath != ""):
 		return errors.New("--workload trace and --dataset-path go together")
 	case c.Duration <= 0 || c.Duration > 24*time.Hour:
@@ -64,24 +59,9 @@ func (c *planCommand) Validate() error {
 	case c.Scale < 1./64:
 		return errors.New("--scale must be at least 1/64")
 	}
-	return c.check()
-}
-
-// A plannedGPU is each of the GPUs that share a model.
-type plannedGPU struct {
-	sim.Hardware
-	count int
-	share float64
-}
-
-func (plannedGPU) defaults() defaults { return gpuDefaults }
-
-func (g plannedGPU) measure(p *graph.Program, limits backend.Limits, d *capacity.Demand) (_ int, err error) {
-	d.Footprint, err = cuda.Footprint(&driver.Device{Processors: 132, SharedBytes: 227 << 10}, p, limits)
-	// Key heads are repeated if GPUs outnumber them. Recurrent heads are many, and always divide.
-	ways := max(1, min(g.count, p.Work().KVHeads))
-	d.GPU, d.Weights, d.Page, d.StatePages = true, d.Weights/g.count, d.Page/ways, (d.StatePages*ways+g.count-1)/g.count
-	return max(0, int(g.share*float64(g.Memory))-contextBytes), err
+	whole := c.sizeFlags
+	whole.TensorParallelSize = cmp.Or(c.TensorParallelSize, count(c.GPUs))
+	return whole.check()
 }
 
 func (c *planCommand) Run(ctx context.Context, log *slog.Logger) error {
@@ -89,62 +69,53 @@ func (c *planCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
-	_, m, err := open(dir)
+	files, err := checkpoint.Open(dir)
 	if err != nil {
 		return err
 	}
-	m.Randomize() // which gives the weights the format that the config declares
-
-	hardware := sim.GPUs[c.GPU]
-	var device sizer = plannedGPU{hardware, c.GPUs, or(c.GPUMemoryUtilization, usualShare)}
-	if c.GPU == "cpu" {
-		device = newCPU(0)
-	}
-	trunk := *m.Program
-	config, err := c.speculate(m, nil, device, log)
-	demand := config.demand
-	if err == nil && c.GPU == "cpu" {
-		hardware, err = plan.MeasureCPU(&trunk, config.Limits.Cache, newCPU(0).Options)
-	}
+	all, err := c.deployments(files.Config, log)
 	if err != nil {
 		return err
 	}
-	config.Limits.HostPages = min(c.hostTier(config.Limits, demand.Page*c.GPUs, math.MaxInt, device.defaults()), 1<<24)
-	server := plan.Server{Model: sim.Model{Hardware: hardware, Devices: c.GPUs, Work: m.Program.Work(), Cache: config.Limits.Cache},
-		Policy: sched.Config{Limits: config.Limits, StatePages: demand.StatePages, Reuse: true, Without: c.Without, Goal: c.StepLatencyGoal.Seconds()}}
-	printFit(os.Stdout, server, demand)
-	if p := m.Program; p.Drafter != nil {
-		server.Model.Drafter = sim.Drafter{Drafter: p.Drafter, Guessing: p.PassWork(graph.DraftPass), Following: p.PassWork(graph.FollowPass), Acceptance: c.DraftAcceptance}
-		server.Speculation = &spec.Config{Program: p, Depth: config.Speculation.Depth, Balance: hardware.Flops / hardware.Bandwidth}
-		fmt.Printf("The weights include a drafter, %s. Its guesses are assumed to stand with a chance of %v.\n", strings.TrimSuffix(config.drafts, " and suffix"), c.DraftAcceptance)
+	best, err := c.recommend(ctx, os.Stdout, all)
+	if err != nil {
+		return err
+	}
+	if printFit(os.Stdout, best); best.Speculation != nil {
+		fmt.Printf("The weights include a drafter, %s. Its guesses are assumed to stand with a chance of %v.\n", best.drafts, c.DraftAcceptance)
 	}
 	if c.Workload == "none" {
 		return nil
 	}
-	name, load, err := c.workload(config.MaxLen)
+	name, load, err := c.workload(best)
 	if err != nil {
 		return err
 	}
-
-	rows := []planRow{{"Lathe", server}}
+	rows := []planRow{{"Lathe", best.Server}}
 	if c.Ablation {
 		for i, mechanism := range sched.MechanismNames {
-			rows = append(rows, planRow{"without " + mechanism, server})
+			rows = append(rows, planRow{"without " + mechanism, best.Server})
 			rows[i+1].Policy.Without |= 1 << i
 		}
-		rows = append(rows, planRow{"baseline", server})
+		rows = append(rows, planRow{"baseline", best.Server})
 		rows[len(rows)-1].Policy.Without = sched.Baseline
+	}
+	if best.engines > 1 {
+		name += fmt.Sprintf(", on each of the %d engines", best.engines)
 	}
 	return printRuns(ctx, os.Stdout, name, load, rows)
 }
 
-func (c *planCommand) workload(context int) (name string, w plan.Workload, err error) {
-	concurrency, scale := int(c.MaxConcurrency), float64(c.Scale)
-	if concurrency == 0 {
-		if concurrency = 32; c.Workload == "burst" {
-			concurrency = 96
-		}
+func (c *planCommand) concurrency() int {
+	if c.MaxConcurrency == 0 && c.Workload == "burst" {
+		return 96
 	}
+	return cmp.Or(int(c.MaxConcurrency), 32)
+}
+
+// workload returns one engine's share.
+func (c *planCommand) workload(d deployment) (name string, w plan.Workload, err error) {
+	concurrency, scale, context := c.concurrency()/d.engines, float64(c.Scale), d.Policy.Limits.Context
 	longest, remedy := workload.FirstTurnTokens(scale), "--scale"
 	switch c.Workload {
 	case "agents":
@@ -152,7 +123,7 @@ func (c *planCommand) workload(context int) (name string, w plan.Workload, err e
 	case "burst":
 		name, w = fmt.Sprintf("A burst of %d agent workflows", concurrency), plan.Agents(concurrency, 0, scale, context, c.Seed)
 	case "fixed":
-		requests := int(c.NumPrompts)
+		requests := int(c.NumPrompts) / d.engines
 		if requests == 0 {
 			requests = 2 * concurrency
 		}

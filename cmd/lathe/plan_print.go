@@ -9,18 +9,16 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"lathe/internal/capacity"
 	"lathe/internal/graph"
 	"lathe/internal/plan"
 )
 
-func printFit(w io.Writer, s plan.Server, d capacity.Demand) {
+func printFit(w io.Writer, s deployment) {
 	size := func(bytes int) string { return humanize.IBytes(uint64(bytes)) }
-	limits := s.Policy.Limits
+	limits, d := s.Policy.Limits, s.demand
 	tokens := limits.Pages * graph.PageTokens
-	fmt.Fprintf(w, "Estimates for %d × %s, by simulation. None of this was measured on the model.\n", s.Model.Devices, s.Model.Name)
-	if s.Model.Devices > 1 {
-		fmt.Fprintln(w, "lathe serve uses one GPU; these figures assume tensor parallelism, and sizes are for each GPU.")
+	if s.devices() > 1 {
+		fmt.Fprintf(w, "Under %s, sizes are for each GPU, and tokens for each engine.\n", s.flags)
 	}
 	fmt.Fprintf(w, "\nThe model fits: %s of weights, %s of working memory and %s of cache.\n", size(d.Weights), size(d.Working), size(limits.Pages*d.Page))
 	contexts := func(length int) float64 { return float64(tokens) / float64(length+d.StatePages*graph.PageTokens) }
@@ -33,7 +31,7 @@ func printFit(w io.Writer, s plan.Server, d capacity.Demand) {
 		fmt.Fprintf(w, "The n-gram table takes %s of host memory.\n", size(d.Host))
 	}
 	if limits.HostPages > 0 {
-		fmt.Fprintf(w, "Host memory holds %s more, in %s.\n", humanize.Comma(int64(limits.HostPages*graph.PageTokens)), size(limits.HostPages*d.Page*s.Model.Devices))
+		fmt.Fprintf(w, "Host memory holds %s more, in %s.\n", humanize.Comma(int64(limits.HostPages*graph.PageTokens)), size(limits.HostPages*d.Page*s.ranks))
 	}
 }
 
@@ -51,15 +49,17 @@ func printRuns(ctx context.Context, w io.Writer, name string, load plan.Workload
 		if err != nil {
 			return err
 		}
-		figure := func(sorted []float64, percent, unit float64) string {
-			v := plan.Percentile(sorted, percent) * unit
-			if math.IsNaN(v) {
-				return "-"
-			}
-			return fmt.Sprintf("%.*f", min(max(2-int(math.Floor(math.Log10(max(v, 1e-9)))), 0), 3), v)
-		}
 		fmt.Fprintf(table, "%s\t%.1f\t%s\t%s\t%s\t%.1f%%\t%.1f%%\t%d\t%d\t%s\t%d\t\n", row.name, f.Throughput(), figure(f.TTFT, 50, 1), figure(f.TTFT, 99, 1),
 			figure(f.TPOT, 50, 1e3), 100*f.HitRate(), 100*float64(f.Ideal)/float64(f.Prompt), f.Admitted, f.Finished, figure(f.Workflow, 90, 1), f.Preemptions)
 	}
 	return table.Flush()
+}
+
+// figure gives a percentile to three digits.
+func figure(sorted []float64, percent, unit float64) string {
+	v := plan.Percentile(sorted, percent) * unit
+	if math.IsNaN(v) {
+		return "-"
+	}
+	return fmt.Sprintf("%.*f", min(max(2-int(math.Floor(math.Log10(max(v, 1e-9)))), 0), 3), v)
 }

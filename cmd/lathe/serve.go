@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"lathe/internal/announce"
+	"lathe/internal/cache"
 	"lathe/internal/server"
 )
 
@@ -29,7 +31,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	ended := make(chan error, 1)
 	go func() {
 		defer stopServing()
-		ended <- c.runModel(serving, running, log, func(m *loaded) {
+		ended <- c.runModel(serving, running, log, stopServing, func(m *loaded) {
 			front.Ready(m.Model)
 			log.Info("ready", append(m.summary, "address", address)...)
 		})
@@ -45,19 +47,30 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	}
 }
 
-func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logger, ready func(*loaded)) error {
+// runModel calls stopped before it frees the device, which may hang after a failure.
+func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logger, stopped func(), ready func(*loaded)) error {
 	d, err := c.openDevice()
 	if err != nil {
 		return err
 	}
 	defer d.close(log)
-	m, err := c.load(loading, d, log)
+	var watcher cache.Watcher
+	if events := c.KVEventsConfig; events.Enabled {
+		publisher, err := announce.Start(events.Endpoint, events.Topic)
+		if err != nil {
+			return err
+		}
+		defer publisher.Close()
+		watcher = publisher
+	}
+	m, err := c.load(loading, d, watcher, log)
 	if err != nil {
 		return err
 	}
-	defer m.close()
+	defer m.workers.close()
+	defer stopped()
 	ready(m)
-	return m.engine.Run(running)
+	return m.workers.run(running)
 }
 
 // patience is how long the engine may take to stop. A step that hangs cannot be interrupted, but the

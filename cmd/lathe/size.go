@@ -12,15 +12,18 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/sched"
+	"lathe/internal/shard"
 )
 
 // sizeFlags are those that serve and plan share.
 type sizeFlags struct {
+	layoutFlags `embed:""`
+
 	Dtype                string           `default:"auto" enum:"auto,float32,float,bfloat16,bf16,float16,half" help:"Attention cache, and on a GPU the products' inputs, in 16 bits (auto) or FP32 (float32). Weights are never rounded, so bfloat16 or float16 must be the checkpoint's own."`
 	MaxModelLen          contextLength    `placeholder:"N" help:"Longest prompt plus reply (default, auto or -1: the model's, or the most that fits)."`
 	MaxNumSeqs           count            `placeholder:"N" help:"Most replies in progress at once (default: 256 on a GPU, 128 on the CPU)."`
 	MaxNumBatchedTokens  count            `placeholder:"N" help:"Most tokens in one step (default: 4096 on a GPU, 256 on the CPU)."`
-	KVCacheMemoryBytes   count            `placeholder:"N" help:"Size of the cache (default: what the model leaves of a GPU, or half of that on the CPU)."`
+	KVCacheMemoryBytes   count            `placeholder:"N" help:"Size of the cache on each device (default: what the model leaves of a GPU, or half of that on the CPU)."`
 	GPUMemoryUtilization *float64         `placeholder:"F" help:"Share of the GPU's memory to use (default: 0.9, or what is free)."`
 	KVOffloadingSize     *float64         `placeholder:"GiB" help:"Host memory for contexts pushed off the device (default: 0 on the CPU; on a GPU, twice its cache, up to a quarter of the memory)."`
 	StepLatencyGoal      time.Duration    `placeholder:"TIME" help:"Time for a step while replies stream, which sizes chunks of prompts (default: 50ms, or six times the lightest step)."`
@@ -42,7 +45,7 @@ func (c *sizeFlags) check() error {
 	case c.StepLatencyGoal < 0:
 		return errors.New("--step-latency-goal must not be negative")
 	}
-	return nil
+	return c.checkLayout()
 }
 
 // dtype returns --dtype as a config.json would spell it.
@@ -57,8 +60,12 @@ type sizer interface {
 	measure(*graph.Program, backend.Limits, *capacity.Demand) (int, error)
 }
 
-// size divides a device's memory, and leaves the host's alone.
+// size divides a device's memory, and leaves the host's alone. The first rank's program stands for them all.
 func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
+	program, err := shard.Rank(m.Program, c.layout(), 0)
+	if err != nil {
+		return sizing{}, err
+	}
 	usual := d.defaults()
 	rows := cmp.Or(int(c.MaxNumBatchedTokens), usual.rows)
 	seqs := min(cmp.Or(int(c.MaxNumSeqs), usual.seqs), rows)
@@ -66,7 +73,7 @@ func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 	limits := backend.Limits{Rows: rows, Slots: seqs, Outputs: min(max(seqs, 64), rows), Context: 1, Cache: arith.BF16}
 	if drafts {
 		const logBytes = 512 << 20
-		_, logged := m.Program.Logged()
+		_, logged := program.Logged()
 		limits.Tentative = min(usual.tentative, max(logBytes/max(4*logged, 1), 1+graph.MostDrafts), rows)
 		limits.Outputs = max(limits.Outputs, limits.Tentative)
 	}
@@ -76,7 +83,7 @@ func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 	demand := capacity.Demand{ModelLen: m.MaxLen, Seqs: seqs, MaxLen: int(c.MaxModelLen), CacheBytes: int(c.KVCacheMemoryBytes)}
 	// A back end's tables may grow with the context, which the first pass bounds.
 	for range 2 {
-		available, err := d.measure(m.Program, limits, &demand)
+		available, err := d.measure(program, limits, &demand)
 		if err != nil {
 			return sizing{}, err
 		}
@@ -86,7 +93,7 @@ func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 		}
 		limits.Pages, limits.Context = plan.Pages, plan.MaxLen
 	}
-	return sizing{demand: demand, drafts: "none", Config: engine.Config{Program: m.Program, Limits: limits, MaxLen: limits.Context,
+	return sizing{demand: demand, drafts: "none", Config: engine.Config{Program: program, Limits: limits, MaxLen: limits.Context,
 		Without: c.Without, Goal: c.StepLatencyGoal,
 		PageCopy: time.Duration(float64(demand.Page) / usual.bus * float64(time.Second))}}, nil
 }

@@ -131,7 +131,7 @@ func (c *sizeFlags) sizeWith(method string, m *model.Model, weights *checkpoint.
 	if err != nil {
 		return s, fmt.Errorf("with the drafter %s: %w", method, err)
 	}
-	s.Speculation = &spec.Config{Program: m.Program, Suffix: method == "suffix", Depth: c.SpeculativeConfig.depth, Balance: d.defaults().balance}
+	s.Speculation = &spec.Config{Program: s.Program, Suffix: method == "suffix", Depth: c.SpeculativeConfig.depth, Balance: d.defaults().balance}
 	if s.drafts = method; m.Program.Drafter != nil {
 		s.drafts += fmt.Sprintf(" (%s)", humanize.IBytes(uint64(m.Program.DraftBytes())))
 	}

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 
@@ -20,20 +21,21 @@ import (
 	"lathe/internal/graph"
 )
 
-// hostPages sizes the host tier.
+// hostPages sizes each engine's host tier.
 func (c *serveCommand) hostPages(limits backend.Limits, demand capacity.Demand, usual defaults) (int, error) {
 	if !c.EnablePrefixCaching || demand.Page == 0 {
 		return 0, nil
 	}
 	available, err := capacity.Memory()
-	if available -= demand.Host; !demand.GPU {
+	devices := c.node().devices()
+	if available = available/devices - demand.Host; !demand.GPU {
 		available -= demand.Weights + demand.Working + limits.Pages*demand.Page
 	}
 	available = max(0, available)
-	pages := c.hostTier(limits, demand.Page, available/4, usual)
+	pages := c.hostTier(limits, devices*demand.Page, devices*available/4, usual)
 	if pages*demand.Page > available && err == nil {
 		return 0, fmt.Errorf("--kv-offloading-size asks for %s of the host's memory, and %s is left; lower it",
-			humanize.IBytes(uint64(pages*demand.Page)), humanize.IBytes(uint64(available)))
+			humanize.IBytes(uint64(devices*pages*demand.Page)), humanize.IBytes(uint64(devices*available)))
 	}
 	if c.KVDiskCache != "" {
 		// Pages pass through the host on their way to the disk and back: room for a few steps' worth.
@@ -69,8 +71,8 @@ func (w digestedWeight) ReadAt(p []byte, offset int64) (int, error) {
 func fillsPages(p *graph.Program, w *graph.Weight) bool { return !w.Draft || p.Drafter.Lead() > 0 }
 
 // openDisk keys the disk cache by all that a page's bits depend on: this very binary, the device, the
-// cache's format, the config and the weights.
-func (c *serveCommand) openDisk(e backend.Executor, config engine.Config, d device, modelConfig []byte, weights *weightDigest, log *slog.Logger) (*disk.Store, error) {
+// layout, the cache's format, the config and the weights. Several engines each have a folder within it.
+func (c *serveCommand) openDisk(number int, e backend.Executor, config engine.Config, d device, modelConfig []byte, weights *weightDigest, log *slog.Logger) (*disk.Store, error) {
 	path, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -84,7 +86,7 @@ func (c *serveCommand) openDisk(e backend.Executor, config engine.Config, d devi
 	if _, err := io.Copy(identity, binary); err != nil {
 		return nil, err
 	}
-	fmt.Fprintf(identity, "%q %v %q %d %t", d.identity(), config.Limits.Cache, modelConfig, weights.sum.Load(), c.dummy())
+	fmt.Fprintf(identity, "%q %v %v %q %d %t", d.identity(), c.layout(), config.Limits.Cache, modelConfig, weights.sum.Load(), c.dummy())
 	for _, w := range config.Program.Weights {
 		if fillsPages(config.Program, w) {
 			fmt.Fprint(identity, w.Format)
@@ -95,6 +97,10 @@ func (c *serveCommand) openDisk(e backend.Executor, config engine.Config, d devi
 			fmt.Fprint(identity, *op.Multipliers, *op.Sizes, *op.Offsets)
 		}
 	}
-	return disk.Open(disk.Options{Dir: c.KVDiskCache, Bytes: int(c.KVDiskCacheBytes), Identity: [sha256.Size]byte(identity.Sum(nil)),
+	dir := c.KVDiskCache
+	if c.DataParallelSize > 1 {
+		dir = filepath.Join(dir, fmt.Sprint("engine-", number))
+	}
+	return disk.Open(disk.Options{Dir: dir, Bytes: int(c.KVDiskCacheBytes / c.DataParallelSize), Identity: [sha256.Size]byte(identity.Sum(nil)),
 		HostPage: e.HostPage, HostPages: config.Limits.HostPages, Log: log})
 }

@@ -115,6 +115,11 @@ func Descending(x float32) uint32 {
 	return bits ^ uint32(int32(^bits)>>31)>>1
 }
 
+// FromDescending returns a number that has the key.
+func FromDescending(key uint32) float32 {
+	return math.Float32frombits(key ^ uint32(int32(^key)>>31)>>1)
+}
+
 // InverseRMS returns the factor that normalises n numbers with the given sum of squares.
 func InverseRMS(squares float32, n int, eps float32) float32 {
 	return 1 / float32(math.Sqrt(float64(squares/float32(n)+eps)))

@@ -43,9 +43,9 @@ type Executor interface {
 	Submit(b *graph.Batch)
 	// Wait returns once the oldest queued batch has its results. After an error only Close is valid.
 	Wait() error
-	// HostPage returns a host page's memory, in the back end's own layout. Any goroutine may use it
-	// while no queued batch names that page.
-	HostPage(n int32) []byte
+	// HostPage returns a host page's memory, in the back end's own layout: a piece for each rank. Any
+	// goroutine may use it while no queued batch names that page.
+	HostPage(n int32) [][]byte
 	// Close frees the device's memory and threads.
 	Close()
 }

@@ -31,13 +31,22 @@ type Config struct {
 	Worth func(use Use, tokens int) float64
 	// Tiers, if set, receive the full pages that are evicted.
 	Tiers *Tiers
+	// Watcher may be nil.
+	Watcher Watcher
+}
+
+// A Watcher hears of the full pages that enter and leave the tree, unless they have a salt. It must not block.
+type Watcher interface {
+	// Stored has a nil parent for a context's first page. It may keep neither that nor the tokens.
+	Stored(key Key, parent *Key, tokens []int32)
+	Removed(key Key)
 }
 
 // Cache is a pool of pages. One goroutine uses it.
 type Cache struct {
 	config Config
 	nodes  []node
-	keys   []Key   // by page, if there are tiers or snapshots
+	keys   []Key   // by page, if there are tiers, snapshots or a watcher
 	free   []int32 // a stack, so that memory already touched is used first
 	leaves [Classes]leaves
 	roots  map[string]*node // by salt
@@ -74,7 +83,7 @@ func New(config Config) *Cache {
 	if config.StatePages > 0 {
 		c.config.WholePages, c.filler = true, slices.Repeat([]int32{-1}, (config.StatePages+1)*pageTokens)
 	}
-	if config.Tiers != nil || config.StatePages > 0 {
+	if config.Tiers != nil || config.StatePages > 0 || config.Watcher != nil {
 		c.keys = make([]Key, pages)
 	}
 	for i := range c.nodes {
@@ -164,6 +173,7 @@ func (c *Cache) publish(l *Lease, tokens []int32) {
 	} else {
 		if c.keys != nil && len(tokens) == pageTokens {
 			c.keys[own.page] = c.keyAfter(l.salt, parent).Next(tokens)
+			c.announce(own, parent, l.salt, tokens)
 			if c.config.Tiers.hasDisk() && !own.unflushed {
 				own.unflushed, c.unflushed = true, append(c.unflushed, own)
 			}
@@ -177,6 +187,17 @@ func (c *Cache) publish(l *Lease, tokens []int32) {
 		}
 	}
 	l.shared++
+}
+
+func (c *Cache) announce(own, parent *node, salt string, tokens []int32) {
+	if own.announced = c.config.Watcher != nil && salt == ""; !own.announced {
+		return
+	}
+	var before *Key
+	if parent.page >= 0 {
+		before = &c.keys[parent.page]
+	}
+	c.config.Watcher.Stored(c.keys[own.page], before, tokens)
 }
 
 // Keep turns a lease into a pin on the state of its computed tokens.

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -63,7 +64,42 @@ func (w *world) unpin(i, class int) {
 	w.pins = slices.Delete(w.pins, i, i+1)
 }
 
+// A mirror keeps what a watcher is told.
+type mirror struct {
+	*testing.T
+	keys map[Key]bool
+}
+
+func (m mirror) Stored(key Key, parent *Key, tokens []int32) {
+	if m.keys[key] || parent != nil && (!m.keys[*parent] || parent.Next(tokens) != key) {
+		m.Fatal("a page was announced twice, or without its parent")
+	}
+	m.keys[key] = true
+}
+
+func (m mirror) Removed(key Key) { delete(m.keys, key) }
+
+func (w *world) checkMirror(m mirror) {
+	var count func(*node) int
+	count = func(n *node) (full int) {
+		for _, child := range n.children {
+			if child.filled == pageTokens && m.keys[w.keys[child.page]] {
+				full += 1 + count(child)
+			} else if child.filled == pageTokens {
+				w.Fatal("a page was not announced")
+			}
+		}
+		return full
+	}
+	if root := cmp.Or(w.roots[""], &node{}); count(root) != len(m.keys) {
+		w.Fatalf("the watcher has %d pages, and the tree %d", len(m.keys), count(root))
+	}
+}
+
 func (w *world) check() {
+	if m, ok := w.config.Watcher.(mirror); ok {
+		w.checkMirror(m)
+	}
 	held := map[int32]bool{}
 	for i, u := range append(slices.Clip(w.users), w.pins...) {
 		if i == len(w.users) && len(held) != w.Used() {
@@ -101,7 +137,7 @@ func TestRandomUse(t *testing.T) {
 		if roomy {
 			pages = 2000
 		}
-		w := &world{T: t, Cache: New(Config{Pages: pages, Reuse: true, Worth: func(u Use, _ int) float64 { return float64(u.Class) }}), memory: make([][pageTokens]string, pages)}
+		w := &world{T: t, Cache: New(Config{Pages: pages, Reuse: true, Watcher: mirror{t, map[Key]bool{}}, Worth: func(u Use, _ int) float64 { return float64(u.Class) }}), memory: make([][pageTokens]string, pages)}
 		past := []*user{{}}
 		for range 200 {
 			switch action := rng.IntN(5); {

@@ -88,7 +88,11 @@ func (c *Cache) evict(n *node) {
 	if c.config.Tiers != nil && n.filled == pageTokens {
 		c.config.Tiers.save(c.keys[n.page], n.page, true)
 	}
+	if n.announced {
+		c.config.Watcher.Removed(c.keys[n.page])
+	}
 	parent := n.parent
+	n.announced = false
 	n.detach()
 	c.free = append(c.free, n.page)
 	if parent.page >= 0 && parent.holders == 0 && len(parent.children) == 0 && parent.use == n.use {

@@ -19,6 +19,7 @@ type node struct {
 	tokens    [pageTokens]int32
 	salt      *string // of a root
 	unflushed bool    // it is in that list
+	announced bool    // to the watcher
 	// Bit n of followed is set if a snapshot may stand n tokens after this page.
 	followed uint16
 }

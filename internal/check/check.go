@@ -77,6 +77,12 @@ func List(gpu, quick bool) (checks []Check) {
 			return Target(g).Check(conformance.Case{Shape: c.shape, Cache: c.cache, Seed: uint64(i), Head: c.shape.Family != conformance.Gated && i%3 != 2})
 		}})
 	}
+	for i := 0; gpu && i < len(rankCases) && (i == 0 || !quick); i++ {
+		c := rankCases[i]
+		checks = append(checks, Check{"ranks/" + c.name, func(g *cuda.GPU, r *Result) error {
+			return ranks(g, conformance.Case{Shape: c.shape, Cache: c.cache, Seed: uint64(i), Head: i != 1}, r)
+		}})
+	}
 	dense := tiny
 	if gpu && !quick {
 		dense = large

@@ -23,6 +23,7 @@ func runAll(t *testing.T, g *cuda.GPU, quick bool) {
 
 func TestTheEmulatedGPUPassesEveryCheck(t *testing.T) {
 	cudatest.Emulate(t)
+	t.Setenv("EMULATOR_GPUS", "3")
 	g, err := cuda.Open()
 	if err != nil {
 		t.Fatal(err)

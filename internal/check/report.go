@@ -43,6 +43,7 @@ type Result struct {
 	Name    string  `json:"name"`
 	Passed  bool    `json:"passed"`
 	Error   string  `json:"error,omitempty"`
+	Note    string  `json:"note,omitempty"`
 	Seconds float64 `json:"seconds"`
 
 	Model           string  `json:"model,omitempty"`
@@ -102,6 +103,9 @@ func (r Result) Print(w io.Writer) {
 		fmt.Fprintf(w, "ok    %s (%.1f s)\n", r.Name, r.Seconds)
 	} else {
 		fmt.Fprintf(w, "FAIL  %s (%.1f s)\n      %s\n", r.Name, r.Seconds, strings.ReplaceAll(r.Error, "\n", "\n      "))
+	}
+	if r.Note != "" {
+		fmt.Fprintf(w, "      %s\n", r.Note)
 	}
 	if len(r.Steps) > 0 {
 		fmt.Fprintf(w, "\nModel: %s, random weights. Measured read bandwidth: %.4g GB/s.\n", r.Model, r.ReadGBPerSecond)

@@ -22,8 +22,8 @@ type Options struct {
 	Bytes int
 	// Identity is a hash of everything, besides its tokens, that a page's bits depend on.
 	Identity [sha256.Size]byte
-	// HostPage returns the memory of one of so many HostPages. Read and Write call it.
-	HostPage  func(int32) []byte
+	// HostPage returns the memory, in pieces, of one of so many HostPages. Read and Write call it.
+	HostPage  func(int32) [][]byte
 	HostPages int
 	Log       *slog.Logger
 }
@@ -58,7 +58,7 @@ type file struct {
 type job struct {
 	name     name
 	hostPage int32
-	data     []byte
+	data     [][]byte
 }
 
 const readers, writers = 4, 2
@@ -187,7 +187,7 @@ func (s *Store) read(j job) (lost bool) {
 }
 
 func (s *Store) write(j job) (lost bool) {
-	size := onDisk(headerBytes + len(j.data))
+	size := onDisk(headerBytes + length(j.data))
 	if !s.makeRoom(size) {
 		return false
 	}

@@ -26,7 +26,7 @@ func open(t *testing.T, dir string, identity byte, pages int) *rig {
 	r := &rig{t: t, page: make([]byte, pageBytes), log: &bytes.Buffer{}}
 	var err error
 	r.Store, err = Open(Options{Dir: dir, Bytes: pages * 8192, Identity: [32]byte{31: identity}, HostPages: 1,
-		HostPage: func(int32) []byte { return r.page }, Log: slog.New(slog.NewTextHandler(r.log, nil))})
+		HostPage: func(int32) [][]byte { return [][]byte{r.page[:3], r.page[3:]} }, Log: slog.New(slog.NewTextHandler(r.log, nil))})
 	must(t, err)
 	return r
 }
@@ -153,7 +153,7 @@ func TestAFailedWriteIsLoggedOnceAndLeavesNothing(t *testing.T) {
 // Files of this version must stay readable.
 func TestFormatVersion1(t *testing.T) {
 	want := "4c415448454b5601" + "07" + strings.Repeat("00", 31) + "839206e3" // the published check value of CRC-32C
-	if got := hex.EncodeToString(header(name{7}, []byte("123456789"))); got != want || folderName != "lathe-pages-v1" {
+	if got := hex.EncodeToString(header(name{7}, [][]byte{[]byte("1234"), []byte("56789")})); got != want || folderName != "lathe-pages-v1" {
 		t.Errorf("got %s in %s", got, folderName)
 	}
 }

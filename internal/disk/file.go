@@ -29,8 +29,19 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-func header(n name, data []byte) []byte {
-	return binary.LittleEndian.AppendUint32(append([]byte(magic), n[:]...), crc32.Checksum(data, castagnoli))
+func header(n name, data [][]byte) []byte {
+	var sum uint32
+	for _, piece := range data {
+		sum = crc32.Update(sum, castagnoli, piece)
+	}
+	return binary.LittleEndian.AppendUint32(append([]byte(magic), n[:]...), sum)
+}
+
+func length(data [][]byte) (n int) {
+	for _, piece := range data {
+		n += len(piece)
+	}
+	return n
 }
 
 // onDisk rounds up to a file system's usual block.
@@ -38,15 +49,17 @@ func onDisk(size int) int { return (size + 4095) &^ 4095 }
 
 func (s *Store) path(n name) string { return filepath.Join(s.folder.Name(), hex.EncodeToString(n[:])) }
 
-func readPage(path string, n name, data []byte) error {
+func readPage(path string, n name, data [][]byte) error {
 	f, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
 	stored := make([]byte, headerBytes)
-	if _, err = io.ReadFull(f, stored); err == nil {
-		_, err = io.ReadFull(f, data)
+	for _, piece := range append([][]byte{stored}, data...) {
+		if err == nil {
+			_, err = io.ReadFull(f, piece)
+		}
 	}
 	if err != nil || !bytes.Equal(stored, header(n, data)) {
 		return fmt.Errorf("%s is damaged", path)
@@ -56,13 +69,15 @@ func readPage(path string, n name, data []byte) error {
 }
 
 // writePage does not wait for the disk: after a power failure, the checksum finds what is damaged.
-func writePage(path string, n name, data []byte) error {
+func writePage(path string, n name, data [][]byte) error {
 	f, err := os.CreateTemp(filepath.Dir(path), "*"+unfinished)
 	if err != nil {
 		return err
 	}
-	if _, err = f.Write(header(n, data)); err == nil {
-		_, err = f.Write(data)
+	for _, piece := range append([][]byte{header(n, data)}, data...) {
+		if err == nil {
+			_, err = f.Write(piece)
+		}
 	}
 	if err = errors.Join(err, f.Close()); err == nil {
 		err = os.Rename(f.Name(), path)

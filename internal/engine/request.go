@@ -89,6 +89,20 @@ type Stats struct {
 	StepTokens int64
 }
 
+// Add takes in another engine's.
+func (s *Stats) Add(o Stats) {
+	s.Running, s.Waiting, s.Pages, s.HeldPages = s.Running+o.Running, s.Waiting+o.Waiting, s.Pages+o.Pages, s.HeldPages+o.HeldPages
+	s.PrefixQueries, s.PrefixHits, s.StepTokens = s.PrefixQueries+o.PrefixQueries, s.PrefixHits+o.PrefixHits, s.StepTokens+o.StepTokens
+	s.Restored, s.Preemptions = s.Restored+o.Restored, s.Preemptions+o.Preemptions
+	s.Drafts.Steps, s.Drafts.Tokens, s.Drafts.Accepted = s.Drafts.Steps+o.Drafts.Steps, s.Drafts.Tokens+o.Drafts.Tokens, s.Drafts.Accepted+o.Drafts.Accepted
+	for i, n := range o.Drafts.ByPosition {
+		s.Drafts.ByPosition[i] += n
+	}
+	for i, n := range o.Steps {
+		s.Steps[i] += n
+	}
+}
+
 // ErrInvalid marks an error caused by the request rather than by the engine.
 var ErrInvalid = errors.New("invalid request")
 

@@ -1,14 +1,24 @@
 package graph
 
+import (
+	"cmp"
+
+	"lathe/internal/arith"
+)
+
 // Attention rounds K and V into Cache, then attends causally over the cache, with grouped queries.
 // The context is cut at multiples of SpanTokens; each span has its own softmax, and spans merge in
 // order. So spans may be computed anywhere, and prefill and decode agree.
 //
 // With Chosen, a row's context is the tokens that it lists, and spans cut that list. V may then be
 // nil: a token's value is the first columns of its key, as in a latent cache.
+//
+// Where ranks share the tokens of a latent cache, Picked is a Pick's list in place of Chosen's, and each head of
+// Out is Unmerged.
 type Attention struct {
 	Q, K, V *Value
 	Chosen  *Index
+	Picked  *Value
 	Cache   *State
 	Scale   float32
 	Out     *Value
@@ -21,7 +31,38 @@ const SpanTokens = 16 * PageTokens
 func (op *Attention) Dim() int { return op.K.Width / op.Cache.Heads }
 
 // ValueDim returns the width of a value head.
-func (op *Attention) ValueDim() int { return op.Out.Width / (op.Q.Width / op.Dim()) }
+func (op *Attention) ValueDim() int {
+	if op.Picked != nil {
+		return op.OutDim() - Unmerged
+	}
+	return op.OutDim()
+}
+
+// OutDim returns the width of a head of Out.
+func (op *Attention) OutDim() int { return op.Out.Width / (op.Q.Width / op.Dim()) }
+
+// Finish completes a head of Out, which holds the weighted sum of the values.
+func (op *Attention) Finish(head []float32, total arith.Softmax) {
+	dim := op.ValueDim()
+	if op.Picked != nil {
+		head[dim], head[dim+1] = max(total.Max*op.Scale, NoScore), total.Sum
+		return
+	}
+	for d, factor := 0, 1/total.Sum; d < dim; d++ {
+		head[d] *= factor
+	}
+}
+
+// List returns the value that lists a row's context, or nil if that is every token.
+func (op *Attention) List() *Value { return cmp.Or(op.Picked, op.Chosen.out()) }
+
+// Listed cuts a row of List, for an index in its sequence, to its length.
+func (op *Attention) Listed(row []float32, index int) []float32 {
+	if op.Picked != nil {
+		return row[:int(row[len(row)-1])]
+	}
+	return row[:op.Chosen.Count(index)]
+}
 
 // Group returns the number of query heads that share a key head.
 func (op *Attention) Group() int { return op.Q.Width / op.K.Width }
@@ -32,9 +73,13 @@ func (op *Attention) Group() int { return op.Q.Width / op.K.Width }
 //
 // Out lists, in ascending order, the tokens of the Top complete pools, the earlier winning a tie, and
 // then those of the unfinished one. Its numbers are whole, and those past Count are undefined.
+//
+// One that Nominates sees only its rank's part of Cache, and leaves the rest to a Pick. Out lists that part's Top
+// pools, or all if they are fewer, and from column Top on their scores. Those are zero while every pool is chosen.
 type Index struct {
 	Q, K, Weights *Value
 	Top           int
+	Nominates     bool
 	Cache         *State
 	Out           *Value
 }

@@ -6,7 +6,7 @@ import "slices"
 // window of a value that is still being written.
 func Rowwise(op Op) bool {
 	switch op.(type) {
-	case *Linear, *Grouped, *Delta, *Index, *Attention, *Sample, *Guess:
+	case *Linear, *Grouped, *Delta, *Index, *Attention, *Sample, *Guess, *Sum, *Exchange:
 		return false
 	default:
 		return true
@@ -117,7 +117,7 @@ func (op *Index) Operands() ([]*Value, *Value) { return present(op.Q, op.K, op.W
 
 // Operands implements Op.
 func (op *Attention) Operands() ([]*Value, *Value) {
-	return present(op.Q, op.K, op.V, op.Chosen.out()), op.Out
+	return present(op.Q, op.K, op.V, op.List()), op.Out
 }
 
 // Operands implements Op.
@@ -131,3 +131,15 @@ func (op *Recall) Operands() ([]*Value, *Value) { return nil, op.Out }
 
 // Operands implements Op.
 func (op *Guess) Operands() ([]*Value, *Value) { return present(op.Logits, op.Hidden), nil }
+
+// Operands implements Op.
+func (op *Sum) Operands() ([]*Value, *Value) { return present(op.In), op.Out }
+
+// Operands implements Op.
+func (op *Exchange) Operands() ([]*Value, *Value) { return present(op.In), op.Out }
+
+// Operands implements Op.
+func (op *Pick) Operands() ([]*Value, *Value) { return present(op.In), op.Out }
+
+// Operands implements Op.
+func (op *Merge) Operands() ([]*Value, *Value) { return present(op.In), op.Out }

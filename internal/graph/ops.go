@@ -11,8 +11,12 @@ type Op interface {
 
 // Embed looks up each row's token in Table, [vocab, width], unless the row carries an embedding.
 // With Blank, a sequence's first row gets zeros.
+//
+// A rank may have only the table's rows from First on. Other tokens then get zeros, as does an embedding unless
+// First is zero.
 type Embed struct {
 	Table *Weight
+	First int
 	Blank bool
 	Out   *Value
 }
@@ -39,7 +43,8 @@ type Linear struct {
 }
 
 // Grouped multiplies a row by several matrices of a stack: those of its Choice, or else all. In is
-// one input for them all, or one for each. Their outputs lie side by side.
+// one input for them all, or one for each. Their outputs lie side by side, and are undefined for a
+// choice that is negative.
 type Grouped struct {
 	In     *Value
 	Matrix *Weight
@@ -77,7 +82,7 @@ type Gate struct {
 
 // Mix combines streams, which are runs of Run columns. Stream i of Out is that of Onto, or zero, plus
 // each stream j of In times the weight [i][j]. The weights are the row of Weights from column First on,
-// or without that, all Factor.
+// or without that, all Factor. A weight of zero leaves its stream unread.
 type Mix struct {
 	In, Weights, Onto *Value
 	Run, First        int

@@ -13,14 +13,14 @@ func (p *Program) Weight(name string, shard Shard, shape ...int) *Weight {
 }
 
 func (p *Program) state(kind StateKind, heads, width int) *State {
-	s := &State{ID: len(p.States), Kind: kind, Heads: heads, Width: width, Every: 1}
+	s := &State{ID: len(p.States), Kind: kind, Heads: heads, Width: width, Every: 1, Ways: 1}
 	p.States = append(p.States, s)
 	return s
 }
 
 // Embed records an Embed.
 func (p *Program) Embed(table *Weight, blank bool) *Value {
-	return p.record(&Embed{table, blank, p.value(table.Shape[1], false)}, true)
+	return p.record(&Embed{Table: table, Blank: blank, Out: p.value(table.Shape[1], false)}, true)
 }
 
 // NGram records an NGram, and sets its Out.
@@ -147,7 +147,7 @@ func (p *Program) Delta(q, k, v, decay, beta *Value, dim int) *Value {
 
 // Index records an Index that chooses so many tokens, in pools, and declares its cache. weights may be nil.
 func (p *Program) Index(q, k, weights *Value, tokens, pool int) *Index {
-	op := &Index{q, k, weights, tokens / pool, p.state(PerToken, 1, k.Width), p.value(tokens+pool-1, false)}
+	op := &Index{q, k, weights, tokens / pool, false, p.state(PerToken, 1, k.Width), p.value(tokens+pool-1, false)}
 	op.Cache.Every = pool
 	p.record(op, PageTokens%pool == 0 && tokens%pool == 0 && q.Width%k.Width == 0 && (weights == nil || weights.Width*k.Width == q.Width))
 	return op
@@ -158,13 +158,13 @@ func (p *Program) Attention(q, k, v *Value, dim int, scale float32, chosen *Inde
 	defer p.remember()
 	cache := p.state(PerToken, k.Width/dim, 2*dim)
 	fits := !q.Selected && !k.Selected && alike(k, v) && k.Width%dim == 0 && q.Width%k.Width == 0
-	return p.record(&Attention{q, k, v, chosen, cache, scale, p.like(q)}, fits)
+	return p.record(&Attention{q, k, v, chosen, nil, cache, scale, p.like(q)}, fits)
 }
 
 // LatentAttention records an Attention with one key head, whose first columns are its value.
 func (p *Program) LatentAttention(q, k *Value, columns int, scale float32, chosen *Index) *Value {
 	defer p.remember()
-	op := &Attention{q, k, nil, chosen, p.state(PerToken, 1, k.Width), scale, p.value(q.Width/k.Width*columns, false)}
+	op := &Attention{q, k, nil, chosen, nil, p.state(PerToken, 1, k.Width), scale, p.value(q.Width/k.Width*columns, false)}
 	return p.record(op, chosen != nil && q.Width%k.Width == 0 && columns <= k.Width)
 }
 

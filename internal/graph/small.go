@@ -12,10 +12,13 @@ import (
 // Route chooses the Top columns by In + Bias, the earlier winning a tie. Out has their weights, the
 // best first, and then their numbers. A weight is In or, with Softmax, its share of the softmax. The
 // weights are made to sum to one if Normalize is set, and are then multiplied by Times.
+//
+// A rank may hold only the matrices of so many columns from First on. They are then numbered from there, and any
+// other has the number -1 and no weight. A Held of zero means all.
 type Route struct {
 	In                 *Value
 	Bias               *Weight
-	Top                int
+	Top, First, Held   int
 	Softmax, Normalize bool
 	Times              float32
 	Out                *Value
@@ -54,7 +57,11 @@ func (op *Route) Row(out, in, bias []float32) {
 		total = lanes.Sum()
 	}
 	for i := range weights {
-		weights[i] = weights[i] / total * op.Times
+		number := &out[op.Top+i]
+		weights[i], *number = weights[i]/total*op.Times, *number-float32(op.First)
+		if op.Held > 0 && (*number < 0 || *number >= float32(op.Held)) {
+			weights[i], *number = 0, -1
+		}
 	}
 }
 
@@ -131,15 +138,16 @@ func (op *Agree) Row(out, a, b []float32) {
 // NGram looks up hashes of a row's last tokens in Table, and joins the rows found. There are equally many
 // heads for each length from two to that of Multipliers. A head hashes into its Sizes rows from its
 // Offsets on. Tokens before the sequence's start, or before an earlier End, count as End.
-// An FP8 Table has one scale.
+// An FP8 Table has one scale. A rank may have only its rows from First on, and finds zeros for the others.
 type NGram struct {
 	Table                       *Weight
+	First                       int
 	Multipliers, Sizes, Offsets *Integers
 	End                         int32
 	Out                         *Value
 }
 
-// Entry returns a head's row of the table. token returns the one so far back, negative before the start.
+// Entry returns a head's row of Table, or -1 if this rank lacks it. token returns the one so far back, negative before the start.
 func (op *NGram) Entry(head int, token func(back int) int32) int {
 	multipliers := op.Multipliers.Values
 	length := 2 + head/(len(op.Sizes.Values)/(len(multipliers)-1))
@@ -152,7 +160,10 @@ func (op *NGram) Entry(head int, token func(back int) int32) int {
 		hash, ended = hash^int64(id)*multipliers[back], back > 0 && id == op.End
 	}
 	size := op.Sizes.Values[head]
-	return int((hash%size+size)%size + op.Offsets.Values[head])
+	if row := int((hash%size+size)%size+op.Offsets.Values[head]) - op.First; row >= 0 && row < op.Table.Shape[0] {
+		return row
+	}
+	return -1
 }
 
 // Layer computes one run of a Norm that has a Bias.

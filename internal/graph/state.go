@@ -17,10 +17,25 @@ type State struct {
 	ID                  int // index in Program.States
 	Kind                StateKind
 	Heads, Width, Every int
+	// Ways ranks share a PerToken state's entries, of which a page has a multiple. This one keeps entry n if
+	// n % Ways is its Part.
+	Ways, Part int
+}
+
+// Keeps reports whether this rank has entry number n.
+func (s *State) Keeps(n int) bool { return n%s.Ways == s.Part }
+
+// Kept returns how many of the first entries a part has.
+func (s *State) Kept(entries, part int) int { return (entries + s.Ways - 1 - part) / s.Ways }
+
+// Place returns where an entry that is kept lies: in which of its sequence's pages, and where among that page's.
+func (s *State) Place(n int) (page, slot int) {
+	each := PageTokens / s.Every
+	return n / each, n % each / s.Ways
 }
 
 // PerPage returns how many numbers a PerToken state has in a page.
-func (s *State) PerPage() int { return PageTokens / s.Every * s.Heads * s.Width }
+func (s *State) PerPage() int { return PageTokens / s.Every / s.Ways * s.Heads * s.Width }
 
 // Cells lays out a program's PerSequence state. Each head of a state is cut into cells of one size,
 // which are numbered through, and a back end packs whole cells into pages.

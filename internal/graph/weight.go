@@ -7,10 +7,10 @@ import (
 	"lathe/internal/arith"
 )
 
-// Shard says how tensor parallelism splits a weight among ranks.
+// Shard says how tensor parallelism splits a matrix among ranks. What else must be split follows from that.
 type Shard uint8
 
-// A vector has outputs only.
+// The ways.
 const (
 	Replicated Shard = iota
 	ByOutputs

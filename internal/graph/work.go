@@ -19,9 +19,22 @@ type Work struct {
 	// Sparse, if not zero, is the most keys that a row attends to. Choosing them takes IndexFlops for
 	// each token of its context, and IndexState more numbers for each token.
 	Sparse, IndexFlops, IndexState int
-	// Layers counts attention and recurrent layers, KVHeads the former's key heads, and Width is the
-	// embedding's.
-	Layers, KVHeads, Width int
+	// Layers counts attention and recurrent layers.
+	Layers int
+	// Ranks share the model, unless it is zero. RowTraffic is for all rows, and OutputTraffic for those with outputs.
+	Ranks                     int
+	RowTraffic, OutputTraffic Traffic
+}
+
+// Traffic counts collectives. Summed is the numbers in a row of all Sums, and Sent the bytes of a row that a
+// rank sends in all Exchanges.
+type Traffic struct{ Sums, Summed, Exchanges, Sent int }
+
+func (w *Work) traffic(like *Value) *Traffic {
+	if like.Selected {
+		return &w.OutputTraffic
+	}
+	return &w.RowTraffic
 }
 
 // Work adds up the trunk's operations that matter.
@@ -31,40 +44,46 @@ func (p *Program) Work() Work { return work(p.Ops) }
 func (p *Program) PassWork(pass Pass) Work { return work(p.Pass(pass)) }
 
 func work(ops []Op) (w Work) {
-	product := func(out *Value, matrix *Weight, routed bool) {
-		flops, bytes := &w.RowFlops, &w.RowWeights
-		if routed {
-			bytes = &w.ExpertWeights
+	product := func(out *Value, matrix *Weight, choice *Route) {
+		groups, _, inputs := matrix.Matrices()
+		flops, bytes, each := &w.RowFlops, &w.RowWeights, 2*out.Width*inputs
+		if choice != nil {
+			bytes, each = &w.ExpertWeights, each*groups/choice.In.Width
 		} else if out.Selected {
 			flops, bytes = &w.OutputFlops, &w.OutputWeights
 		}
-		_, _, inputs := matrix.Matrices()
-		*flops, *bytes = *flops+2*out.Width*inputs, *bytes+matrix.Bytes()
+		*flops, *bytes = *flops+each, *bytes+matrix.Bytes()
 	}
-	for _, op := range ops {
+	for i, op := range ops {
 		if _, s := LogWidth(op); s != nil {
 			w.SequenceState += s.Heads * s.Width
 		}
 		switch op := op.(type) {
-		case *Embed:
-			w.Width = op.Out.Width
+		case *Sum:
+			t := w.traffic(op.In)
+			w.Ranks, t.Sums, t.Summed = op.Ranks, t.Sums+1, t.Summed+op.In.Width
+		case *Exchange:
+			t, size := w.traffic(op.In), 4
+			if next, ok := ops[i+1].(*Attention); ok && next.Q == op.Out {
+				size = 2 // a GPU rounds its queries first
+			}
+			t.Exchanges, t.Sent = t.Exchanges+1, t.Sent+(op.Ranks-1)*op.Part()*size
 		case *Linear:
-			product(op.Out, op.Matrix, false)
+			product(op.Out, op.Matrix, nil)
 		case *Grouped:
-			product(op.Out, op.Matrix, op.Choice != nil)
+			product(op.Out, op.Matrix, op.Choice)
 		case *Route:
 			w.ExpertShare = float64(op.Top) / float64(op.In.Width)
 		case *Delta:
 			_, _, dim, _ := op.Dims()
 			w.RowFlops, w.Layers = w.RowFlops+7*dim*op.V.Width, w.Layers+1
 		case *Index:
-			w.Sparse = op.Out.Width
-			w.IndexFlops += 2 * op.Q.Width / op.Cache.Every
-			w.IndexState += op.Cache.Width / op.Cache.Every
+			w.Sparse = (op.Top+1)*op.Cache.Every - 1
+			w.IndexFlops += 2 * op.Q.Width / op.Cache.Every / op.Cache.Ways
+			w.IndexState += op.Cache.PerPage() / PageTokens
 		case *Attention:
-			w.PairFlops += 2 * (op.Q.Width + op.Out.Width)
-			w.TokenState += op.Cache.Heads * op.Cache.Width
-			w.Layers, w.KVHeads = w.Layers+1, op.Cache.Heads
+			w.PairFlops += 2 * (op.Q.Width + op.Out.Width) / op.Cache.Ways
+			w.TokenState, w.Layers = w.TokenState+op.Cache.PerPage()/PageTokens, w.Layers+1
 		}
 	}
 	return w

@@ -51,7 +51,7 @@ var table = []struct{ refusal, remark, flags string }{
 	{flags: `api-server-count= renderer-num-workers= tokenizer-pool-size= disable-frontend-multiprocessing disable-async-output-proc
 		distributed-executor-backend= distributed-timeout-seconds= cpu-distributed-timeout-seconds= master-addr= master-port=
 		numa-bind numa-bind-nodes... numa-bind-cpus... ray-workers-use-nsight disable-custom-all-reduce enable-nccl-comm-suspend
-		enable-shm-tensor-arena enable-expert-parallel enable-ep-weight-filter enable-eplb eplb-config{} expert-placement-strategy=
+		enable-shm-tensor-arena enable-ep-weight-filter enable-eplb eplb-config{} expert-placement-strategy=
 		all2all-backend= elastic-ep-max-dp-size= enable-hc-sp enable-batch-sharded-sampling enable-dbo ubatch-size= dbo-schedule=
 		dbo-decode-token-threshold= dbo-prefill-token-threshold= dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size=
 		cp-kv-cache-interleave-size= pp-microbatch-min-tokens= data-parallel-address= data-parallel-rpc-port= data-parallel-backend=
@@ -78,10 +78,10 @@ var table = []struct{ refusal, remark, flags string }{
 		collect-detailed-traces... enable-layerwise-nvtx-tracing profiler-config{} fingerprint-mode= fingerprint-value=
 		disable-fastapi-docs enable-offline-docs enable-tokenizer-info-endpoint`},
 
-	{refusal: "a model runs on one device for now", flags: `tensor-parallel-size=1 pipeline-parallel-size=1 data-parallel-size=1
-		decode-context-parallel-size=1 prefill-context-parallel-size=1 nnodes=1 node-rank=0 data-parallel-size-local=1 data-parallel-rank=0
+	{refusal: "use --tensor-parallel-size", flags: `pipeline-parallel-size=1 prefill-context-parallel-size=1`},
+	{refusal: "a server runs on one node; put several behind a router", flags: `nnodes=1 node-rank=0 data-parallel-size-local=1 data-parallel-rank=0
 		data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep headless`},
-	{refusal: "choose the GPU with CUDA_VISIBLE_DEVICES", flags: `device-ids=0`},
+	{refusal: "choose GPUs with CUDA_VISIBLE_DEVICES", flags: `device-ids=0`},
 	{refusal: "the cache is not quantized for now", flags: `kv-cache-dtype=auto|bfloat16|bf16
 		attention-config.indexer_kv_dtype=auto|bfloat16|bf16 quantization-param-path=`},
 	{refusal: "recurrent state is not rounded", flags: `mamba-cache-dtype=auto|float32 mamba-ssm-cache-dtype=auto|float32
@@ -103,7 +103,7 @@ var table = []struct{ refusal, remark, flags string }{
 		reasoning-config.reasoning_start_str=<think> reasoning-config.reasoning_end_str=</think>
 		structured-outputs-config.disable_any_whitespace structured-outputs-config.disable_additional_properties
 		structured-outputs-config.enable_in_reasoning guided-decoding-disable-any-whitespace guided-decoding-disable-additional-properties`},
-	{refusal: "caches and weights are not shared with other processes", flags: `kv-transfer-config{} kv-events-config{} ec-transfer-config{}
+	{refusal: "caches and weights are not shared with other processes", flags: `kv-transfer-config{} ec-transfer-config{}
 		weight-transfer-config{} enable-sleep-mode enable-scale-out`},
 	{refusal: "only HTTP is served, on a TCP port and at the root", flags: `uds= root-path=/ grpc grpc-port=`},
 	{refusal: "TLS has Go's ciphers, and reads its files once", flags: `ssl-ciphers= enable-ssl-refresh`},

@@ -26,6 +26,7 @@ import (
 	"lathe/internal/model"
 	"lathe/internal/sample"
 	"lathe/internal/sched"
+	"lathe/internal/shard"
 	"lathe/internal/spec"
 	"lathe/internal/testenv"
 )
@@ -88,6 +89,8 @@ func open(t *testing.T, dir string) (*model.Model, error) {
 // A setup is one way to run a model. Without threads or a GPU, it is the reference back end.
 type setup struct {
 	gpu                  *cuda.GPU
+	gpus                 *cuda.Ranks
+	layout               shard.Layout // unless it is zero
 	threads, rows, pages int
 	states, hostPages    int // there is room for so many recurrent states besides
 	cache                arith.Format
@@ -107,20 +110,29 @@ func (s setup) compile(t *testing.T, m *model.Model) (backend.Executor, backend.
 	if s.drafts != nil {
 		limits.Tentative = limits.Outputs
 	}
-	if s.threads == 0 {
+	s.layout.Ranks = max(s.layout.Ranks, 1)
+	ranks, err := shard.Split(m.Program, s.layout)
+	if err != nil {
+		t.Fatal(err)
+	}
+	switch {
+	case s.gpus != nil:
+		limits.Pages += max(1, s.states) * must(cuda.Footprint(s.gpus.GPUs[0].Device, ranks[0], limits)).StatePages
+	case s.threads == 0:
 		limits.Pages += m.Program.Cells().Count
-	} else {
-		limits.Pages += max(1, s.states) * cpu.Footprint(m.Program, limits, 1).StatePages
+	default:
+		limits.Pages += max(1, s.states) * cpu.Footprint(ranks[0], limits, 1).StatePages
 	}
 	var executor backend.Executor
-	var err error
 	switch {
+	case s.gpus != nil:
+		executor, err = s.gpus.Compile(ranks, limits, cuda.Options{Shuffle: rand.New(rand.NewPCG(1, 1))}, 0)
 	case s.gpu != nil:
 		executor, err = s.gpu.Compile(m.Program, limits, cuda.Options{Shuffle: rand.New(rand.NewPCG(1, 1))})
 	case s.threads == 0:
 		executor, err = ref.Compile(m.Program, limits)
 	default:
-		executor, err = cpu.Compile(m.Program, limits, cpu.Options{Threads: s.threads, ISA: kernel.Available()[0]})
+		executor, err = cpu.CompileRanks(ranks, limits, cpu.Options{Threads: s.threads, ISA: kernel.Available()[0]}, 0)
 	}
 	if err != nil {
 		t.Fatal(err)

@@ -59,6 +59,6 @@ func deltaRule(s Scope, qkv []*graph.Value, decay, beta *graph.Value, dim int, f
 	eps := 1e-6 / float32(dim) // RMSNorm adds it to a mean, where these models add to a sum
 	q := s.Norm(graph.Norm{In: qkv[0], Run: dim, Times: 1 / float32(dim), Eps: eps})
 	k := s.Norm(graph.Norm{In: qkv[1], Run: dim, Times: inverseRoot(dim), Eps: eps})
-	decay = s.Decay(decay, s.Param("A_log", graph.ByOutputs, beta.Width), s.Param("dt_bias", graph.ByOutputs, decay.Width), floor)
+	decay = s.Decay(decay, s.Param("A_log", graph.Replicated, beta.Width), s.Param("dt_bias", graph.Replicated, decay.Width), floor)
 	return s.Delta(q, k, qkv[2], decay, s.Gate(beta, 1, 1, nil), dim)
 }

@@ -46,9 +46,9 @@ func (m MoE) Forward(s Scope, x *graph.Value) *graph.Value {
 	}
 	choice, experts, mlp := s.Route(route), s.In("experts"), MLP{Width: m.Shared, Limit: m.Limit}
 
-	gate := s.Grouped(x, m.stack(experts, "gate_proj", "gate_up_proj", 0, 2, m.Width, x.Width), choice) // [tokens, top, width]
-	up := s.Grouped(x, m.stack(experts, "up_proj", "gate_up_proj", 1, 2, m.Width, x.Width), choice)
-	each := s.Grouped(s.SwiGLU(gate, up, m.Limit), m.stack(experts, "down_proj", "down_proj", 0, 1, x.Width, m.Width), choice)
+	gate := s.Grouped(x, m.stack(experts, "gate_proj", "gate_up_proj", graph.ByOutputs, 0, 2, m.Width, x.Width), choice) // [tokens, top, width]
+	up := s.Grouped(x, m.stack(experts, "up_proj", "gate_up_proj", graph.ByOutputs, 1, 2, m.Width, x.Width), choice)
+	each := s.Grouped(s.SwiGLU(gate, up, m.Limit), m.stack(experts, "down_proj", "down_proj", graph.ByInputs, 0, 1, x.Width, m.Width), choice)
 	if m.SharedGate {
 		shared = s.Mix(1, graph.Mix{In: mlp.Forward(s.In("shared_expert"), x), Run: x.Width, Weights: weight})
 	} else if m.Shared > 0 {
@@ -59,12 +59,12 @@ func (m MoE) Forward(s Scope, x *graph.Value) *graph.Value {
 
 // stack declares one matrix of every expert. A checkpoint has a tensor for each, or else one fused tensor
 // in which every expert has so many parts.
-func (m MoE) stack(s Scope, name, fused string, part, parts, outputs, inputs int) *graph.Weight {
+func (m MoE) stack(s Scope, name, fused string, shard graph.Shard, part, parts, outputs, inputs int) *graph.Weight {
 	each, shape := make([]graph.Piece, m.Experts), []int{outputs, inputs}
 	for e := range each {
 		each[e] = s.tensor(strconv.Itoa(e)+"."+name+".weight", shape...)
 	}
-	w := s.from(each, graph.ByGroups, m.Experts, outputs, inputs)
+	w := s.from(each, shard, m.Experts, outputs, inputs)
 	w.Layouts = append(w.Layouts, perHead(s.tensor(fused, m.Experts, parts*outputs, inputs), m.Experts, part*outputs, outputs))
 	return w
 }

@@ -71,10 +71,7 @@ func (n Norm) record(s Scope, x *graph.Value, run, weights int) *graph.Value {
 func Linear(s Scope, x *graph.Value, outputs int, shard graph.Shard, biased bool) *graph.Value {
 	matrix := s.Param("weight", shard, outputs, x.Width)
 	var bias *graph.Weight
-	switch {
-	case biased && shard == graph.ByOutputs:
-		bias = s.Param("bias", shard, outputs)
-	case biased:
+	if biased {
 		bias = s.Param("bias", graph.Replicated, outputs)
 	}
 	return s.Linear(x, matrix, bias)

@@ -45,7 +45,7 @@ func MeasureCPU(program *graph.Program, cache arith.Format, o cpu.Options) (sim.
 	}
 
 	// Each of three figures is mostly decided by one kind of step, so they settle in turn.
-	m := sim.Model{Hardware: sim.Hardware{Name: "CPU", Bandwidth: 1e10, Flops: 1e11, Bus: 1e10, Sharpness: 2}, Devices: 1, Work: program.Work(), Cache: cache}
+	m := sim.Model{Hardware: sim.Hardware{Name: "CPU", Bandwidth: 1e10, Flops: 1e11, Bus: 1e10, Sharpness: 2}, Work: program.Work(), Cache: cache}
 	loads[2].Attended = many * many / 2
 	for range 200 {
 		over := func(i int) float64 { return m.Seconds(loads[i]) / (seconds[i] / (rounds - 1)) }

@@ -13,28 +13,33 @@ import (
 	"lathe/internal/model"
 	"lathe/internal/plan"
 	"lathe/internal/sched"
+	"lathe/internal/shard"
 	"lathe/internal/testenv"
 )
 
-func work(t *testing.T, vocab, hidden, mlp, layers, heads, kvHeads, dim int) graph.Work {
+func work(t *testing.T, ranks, vocab, hidden, mlp, layers, heads, kvHeads, dim int) graph.Work {
 	m, err := model.Build(fmt.Appendf(nil, `{"model_type": "qwen3", "vocab_size": %d, "hidden_size": %d, "intermediate_size": %d,
 		"num_hidden_layers": %d, "num_attention_heads": %d, "num_key_value_heads": %d, "head_dim": %d}`, vocab, hidden, mlp, layers, heads, kvHeads, dim))
 	if err != nil {
 		t.Fatal(err)
 	}
-	return m.Program.Work()
+	p, err := shard.Rank(m.Program, shard.Layout{Ranks: ranks}, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return p.Work()
 }
 
 func gpu(name string, w graph.Work, tokens int) plan.Server {
-	return plan.Server{Model: sim.Model{Hardware: sim.GPUs[name], Devices: 1, Work: w},
+	return plan.Server{Model: sim.Model{Hardware: sim.GPUs[name], Work: w},
 		Policy: sched.Config{Reuse: true, Limits: backend.Limits{Rows: 4096, Outputs: 256, Slots: 256, Pages: tokens / graph.PageTokens}}}
 }
 
-func qwen8B(t *testing.T) graph.Work { return work(t, 151936, 4096, 12288, 36, 32, 8, 128) }
+func qwen8B(t *testing.T) graph.Work { return work(t, 1, 151936, 4096, 12288, 36, 32, 8, 128) }
 
 // twoCores is SmolLM2-135M on a small machine.
 func twoCores(t *testing.T, tokens int) plan.Server {
-	return plan.Server{Model: sim.Model{Hardware: sim.Hardware{Bandwidth: 30e9, Flops: 140e9, Bus: 5e9, Sharpness: 2}, Devices: 1, Work: work(t, 49152, 576, 1536, 30, 9, 3, 64)},
+	return plan.Server{Model: sim.Model{Hardware: sim.Hardware{Bandwidth: 30e9, Flops: 140e9, Bus: 5e9, Sharpness: 2}, Work: work(t, 1, 49152, 576, 1536, 30, 9, 3, 64)},
 		Policy: sched.Config{Reuse: true, Limits: backend.Limits{Rows: 256, Outputs: 128, Slots: 128, Pages: tokens / graph.PageTokens}}}
 }
 
@@ -90,8 +95,7 @@ func TestEvictionKeepsUpWithLRUOnARealTrace(t *testing.T) {
 		t.Run(fmt.Sprint(tokens), func(t *testing.T) {
 			t.Parallel()
 			// It takes four GPUs to keep up with the arrivals.
-			s, w := gpu("h200", qwen8B(t), tokens), plan.Arrivals(slices.Clone(recorded.Arrivals))
-			s.Model.Devices = 4
+			s, w := gpu("h200", work(t, 4, 151936, 4096, 12288, 36, 32, 8, 128), tokens), plan.Arrivals(slices.Clone(recorded.Arrivals))
 			ours, lru := run(t, s, 0, w), run(t, s, sched.Baseline, w)
 			t.Logf("%.2f%% against %.2f%%, of an ideal %.2f%%", 100*ours.HitRate(), 100*lru.HitRate(), 100*float64(ours.Ideal)/float64(ours.Prompt))
 			if ours.HitRate() < lru.HitRate()-0.001 { // three average prompts of the trace

@@ -19,7 +19,7 @@ func Drafter(p *graph.Program) {
 	copies := map[*graph.Weight]*graph.Weight{}
 	replace := func(matrix **graph.Weight) {
 		if copies[*matrix] == nil {
-			copies[*matrix] = rounded(**matrix)
+			copies[*matrix] = Rounded(**matrix)
 			p.Weights = append(p.Weights, copies[*matrix])
 		}
 		*matrix = copies[*matrix]
@@ -38,7 +38,16 @@ func Drafter(p *graph.Program) {
 	p.Weights = slices.DeleteFunc(slices.Clone(p.Weights), func(w *graph.Weight) bool { return w.Draft && copies[w] != nil })
 }
 
-func rounded(source graph.Weight) *graph.Weight {
+// Source returns the matrix that a Q4 one is rounded from, and any other as it is.
+func Source(w *graph.Weight) *graph.Weight {
+	if r, ok := w.Data.(*reader); ok {
+		return &r.source
+	}
+	return w
+}
+
+// Rounded returns a Q4 copy of a matrix.
+func Rounded(source graph.Weight) *graph.Weight {
 	r := &reader{source: source, scales: func() ([]float32, error) { return nil, nil }}
 	if source.Scales != nil {
 		r.scales = sync.OnceValues(source.Scales.Floats)

@@ -24,7 +24,7 @@ func relativeError(t *testing.T, w graph.Weight) float64 {
 			want[i] *= scales[(i/inputs/outputs*down+i/inputs%outputs/w.Block[0])*across+i%inputs/w.Block[1]]
 		}
 	}
-	copied := rounded(w)
+	copied := Rounded(w)
 	stored, half := make([]byte, copied.Bytes()), outputs/2*copied.RowBytes()
 	if copied.Read(stored[:half], 0) != nil || copied.Read(stored[half:], half) != nil || copied.Read(stored[:1], 0) == nil {
 		t.Fatal("whole rows, and only those, must be readable")
@@ -65,7 +65,7 @@ func TestCopiesAreCloseInEveryFormatAndShape(t *testing.T) {
 
 func BenchmarkRound(b *testing.B) {
 	w := normal(2048, 2048)
-	copied := rounded(w)
+	copied := Rounded(w)
 	stored := make([]byte, copied.Bytes())
 	b.SetBytes(int64(w.Bytes()))
 	for b.Loop() {

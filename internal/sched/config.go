@@ -27,6 +27,8 @@ type Config struct {
 	CopySeconds float64
 	// Disk, if set, lies behind the Limits' host pages.
 	Disk cache.Disk
+	// Watcher may be nil.
+	Watcher cache.Watcher
 	// Chooser, if set, gives streams drafts. Every sequence must then have a Stream.
 	Chooser *spec.Chooser
 }

@@ -67,6 +67,7 @@ func New(c Config) *Scheduler {
 		s.tiers = cache.NewTiers(c.Limits.HostPages, c.Disk)
 		pool.Tiers = s.tiers
 	}
+	pool.Watcher = c.Watcher
 	s.cache = cache.New(pool)
 	for slot := c.Limits.Slots - 1; slot >= 0; slot-- {
 		s.freeSlots = append(s.freeSlots, slot)

@@ -113,7 +113,9 @@ func (s *suite) tiers() {
 	from.run([]*graph.Batch{{Evictions: saves[:1], Saves: saves[1:last], Seqs: []graph.Seq{other.next(maxChunk)}}, {Saves: saves[last:]}}, other)
 	same(other.results, s.plain[3][:other.at])
 	for i := range int32(len(sources)) {
-		copy(to.HostPage(i), from.HostPage(2*i))
+		for rank, piece := range from.HostPage(2 * i) {
+			copy(to.HostPage(i)[rank], piece)
+		}
 	}
 
 	second.at = whole * graph.PageTokens

@@ -155,7 +155,7 @@ func (s Shape) latent(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.V
 	moe := s.moe()
 	moe.Sigmoid, moe.SharedGate, moe.Limit = true, false, 0.05
 	x = h.Spread(root, x)
-	for _, block := range []nn.Block{nn.KDA{Heads: 2, Dim: s.KeyDim, Taps: 2, Eps: norm.Eps, Floor: -1}, attention, moe, attention} {
+	for _, block := range []nn.Block{nn.KDA{Heads: 2 * s.KVHeads, Dim: s.KeyDim, Taps: 2, Eps: norm.Eps, Floor: -1}, attention, moe, attention} {
 		x = h.Around(root, "", x, func(x *graph.Value) *graph.Value { return block.Forward(root, norm.Of(root, x)) })
 		attention.Shares = block == moe
 	}

@@ -17,6 +17,8 @@ import (
 type Options struct {
 	Threads int
 	ISA     kernel.ISA
+	// Link leads to the other ranks, if there are any.
+	Link *host.Link
 }
 
 type executor struct {
@@ -24,6 +26,7 @@ type executor struct {
 	isa    kernel.ISA
 	limits backend.Limits
 	slots  *host.Slots
+	link   *host.Link
 	passes [graph.Passes][]stage
 	replay []stage
 	stages []stage // of the pass being bound
@@ -73,7 +76,7 @@ func (c *carver) rows(n, width int) (m kernel.Rows) {
 
 // Compile loads the program's weights and returns an executor for it.
 func Compile(p *graph.Program, limits backend.Limits, o Options) (backend.Executor, error) {
-	e := &executor{isa: o.ISA, limits: limits, slots: host.NewSlots(limits, p.Drafter), groupings: map[*graph.Route]*grouping{}}
+	e := &executor{isa: o.ISA, link: o.Link, limits: limits, slots: host.NewSlots(limits, p.Drafter), groupings: map[*graph.Route]*grouping{}}
 	workers := make([]*worker, o.Threads)
 	for i := range workers {
 		workers[i] = &worker{sampler: sample.New(p.Vocab(), o.ISA)}
@@ -121,16 +124,16 @@ func (e *executor) allocate(p *graph.Program) error {
 func (e *executor) Wait() error {
 	b := e.Next()
 	for _, c := range b.Evictions {
-		copy(e.HostPage(c.To), e.page(c.From))
+		copy(e.hostPage(c.To), e.page(c.From))
 	}
 	for _, c := range b.Copies {
 		copy(e.page(c.To), e.page(c.From))
 	}
 	for _, c := range b.Saves {
-		copy(e.HostPage(c.To), e.page(c.From))
+		copy(e.hostPage(c.To), e.page(c.From))
 	}
 	for _, c := range b.Loads {
-		copy(e.page(c.To), e.HostPage(c.From))
+		copy(e.page(c.To), e.hostPage(c.From))
 	}
 	if len(b.Seqs) > 0 {
 		e.slots.Step(b, e)
@@ -162,7 +165,9 @@ func (e *executor) Close() {
 
 func (e *executor) page(n int32) []byte { return e.cache[int(n)*e.pageBytes:][:e.pageBytes] }
 
-func (e *executor) HostPage(n int32) []byte { return e.hostTier[int(n)*e.pageBytes:][:e.pageBytes] }
+func (e *executor) HostPage(n int32) [][]byte { return [][]byte{e.hostPage(n)} }
+
+func (e *executor) hostPage(n int32) []byte { return e.hostTier[int(n)*e.pageBytes:][:e.pageBytes] }
 
 // rows returns how many rows a value has in this step.
 func (e *executor) rows(v *graph.Value) int {

@@ -26,7 +26,9 @@ type batch struct {
 func (g *grouping) sort(rows, choices int, matrixOf func(use) int) {
 	clear(g.ends)
 	for n := range rows * choices {
-		g.ends[matrixOf(use{n / choices, n % choices})]++
+		if matrix := matrixOf(use{n / choices, n % choices}); matrix >= 0 {
+			g.ends[matrix]++
+		}
 	}
 	g.batches = g.batches[:0]
 	start := 0
@@ -38,9 +40,10 @@ func (g *grouping) sort(rows, choices int, matrixOf func(use) int) {
 	}
 	for n := range rows * choices {
 		u := use{n / choices, n % choices}
-		end := &g.ends[matrixOf(u)]
-		g.uses[*end] = u
-		*end++
+		if matrix := matrixOf(u); matrix >= 0 {
+			g.uses[g.ends[matrix]] = u
+			g.ends[matrix]++
+		}
 	}
 	// The largest go first, so that the threads finish together.
 	slices.SortFunc(g.batches, func(a, b batch) int { return len(b.uses) - len(a.uses) })

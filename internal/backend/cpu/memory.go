@@ -17,7 +17,7 @@ func Footprint(p *graph.Program, limits backend.Limits, threads int) backend.Foo
 	_, floats := planActivations(p, limits)
 	_, logged := p.Logged()
 	page := planPage(p, limits)
-	return backend.Footprint{Weights: packedBytes(p), Working: 4*(floats+limits.Tentative*logged) + threads*p.Vocab()*sample.BytesPerToken,
+	return backend.Footprint{Weights: packedBytes(p), Working: 4*(floats+postedFloats(p, limits)+limits.Tentative*logged) + threads*p.Vocab()*sample.BytesPerToken,
 		Page: page.pageBytes, StatePages: page.StatePages()}
 }
 

@@ -47,13 +47,16 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 	case *graph.Embed:
 		table := e.matrices[op.Table]
 		return func(r int) {
-			switch row := &e.slots.Rows[r]; {
+			row, out := &e.slots.Rows[r], e.row(op.Out, r)
+			switch at := int(row.Token) - op.First; {
 			case op.Blank && row.Index == 0:
-				clear(e.row(op.Out, r))
-			case row.Embedding != nil:
-				copy(e.row(op.Out, r), row.Embedding)
+				clear(out)
+			case row.Embedding != nil && op.First == 0:
+				copy(out, row.Embedding)
+			case row.Embedding == nil && at >= 0 && at < op.Table.Shape[0]:
+				table.Output(out, at)
 			default:
-				table.Output(e.row(op.Out, r), int(row.Token))
+				clear(out)
 			}
 		}
 	case *graph.Recall:
@@ -92,6 +95,10 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.In, r), scale, base) }
 	case *graph.Agree:
 		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.A, r), e.row(op.B, r)) }
+	case *graph.Pick:
+		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.In, r), e.slots.Rows[r].Index) }
+	case *graph.Merge:
+		return func(r int) { op.Row(e.row(op.Out, r), e.row(op.In, r)) }
 	case *graph.Conv:
 		return e.conv(op)
 	case *graph.Pool:
@@ -119,7 +126,8 @@ func (e *executor) ngram(op *graph.NGram) func(r int) {
 		out := e.row(op.Out, r)
 		for head := range len(out) / dim {
 			entry := op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) })
-			for i := range dim {
+			clear(out[head*dim:][:dim])
+			for i := 0; entry >= 0 && i < dim; i++ {
 				out[head*dim+i] = format.Load(table, entry*dim+i) * scale
 			}
 		}
@@ -176,7 +184,9 @@ func (e *executor) mix(op *graph.Mix, r int) {
 		if op.Weights != nil {
 			weight = e.row(op.Weights, r)[op.First+n]
 		}
-		e.isa.Blend(out[n/streams*op.Run:][:op.Run], 1, in[n%streams*op.Run:], weight)
+		if weight != 0 {
+			e.isa.Blend(out[n/streams*op.Run:][:op.Run], 1, in[n%streams*op.Run:], weight)
+		}
 	}
 }
 

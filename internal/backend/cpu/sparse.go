@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"cmp"
+	"math"
 
 	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
@@ -14,8 +15,9 @@ import (
 
 // entry returns a head of entry number n: its key, and then any value.
 func (e *executor) entry(s *graph.State, row *host.Row, n, head int) []byte {
-	each, size := graph.PageTokens/s.Every, s.Width*e.limits.Cache.Size()
-	return e.page(row.Pages[n/each])[e.stateAt[s.ID]+(n%each*s.Heads+head)*size:][:size]
+	size := s.Width * e.limits.Cache.Size()
+	page, slot := s.Place(n)
+	return e.page(row.Pages[page])[e.stateAt[s.ID]+(slot*s.Heads+head)*size:][:size]
 }
 
 // entryWrite returns the function that rounds a row's entry into its page. v may be nil.
@@ -23,7 +25,7 @@ func (e *executor) entryWrite(s *graph.State, k, v *graph.Value) func(r int) {
 	dim := k.Width / s.Heads
 	return func(r int) {
 		row := &e.slots.Rows[r]
-		for h := 0; h < s.Heads && (row.Index+1)%s.Every == 0; h++ {
+		for h := 0; h < s.Heads && (row.Index+1)%s.Every == 0 && s.Keeps(row.Index/s.Every); h++ {
 			entry := e.entry(s, row, row.Index/s.Every, h)
 			for d, x := range e.row(k, r)[h*dim:][:dim] {
 				if e.limits.Cache.Store(entry, d, x); v != nil {
@@ -87,6 +89,10 @@ func (e *executor) newIndex(op *graph.Index) *indexStage {
 func (s *indexStage) prepare() int { return len(s.e.slots.Rows) }
 
 func (s *indexStage) run(w *worker, r int) {
+	if s.op.Nominates {
+		s.nominate(w, r)
+		return
+	}
 	row, pool, out := &s.e.slots.Rows[r], s.op.Cache.Every, s.e.row(s.op.Out, r)[:0]
 	ranks, next := w.ranks[:(row.Index+1)/pool], 0
 	if len(ranks) > s.op.Top {
@@ -107,6 +113,30 @@ func (s *indexStage) run(w *worker, r int) {
 	}
 }
 
+func (s *indexStage) nominate(w *worker, r int) {
+	cache, top, out := s.op.Cache, s.op.Top, s.e.row(s.op.Out, r)
+	pools := (s.e.slots.Rows[r].Index + 1) / cache.Every
+	ranks, limit, ties := w.ranks[:cache.Kept(pools, cache.Part)], uint32(math.MaxUint32), top
+	for i := range ranks {
+		ranks[i] = arith.Descending(0)
+	}
+	if pools > top {
+		s.rank(w, r, ranks)
+	}
+	if len(ranks) > top {
+		limit, ties = smallest(ranks, top)
+	}
+	for i, rank := range ranks {
+		if rank == limit {
+			ties--
+		}
+		if rank < limit || rank == limit && ties >= 0 {
+			out[0], out[top], out = float32(i*cache.Ways+cache.Part), arith.FromDescending(rank), out[1:]
+		}
+	}
+}
+
+// rank scores the pools that this rank keeps.
 func (s *indexStage) rank(w *worker, r int, ranks []uint32) {
 	e, op, scratch := s.e, s.op, carver(w.scratch)
 	scorer, row := newScorer(&scratch, e.row(op.Q, r), op.K.Width), &e.slots.Rows[r]
@@ -116,7 +146,7 @@ func (s *indexStage) rank(w *worker, r int, ranks []uint32) {
 	}
 	for first := 0; first < len(ranks); first += scoredKeys {
 		n := min(scoredKeys, len(ranks)-first)
-		e.score(&scorer, n, func(i int) []byte { return e.entry(op.Cache, row, first+i, 0) })
+		e.score(&scorer, n, func(i int) []byte { return e.entry(op.Cache, row, (first+i)*op.Cache.Ways+op.Cache.Part, 0) })
 		for i := range n {
 			var sum float32
 			for h, score := range scorer.scores.Row(i, op.Q.Width/op.K.Width) {
@@ -179,13 +209,13 @@ func (s *sparseStage) run(w *worker, task int) {
 	scratch := carver(w.scratch)
 	scorer := newScorer(&scratch, e.row(op.Q, r)[first*dim:][:n*dim], dim)
 	weights, mixed, blends := scratch.rows(n, graph.SpanTokens), scratch.rows(n, mixedColumns), scratch.rows(n, 2)
-	out := kernel.Rows{Data: e.row(op.Out, r)[first*valueDim:][:n*valueDim], Stride: valueDim}
+	out := kernel.Rows{Data: e.row(op.Out, r)[first*op.OutDim():][:n*op.OutDim()], Stride: op.OutDim()}
 	clear(out.Data)
 	for q := range n {
 		w.totals[q] = arith.Softmax{Max: arith.NegInf}
 	}
 
-	for chosen := e.row(op.Chosen.Out, r)[:op.Chosen.Count(row.Index)]; len(chosen) > 0; {
+	for chosen := op.Listed(e.row(op.List(), r), row.Index); len(chosen) > 0; {
 		span := chosen[:min(len(chosen), graph.SpanTokens)]
 		chosen = chosen[len(span):]
 		var entries [graph.SpanTokens][]byte
@@ -216,9 +246,7 @@ func (s *sparseStage) run(w *worker, task int) {
 		}
 	}
 	for q := range n {
-		for d, own, factor := 0, out.Row(q, valueDim), 1/w.totals[q].Sum; d < len(own); d++ {
-			own[d] *= factor
-		}
+		op.Finish(out.Row(q, out.Stride), w.totals[q])
 	}
 }
 

@@ -62,6 +62,8 @@ func (e *executor) bind(ops []graph.Op) {
 			e.addRowStep(op.K, e.cacheWrite(op))
 			s = e.newAttention(op)
 		}
+	case *graph.Sum, *graph.Exchange:
+		s = e.newMeeting(op)
 	case *graph.Sample:
 		s = &outputStage{e, func(w *worker, o int) { e.slots.Sample(o, w.sampler, e.row(op.Logits, o)) }}
 	case *graph.Guess:

@@ -28,10 +28,12 @@ type geometry struct {
 	latent                           bool
 	// A sparse row attends to the top pools of so many tokens. top is zero if it attends to all.
 	top, pool int
+	// ways is how many ranks share the cache's tokens.
+	ways int
 }
 
 func geometryOf(op *graph.Attention) geometry {
-	g := geometry{op.Q.Width / op.Dim(), op.Cache.Heads, op.Dim(), op.ValueDim(), op.V == nil, 0, 1}
+	g := geometry{op.Q.Width / op.Dim(), op.Cache.Heads, op.Dim(), op.ValueDim(), op.V == nil, 0, 1, op.Cache.Ways}
 	if op.Chosen != nil {
 		g.top, g.pool = op.Chosen.Top, op.Chosen.Cache.Every
 	}
@@ -48,7 +50,7 @@ func (g geometry) context(tokens int) int {
 	if g.top == 0 {
 		return tokens
 	}
-	return min(tokens, (g.top+1)*g.pool-1)
+	return min(ceilDiv(tokens, g.ways), (g.top+1)*g.pool-1)
 }
 
 // tokenColumns is what a key head keeps for a token.
@@ -116,17 +118,14 @@ func (p *plan) attend(s attentionStage) error {
 	if a.partials != nil {
 		queryFormat = arith.BF16
 	}
-	var chosen view
-	if s.Chosen != nil {
-		chosen = p.views[s.Chosen.Out]
-	}
+	chosen := p.views[s.List()]
 	queries, out := p.activation(p.limits.Rows, a.heads*a.dim, queryFormat, p.stage, p.stage), p.value(s.Out)
 	p.rotary(s, queries, cache)
 	t := &task{name: "attention", cost: func(l load) (int, int) {
 		pairs := min(l.pairs, l.rows*a.context(l.pairs))
 		return min(l.keys, pairs)*cache.width*cache.format.Size() + l.rows*(queries.rowBytes()+out.rowBytes()), 2 * pairs * a.heads * (a.keyDim + a.valueDim)
 	}}
-	common := fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP=%d POOL=%d OUT=%s", a.valueDim, padded(a.valueDim), a.top, a.pool, out.cType())
+	common := fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP=%d POOL=%d WAYS=%d OUT=%s", a.valueDim, padded(a.valueDim), a.top, a.pool, a.ways, out.cType())
 	if p.add(s.Out, t); a.partials == nil {
 		p.plain = true
 		spec := p.kernel("attention_plain", "%s KEY_COLUMNS=%d KEY_DIM=%d LATENT=%t CACHED=%s", common, a.keyDim, a.dim, a.latent, cache.cType())
@@ -159,7 +158,7 @@ func (p *plan) attend(s attentionStage) error {
 				q.launch(spec, grid, p.step, queries, cache, chosen, scale, a.partials, out)
 			}
 		}
-		q.launch(merge, driver.Grid{min(rows*a.heads, 8*p.card.Processors), 1}, p.step, a.partials, a.heads, out)
+		q.launch(merge, driver.Grid{min(rows*a.heads, 8*p.card.Processors), 1}, p.step, a.partials, a.heads, chosen, out)
 	}
 	return nil
 }
@@ -177,30 +176,41 @@ func (p *plan) rotary(s attentionStage, queries, cache view) {
 		qScale, kScale, eps = p.vector(s.qNorm.Scale), p.vector(s.kNorm.Scale), s.qNorm.Eps
 	}
 	const warps = 4
-	spec := p.kernel("rotary", "HEAD_DIM=%d DIM=%d LATENT=%t WARPS=%d CACHED=%s QUERY=%s", a.keyDim, a.dim, a.latent, warps, cache.cType(), queries.cType())
+	spec := p.kernel("rotary", "HEAD_DIM=%d DIM=%d LATENT=%t WAYS=%d WARPS=%d CACHED=%s QUERY=%s",
+		a.keyDim, a.dim, a.latent, a.ways, warps, cache.cType(), queries.cType())
 	p.add(s.Out, &task{name: "rotary", issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, ceilDiv(a.heads+a.kvHeads, warps)},
-			p.step, qs, ks, vs, qScale, kScale, eps, angles, angles.width/2, a.heads, a.kvHeads, queries, cache)
+			p.step, qs, ks, vs, qScale, kScale, eps, angles, angles.width/2, a.heads, a.kvHeads, queries, cache, s.Cache.Part)
 	}, cost: func(l load) (int, int) {
 		return l.rows * (4*(qs.width+ks.width+vs.width) + queries.rowBytes() + cache.width*cache.format.Size()), 0
 	}})
 }
 
 func (p *plan) index(op *graph.Index) {
-	dim, pools, cache := op.K.Width, p.limits.Context/op.Cache.Every+1, p.pool.views[op.Cache]
+	dim, pools, cache := op.K.Width, p.limits.Context/op.Cache.Every/op.Cache.Ways+1, p.pool.views[op.Cache]
 	heads, blocks := op.Q.Width/dim, min(p.limits.Rows, p.card.Processors)
 	if p.ranks.stride < pools {
 		p.ranks = view{buffer: reserve[uint32](&p.memory, blocks*pools), stride: pools}
 	}
 	tensor := p.rounds() && heads <= 32 && dim <= 128 && dim%16 == 0 // a warp's registers then hold the queries
 	threads := min(blockSize(pools, 64), 512)
-	spec := p.kernel("index", "THREADS=%d HEADS=%d DIM=%d TOP=%d POOL=%d CACHED=%s TENSOR=%t", threads, heads, dim, op.Top, op.Cache.Every, cache.cType(), tensor)
+	spec := p.kernel("index", "THREADS=%d HEADS=%d DIM=%d TOP=%d POOL=%d WAYS=%d NOMINATES=%t CACHED=%s TENSOR=%t",
+		threads, heads, dim, op.Top, op.Cache.Every, op.Cache.Ways, op.Nominates, cache.cType(), tensor)
 	queries, weights, ranks, out := p.views[op.Q], p.views[op.Weights], p.ranks, p.choices(op.Out)
 	p.add(op.Out, &task{name: "index", issue: func(q *queue, rows int) {
 		first := min(rows, blocks)
-		q.launch(spec, driver.Grid{first, min(ceilDiv(8*p.card.Processors, first), ceilDiv(pools, 2*threads))}, p.step, 0, queries, weights, cache, ranks, out)
-		q.launch(spec, driver.Grid{first, 1}, p.step, 1, queries, weights, cache, ranks, out)
+		q.launch(spec, driver.Grid{first, min(ceilDiv(8*p.card.Processors, first), ceilDiv(pools, 2*threads))}, p.step, 0, queries, weights, cache, op.Cache.Part, ranks, out)
+		q.launch(spec, driver.Grid{first, 1}, p.step, 1, queries, weights, cache, op.Cache.Part, ranks, out)
 	}, cost: func(l load) (int, int) {
 		return l.keys / op.Cache.Every * dim * cache.format.Size(), 2 * l.pairs / op.Cache.Every * op.Q.Width
+	}})
+}
+
+func (p *plan) pick(op *graph.Pick) {
+	index, nominees, out := op.Index, p.views[op.In], p.choices(op.Out)
+	spec := p.kernel("pick", "THREADS=%d TOP=%d POOL=%d WAYS=%d CACHE_WAYS=%d",
+		min(blockSize(index.Top*index.Cache.Ways, 16), 512), index.Top, index.Cache.Every, index.Cache.Ways, op.Cache.Ways)
+	p.add(op.Out, &task{name: "pick", issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{rows, 1}, p.step, nominees, op.Cache.Part, out)
 	}})
 }

@@ -19,6 +19,7 @@ import (
 	"lathe/internal/model"
 	"lathe/internal/model/shapes"
 	"lathe/internal/quant"
+	"lathe/internal/shard"
 )
 
 // Spilled registers cost more than any tuning gains, so here they are errors.
@@ -56,6 +57,13 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 				}
 			}
 			if capability == 90 {
+				for _, name := range []string{"glm-5.3", "glm-5.3-flash"} {
+					before := len(specs)
+					rank, err := shard.Rank(released(t, name), shard.Layout{Ranks: 8}, 1)
+					must(t, err)
+					addProgram(rank, arith.BF16, 4096)
+					specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "linear" })...)
+				}
 				add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Latent), arith.F32, 8)
 				add(half, arith.BF16, 8)
 				add(odd, arith.BF16, 8)

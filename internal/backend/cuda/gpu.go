@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -28,14 +29,18 @@ type GPU struct {
 	BLAS   *driver.BLAS
 	NoBLAS error
 
+	link      *driver.Link // to the other ranks, if there are any
 	builder   *kernel.Builder
 	owner     *driver.Stream // of the functions and the library
 	functions map[kernel.Spec]driver.Function
 }
 
 // Open returns the first GPU. If there is none, the error is driver.ErrNoGPU.
-func Open() (*GPU, error) {
-	device, err := driver.Open()
+func Open() (*GPU, error) { return OpenNumber(0) }
+
+// OpenNumber returns one of those that CUDA_VISIBLE_DEVICES leaves.
+func OpenNumber(n int) (*GPU, error) {
+	device, err := driver.Open(n)
 	if err != nil {
 		return nil, err
 	}
@@ -63,8 +68,13 @@ func (g *GPU) Close() {
 	g.Device.Close()
 }
 
+// building makes ranks take turns, so that all but the first find their kernels in the cache.
+var building sync.Mutex
+
 // load compiles and loads the kernels that are not loaded yet.
 func (g *GPU) load(specs ...kernel.Spec) error {
+	building.Lock()
+	defer building.Unlock()
 	var missing []kernel.Spec
 	for _, spec := range specs {
 		if _, loaded := g.functions[spec]; !loaded && !slices.Contains(missing, spec) {

@@ -21,7 +21,7 @@ var groupTilings = [...]groupTiling{{2, 1, 1, 4}, {4, 1, 4, 2}, {4, 2, 4, 1}}
 
 // groupTilingFor chooses by the uses that a matrix has on average.
 func groupTilingFor(op *graph.Grouped, rows int) groupTiling {
-	switch matrices, _, _ := op.Matrix.Matrices(); {
+	switch matrices := candidates(op); {
 	case rows*op.Uses() <= 8*matrices && op.Matrix.Format == arith.Q4:
 		return groupTiling{2, 1, 1, 8} // as many bytes in flight as with FP8
 	case rows*op.Uses() <= 8*matrices:
@@ -30,6 +30,14 @@ func groupTilingFor(op *graph.Grouped, rows int) groupTiling {
 		return groupTilings[1]
 	}
 	return groupTilings[2]
+}
+
+// candidates returns how many matrices a product's uses fall among, on this rank or another.
+func candidates(op *graph.Grouped) int {
+	if op.Choice != nil {
+		return op.Choice.In.Width
+	}
+	return op.Uses()
 }
 
 // A sorting is a step's uses of the experts, by expert. Routing never leaves the device.
@@ -44,7 +52,7 @@ func mostBatches(op *graph.Grouped, rows, height int) int {
 	if op.Choice == nil {
 		return op.Uses() * ceilDiv(rows, height)
 	}
-	return min(rows*op.Uses(), rows*op.Uses()/height+op.Choice.In.Width)
+	return min(rows*op.Uses(), rows*op.Uses()/height+op.Matrix.Shape[0])
 }
 
 // sort plans the sorting for a product's choice, unless an earlier product has.
@@ -59,7 +67,7 @@ func (p *plan) sort(op *graph.Grouped) *sorting {
 	s := &sorting{reserve[int32](m, 1), reserve[kernel.Batch](m, mostBatches(op, most, 8)), reserve[int32](m, most*op.Uses())}
 	specs := map[int]kernel.Spec{}
 	for _, rows := range buckets(most) {
-		specs[rows] = p.kernel("sort_uses", "MATRICES=%d HEIGHT=%d", op.Choice.In.Width, groupTilingFor(op, rows).height())
+		specs[rows] = p.kernel("sort_uses", "MATRICES=%d HEIGHT=%d", op.Matrix.Shape[0], groupTilingFor(op, rows).height())
 	}
 	p.add(op.In, &task{name: "sort by expert", issue: func(q *queue, rows int) {
 		q.launch(specs[rows], driver.Grid{1, 1}, p.live(op.In), choices, op.Uses(), s.table(), s.count)
@@ -77,7 +85,7 @@ func (p *plan) grouped(s groupedStage) {
 	matrices, _, inputs := op.Matrix.Matrices()
 	x, out, outputs := p.operand(op.In, op.Matrix), p.value(result), op.Out.Width/op.Uses()
 	t := &task{name: fmt.Sprintf("%v product %d×%d×%d", op.Matrix.Format, matrices, len(s.products)*outputs, inputs), cost: func(l load) (int, int) {
-		read := 1 - math.Pow(1-float64(op.Uses())/float64(matrices), float64(l.rows)) // if experts are chosen evenly
+		read := 1 - math.Pow(1-float64(op.Uses())/float64(candidates(op)), float64(l.rows)) // if experts are chosen evenly
 		return int(read*float64(len(s.products)*op.Matrix.Bytes())) + l.rows*(x.rowBytes()+out.rowBytes()), 2 * l.rows * len(s.products) * op.Out.Width * inputs
 	}}
 	types := fmt.Sprintf("WEIGHT=%s CODED=%t OUT=%s", cType(op.Matrix.Format), op.Matrix.Format == arith.Q4, out.cType())

@@ -47,7 +47,9 @@ func newHostTier(card *driver.Device, pages, pageBytes int) *hostTier {
 }
 
 // HostPage implements backend.Executor.
-func (e *Executor) HostPage(n int32) []byte {
+func (e *Executor) HostPage(n int32) [][]byte { return [][]byte{e.hostPage(n)} }
+
+func (e *Executor) hostPage(n int32) []byte {
 	h := e.host
 	block := int(n) / h.blockPages
 	if h.blocks[block] == nil {

@@ -40,6 +40,8 @@ type plan struct {
 	angles        map[*graph.Rope]view
 	sortings      map[*graph.Route]*sorting
 	ranks         view // every Index's scratch
+	// Collectives pass through these.
+	outbox, inbox *buffer
 	plain         bool // some product or attention does not use the tensor cores
 
 	// The tables that kernel.Step points to.
@@ -118,6 +120,12 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 			err = p.attend(stage)
 		case *graph.Sample:
 			p.sample(stage)
+		case *graph.Sum:
+			p.sum(stage)
+		case *graph.Exchange:
+			p.exchange(stage)
+		case *graph.Pick:
+			p.pick(stage)
 		case *graph.Recall:
 			p.recall(stage)
 		case *graph.Guess:

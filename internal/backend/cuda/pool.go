@@ -37,11 +37,14 @@ func (p *plan) planPool(program *graph.Program) {
 		}
 	}
 	bytes := func(s *graph.State) int {
-		return ceilDiv(graph.PageTokens/s.Every*c.views[s].width*format.Size(), 128) * 128
+		return ceilDiv(graph.PageTokens/s.Every/s.Ways*c.views[s].width*format.Size(), 128) * 128
 	}
-	c.planeBytes = ceilDiv(c.cells.Bytes(), 128) * 128
+	total := 0
 	for s := range c.views {
-		c.planeBytes = max(c.planeBytes, bytes(s))
+		c.planeBytes, total = max(c.planeBytes, bytes(s)), total+bytes(s)
+	}
+	if cell := ceilDiv(c.cells.Bytes(), 128) * 128; c.planeBytes < cell {
+		c.planeBytes = max(cell, total) // planes of a cell's size would be left partly empty
 	}
 
 	used := []int{0} // by plane

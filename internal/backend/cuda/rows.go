@@ -19,7 +19,7 @@ func (p *plan) embed(op *graph.Embed) (finish func()) {
 	lead, follows := flag(p.pass != graph.TrunkPass && p.drafter.Lead() > 0), flag(p.pass == graph.FollowPass)
 	spec := p.kernel("embed", "THREADS=%d WEIGHT=%s OUT=%s", threads, cType(op.Table.Format), out.cType())
 	p.add(op.Out, &task{name: "embed", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, table, lead, follows, flag(op.Blank), out, out.width)
+		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, table, op.First, op.Table.Shape[0], lead, follows, flag(op.Blank), out, out.width)
 	}})
 	return func() {
 		if i := slices.IndexFunc(p.placements, func(at placement) bool { return at.Weight == op.Table }); i >= 0 {
@@ -37,7 +37,8 @@ func (p *plan) ngram(op *graph.NGram) {
 	out, scale, hashes := p.value(op.Out), p.vector(op.Table.Scales), constant(&p.memory, len(integers), func() []int64 { return integers })
 	spec := p.kernel("ngram", "WEIGHT=%s OUT=%s", table.cType(), out.cType())
 	p.add(op.Out, &task{name: "n-grams", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{rows, len(op.Sizes.Values)}, p.step, table, scale, hashes, len(op.Multipliers.Values), op.End, out)
+		q.launch(spec, driver.Grid{rows, len(op.Sizes.Values)}, p.step, table, scale, hashes, len(op.Multipliers.Values), op.End,
+			int64(op.First), int64(op.Table.Shape[0]), out)
 	}})
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 // A stage is a run of operations that the kernels do together: one of the types below, or a lone
-// Embed, Recall, NGram, Delta, Sample or Guess.
+// Embed, Recall, NGram, Delta, Sample, Guess, Sum, Exchange or Pick.
 type (
 	// productStage has products of one input, and the SwiGLU of the two if there is one.
 	productStage struct {
@@ -179,7 +179,7 @@ func (s *stages) rows() any {
 
 func listable(op graph.Op) bool {
 	switch op.(type) {
-	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Select:
+	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Select, *graph.Pick:
 		return false
 	default:
 		return graph.Rowwise(op)
@@ -221,7 +221,7 @@ func (s *stages) norm() any {
 
 func (s *stages) single() any {
 	switch op := s.rest[0].(type) {
-	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Delta, *graph.Sample, *graph.Guess:
+	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Delta, *graph.Sample, *graph.Guess, *graph.Sum, *graph.Exchange, *graph.Pick:
 		s.rest = s.rest[1:]
 		return op
 	}

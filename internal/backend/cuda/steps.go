@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -26,7 +27,8 @@ func (p *plan) rowSteps(s rowsStage) {
 		steps = append(steps, p.rowStep(op))
 	}
 	if op := s.index; op != nil {
-		p.addSteps(op.K, append(steps, rowStep{RowStep: kernel.RowStep{Kind: kernel.RowKey, Count: int32(op.Cache.Every)},
+		p.addSteps(op.K, append(steps, rowStep{RowStep: kernel.RowStep{Kind: kernel.RowKey, Count: int32(op.Cache.Every),
+			Run: int32(op.Cache.Ways), First: int32(op.Cache.Part)},
 			in: []view{p.views[op.K]}, out: p.pool.views[op.Cache], parts: op.K.Width}))
 		p.index(op)
 	} else {
@@ -75,10 +77,13 @@ func (p *plan) rowStep(op graph.Op) rowStep {
 		s.Kind, s.Run, s.Limit, vectors = kernel.RowDecay, int32(out.Width/op.LogRate.Len()), op.Floor, [2]*graph.Weight{op.LogRate, op.Bias}
 	case *graph.Route:
 		s.Kind, s.Count, s.Softmax, s.Normalize, s.Times, s.parts = kernel.RowRoute, int32(op.Top), flag(op.Softmax), flag(op.Normalize), op.Times, 1
+		s.First, s.Run = int32(op.First), int32(cmp.Or(op.Held, op.In.Width))
 		vectors[0], s.out, out = op.Bias, p.choices(out), nil
 	case *graph.Balance:
 		s.Kind, s.Run, s.Count, s.Eps, s.parts = kernel.RowBalance, int32(op.Streams), int32(op.Rounds), op.Eps, 1
 		vectors = [2]*graph.Weight{op.Scale, op.Base}
+	case *graph.Merge:
+		s.Kind, s.Run = kernel.RowMerge, int32(op.Dim)
 	case *graph.Agree:
 		s.Kind, s.parts = kernel.RowAgree, 1
 	default:

@@ -20,7 +20,7 @@ func (e *Executor) onDevice(n int32) page {
 }
 
 func (e *Executor) onHost(n int32) page {
-	return page{kernel.Pointer[uint32](driver.Pinned(e.HostPage(n)).Address()), uint64(e.pool.planeBytes / 16)}
+	return page{kernel.Pointer[uint32](driver.Pinned(e.hostPage(n)).Address()), uint64(e.pool.planeBytes / 16)}
 }
 
 func (e *Executor) list(copies []graph.Copy, to, from func(int32) page) {

@@ -11,12 +11,16 @@ import (
 
 // entry returns where a PerToken state keeps its entry number n.
 func (e *executor) entry(s *graph.State, row host.Row, n int) []byte {
-	size, each := 4*s.Heads*s.Width, graph.PageTokens/s.Every
-	return e.pages[row.Pages[n/each]][e.stateAt[s.ID]+n%each*size:][:size]
+	size := 4 * s.Heads * s.Width
+	page, slot := s.Place(n)
+	return e.pages[row.Pages[page]][e.stateAt[s.ID]+slot*size:][:size]
 }
 
 // store rounds a row's entry into the cache.
 func (e *executor) store(s *graph.State, row host.Row, values []float32) {
+	if !s.Keeps(row.Index / s.Every) {
+		return
+	}
 	entry := e.entry(s, row, row.Index/s.Every)
 	var rounded [4]byte
 	for i, v := range values {
@@ -39,21 +43,28 @@ func (e *executor) index(op *graph.Index, r int) (tokens []float32) {
 		e.store(op.Cache, row, e.in(op.K, r))
 	}
 	complete := (row.Index + 1) / pool
-	pools, scores := make([]int, complete), make([]float32, complete)
-	for p := range pools {
+	var pools []int
+	scores := make([]float32, complete)
+	for p := op.Cache.Part; p < complete; p += op.Cache.Ways {
 		key := floats(e.entry(op.Cache, row, p))
-		for h := range op.Q.Width / dim {
+		for h := 0; h < op.Q.Width/dim && complete > op.Top; h++ {
 			score := arith.Positive(dot(e.in(op.Q, r)[h*dim:][:dim], key))
 			if op.Weights != nil {
 				score *= e.in(op.Weights, r)[h]
 			}
 			scores[p] += float32(score)
 		}
-		pools[p] = p
+		pools = append(pools, p)
 	}
 	slices.SortStableFunc(pools, func(a, b int) int { return cmp.Compare(arith.Descending(scores[a]), arith.Descending(scores[b])) })
-	pools = pools[:min(complete, op.Top)]
-	slices.Sort(pools)
+	pools = pools[:min(len(pools), op.Top)]
+	if slices.Sort(pools); op.Nominates {
+		nominees := make([]float32, 2*op.Top)
+		for i, p := range pools {
+			nominees[i], nominees[op.Top+i] = float32(p), scores[p]
+		}
+		return nominees
+	}
 	for _, p := range append(pools, complete) {
 		for token := p * pool; token < min((p+1)*pool, row.Index+1); token++ {
 			tokens = append(tokens, float32(token))
@@ -66,9 +77,13 @@ func (e *executor) attention(op *graph.Attention, r int) []float32 {
 	row := e.slots.Rows[r]
 	e.store(op.Cache, row, slices.Concat(e.in(op.K, r), e.in(op.V, r)))
 	var context [][]float32
-	for token := range row.Index + 1 {
-		if op.Chosen == nil || slices.Contains(e.in(op.Chosen.Out, r), float32(token)) {
+	if op.Chosen == nil {
+		for token := range row.Index + 1 {
 			context = append(context, floats(e.entry(op.Cache, row, token)))
+		}
+	} else {
+		for _, token := range op.Listed(e.in(op.List(), r), row.Index) {
+			context = append(context, floats(e.entry(op.Cache, row, int(token))))
 		}
 	}
 	return attend(op, e.in(op.Q, r), context)
@@ -79,7 +94,7 @@ func attend(op *graph.Attention, queries []float32, context [][]float32) []float
 	dim, valueDim := op.Dim(), op.ValueDim()
 	result := make([]float32, op.Out.Width)
 	for h := range len(queries) / dim {
-		query, out := queries[h*dim:][:dim], result[h*valueDim:][:valueDim]
+		query, out := queries[h*dim:][:dim], result[h*op.OutDim():][:valueDim]
 		keyAt := h / op.Group() * dim
 		valueAt := keyAt
 		if op.V != nil {
@@ -103,9 +118,7 @@ func attend(op *graph.Attention, queries []float32, context [][]float32) []float
 				out[d] = arith.Blend(out[d], a, mixed, b)
 			}
 		}
-		for d := range out {
-			out[d] *= 1 / total.Sum
-		}
+		op.Finish(result[h*op.OutDim():], total)
 	}
 	return result
 }

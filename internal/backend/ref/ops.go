@@ -8,11 +8,12 @@ import (
 	"lathe/internal/graph"
 )
 
-func embed(table []float32, width int, row host.Row) []float32 {
-	if row.Embedding != nil {
-		return row.Embedding
+func embed(op *graph.Embed, out, table []float32, row host.Row) {
+	if at := int(row.Token) - op.First; row.Embedding == nil && at >= 0 && at < op.Table.Shape[0] {
+		copy(out, table[at*len(out):])
+	} else if op.First == 0 {
+		copy(out, row.Embedding)
 	}
-	return table[int(row.Token)*width:][:width]
 }
 
 func norm(op *graph.Norm, x, scale, bias []float32) []float32 {
@@ -81,6 +82,10 @@ func (e *executor) grouped(op *graph.Grouped, r int) (out []float32) {
 		if op.Choice != nil {
 			group = int(e.in(op.Choice.Out, r)[op.Choice.Top+use])
 		}
+		if group < 0 {
+			out = append(out, make([]float32, op.Matrix.Shape[1])...)
+			continue
+		}
 		out = append(out, e.product(e.in(op.In, r)[use*op.InputStride():][:op.Matrix.Shape[2]], op.Matrix, group)...)
 	}
 	return out
@@ -112,7 +117,9 @@ func mix(op *graph.Mix, x, weights, onto []float32) []float32 {
 			if weights != nil {
 				weight = weights[op.First+c/op.Run*streams+j]
 			}
-			out[c] = arith.FMA(x[j*op.Run+c%op.Run], weight, out[c])
+			if weight != 0 {
+				out[c] = arith.FMA(x[j*op.Run+c%op.Run], weight, out[c])
+			}
 		}
 	}
 	return out

@@ -26,14 +26,21 @@ type executor struct {
 	stateAt          []int // by state
 	cells            graph.Cells
 	slots            *host.Slots
+	link             *host.Link
 	sampler          *sample.Sampler
 	values           [][][]float32 // [value][row][column]
 }
 
 // Compile reads the program's weights and returns an executor for it.
 func Compile(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
+	return CompileRank(p, limits, nil)
+}
+
+// CompileRank does so for one of several ranks.
+func CompileRank(p *graph.Program, limits backend.Limits, link *host.Link) (backend.Executor, error) {
 	e := &executor{
 		program: p,
+		link:    link,
 		format:  limits.Cache,
 		weights: map[*graph.Weight][]float32{},
 		coded:   map[*graph.Weight][]byte{},
@@ -55,6 +62,11 @@ func Compile(p *graph.Program, limits backend.Limits) (backend.Executor, error) 
 			return nil, err
 		}
 	}
+	for _, op := range p.AllOps() {
+		if in := graph.Posted(op); in != nil {
+			link.Reserve(max(limits.Rows, limits.Outputs), in)
+		}
+	}
 	for _, s := range p.States {
 		if e.stateAt = append(e.stateAt, e.pageBytes); s.Kind == graph.PerToken {
 			e.pageBytes += 4 * s.PerPage()
@@ -72,7 +84,7 @@ func (e *executor) Close() {}
 
 func (e *executor) StatePages() int { return e.cells.Pages(e.pageBytes / e.cells.Bytes()) }
 
-func (e *executor) HostPage(n int32) []byte { return e.hostPages[n] }
+func (e *executor) HostPage(n int32) [][]byte { return e.hostPages[n : n+1] }
 
 func (e *executor) Wait() error {
 	b := e.Next()
@@ -125,6 +137,12 @@ func (e *executor) run(op graph.Op) {
 	if out.Selected {
 		rows = len(e.slots.Outputs)
 	}
+	if in := graph.Posted(op); in != nil && rows > 0 {
+		for r := range rows {
+			e.link.Post(r, e.in(in, r))
+		}
+		e.link.Meet()
+	}
 	e.values[out.ID] = make([][]float32, rows)
 	for r := range rows {
 		e.values[out.ID][r] = e.row(op, r)
@@ -146,13 +164,15 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 	switch op := op.(type) {
 	case *graph.Embed:
 		if row := e.slots.Rows[r]; row.Index > 0 || !op.Blank {
-			return embed(e.weights[op.Table], op.Out.Width, row)
+			embed(op, out, e.weights[op.Table], row)
 		}
 	case *graph.Recall:
 		copy(out, e.slots.Hidden(r))
 	case *graph.NGram:
 		for head, part := range slices.Collect(slices.Chunk(out, op.Table.Shape[1])) {
-			copy(part, e.weights[op.Table][len(part)*op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) }):])
+			if entry := op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) }); entry >= 0 {
+				copy(part, e.weights[op.Table][len(part)*entry:])
+			}
 		}
 		for i := 0; op.Table.Scales != nil && i < len(out); i++ {
 			out[i] *= e.weights[op.Table.Scales][0]
@@ -199,6 +219,17 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 		return e.index(op, r)
 	case *graph.Attention:
 		return e.attention(op, r)
+	case *graph.Sum:
+		copy(out, e.link.Posted(0, r, len(out)))
+		for rank := 1; rank < op.Ranks; rank++ {
+			out = zip(out, e.link.Posted(rank, r, len(out)), add)
+		}
+	case *graph.Exchange:
+		e.link.Exchange(op, out, r)
+	case *graph.Pick:
+		op.Row(out, in(op.In), e.slots.Rows[r].Index)
+	case *graph.Merge:
+		op.Row(out, in(op.In))
 	case *graph.Select:
 		return e.in(op.In, e.slots.Outputs[r])
 	default:

@@ -20,7 +20,7 @@ const (
 	layerSeconds                          = 50e-6
 	// attentionShare is the part of a product's flop rate that attention reaches.
 	attentionShare = 0.6
-	// exchangeSeconds is the latency of one sum across devices.
+	// exchangeSeconds is the latency of one collective.
 	exchangeSeconds = 10e-6
 )
 

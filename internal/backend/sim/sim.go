@@ -13,11 +13,9 @@ import (
 	"lathe/internal/sample"
 )
 
-// Model prices steps of one program on some devices.
+// Model prices steps of one program. Where ranks share a model, that is any one rank's.
 type Model struct {
 	Hardware
-	// Devices share each layer, as under tensor parallelism.
-	Devices int
 	Work    graph.Work
 	Cache   arith.Format
 	Drafter Drafter
@@ -46,10 +44,7 @@ type Load struct {
 	Before, Beside int
 }
 
-// bytes returns one device's share of some numbers in the cache. Key heads are repeated if devices outnumber them.
-func (m Model) bytes(numbers int) float64 {
-	return float64(numbers*m.Cache.Size()) / float64(max(1, min(m.Devices, m.Work.KVHeads)))
-}
+func (m Model) bytes(numbers int) float64 { return float64(numbers * m.Cache.Size()) }
 
 func (m Model) pageBytes() float64 {
 	return graph.PageTokens * m.bytes(m.Work.TokenState+m.Work.IndexState)
@@ -60,23 +55,31 @@ func (m Model) CopySeconds() float64 { return m.pageBytes() / m.Bus }
 
 // Seconds returns a step's time.
 func (m Model) Seconds(l Load) float64 {
-	w, n := m.Work, float64(m.Devices)
-	roof := func(bytes, flops float64) float64 { return Overlap(bytes/m.Bandwidth, flops/m.Flops/n, m.Sharpness) }
+	w := m.Work
+	roof := func(bytes, flops float64) float64 { return Overlap(bytes/m.Bandwidth, flops/m.Flops, m.Sharpness) }
 	rows := 2 * float64(l.Copies) * m.pageBytes() / m.Bandwidth
 	if l.Rows > 0 {
-		states := float64(4*(2*l.Seqs+l.Tentative)*w.SequenceState) / n / m.Bandwidth // read and written
-		rows += float64(w.Layers)*m.LayerSeconds + states + roof(w.StepWeights(l.Rows)/n, float64(l.Rows)*float64(w.RowFlops)) +
+		states := float64(4*(2*l.Seqs+l.Tentative)*w.SequenceState) / m.Bandwidth // read and written
+		rows += float64(w.Layers)*m.LayerSeconds + states + roof(w.StepWeights(l.Rows), float64(l.Rows)*float64(w.RowFlops)) +
 			roof(m.bytes(min(l.Keys, l.Attended)*w.TokenState+l.Keys*w.IndexState),
 				(float64(l.Attended)*float64(w.PairFlops)+float64(l.Pairs)*float64(w.IndexFlops))/attentionShare)
 	}
 	if l.Outputs > 0 {
-		rows += roof(float64(w.OutputWeights)/n, float64(l.Outputs)*float64(w.OutputFlops))
+		rows += roof(float64(w.OutputWeights), float64(l.Outputs)*float64(w.OutputFlops))
 	}
-	if l.Rows > 0 && m.Devices > 1 {
-		// Twice in a layer, each device sends and receives its share of the rows' 16-bit sums.
-		rows += 2 * float64(w.Layers) * (exchangeSeconds + 2*(n-1)/n*float64(2*l.Rows*w.Width)/m.Link)
-	}
+	rows += m.exchanging(w.RowTraffic, l.Rows) + m.exchanging(w.OutputTraffic, l.Outputs)
 	return float64(l.Before)*m.CopySeconds() + max(rows, float64(l.Beside)*m.CopySeconds())
+}
+
+// exchanging returns the time of some collectives. A sum is either sent whole to every rank, or in two rounds in
+// which each rank adds up a share.
+func (m Model) exchanging(t graph.Traffic, rows int) float64 {
+	if rows == 0 || m.Work.Ranks == 0 {
+		return 0
+	}
+	n := float64(m.Work.Ranks)
+	latency, whole := float64(t.Sums)*exchangeSeconds, (n-1)*float64(4*rows*t.Summed)/m.Link
+	return min(latency+whole, 2*(latency+whole/n)) + float64(t.Exchanges)*exchangeSeconds + float64(rows*t.Sent)/m.Link
 }
 
 // Overlap returns the time of reading and arithmetic together. Where they take about as long, neither hides
@@ -185,7 +188,7 @@ func (e *Executor) follow(b *graph.Batch, trunk Load) float64 {
 func (e *Executor) StatePages() int { return e.statePages }
 
 // HostPage implements backend.Executor. Pages have no contents here.
-func (e *Executor) HostPage(int32) []byte { return nil }
+func (e *Executor) HostPage(int32) [][]byte { return nil }
 
 // Close implements backend.Executor.
 func (e *Executor) Close() {}

@@ -27,7 +27,7 @@ import (
 var source embed.FS
 
 // Libraries are the names under which the emulator stands in.
-var Libraries = []string{"libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13"}
+var Libraries = []string{"libcuda.so.1", "libnvrtc.so.13", "libnccl.so.2", "libcublasLt.so.13"}
 
 // Toolkit returns the folder in which scripts/test installs NVRTC and the headers.
 func Toolkit(t testing.TB) string {

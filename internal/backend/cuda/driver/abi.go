@@ -14,7 +14,7 @@ const (
 // A plain name such as cuMemAlloc also resolves, but to an interface with 32-bit sizes.
 var driverAPI = api{
 	"cuInit": 1, "cuDriverGetVersion": 1, "cuGetErrorName": 2, "cuGetErrorString": 2,
-	"cuDeviceGet": 2, "cuDeviceGetName": 3, "cuDeviceGetAttribute": 3,
+	"cuDeviceGetCount": 1, "cuDeviceGet": 2, "cuDeviceGetName": 3, "cuDeviceGetAttribute": 3,
 	"cuDevicePrimaryCtxRetain": 2, "cuDevicePrimaryCtxRelease_v2": 1, "cuCtxSetCurrent": 1,
 	"cuMemGetInfo_v2": 2, "cuMemAlloc_v2": 2, "cuMemFree_v2": 1, "cuMemHostAlloc": 3, "cuMemFreeHost": 1,
 	"cuMemcpyHtoDAsync_v2": 4, "cuMemcpyDtoHAsync_v2": 4, "cuMemsetD8Async": 4,
@@ -39,6 +39,11 @@ var blasAPI = api{
 	"cublasLtMatrixLayoutCreate": 5, "cublasLtMatrixLayoutDestroy": 1,
 	"cublasLtMatmulPreferenceCreate": 1, "cublasLtMatmulPreferenceSetAttribute": 4, "cublasLtMatmulPreferenceDestroy": 1,
 	"cublasLtMatmulAlgoGetHeuristic": 10, "cublasLtMatmul": 16,
+}
+
+var meshAPI = api{
+	"ncclGetVersion": 1, "ncclGetErrorString": 1, "ncclCommInitAll": 3, "ncclCommDestroy": 1, "ncclCommAbort": 1,
+	"ncclGroupStart": 0, "ncclGroupEnd": 0, "ncclSend": 6, "ncclRecv": 6, "ncclAllGather": 6,
 }
 
 // Each comment is the constant's name in C, which the test reads.
@@ -69,6 +74,9 @@ const (
 	blasOperandA  = 3  // CUBLASLT_MATMUL_DESC_TRANSA
 	blasTranspose = 1  // CUBLAS_OP_T
 	blasWorkspace = 1  // CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES
+
+	meshSuccess = 0 // ncclSuccess
+	meshBytes   = 1 // ncclUint8
 )
 
 // Each tag is the field's name in C.

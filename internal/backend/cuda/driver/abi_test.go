@@ -20,6 +20,7 @@ const preamble = `
 #include <cublasLt.h>
 #include <cuda.h>
 #include <cudaTypedefs.h>
+#include <nccl.h>
 #include <nvrtc.h>
 #define QUOTE(name) #name
 #define RESOLVED(name) std::string_view(QUOTE(name))
@@ -44,7 +45,7 @@ func assertions(t *testing.T) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	constants := regexp.MustCompile(`(?m)^\t\w+ += (\d+) +// (CU\w+)$`).FindAllStringSubmatch(string(source), -1)
+	constants := regexp.MustCompile(`(?m)^\t\w+ += (\d+) +// ((?:CU|nccl)\w+)$`).FindAllStringSubmatch(string(source), -1)
 	if len(constants) < 20 {
 		t.Fatalf("found only %d constants", len(constants))
 	}
@@ -103,6 +104,17 @@ func TestLibrariesAreFoundAmongPythonsPackages(t *testing.T) {
 	// A CUDA 12 driver cannot run what this compiler makes.
 	t.Setenv(driver.LibrariesVariable, lib)
 	if _, err := driver.OpenCompiler(12080); err == nil || !strings.Contains(err.Error(), "libnvrtc.so.12") {
+		t.Errorf("got error %v", err)
+	}
+}
+
+func TestTheRealNCCLHasEverySymbol(t *testing.T) {
+	t.Setenv(driver.LibrariesVariable, filepath.Join(cudatest.Toolkit(t), "lib"))
+	if version, err := driver.NCCLVersion(); err != nil || !strings.HasPrefix(version, "2.") {
+		t.Errorf("got version %q and error %v", version, err)
+	}
+	t.Setenv(driver.LibrariesVariable, t.TempDir())
+	if _, err := driver.NCCLVersion(); err == nil || !strings.Contains(err.Error(), "libnccl.so.2") {
 		t.Errorf("got error %v", err)
 	}
 }

@@ -14,9 +14,11 @@ import (
 // ErrNoGPU means that the machine has no NVIDIA driver, or no card that it may use.
 var ErrNoGPU = errors.New("no NVIDIA GPU was found")
 
-// Device is the first GPU that CUDA_VISIBLE_DEVICES leaves. Any goroutine may use it.
+// Device is one of the GPUs that CUDA_VISIBLE_DEVICES leaves. Any goroutine may use it.
 type Device struct {
 	Name string
+	// Number is its place among the Count of them.
+	Number, Count int
 	// Version is the newest CUDA that the driver runs, such as 13000.
 	Version int
 	// Capability is the compute capability, such as 90.
@@ -47,8 +49,8 @@ func failedWith(err error, status int32) bool {
 // OutOfMemory reports whether an allocation caused the error.
 func OutOfMemory(err error) bool { return failedWith(err, errOutOfMemory) }
 
-// Open loads the driver and takes the device's primary context.
-func Open() (*Device, error) {
+// Open loads the driver and takes a device's primary context.
+func Open(number int) (*Device, error) {
 	path := "libcuda.so.1"
 	for _, dir := range filepath.SplitList(os.Getenv(LibrariesVariable)) {
 		if _, err := os.Stat(filepath.Join(dir, path)); err == nil {
@@ -60,7 +62,7 @@ func Open() (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w (%w); install NVIDIA's driver, or give the container a GPU with --gpus", ErrNoGPU, err)
 	}
-	d := &Device{lib: lib}
+	d := &Device{Number: number, lib: lib}
 	switch err := d.check("cuInit", lib.call("cuInit", 0)); {
 	case failedWith(err, errNoDevice) || failedWith(err, errStub):
 		return nil, fmt.Errorf("%w (%w); see whether nvidia-smi lists one, and CUDA_VISIBLE_DEVICES allows it", ErrNoGPU, err)
@@ -93,7 +95,11 @@ func VersionName(version int) string { return fmt.Sprintf("%d.%d", version/1000,
 
 func (d *Device) describe() error {
 	var name [256]byte
-	err := d.call("cuDeviceGet", uintptr(unsafe.Pointer(&d.handle)), 0)
+	var count int32
+	err := d.call("cuDeviceGetCount", uintptr(unsafe.Pointer(&count)))
+	if d.Count = int(count); err == nil {
+		err = d.call("cuDeviceGet", uintptr(unsafe.Pointer(&d.handle)), uintptr(d.Number))
+	}
 	if err == nil {
 		err = d.call("cuDeviceGetName", uintptr(unsafe.Pointer(&name)), uintptr(len(name)), uintptr(d.handle))
 	}

@@ -15,5 +15,6 @@ func Symbols() map[string]int {
 	all := maps.Clone(driverAPI)
 	maps.Copy(all, compilerAPI)
 	maps.Copy(all, blasAPI)
+	maps.Copy(all, meshAPI)
 	return all
 }

@@ -1,4 +1,4 @@
-// Package driver calls NVIDIA's driver, NVRTC and cuBLASLt. It loads them at run time, so the
+// Package driver calls NVIDIA's driver, NVRTC, cuBLASLt and NCCL. It loads them at run time, so the
 // binary needs neither cgo nor CUDA to be built, or to run on the CPU.
 //
 // Every symbol, constant and struct that crosses to C is checked against NVIDIA's headers by a test.
@@ -68,9 +68,17 @@ func text(address uintptr) string {
 // findLibrary opens the newest version of a toolkit library that a driver of the given major
 // version can run. pipFolder is where NVIDIA's CUDA 12 wheels put it.
 func findLibrary(name, pipFolder string, driverMajor int, functions api) (*library, error) {
-	var causes []error
+	var files []string
 	for major := min(driverMajor, newestMajor); major >= oldestVersion/1000; major-- {
-		file := fmt.Sprintf("lib%s.so.%d", name, major)
+		files = append(files, fmt.Sprintf("lib%s.so.%d", name, major))
+	}
+	return findFile(files, pipFolder, functions)
+}
+
+// findFile opens the first of some files that has all the functions.
+func findFile(files []string, pipFolder string, functions api) (*library, error) {
+	var causes []error
+	for _, file := range files {
 		for _, dir := range searchPath(pipFolder) {
 			path := filepath.Join(dir, file)
 			if _, err := os.Stat(path); err != nil && dir != "" {

@@ -20,7 +20,7 @@ func hostHeader() string {
 		name  string
 		value any
 	}{
-		{"PAGE_TOKENS", graph.PageTokens}, {"SPAN_TOKENS", graph.SpanTokens}, {"PATCH_WORDS", PatchWords},
+		{"PAGE_TOKENS", graph.PageTokens}, {"SPAN_TOKENS", graph.SpanTokens}, {"UNMERGED", graph.Unmerged}, {"PATCH_WORDS", PatchWords},
 		{"NO_TOKEN", sample.None}, {"RARE_BITS", fmt.Sprintf("%#xull", uint64(sample.RareBits))}, {"COMMON_NOISE", floats(sample.CommonNoise)},
 		{"EXP_MIN", floats(arith.ExpMin)}, {"EXP_MAX", floats(arith.ExpMax)}, {"EXP_ROUNDER", floats(arith.ExpRounder)},
 		{"LOG2_E", floats(math.Log2E)}, {"LN2_HIGH", floats(arith.Ln2High)}, {"LN2_LOW", floats(arith.Ln2Low)},

@@ -165,9 +165,10 @@ const (
 	RowAgree
 	RowRemember
 	RowKey
+	RowMerge
 )
 
-const rowKinds = "COPY ADD SWIGLU GATE MIX JOIN ROTARY CONV POOL DECAY NORM ROUTE BALANCE AGREE REMEMBER KEY"
+const rowKinds = "COPY ADD SWIGLU GATE MIX JOIN ROTARY CONV POOL DECAY NORM ROUTE BALANCE AGREE REMEMBER KEY MERGE"
 
 // RowKindName returns a kind's name, for reports.
 func RowKindName(kind int32) string { return strings.ToLower(strings.Fields(rowKinds)[kind]) }

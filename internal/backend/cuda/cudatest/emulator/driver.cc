@@ -1,7 +1,7 @@
 // The driver's calls, with the types of the real header. Queued work runs as late as it may: when
 // the host waits for it. So a host that reuses a buffer too soon gets wrong results here too.
 //
-// EMULATOR_* variables set the card's properties. With EMULATOR_STUB=1 no kernel runs.
+// EMULATOR_* variables set the cards' number and properties. With EMULATOR_STUB=1 no kernel runs.
 #include <dlfcn.h>
 #include <elf.h>
 #include <sys/mman.h>
@@ -10,7 +10,6 @@
 #include <chrono>
 #include <deque>
 #include <memory>
-#include <mutex>
 
 #include "emulator.h"
 
@@ -21,7 +20,11 @@ struct CUgraph_st {
 struct CUgraphExec_st {
   std::shared_ptr<CUgraph_st> graph;
 };
+struct CUctx_st {
+  int references;
+};
 struct CUstream_st {
+  CUcontext context;
   std::deque<Work> queue;
   CUgraph recording = nullptr;
   bool after_kernel = false;
@@ -31,27 +34,30 @@ struct CUevent_st {
   int pending = 0, passed = 0;
   std::chrono::steady_clock::time_point reached;
 };
-struct CUfunc_st : Kernel {};
+struct CUfunc_st : Kernel {
+  CUcontext context;
+};
 struct CUmod_st {
   void* handle;
   CUfunc_st function;
 };
 
+std::recursive_mutex mutex;
+
 namespace {
 
-std::recursive_mutex mutex;
 std::map<std::string, int> counts;
-std::string fault;  // it sticks until the context is released
+std::string fault;  // it sticks until every context is released
+CUctx_st contexts[MOST_DEVICES];
 int references;
 thread_local CUcontext current;
 thread_local bool capturing;
 
-#define LOCK const std::lock_guard lock(mutex)
 #define REQUIRE(condition, error) \
   if (!(condition)) return CUDA_ERROR_##error
-#define ENTER                                      \
-  LOCK;                                            \
-  REQUIRE(current && references, INVALID_CONTEXT); \
+#define ENTER                                               \
+  LOCK;                                                     \
+  REQUIRE(current && current->references, INVALID_CONTEXT); \
   REQUIRE(fault.empty(), ILLEGAL_ADDRESS)
 #define ENTER_UNCAPTURED \
   ENTER;                 \
@@ -59,7 +65,9 @@ thread_local bool capturing;
 
 template <class Done>
 CUresult drain(CUstream s, Done done) {
-  for (; !done() && fault.empty(); s->queue.pop_front()) fault = s->queue.front()();
+  REQUIRE(s->context == current, INVALID_CONTEXT);
+  for (; !done() && fault.empty(); s->queue.pop_front())
+    if (const std::string own = s->queue.front()(); fault.empty()) fault = own;
   return fault.empty() ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
@@ -79,6 +87,10 @@ CUresult give(T* to, V value) {
 
 int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
+int current_device() { return current - contexts; }
+
+bool has_faulted() { return !fault.empty(); }
+
 void count(const char* name) {
   LOCK;
   counts[name]++;
@@ -86,11 +98,12 @@ void count(const char* name) {
 
 EXPORT int emulator_count(const char* name) {
   LOCK;
-  return name == std::string("device bytes") ? device_bytes() : counts[name];
+  return name == std::string("device bytes") ? device_bytes(0) : counts[name];
 }
 
 CUresult enqueue(CUstream s, Work work) {
   ENTER;
+  REQUIRE(s->context == current, INVALID_CONTEXT);
   if (s->recording) s->recording->work.push_back(work);
   else s->queue.push_back(work);
   s->after_kernel = false;
@@ -101,7 +114,8 @@ CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUre
 CUresult cuDriverGetVersion(int* version) { return give(version, setting("EMULATOR_VERSION", 13000)); }
 CUresult cuGetErrorName(CUresult, const char** name) { return give(name, "(emulated)"); }
 CUresult cuGetErrorString(CUresult e, const char** text) { return give(text, e == CUDA_ERROR_ILLEGAL_ADDRESS ? fault.c_str() : "see cuda.h"); }
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal ? CUDA_ERROR_INVALID_DEVICE : give(device, 0); }
+CUresult cuDeviceGetCount(int* devices) { return give(devices, setting("EMULATOR_GPUS", 1)); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return ordinal < setting("EMULATOR_GPUS", 1) ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return snprintf(name, size, "emulated GPU"), CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
@@ -116,23 +130,24 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   }
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { LOCK; return references++, give(context, &references); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice d) { LOCK; return references++, contexts[d].references++, give(context, contexts + d); }
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
-CUresult cuDevicePrimaryCtxRelease(CUdevice) {
+CUresult cuDevicePrimaryCtxRelease(CUdevice d) {
   LOCK;
-  REQUIRE(references, INVALID_CONTEXT);
+  REQUIRE(contexts[d].references, INVALID_CONTEXT);
+  contexts[d].references--;
   if (--references == 0) fault.clear();
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetInfo(size_t* free, size_t* total) { ENTER; return give(total, total_bytes()), give(free, total_bytes() - device_bytes()); }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { ENTER; return give(total, total_bytes()), give(free, total_bytes() - device_bytes(current_device())); }
 CUresult cuMemFree(CUdeviceptr p) { LOCK; return release(host(p), false) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 CUresult cuMemFreeHost(void* p) { LOCK; return release(p, true) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 
 CUresult cuMemAlloc(CUdeviceptr* p, size_t size) {
   ENTER_UNCAPTURED;
   REQUIRE(size, INVALID_VALUE);
-  REQUIRE(device_bytes() + size <= total_bytes() && (*p = CUdeviceptr(allocate(size, false, !stubbed()))), OUT_OF_MEMORY);
+  REQUIRE(device_bytes(current_device()) + size <= total_bytes() && (*p = CUdeviceptr(allocate(size, false, !stubbed()))), OUT_OF_MEMORY);
   return count("allocations"), CUDA_SUCCESS;
 }
 
@@ -162,7 +177,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
   return enqueue(s, [=] { return memset(host(to), value, size), ""; });
 }
 
-CUresult cuStreamCreate(CUstream* s, unsigned) { ENTER; return give(s, new CUstream_st); }
+CUresult cuStreamCreate(CUstream* s, unsigned) { ENTER; return give(s, new CUstream_st{current, {}}); }
 CUresult cuStreamDestroy(CUstream s) { return delete s, CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream s) { ENTER_UNCAPTURED; return drain(s, [&] { return s->queue.empty(); }); }
 CUresult cuEventCreate(CUevent* e, unsigned) { ENTER; return give(e, new CUevent_st); }
@@ -205,7 +220,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   Dl_info where;
   REQUIRE(dladdr(shape, &where), INVALID_IMAGE);
   const Kernel kernel = {"", paths[bytes], nullptr, 0, shape[0], shape[1], 48 << 10, static_cast<char*>(where.dli_fbase), reinterpret_cast<char*>(shape)};
-  return count("modules"), give(module, new CUmod_st{handle, {kernel}});
+  return count("modules"), give(module, new CUmod_st{handle, {kernel, current}});
 }
 
 CUresult cuModuleUnload(CUmodule module) { return delete module, CUDA_SUCCESS; }
@@ -233,6 +248,7 @@ CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int va
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** args, void** extra) {
   ENTER;
+  REQUIRE(f->context == current, INVALID_HANDLE);
   REQUIRE(!extra && c->gridDimX && c->gridDimY && c->gridDimY < 65536 && c->gridDimZ == 1, INVALID_VALUE);
   REQUIRE(int(c->blockDimX * c->blockDimY * c->blockDimZ) == f->threads && f->threads <= 1024 && f->threads % 32 == 0, INVALID_VALUE);
   REQUIRE(int(c->sharedMemBytes) == f->shared && f->shared <= f->allowed_shared, INVALID_VALUE);

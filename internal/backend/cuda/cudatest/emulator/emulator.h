@@ -1,4 +1,4 @@
-// A stand-in for NVIDIA's driver, NVRTC and cuBLASLt, in one library. It compiles kernels with g++,
+// A stand-in for NVIDIA's driver, NVRTC, cuBLASLt and NCCL, in one library. It compiles kernels with g++,
 // runs each thread as a fiber, and checks every access to memory.
 //
 // It finds wrong indexes, missing barriers and waits, and calls made out of turn. It says nothing of
@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,7 @@
 #pragma GCC visibility push(default)
 #include <cublasLt.h>
 #include <cuda.h>
+#include <nccl.h>
 #include <nvrtc.h>
 #pragma GCC visibility pop
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -27,7 +29,7 @@ constexpr int MOST_SHARED = 227 << 10;
 extern char shared_bytes[MOST_SHARED];
 void* allocate(size_t size, bool pinned, bool poison);
 bool release(void* p, bool pinned);
-size_t device_bytes();
+size_t device_bytes(int device);
 bool holds(const void* p, size_t size, bool pinned);
 enum Access { READ, WRITE, START_COPY, END_COPY };
 void check(const void* p, size_t size, size_t alignment, Access access, void* caller);
@@ -49,7 +51,7 @@ struct Launch {
 struct Running {
   uint32_t now = 1, chain, launch, block, barrier, warp_barrier[32];
   const Launch* what;
-  int thread;
+  int thread, device;
   bool early[1024];  // the thread overlaps earlier kernels
   char *stacks, *stacks_end;
 };
@@ -61,6 +63,11 @@ std::string run(const Launch& launch);  // returns the fault, if any
 inline float truncate_sum(double sum) { return float(__builtin_bit_cast(double, __builtin_bit_cast(uint64_t, sum) & ~0x1fffffffull)); }
 
 // driver.cc
+constexpr int MOST_DEVICES = 16;
+extern std::recursive_mutex mutex;
+#define LOCK const std::lock_guard lock(mutex)
+int current_device();  // the calling thread's, or that of the stream whose work it runs
+bool has_faulted();
 int setting(const char* name, int otherwise);
 void count(const char* name);
 CUresult enqueue(CUstream stream, std::function<std::string()> work);

@@ -18,6 +18,7 @@ struct Cell {
 struct Page {
   char* end;  // of its allocation
   bool pinned;
+  short device;
 };
 
 constexpr size_t ARENA = 32ull << 30, PAGE = 4096;
@@ -30,7 +31,7 @@ char* const arena = map<char>(ARENA);
 Page* const pages = map<Page>(ARENA / PAGE);
 Cell* const cells = map<Cell>(ARENA / 2);
 Cell shared_cells[MOST_SHARED / 2];
-size_t top = PAGE, used;
+size_t top = PAGE, used[MOST_DEVICES];
 std::map<void*, size_t> sizes;
 
 size_t round_up(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
@@ -68,8 +69,8 @@ alignas(128) char shared_bytes[MOST_SHARED];
 void* allocate(size_t size, bool pinned, bool poison) {
   if (top + size + 2 * PAGE > ARENA) return nullptr;
   char* p = arena + top;
-  top += round_up(size) + PAGE, used += pinned ? 0 : size;
-  mark(p, sizes[p] = size, {p + size, pinned});
+  top += round_up(size) + PAGE, used[current_device()] += pinned ? 0 : size;
+  mark(p, sizes[p] = size, {p + size, pinned, short(current_device())});
   return poison ? memset(p, 0xff, size) : p;  // NaN, and -1
 }
 
@@ -77,18 +78,18 @@ bool release(void* address, bool pinned) {
   char* p = static_cast<char*>(address);
   if (!sizes.count(p) || !holds(p, 1, pinned)) return false;
   const size_t size = sizes.extract(p).mapped();
-  used -= pinned ? 0 : size;
+  used[current_device()] -= pinned ? 0 : size;
   mark(p, size, {});
   madvise(p, round_up(size), MADV_DONTNEED);
   madvise(cells + (p - arena) / 2, round_up(size) / 2 * sizeof(Cell), MADV_DONTNEED);
   return true;
 }
 
-size_t device_bytes() { return used; }
+size_t device_bytes(int device) { return used[device]; }
 
 bool holds(const void* p, size_t size, bool pinned) {
   const size_t at = static_cast<const char*>(p) - arena;
-  return at < ARENA && arena + at + size <= pages[at / PAGE].end && pages[at / PAGE].pinned == pinned;
+  return at < ARENA && arena + at + size <= pages[at / PAGE].end && pages[at / PAGE].pinned == pinned && pages[at / PAGE].device == current_device();
 }
 
 void check(const void* address, size_t size, size_t alignment, Access access, void* caller) {
@@ -99,6 +100,7 @@ void check(const void* address, size_t size, size_t alignment, Access access, vo
   const bool global = at < ARENA;
   if (global) {
     if (p + size > pages[at / PAGE].end) fail("access out of the bounds of global memory", caller);
+    if (pages[at / PAGE].device != running.device) fail("access to another device's memory", caller);
     if (access != READ && running.early[running.thread]) fail("write before await_inputs", caller);
   } else if (in_shared < MOST_SHARED) {
     if (in_shared + size > size_t(kernel.shared)) fail("access out of the bounds of shared memory", caller);

@@ -138,6 +138,7 @@ void fail(const char* what, void* caller) {
 std::string run(const Launch& launch) {
   const Kernel& kernel = *launch.kernel;
   running.what = &launch, running.launch = ++running.now, running.stacks = stacks[0], running.stacks_end = stacks[0] + sizeof stacks;
+  running.device = current_device();
   if (!launch.overlap) running.chain = running.launch;
   awaited = !launch.overlap, fault = nullptr;
   for (block.y = 0; block.y < launch.grid.y; block.y++)

@@ -3,13 +3,14 @@
 
 constexpr int THREADS = (HEAD_DIM + 31) / 32 * 32;
 
-KERNEL(attention_merge, THREADS, Nothing)(const Step* step, const Partial* partials, int heads, Rows<OUT> out) {
+KERNEL(attention_merge, THREADS, Nothing)(const Step* step, const Partial* partials, int heads, Rows<const float> chosen, Rows<OUT> out) {
   release_next();
   const int jobs = step->merges * heads, d = threadIdx.x;
   for (int job = blockIdx.x; job < jobs && d < HEAD_DIM; job += gridDim.x) {
     const Merge merge = step->merge[job / heads];
-    const int head = job % heads, spans = (chosen_count(index_of(step, step->row[merge.row]), TOP, POOL) - 1) / SPAN_TOKENS + 1;
+    const int head = job % heads, index = index_of(step, step->row[merge.row]);
     await_inputs();
+    const int spans = (listed_count<WAYS>(chosen[merge.row], index, TOP, POOL) + SPAN_TOKENS - 1) / SPAN_TOKENS;
     Softmax total;
     float mixed = 0;
 #pragma unroll 8
@@ -17,7 +18,8 @@ KERNEL(attention_merge, THREADS, Nothing)(const Step* step, const Partial* parti
       const Partial& partial = partials[i64(merge.partial + span) * heads + head];
       mixed = total.merge(partial.softmax)(mixed, partial.mixed[d]);
     }
-    store(out[merge.row][head * HEAD_DIM + d], mixed * (1 / total.sum));
+    store(out[merge.row][head * OUT_DIM + d], WAYS > 1 ? mixed : mixed * (1 / total.sum));
+    if (WAYS > 1 && d == 0) total.leave(out[merge.row] + head * OUT_DIM);
   }
   await_inputs();  // even with no job
 }

@@ -3,7 +3,8 @@
 //
 // A block shares TILES times 16 queries. For each stage of keys, its warps first divide the scores, and
 // then the columns of the values. Keys have KEY_DIM columns, and values HEAD_DIM padded to DIM. With TOP
-// pools, a tile is one row, and its context is the tokens chosen for it.
+// pools, a tile is one row, and its context is the tokens chosen for it. If WAYS ranks share the cache, there may be
+// none, and the result is unmerged.
 #include "reduce.cuh"
 #include "softmax.cuh"
 
@@ -96,7 +97,7 @@ DEVICE void mix(Shared& shared, Fragments& mixed, u32 stage) {
   }
 }
 
-KERNEL(attention_wide, THREADS, Shared)(const Step* step, Rows<const bf16> queries, Cache<const bf16, KEY_DIM, LATENT> cache,
+KERNEL(attention_wide, THREADS, Shared)(const Step* step, Rows<const bf16> queries, Cache<const bf16, KEY_DIM, LATENT, WAYS> cache,
                                         Rows<const float> chosen, float scale, Partial* partials, Rows<OUT> out) {
   release_next();
   await_inputs();
@@ -108,9 +109,14 @@ KERNEL(attention_wide, THREADS, Shared)(const Step* step, Rows<const bf16> queri
     const Tile& tile = step->tile[LIST][number / KV_HEADS];
     const int kv_head = number % KV_HEADS, index = index_of(step, step->row[tile.row]), *pages = pages_of(step, tile.slot);
     const auto clamped = [&](int query) { return min(tile.first + query, tile.queries - 1); };
-    const auto context = [&](int query) { return chosen_count(index + clamped(query) / GROUP, TOP, POOL); };
+    const auto context = [&](int query) { return listed_count<WAYS>(chosen[tile.row], index + clamped(query) / GROUP, TOP, POOL); };
     const int begin = max(tile.span, 0) * SPAN_TOKENS, own_end = context(threadIdx.x / 4);
     const int end = tile.span < 0 ? context(QUERIES - 1) : min(context(QUERIES - 1), begin + SPAN_TOKENS);
+    for (int i = threadIdx.x; WAYS > 1 && end == 0 && tile.span < 0 && i < min(QUERIES, GROUP - tile.first); i += THREADS) {
+      OUT* head = out[tile.row] + (tile.first + i) * OUT_DIM;
+      for (int d = 0; d < HEAD_DIM; d++) store(head[d], 0);
+      Softmax().leave(head);
+    }
     if (begin >= end) continue;
     // The key that this thread helps to load, of the stage that starts at one.
     const auto key_of = [&](int first) -> const bf16* {
@@ -159,11 +165,15 @@ KERNEL(attention_wide, THREADS, Shared)(const Step* step, Rows<const bf16> queri
     const auto partial_of = [&](int query) -> Partial& {
       return partials[i64(tile.partial + (tile.first + query) / GROUP * tile.spans + tile.span) * KV_HEADS * GROUP + head_of(query)];
     };
-    if (weighs && tile.span >= 0 && threadIdx.x % 4 == 0 && tile.first + threadIdx.x / 4 < tile.queries) partial_of(threadIdx.x / 4).softmax = total;
+    const auto out_of = [&](int query) { return out[tile.row + (tile.first + query) / GROUP] + head_of(query) * OUT_DIM; };
+    if (weighs && threadIdx.x % 4 == 0 && tile.first + threadIdx.x / 4 < tile.queries) {
+      if (tile.span >= 0) partial_of(threadIdx.x / 4).softmax = total;
+      else if (WAYS > 1) total.leave(out_of(threadIdx.x / 4));
+    }
     each_element([&](int query, int column, int t, int j, int e) {
       if (tile.first + query >= tile.queries || column >= HEAD_DIM) return;
       if (tile.span >= 0) partial_of(query).mixed[column] = totals[t][j][e];
-      else store(out[tile.row + (tile.first + query) / GROUP][head_of(query) * HEAD_DIM + column], totals[t][j][e] * shared.inverses[query]);
+      else store(out_of(query)[column], WAYS > 1 ? totals[t][j][e] : totals[t][j][e] * shared.inverses[query]);
     });
   }
 }

@@ -1,8 +1,10 @@
 // Looks up one row's token in a table of WEIGHT, into a value of OUT. A drafter's head has a lead of one, and
 // takes the token after. When it follows the trunk, the table of rows is still the trunk's.
+// The rank has so many entries, from the first on.
 #include "step.cuh"
 
-KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, int lead, int follows, int blank, Rows<OUT> out, int width) {
+KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, int first, int entries, int lead, int follows, int blank,
+                                Rows<OUT> out, int width) {
   release_next();
   await_inputs();
   if (blockIdx.x >= step->rows) return;
@@ -14,5 +16,6 @@ KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, int 
   // Penalties count a draft for the rows after it. It lies past the slot's end until accepted.
   if (column == 0 && drafted) *known = token;
   if (column >= width) return;
-  store(out[blockIdx.x][column], blank && index == 0 ? 0 : row.embedding && !lead ? row.embedding[column] : widen(table[token][column]));
+  const bool given = row.embedding && !lead, held = given ? first == 0 : token >= first && token - first < entries;
+  store(out[blockIdx.x][column], !held || (blank && index == 0) ? 0 : given ? row.embedding[column] : widen(table[token - first][column]));
 }

@@ -39,6 +39,7 @@ KERNEL(grouped_plain, THREADS, Nothing)(const int* live_rows, const Stack* stack
   const int row = blockIdx.x / s.uses, use = blockIdx.x % s.uses, output = blockIdx.y * THREADS + threadIdx.x;
   if (row >= *live_rows || output >= s.outputs || (s.skip && *s.skip >> output / s.band & 1)) return;
   const int matrix = choices.data ? int(choices[row][s.uses + use]) : use;
+  if (matrix < 0) return;
   const float* in = x[row] + use * s.input_stride;
   float result = product(s, 0, matrix, output, in);
   if (s.weights[1]) result = gated(result, product(s, 1, matrix, output, in), s.limit);

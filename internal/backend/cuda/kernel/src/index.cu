@@ -4,6 +4,8 @@
 // It is launched twice. First the blocks of each column of the grid share the scoring of one of the first
 // rows, which is what a lone stream needs. Then one block chooses for each of those, and goes on to later rows,
 // which it scores itself.
+//
+// If it NOMINATES, it has only its part of a cache that WAYS ranks share, and pick.cu follows.
 #include "reduce.cuh"
 #include "step.cuh"
 
@@ -19,7 +21,9 @@ struct Scorer {
   const int* pages;
   int pools;
 
-  DEVICE const CACHED* key(int pool) const { return cache + pages[pool / (PAGE_TOKENS / POOL)] * page_stride + pool % (PAGE_TOKENS / POOL) * DIM; }
+  static constexpr int PER_PAGE = PAGE_TOKENS / POOL / WAYS;
+
+  DEVICE const CACHED* key(int pool) const { return cache + pages[pool / PER_PAGE] * page_stride + pool % PER_PAGE * DIM; }
   DEVICE float weight(int head) const { return head >= HEADS ? 0 : weights ? weights[head] : 1; }
 
 #if TENSOR
@@ -76,8 +80,9 @@ struct Scorer {
 #endif
 };
 
-// Lists the tokens of the TOP pools with the smallest ranks, the earlier winning a tie.
-DEVICE void choose(const u32* ranks, int pools, float* out) {
+// Calls list(place, pool) for the TOP pools with the smallest ranks, the earlier winning a tie.
+template <class List>
+DEVICE void choose(const u32* ranks, int pools, List list) {
   Shared& shared = shared_memory<Shared>();
   u32 limit = 0;
   int wanted = TOP;  // of those that equal the limit so far
@@ -99,24 +104,32 @@ DEVICE void choose(const u32* ranks, int pools, float* out) {
   shared.below[threadIdx.x] = below, shared.ties[threadIdx.x] = ties, below = ties = 0;
   __syncthreads();
   for (int earlier = 0; earlier < threadIdx.x && first < end; earlier++) below += shared.below[earlier], ties += shared.ties[earlier];
-  out += (below + min(ties, wanted)) * POOL;
-  for (int pool = first; pool < end; pool++)
-    if (ranks[pool] < limit || (ranks[pool] == limit && ties++ < wanted))
-      for (int i = 0; i < POOL; i++) *out++ = pool * POOL + i;
+  for (int pool = first, place = below + min(ties, wanted); pool < end; pool++)
+    if (ranks[pool] < limit || (ranks[pool] == limit && ties++ < wanted)) list(place++, pool);
 }
 
 KERNEL(index, THREADS, Shared)(const Step* step, int choosing, Rows<const float> q, Rows<const float> weights, Rows<const CACHED> cache,
-                               Rows<u32> scratch, Rows<float> out) {
+                               int part, Rows<u32> scratch, Rows<float> out) {
   release_next();
   await_inputs();
   u32* ranks = scratch[blockIdx.x];
   for (int row = blockIdx.x; row < step->rows; row += gridDim.x) {
     const int tokens = index_of(step, step->row[row]) + 1, pools = tokens / POOL, skipped = max(pools - TOP, 0) * POOL;
-    const Scorer scorer = {q[row], weights.data ? weights[row] : nullptr, cache.data, cache.stride, pages_of(step, step->row[row].slot), pools};
+    const Scorer scorer = {q[row], weights.data ? weights[row] : nullptr, cache.data, cache.stride, pages_of(step, step->row[row].slot),
+                           kept(pools, WAYS, part)};
     if (skipped && (!choosing || row >= gridDim.x)) scorer.rank(ranks, blockIdx.y * THREADS + threadIdx.x, gridDim.y * THREADS);
     if (!choosing) return;
-    if (skipped) choose(ranks, pools, out[row]);
+#if NOMINATES
+    const auto list = [&](int place, int pool) { out[row][place] = pool * WAYS + part, out[row][TOP + place] = skipped ? __uint_as_float(flip(ranks[pool])) : 0; };
+    __syncthreads();
+    if (scorer.pools > TOP) choose(ranks, scorer.pools, list);
+    else for (int pool = threadIdx.x; pool < scorer.pools; pool += THREADS) list(pool, pool);
+#else
+    if (skipped) choose(ranks, pools, [&](int place, int pool) {
+      for (int i = 0; i < POOL; i++) out[row][place * POOL + i] = pool * POOL + i;
+    });
     for (int token = (skipped ? pools * POOL : 0) + threadIdx.x; token < tokens; token += THREADS) out[row][token - skipped] = token;
+#endif
     __syncthreads();  // before the next row's ranks
   }
 }

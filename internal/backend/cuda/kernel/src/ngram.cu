@@ -1,11 +1,11 @@
 // Looks up one head of one row's n-grams, in a table of WEIGHT that lies in pinned host memory. integers has
-// the multipliers, then each head's size, then its offset.
+// the multipliers, then each head's size, then its offset. The rank has so many entries, from the first on.
 #include "step.cuh"
 
 constexpr int THREADS = 64;
 
 KERNEL(ngram, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, const float* scale, const i64* integers, int longest,
-                                int end, Rows<OUT> out) {
+                                int end, i64 first, i64 entries, Rows<OUT> out) {
   release_next();
   await_inputs();
   if (blockIdx.x >= step->rows) return;
@@ -17,8 +17,8 @@ KERNEL(ngram, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, cons
     const int token = ended || back > index ? end : tokens_of(step, row.slot)[index - back];
     hash ^= u64(token) * u64(integers[back]), ended = back > 0 && token == end;
   }
-  const i64 size = integers[longest + head], entry = (i64(hash) % size + size) % size + integers[longest + heads + head];
+  const i64 size = integers[longest + head], entry = (i64(hash) % size + size) % size + integers[longest + heads + head] - first;
   const float factor = scale ? *scale * FP8_UNIT : 1;
   for (int c = threadIdx.x; c < table.stride; c += THREADS)
-    store(out[blockIdx.x][head * table.stride + c], widen(table.data[entry * table.stride + c]) * factor);
+    store(out[blockIdx.x][head * table.stride + c], entry >= 0 && entry < entries ? widen(table.data[entry * table.stride + c]) * factor : 0);
 }

@@ -31,7 +31,8 @@ DEVICE float mix(const Work& w, int c) {
   const float *x = w.in(0) + c % s.run, *weights = s.in[1].data ? w.in(1) + s.first + c / s.run * streams : nullptr;
   float sum = s.in[2].data ? w.in(2)[c] : 0;
 #pragma unroll 4
-  for (int j = 0; j < streams; j++) sum = fmaf(x[j * s.run], weights ? weights[j] : s.times, sum);
+  for (int j = 0; j < streams; j++)
+    if (const float weight = weights ? weights[j] : s.times; weight != 0) sum = fmaf(x[j * s.run], weight, sum);
   return sum;
 }
 
@@ -74,6 +75,16 @@ DEVICE float decay(const Work& w, int c) {
   return exact_exp(w.s.limit != 0 ? sigmoid(x, rate, w.s.limit) : -(rate * softplus(x)));
 }
 
+DEVICE float merge(const Work& w, int c) {
+  const int dim = w.s.run, apart = w.s.out.width / dim * (dim + UNMERGED);
+  float top = -LARGEST, total = 0, mixed = 0;
+  for (const float* head = w.in(0) + c / dim * (dim + UNMERGED); head < w.in(0) + w.s.in[0].width; head += apart) {
+    const float most = fmaxf(top, head[dim]), old = exact_exp(top - most), added = exact_exp(head[dim] - most);
+    top = most, total = fmaf(head[dim + 1], added, total * old), mixed = fmaf(head[c % dim], added, mixed * old);
+  }
+  return mixed * (1 / total);
+}
+
 DEVICE void run(const Work& w, Block<THREADS>& block) {
   const RowStep& s = w.s;
   const float *a = w.in(0), *b = w.in(1);
@@ -88,6 +99,7 @@ DEVICE void run(const Work& w, Block<THREADS>& block) {
     case ROW_CONV: return w.fill([&](int c) { return conv(w, c); });
     case ROW_POOL: return w.fill([&](int c) { return pool(w, c); });
     case ROW_DECAY: return w.fill([&](int c) { return decay(w, c); });
+    case ROW_MERGE: return w.fill([&](int c) { return merge(w, c); });
     case ROW_NORM: return norm(w, block);
     case ROW_ROUTE: return route(w);
     case ROW_BALANCE: return balance(w);
@@ -96,10 +108,11 @@ DEVICE void run(const Work& w, Block<THREADS>& block) {
       if (w.entry->log >= 0 || w.entry->after < s.past)
         for (int c = w.first + threadIdx.x; c < w.end; c += THREADS) *(w.entry->log >= 0 ? w.logged(0) + c : w.past(0, c)) = a[c];
       return;
-    case ROW_KEY: {  // out is a cache with an entry for every `count` tokens
+    case ROW_KEY: {  // out is a cache with an entry for every `count` tokens, of which this is part `first` of `run`
+      if ((w.index + 1) % s.count || w.index / s.count % s.run != s.first) return;
       const i64 page = pages_of(w.step, w.entry->slot)[w.index / PAGE_TOKENS];
-      for (int c = w.first + threadIdx.x; c < w.end && (w.index + 1) % s.count == 0; c += THREADS)
-        w.put(page * s.out.stride + w.index % PAGE_TOKENS / s.count * s.out.width + c, a[c]);
+      for (int c = w.first + threadIdx.x; c < w.end; c += THREADS)
+        w.put(page * s.out.stride + w.index % PAGE_TOKENS / s.count / s.run * s.out.width + c, a[c]);
     }
   }
 }

@@ -69,7 +69,11 @@ DEVICE void route(const Work& w) {
     for (int c = lane % 16; s.softmax && c < width; c += 16) sum += exact_exp(x[c] - top);
     total = s.softmax ? warp_reduce<16>(sum, Sum()) : 1;
   }
-  for (int i = lane; i < s.count; i += 32) out[i] = out[i] / total * s.times;
+  for (int i = lane; i < s.count; i += 32) {  // the rank holds `run` matrices from `first` on
+    const int number = int(out[s.count + i]) - s.first;
+    const bool held = number >= 0 && number < s.run;
+    out[i] = held ? out[i] / total * s.times : 0, out[s.count + i] = held ? number : -1;
+  }
 }
 
 // A lane has one line of the matrix: a row, then a column, in turn.

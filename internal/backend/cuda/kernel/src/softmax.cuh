@@ -19,7 +19,12 @@ struct Softmax {
     top = most, sum = blend(sum, next.sum);
     return blend;
   }
+
+  // Ends a head that is left for other ranks' to be merged with, which takes scores to base e.
+  DEVICE void leave(OUT* head) const { store(head[HEAD_DIM], top * 0.69314718f), store(head[HEAD_DIM + 1], sum); }
 };
+
+constexpr int OUT_DIM = WAYS > 1 ? HEAD_DIM + UNMERGED : HEAD_DIM;
 
 // One head's result over one span. They are stored [row and span][head].
 struct Partial {

@@ -16,7 +16,8 @@ KERNEL(sort_uses, THREADS, Shared)(const int* live_rows, Rows<const float> choic
   const auto matrix_of = [&](int use) { return int(choices[use / each][each + use % each]); };
   await_inputs();
   __syncthreads();
-  for (int use = threadIdx.x; use < uses; use += THREADS) atomicAdd(&shared.counts[matrix_of(use)], 1);
+  for (int use = threadIdx.x; use < uses; use += THREADS)
+    if (matrix_of(use) >= 0) atomicAdd(&shared.counts[matrix_of(use)], 1);
   __syncthreads();
 
   for (int m = threadIdx.x; m < MATRICES; m += THREADS) {
@@ -30,5 +31,6 @@ KERNEL(sort_uses, THREADS, Shared)(const int* live_rows, Rows<const float> choic
     if (m == MATRICES - 1) *count = batch;
   }
   __syncthreads();
-  for (int use = threadIdx.x; use < uses; use += THREADS) sorted.uses[atomicAdd(&shared.next[matrix_of(use)], 1)] = use;
+  for (int use = threadIdx.x; use < uses; use += THREADS)
+    if (matrix_of(use) >= 0) sorted.uses[atomicAdd(&shared.next[matrix_of(use)], 1)] = use;
 }

@@ -22,9 +22,18 @@ DEVICE float* cell_of(const Step* step, int slot, int first, int columns, int he
 // How many tokens an Index of so many pools chooses for a row. Without any pools, that is all.
 DEVICE int chosen_count(int index, int top, int pool) { return top ? min((index + 1) / pool, top) * pool + (index + 1) % pool : index + 1; }
 
+// The same where so many ranks share the cache. A rank's list then ends with its length.
+template <int SHARES>
+DEVICE int listed_count(const float* list, int index, int top, int pool) {
+  return SHARES > 1 ? int(list[(top + 1) * pool - 1]) : chosen_count(index, top, pool);
+}
+
+// How many of the first entries of a shared cache a part has.
+DEVICE int kept(int entries, int ways, int part) { return (entries + ways - 1 - part) / ways; }
+
 // One layer's cache: [page][key head][keys, values][token][COLUMNS], padded with zeros to COLUMNS. The
-// values of a latent one are its keys.
-template <class T, int COLUMNS, bool IS_LATENT = false>
+// values of a latent one are its keys, and SHARES ranks may take its tokens in turn.
+template <class T, int COLUMNS, bool IS_LATENT = false, int SHARES = 1>
 struct Cache {
   static constexpr int TO_VALUES = IS_LATENT ? 0 : PAGE_TOKENS * COLUMNS;
   T* data;
@@ -32,6 +41,6 @@ struct Cache {
 
   DEVICE T* keys(int page, int head) const { return data + page * page_stride + head * (PAGE_TOKENS * COLUMNS + TO_VALUES); }
   DEVICE T* key(const int* pages, int index, int head) const {
-    return keys(pages[index / PAGE_TOKENS], head) + index % PAGE_TOKENS * COLUMNS;
+    return keys(pages[index / PAGE_TOKENS], head) + index % PAGE_TOKENS / SHARES * COLUMNS;
   }
 };

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"iter"
+	"log/slog"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"lathe/internal/backend"
+	"lathe/internal/disk"
+	"lathe/internal/engine"
+	"lathe/internal/graph"
+	"lathe/internal/replica"
+	"lathe/internal/server"
+)
+
+// A worker is one engine, with what it runs on.
+type worker struct {
+	*engine.Engine
+	executor backend.Executor
+	disk     *disk.Store // may be nil
+}
+
+type workers []worker
+
+func compile(d device, engines int, ranks []*graph.Program, limits backend.Limits, log *slog.Logger) (workers, error) {
+	all := make(workers, engines)
+	var group errgroup.Group
+	for n := range all {
+		group.Go(func() (err error) {
+			all[n].executor, err = d.compile(n, ranks, limits, log)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		all.close()
+		return nil, err
+	}
+	return all, nil
+}
+
+// front returns them as one engine.
+func (all workers) front(priorities bool) (e server.Engine) {
+	var engines []replica.Engine
+	for _, w := range all {
+		engines = append(engines, w.Engine)
+	}
+	if e = engines[0]; len(engines) > 1 {
+		e = replica.New(engines)
+	}
+	if !priorities {
+		return withoutPriorities{e}
+	}
+	return e
+}
+
+// run stops them all if one fails.
+func (all workers) run(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for _, w := range all {
+		group.Go(func() error { return w.Run(ctx) })
+	}
+	return group.Wait()
+}
+
+const diskCloseTime = 5 * time.Second
+
+func (all workers) close() {
+	// The disk uses the executor's memory, so a disk that hangs leaves both to the process's end.
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		for _, w := range all {
+			if w.disk != nil {
+				w.disk.Close()
+			}
+		}
+	}()
+	select {
+	case <-closed:
+	case <-time.After(diskCloseTime):
+		return
+	}
+	for _, w := range all {
+		if w.executor != nil {
+			w.executor.Close()
+		}
+	}
+}
+
+type withoutPriorities struct{ server.Engine }
+
+func (e withoutPriorities) Submit(ctx context.Context, r engine.Request) (iter.Seq2[engine.Update, error], error) {
+	r.Priority = 0
+	return e.Engine.Submit(ctx, r)
+}

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"math"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/dustin/go-humanize"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/cuda"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/sim"
+	"lathe/internal/capacity"
+	"lathe/internal/graph"
+	"lathe/internal/model"
+	"lathe/internal/plan"
+	"lathe/internal/sched"
+	"lathe/internal/shard"
+	"lathe/internal/spec"
+)
+
+// A plannedGPU is each of the GPUs that share a model.
+type plannedGPU struct {
+	sim.Hardware
+	ranks int
+	share float64
+}
+
+func (plannedGPU) defaults() defaults { return gpuDefaults }
+
+func (g plannedGPU) measure(p *graph.Program, limits backend.Limits, d *capacity.Demand) (_ int, err error) {
+	d.GPU = true
+	d.Footprint, err = cuda.Footprint(&driver.Device{Processors: 132, SharedBytes: 227 << 10}, p, limits)
+	return max(0, int(g.share*float64(g.Memory))-contextBytes(g.ranks)), err
+}
+
+// A deployment is a model in one layout. Its Server is one of its engines.
+type deployment struct {
+	plan.Server
+	node
+	flags, drafts string
+	demand        capacity.Demand
+}
+
+func (d deployment) tokens() int { return d.engines * d.Policy.Limits.Pages * graph.PageTokens }
+
+// deployments returns the layouts that the flags allow and the model fits, those with the most ranks first.
+func (c *planCommand) deployments(config []byte, log *slog.Logger) (all []deployment, cause error) {
+	m, err := model.Build(config)
+	if err != nil {
+		return nil, err
+	}
+	for _, ranks := range slices.Backward(shard.Counts) {
+		given, engines := int(c.TensorParallelSize), c.GPUs/ranks
+		// Engines get equal shares of the load, and a trace has none.
+		if engines == 0 || given != 0 && given != ranks || engines > 1 && (c.Workload == "trace" || c.concurrency()%engines != 0) {
+			continue
+		}
+		contexts := []count{c.DecodeContextParallelSize}
+		if contexts[0] == 0 && ranks > 1 && shard.Latent(m.Program) {
+			contexts = append(contexts, 1)
+		}
+		for _, context := range contexts {
+			flags := c.sizeFlags
+			flags.TensorParallelSize, flags.DecodeContextParallelSize = count(ranks), context
+			d, err := c.deploy(config, flags, log)
+			if cause = cmp.Or(cause, err); err == nil {
+				all = append(all, d)
+			}
+		}
+	}
+	if len(all) == 0 {
+		return nil, cmp.Or(cause, fmt.Errorf("%d engines cannot share this workload evenly; raise --tensor-parallel-size", c.GPUs/c.layout().Ranks))
+	}
+	return all, nil
+}
+
+func (c *planCommand) deploy(config []byte, flags sizeFlags, log *slog.Logger) (deployment, error) {
+	m, err := model.Build(config)
+	if err = cmp.Or(err, flags.checkLayout()); err != nil {
+		return deployment{}, err
+	}
+	m.Randomize() // which gives the weights the format that the config declares
+	l, hardware, trunk := flags.layout(), sim.GPUs[c.GPU], *m.Program
+	d := deployment{node: node{c.GPUs / l.Ranks, l.Ranks}, flags: fmt.Sprint("-tp ", l.Ranks)}
+	var device sizer = plannedGPU{hardware, l.Ranks, or(c.GPUMemoryUtilization, usualShare)}
+	if c.GPU == "cpu" {
+		device = newCPU(0, d.node)
+	}
+	sized, err := flags.speculate(m, nil, device, log)
+	if err == nil && c.GPU == "cpu" {
+		hardware, err = plan.MeasureCPU(&trunk, sized.Limits.Cache, newCPU(0, d.node).Options)
+	}
+	if err != nil {
+		return d, err
+	}
+	if d.demand, d.drafts = sized.demand, strings.TrimSuffix(sized.drafts, " and suffix"); d.engines > 1 {
+		d.flags += fmt.Sprint(" -dp ", d.engines)
+	}
+	if l.Context > 0 && l.Ranks > 1 {
+		d.flags += fmt.Sprint(" -dcp ", l.Context)
+	}
+	p := sized.Program
+	sized.Limits.HostPages = min(c.hostTier(sized.Limits, d.demand.Page*c.GPUs, math.MaxInt, device.defaults()), 1<<24)
+	d.Model = sim.Model{Hardware: hardware, Work: p.Work(), Cache: sized.Limits.Cache}
+	d.Policy = sched.Config{Limits: sized.Limits, StatePages: d.demand.StatePages, Reuse: true, Without: flags.Without, Goal: c.StepLatencyGoal.Seconds()}
+	if p.Drafter != nil {
+		d.Model.Drafter = sim.Drafter{Drafter: p.Drafter, Guessing: p.PassWork(graph.DraftPass), Following: p.PassWork(graph.FollowPass), Acceptance: c.DraftAcceptance}
+		d.Speculation = &spec.Config{Program: p, Depth: sized.Speculation.Depth, Balance: hardware.Flops / hardware.Bandwidth}
+	}
+	return d, nil
+}
+
+// recommend compares deployments by their output or, without a workload, by the tokens that they cache.
+func (c *planCommand) recommend(ctx context.Context, w io.Writer, all []deployment) (best deployment, cause error) {
+	fmt.Fprintf(w, "Estimates for %d × %s, by simulation. None of this was measured on the model.\n", c.GPUs, all[0].Model.Name)
+	if len(all) == 1 {
+		return all[0], nil
+	}
+	table, most := tabwriter.NewWriter(w, 0, 0, 2, ' ', tabwriter.AlignRight), 0.
+	fmt.Fprintln(table, "\nlayout\tcached tokens\toutput tokens/s\tTTFT p50 s\tTPOT p50 ms\t")
+	for _, d := range all {
+		worth, figures := float64(d.tokens()), "-\t-\t-"
+		if c.Workload != "none" {
+			_, load, err := c.workload(d)
+			if cause = cmp.Or(cause, err); err != nil {
+				continue
+			}
+			f, err := d.Run(ctx, load)
+			if err != nil {
+				return best, err
+			}
+			worth = float64(d.engines) * f.Throughput()
+			figures = fmt.Sprintf("%.1f\t%s\t%s", worth, figure(f.TTFT, 50, 1), figure(f.TPOT, 50, 1e3))
+		}
+		if fmt.Fprintf(table, "%s\t%s\t%s\t\n", d.flags, humanize.Comma(int64(d.tokens())), figures); worth > most {
+			best, most = d, worth
+		}
+	}
+	if most == 0 {
+		return best, cmp.Or(cause, fmt.Errorf("no layout gives any output within %v; raise --duration", c.Duration))
+	}
+	err := table.Flush()
+	fmt.Fprintf(w, "The best is lathe serve %s.\n", best.flags)
+	return best, err
+}

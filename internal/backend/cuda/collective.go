@@ -1,0 +1,73 @@
+package cuda
+
+import (
+	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/graph"
+)
+
+// NCCL only moves bytes here. Its own sums would take an order that depends on the size of the message.
+
+// wholeRows is the largest step whose partial sums go whole to every rank. In a larger one each rank adds up a
+// share and hands that round, which sends less and takes two rounds. Both give the same bits.
+const wholeRows = 32
+
+// room grows a buffer that collectives share.
+func (p *plan) room(b **buffer, bytes int) *buffer {
+	if *b == nil {
+		*b = reserve[byte](&p.memory, 0)
+	}
+	(*b).size = max((*b).size, bytes)
+	return *b
+}
+
+// sum sends a bucket's spare rows and padding too, since NCCL's sizes are fixed in a graph.
+func (p *plan) sum(op *graph.Sum) {
+	const threads = 256
+	in, out, most := p.views[op.In], p.value(op.Out), p.mostRows(op.In)
+	inbox := p.room(&p.inbox, max(most, op.Ranks*min(most, wholeRows))*in.rowBytes())
+	spec := p.kernel("sum", "THREADS=%d OUT=%s", threads, out.cType())
+	add := func(q *queue, numbers int, to driver.Address) {
+		q.chained = false
+		q.launch(spec, driver.Grid{min(ceilDiv(numbers, threads), 8*p.card.Processors), 1}, inbox, op.Ranks, int64(numbers), to)
+	}
+	p.add(op.In, &task{name: "sum of ranks", issue: func(q *queue, rows int) {
+		link, numbers := q.gpu.link, rows*in.stride
+		if rows <= wholeRows {
+			q.Gather(link, op.Ranks, inbox.at, in.address(), 4*numbers)
+			add(q, numbers, out.address())
+			return
+		}
+		numbers /= op.Ranks
+		share := numbers * out.format.Size()
+		own := out.address() + driver.Address(link.Rank*share)
+		q.Scatter(link, op.Ranks, inbox.at, in.address(), 4*numbers)
+		add(q, numbers, own)
+		q.Gather(link, op.Ranks, out.address(), own, share)
+		q.chained = false
+	}})
+}
+
+// exchange packs parts as [part][row][column], which NCCL can send.
+func (p *plan) exchange(op *graph.Exchange) {
+	const threads = 256
+	in, out, width, sent := p.views[op.In], p.value(op.Out), op.Part(), op.In.Width/op.Part()
+	packed := view{width: width, stride: ceilDiv(width, 8) * 8, format: arith.F32}
+	if next, ok := p.stages.readers[op.Out][0].(*graph.Attention); ok && next.Q == op.Out && p.rounds() {
+		packed.format = arith.BF16 // as attention would round them
+	}
+	outbox, inbox, most := packed, packed, p.mostRows(op.In)*packed.rowBytes()
+	outbox.buffer, inbox.buffer = p.room(&p.outbox, sent*most), p.room(&p.inbox, op.Ranks*most)
+	pack := p.kernel("regroup", "THREADS=%d FROM=%s TO=%s", threads, in.cType(), packed.cType())
+	unpack := p.kernel("regroup", "THREADS=%d FROM=%s TO=%s", threads, packed.cType(), out.cType())
+	p.add(op.In, &task{name: "exchange", issue: func(q *queue, rows int) {
+		apart, send := int64(rows*packed.stride), q.Gather
+		if op.Scatter {
+			send = q.Scatter
+		}
+		q.launch(pack, driver.Grid{rows, sent}, p.live(op.In), width, in, int64(width), outbox, apart)
+		send(q.gpu.link, op.Ranks, inbox.at, outbox.at, rows*packed.rowBytes())
+		q.chained = false
+		q.launch(unpack, driver.Grid{rows, op.Ranks}, p.live(op.In), width, inbox, apart, out, int64(width))
+	}})
+}

@@ -1,0 +1,81 @@
+package cuda
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"lathe/internal/backend"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/group"
+	"lathe/internal/graph"
+)
+
+// Ranks are GPUs that share a model. They serve one executor.
+type Ranks struct {
+	GPUs []*GPU
+	// Executors has each one's, once they are compiled.
+	Executors []*Executor
+	mesh      *driver.Mesh // nil if there is one GPU
+}
+
+// OpenRanks opens so many GPUs from one on, and connects them.
+func OpenRanks(first, count int) (_ *Ranks, err error) {
+	r := &Ranks{}
+	defer func() {
+		if err != nil {
+			r.Close()
+		}
+	}()
+	var devices []*driver.Device
+	for n := range count {
+		g, err := OpenNumber(first + n)
+		if err != nil {
+			return nil, err
+		}
+		if r.GPUs, devices = append(r.GPUs, g), append(devices, g.Device); g.Identity() != r.GPUs[0].Identity() {
+			return nil, fmt.Errorf("GPU %d is a %s and GPU %d a %s, which may round differently; choose like ones with CUDA_VISIBLE_DEVICES",
+				first, r.GPUs[0].Name, first+n, g.Name)
+		}
+	}
+	if count == 1 {
+		return r, nil
+	}
+	if r.mesh, err = driver.Connect(devices); err != nil {
+		return nil, err
+	}
+	for n, g := range r.GPUs {
+		g.link = r.mesh.Links[n]
+	}
+	return r, nil
+}
+
+// Compile takes a program for each GPU. timeout is group.Options'.
+func (r *Ranks) Compile(programs []*graph.Program, limits backend.Limits, o Options, timeout time.Duration) (backend.Executor, error) {
+	options, executors := slices.Repeat([]Options{o}, len(programs)), make([]*Executor, len(programs))
+	for n := 1; o.Shuffle != nil && n < len(options); n++ {
+		options[n].Shuffle = rand.New(rand.NewPCG(o.Shuffle.Uint64(), 0))
+	}
+	e, err := group.Compile(group.Options{Ranks: len(programs), Break: r.mesh.Break, Timeout: timeout, Compile: func(n int) (_ backend.Executor, err error) {
+		if executors[n], err = r.GPUs[n].Compile(programs[n], limits, options[n]); err != nil {
+			return nil, err
+		}
+		return executors[n], nil
+	}})
+	if err == nil {
+		r.Executors = executors
+	}
+	return e, err
+}
+
+// Close must follow that of the executor. After a failure a rank may still be in the driver, so all is left to the
+// end of the process.
+func (r *Ranks) Close() {
+	if r.mesh != nil && !r.mesh.Close() {
+		return
+	}
+	for _, g := range r.GPUs {
+		g.Close()
+	}
+}

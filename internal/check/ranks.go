@@ -1,0 +1,76 @@
+package check
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/conformance"
+	"lathe/internal/backend/cpu"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/cuda"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/graph"
+	"lathe/internal/shard"
+)
+
+// Each gets as many heads as there are ranks. The first's FP8 experts are placed whole.
+var rankCases = []namedCase{
+	{"fp8", conformance.Shape{Vocab: 24, Hidden: 16, MLP: 16, Dim: 16, Rotary: 4, Format: arith.FP8, Block: [2]int{4, 128},
+		Family: conformance.Latent, KeyDim: 16, ValueDim: 16, Chosen: graph.SpanTokens + 12, Pool: 1}, arith.BF16},
+	{"float32", conformance.Shape{Vocab: 48, Hidden: 16, MLP: 8, Dim: 8, Rotary: 2, Tied: true,
+		Family: conformance.Latent, KeyDim: 4, ValueDim: 4, Chosen: 24, Pool: 4}, arith.F32},
+	{"streams", conformance.Shape{Vocab: 48, Hidden: 32, MLP: 128, Dim: 16, Rotary: 4,
+		Family: conformance.Streams, KeyDim: 16, ValueDim: 16, Chosen: 24, Pool: 4}, arith.BF16},
+}
+
+const stepTimeout = 2 * time.Minute
+
+// OnRanks returns a back end that splits each program, and gives the ranks to compile.
+func OnRanks(l shard.Layout, compile func([]*graph.Program, backend.Limits) (backend.Executor, error)) conformance.Compile {
+	return func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
+		ranks, err := shard.Split(p, l)
+		if err != nil {
+			return nil, err
+		}
+		return compile(ranks, limits)
+	}
+}
+
+// ranks runs a case on as many GPUs as it can, and holds them to as many ranks on the CPU.
+func ranks(first *cuda.GPU, c conformance.Case, r *Result) error {
+	var l shard.Layout
+	for _, n := range shard.Counts {
+		if n <= first.Count {
+			l.Ranks = n
+		}
+	}
+	version, missing := driver.NCCLVersion()
+	if r.Note = fmt.Sprintf("NCCL %s on %d of %d GPUs", version, l.Ranks, first.Count); l.Ranks == 1 {
+		if missing != nil {
+			r.Note = "nothing was tried: there is one GPU, and no NCCL"
+			return nil
+		}
+		mesh, err := driver.Connect([]*driver.Device{first.Device})
+		if err == nil {
+			mesh.Close()
+		}
+		return err
+	}
+	c.Shape.Heads, c.Shape.KVHeads, c.Shape.Experts = l.Ranks, l.Ranks/2, l.Ranks+3
+	gpus, err := cuda.OpenRanks(0, l.Ranks)
+	if err != nil {
+		return err
+	}
+	defer gpus.Close()
+	shuffle := rand.New(rand.NewPCG(1, 2))
+	return conformance.Target{Rounds: true,
+		Compile: OnRanks(l, func(ranks []*graph.Program, limits backend.Limits) (backend.Executor, error) {
+			return gpus.Compile(ranks, limits, cuda.Options{Shuffle: shuffle}, stepTimeout)
+		}),
+		Reference: OnRanks(l, func(ranks []*graph.Program, limits backend.Limits) (backend.Executor, error) {
+			return cpu.CompileRanks(ranks, limits, cpu.Options{Threads: 1, ISA: kernel.Available()[0]}, stepTimeout)
+		})}.Check(c)
+}

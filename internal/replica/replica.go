@@ -1,0 +1,116 @@
+// Package replica puts several engines behind one, and keeps each conversation with its cache.
+//
+// A prompt that starts with nearly all of an earlier one goes where that went. Any other goes to the engine with the
+// fewest requests, so a shared system prompt draws no crowd. No choice here can change a reply.
+package replica
+
+import (
+	"context"
+	"hash/maphash"
+	"iter"
+	"slices"
+	"sync"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"lathe/internal/arith"
+	"lathe/internal/engine"
+)
+
+// Engine is what a Set needs of each, and what it offers.
+type Engine interface {
+	Submit(ctx context.Context, r engine.Request) (iter.Seq2[engine.Update, error], error)
+	Stats() engine.Stats
+	Err() error
+}
+
+// A Set is safe for concurrent use.
+type Set struct {
+	engines []Engine
+	seed    maphash.Seed
+
+	mu    sync.Mutex
+	homes *simplelru.LRU[uint64, int] // by the hash of a mark
+	next  int                         // wins a tie
+}
+
+const (
+	// A prompt is marked at a multiple of stride, at least tail before its end: a template may write the start of
+	// the reply differently in the next turn.
+	stride, tail = 16, 8
+	mostMarks    = 1 << 17
+	// A conversation leaves an engine that has twice the requests of another, and slack more.
+	slack = 16
+)
+
+// New returns a set of engines that serve one model.
+func New(engines []Engine) *Set {
+	homes, _ := simplelru.NewLRU[uint64, int](mostMarks, nil) // only a size of zero is an error
+	return &Set{engines: engines, seed: maphash.MakeSeed(), homes: homes}
+}
+
+// marks returns the hashes by which an earlier turn may be known, the surest last. The last one or two are its own.
+func (s *Set) marks(r *engine.Request) (marks []uint64, own int) {
+	hash := maphash.String(s.seed, r.Salt)
+	for i, token := range r.Prompt[:max(0, len(r.Prompt)-tail)] {
+		if hash = arith.SplitMix(hash, uint64(token)); (i+1)%stride == 0 {
+			marks, own = append(marks, hash), 1
+		}
+	}
+	if r.Hint != "" {
+		marks, own = append(marks, maphash.Comparable(s.seed, [2]string{r.Salt, r.Hint})), own+1
+	}
+	return marks, own
+}
+
+// Submit implements Engine.
+func (s *Set) Submit(ctx context.Context, r engine.Request) (iter.Seq2[engine.Update, error], error) {
+	marks, own := s.marks(&r)
+	// The lock lasts until the request counts in its engine's load.
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	loads, least := make([]int, len(s.engines)), s.next
+	for i, e := range s.engines {
+		stats := e.Stats()
+		loads[i] = stats.Running + stats.Waiting
+	}
+	for i := range loads {
+		if n := (s.next + i) % len(loads); loads[n] < loads[least] {
+			least = n
+		}
+	}
+	chosen, known := 0, false
+	for _, mark := range slices.Backward(marks) {
+		if chosen, known = s.homes.Get(mark); known {
+			break
+		}
+	}
+	if !known || loads[chosen] > 2*loads[least]+slack {
+		chosen, s.next = least, (least+1)%len(loads)
+	}
+	updates, err := s.engines[chosen].Submit(ctx, r)
+	for _, mark := range marks[len(marks)-own:] {
+		if err == nil {
+			s.homes.Add(mark, chosen)
+		}
+	}
+	return updates, err
+}
+
+// Stats adds up the engines'.
+func (s *Set) Stats() (total engine.Stats) {
+	for _, e := range s.engines {
+		total.Add(e.Stats())
+	}
+	return total
+}
+
+// Err reports any engine's.
+func (s *Set) Err() error {
+	for _, e := range s.engines {
+		if err := e.Err(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
