@@ -1,7 +1,6 @@
 """Prints each cache event that a server publishes as a line of JSON, as libzmq receives it."""
 
 import json
-import sys
 
 import msgspec
 import zmq
@@ -14,9 +13,9 @@ def main() -> None:
     print(f"tcp://127.0.0.1:{port}", flush=True)
     while True:
         topic, sequence, payload = socket.recv_multipart()
+        header = {"topic": topic.decode(), "sequence": int.from_bytes(sequence, "big")}
         for event in msgspec.msgpack.decode(payload)[1]:
-            json.dump({"topic": topic.decode(), "sequence": int.from_bytes(sequence, "big"), **event}, sys.stdout)
-            print(flush=True)
+            print(json.dumps(header | event), flush=True)
 
 
 if __name__ == "__main__":

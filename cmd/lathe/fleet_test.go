@@ -114,14 +114,14 @@ func TestAFleetBehindARealRouter(t *testing.T) {
 			}
 
 			// Only a dead replica's own streams end.
-			var streams []*http.Response
+			var streams []io.Closer
 			var ended atomic.Int32
 			running := func(n int) int { return replicas[n].metric(t, "vllm:num_requests_running") }
 			await(t, "two replicas had streams", func() bool {
 				request := novel(900_000)
 				request["stream"] = true
-				response := router.post(t, request)
-				streams = append(streams, response)
+				response := router.post(t, request) //nolint:bodyclose // it is closed below
+				streams = append(streams, response.Body)
 				go func() {
 					_, _ = io.Copy(io.Discard, response.Body)
 					ended.Add(1)
@@ -142,7 +142,7 @@ func TestAFleetBehindARealRouter(t *testing.T) {
 				t.Errorf("of %d streams, %d ended and %d run; the dead replica had %d", len(streams), ended.Load(), left, lost)
 			}
 			for _, s := range streams {
-				must(t, s.Body.Close())
+				must(t, s.Close())
 			}
 			replicas[0] = start(port)
 			router.reach(t, replicas[0])

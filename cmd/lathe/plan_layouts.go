@@ -47,12 +47,14 @@ type deployment struct {
 	node
 	flags, drafts string
 	demand        capacity.Demand
+	// err says why the layout cannot be used.
+	err error
 }
 
 func (d deployment) tokens() int { return d.engines * d.Policy.Limits.Pages * graph.PageTokens }
 
-// deployments returns the layouts that the flags allow and the model fits, those with the most ranks first.
-func (c *planCommand) deployments(config []byte, log *slog.Logger) (all []deployment, cause error) {
+// deployments returns the layouts that the flags allow, those with the most ranks first. At least one can be used.
+func (c *planCommand) deployments(config []byte, log *slog.Logger) (all []deployment, err error) {
 	m, err := model.Build(config)
 	if err != nil {
 		return nil, err
@@ -71,25 +73,34 @@ func (c *planCommand) deployments(config []byte, log *slog.Logger) (all []deploy
 			flags := c.sizeFlags
 			flags.TensorParallelSize, flags.DecodeContextParallelSize = count(ranks), context
 			d, err := c.deploy(config, flags, log)
-			if cause = cmp.Or(cause, err); err == nil {
-				all = append(all, d)
-			}
+			d.err = err
+			all = append(all, d)
 		}
 	}
-	if len(all) == 0 {
-		return nil, cmp.Or(cause, fmt.Errorf("%d engines cannot share this workload evenly; raise --tensor-parallel-size", c.GPUs/c.layout().Ranks))
+	switch {
+	case len(all) == 0:
+		return nil, fmt.Errorf("%d engines cannot share this workload evenly; raise --tensor-parallel-size", c.GPUs/c.layout().Ranks)
+	case !slices.ContainsFunc(all, func(d deployment) bool { return d.err == nil }):
+		return nil, all[0].err
 	}
 	return all, nil
 }
 
 func (c *planCommand) deploy(config []byte, flags sizeFlags, log *slog.Logger) (deployment, error) {
+	l, hardware := flags.layout(), sim.GPUs[c.GPU]
+	d := deployment{node: node{c.GPUs / l.Ranks, l.Ranks}, flags: fmt.Sprint("-tp ", l.Ranks)}
+	if d.Model.Hardware = hardware; d.engines > 1 {
+		d.flags += fmt.Sprint(" -dp ", d.engines)
+	}
+	if l.Context > 0 && l.Ranks > 1 {
+		d.flags += fmt.Sprint(" -dcp ", l.Context)
+	}
 	m, err := model.Build(config)
 	if err = cmp.Or(err, flags.checkLayout()); err != nil {
-		return deployment{}, err
+		return d, err
 	}
 	m.Randomize() // which gives the weights the format that the config declares
-	l, hardware, trunk := flags.layout(), sim.GPUs[c.GPU], *m.Program
-	d := deployment{node: node{c.GPUs / l.Ranks, l.Ranks}, flags: fmt.Sprint("-tp ", l.Ranks)}
+	trunk := *m.Program
 	var device sizer = plannedGPU{hardware, l.Ranks, or(c.GPUMemoryUtilization, usualShare)}
 	if c.GPU == "cpu" {
 		device = newCPU(0, d.node)
@@ -101,12 +112,7 @@ func (c *planCommand) deploy(config []byte, flags sizeFlags, log *slog.Logger) (
 	if err != nil {
 		return d, err
 	}
-	if d.demand, d.drafts = sized.demand, strings.TrimSuffix(sized.drafts, " and suffix"); d.engines > 1 {
-		d.flags += fmt.Sprint(" -dp ", d.engines)
-	}
-	if l.Context > 0 && l.Ranks > 1 {
-		d.flags += fmt.Sprint(" -dcp ", l.Context)
-	}
+	d.demand, d.drafts = sized.demand, strings.TrimSuffix(sized.drafts, " and suffix")
 	p := sized.Program
 	sized.Limits.HostPages = min(c.hostTier(sized.Limits, d.demand.Page*c.GPUs, math.MaxInt, device.defaults()), 1<<24)
 	d.Model = sim.Model{Hardware: hardware, Work: p.Work(), Cache: sized.Limits.Cache}
@@ -126,7 +132,13 @@ func (c *planCommand) recommend(ctx context.Context, w io.Writer, all []deployme
 	}
 	table, most := tabwriter.NewWriter(w, 0, 0, 2, ' ', tabwriter.AlignRight), 0.
 	fmt.Fprintln(table, "\nlayout\tcached tokens\toutput tokens/s\tTTFT p50 s\tTPOT p50 ms\t")
+	var unusable string
 	for _, d := range all {
+		if d.err != nil {
+			reason, _, _ := strings.Cut(d.err.Error(), ";")
+			unusable += fmt.Sprintf("Under %s, %s.\n", d.flags, reason)
+			continue
+		}
 		worth, figures := float64(d.tokens()), "-\t-\t-"
 		if c.Workload != "none" {
 			_, load, err := c.workload(d)
@@ -148,6 +160,6 @@ func (c *planCommand) recommend(ctx context.Context, w io.Writer, all []deployme
 		return best, cmp.Or(cause, fmt.Errorf("no layout gives any output within %v; raise --duration", c.Duration))
 	}
 	err := table.Flush()
-	fmt.Fprintf(w, "The best is lathe serve %s.\n", best.flags)
+	fmt.Fprintf(w, "%sThe best is lathe serve %s.\n", unusable, best.flags)
 	return best, err
 }

@@ -72,8 +72,8 @@ func TestAFaultOnOneGPUOfSeveralEndsTheProcess(t *testing.T) {
 func TestPlanRecommendsALayout(t *testing.T) {
 	out, err := exec.Command(binary, "plan", tinyModel(t, "glm_moe_dsa"), "--gpus", "8", "--workload", "fixed", "--input-len", "99", "--output-len", "9").CombinedOutput()
 	// Collectives would be most of so small a model's time, and eight ranks do not divide it.
-	for _, want := range []string{"-tp 4 -dp 2 -dcp 1", "The best is lathe serve -tp 1 -dp 8.", "on each of the 8 engines"} {
-		if err != nil || !strings.Contains(string(out), want) || strings.Contains(string(out), "-tp 8") {
+	for _, want := range []string{"-tp 4 -dp 2 -dcp 1", "The best is lathe serve -tp 1 -dp 8.", "on each of the 8 engines", "Under -tp 8, 8 ranks do not divide"} {
+		if err != nil || !strings.Contains(string(out), want) {
 			t.Errorf("no %q in %s (%v)", want, out, err)
 		}
 	}

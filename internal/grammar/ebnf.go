@@ -122,7 +122,7 @@ func (p *grammarParser) sequence(nested bool) Expr {
 	var parts []Expr
 	for {
 		p.skip(nested || !p.lark)
-		if p.rest == "" || strings.Contains("|)]\n", p.rest[:1]) || !p.lark && gbnfHead.MatchString(p.rest) {
+		if p.rest == "" || strings.ContainsAny(p.rest[:1], "|)]\n") || !p.lark && gbnfHead.MatchString(p.rest) {
 			return Sequence(parts...)
 		}
 		if p.lark && p.match(larkAlias) != nil {

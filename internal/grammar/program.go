@@ -71,7 +71,7 @@ func assemble(ctx context.Context, e Expr) (code program, entry, restart int32) 
 	if restart = entry; e.term != nil && e.override != nil {
 		restart = a.emit(e.override.rest, mainReturn)
 	}
-	for i := 0; i < len(a.waiting); i++ {
+	for i := 0; i < len(a.waiting); i++ { //nolint:intrange // it grows
 		rule := a.waiting[i]
 		body := a.write(rule, ruleReturn)
 		a.code[a.rules[rule.term]].options = []int32{body}

@@ -95,7 +95,7 @@ func (s *scanner) member() (c class, single bool) {
 		r := s.char()
 		return class{{r, r}}, true
 	}
-	if s.rest == "" || !strings.Contains("dDwWsSpP", s.rest[:1]) {
+	if s.rest == "" || !strings.ContainsAny(s.rest[:1], "dDwWsSpP") {
 		r := s.escapedChar()
 		return class{{r, r}}, true
 	}

@@ -35,7 +35,7 @@ type document struct {
 // ParseSchema reads a JSON Schema. An assertion that cannot be enforced is refused, by its name and JSON pointer.
 func ParseSchema(json []byte) (*Schema, error) { return (*Reader)(nil).Parse(json, false) }
 
-// A Reader's schemas share one limit on their work, and so on their memory. With a nil one, each has only its own.
+// A Reader puts one limit on the work of all its schemas, and so on their memory. With a nil one, each has only its own.
 type Reader struct{ spent atomic.Int64 }
 
 // Parse is ParseSchema, but if loose it drops the keywords that would be refused.
@@ -59,7 +59,7 @@ func newSchema(root *value, loose bool, spent effort) *Schema {
 	}
 	d.index(root)
 	s := &Schema{d, conjunction{d.clause(root)}}
-	for i := 0; i < len(d.found); i++ {
+	for i := 0; i < len(d.found); i++ { //nolint:intrange // it grows
 		d.read(d.found[i])
 	}
 	for _, c := range d.found {

@@ -110,8 +110,8 @@ func (d *document) lookalikes(all conjunction, names []string) string {
 		pattern string
 	}{
 		{value{typ: typeNull, text: "null"}, `null|None`},
-		{value{typ: typeBoolean, text: "true"}, `[tT]rue`},
-		{value{typ: typeBoolean, text: "false"}, `[fF]alse`},
+		{value{typ: typeBoolean, text: "true"}, `true|True`},
+		{value{typ: typeBoolean, text: "false"}, `false|False`},
 		{value{typ: typeInteger}, `-?(0|[1-9]\d*)`},
 		{value{typ: typeFraction}, `-?(0|[1-9]\d*)(\.\d+|(\.\d+)?[eE][+-]?\d+)`},
 		{value{typ: typeArray}, `\[\s*((["\[{\d-]|true|false|null)[^]*)?\]`},

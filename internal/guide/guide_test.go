@@ -157,7 +157,7 @@ func TestContradictoryRulesAreTheClientsFault(t *testing.T) {
 }
 
 func TestABudgetCountsOnlyReasoning(t *testing.T) {
-	for reply, wantAt := range map[string]int{"\n<t>abcdef": 7, "<t>a<c>defgh": 6, "<t></t>abcdef": -1, " <t>abcdef": -1, "<t><c>defgh": -1} {
+	for reply, wantAt := range map[string]int{"\n<t>abcdef": 7, "<t>a<c>defgh": 6, "<t></t>abcdef": -1, "\t<t>abcdef": -1, "<t><c>defgh": -1} {
 		g := newLibrary().NewGuide(&Rules{Budget: &Budget{Tokens: 3, Opens: []string{"<t>", "\n<t>"}, Ends: []string{"</t>", "<c>"}, Close: ids("</t>")}})
 		if strings.Contains(reply, "</t>") {
 			g.Budget.Tokens = 4

@@ -11,14 +11,19 @@ import (
 // Agents is the benchmark's workload of that name, with the server's own replies in the history. With a
 // window it is sustained, and without one a burst. Any first turn must fit the context.
 func Agents(workflows int, window, scale float64, context int, seed uint64) Workload {
+	return Scripted(workflows, window, workload.SystemTokens(scale), seed, func(rng *rand.Rand) []workload.Turn { return workload.Turns(rng, scale, context) })
+}
+
+// Scripted is the same for any workflows that share so many tokens.
+func Scripted(workflows int, window float64, shared int, seed uint64, script func(*rand.Rand) []workload.Turn) Workload {
 	return Workload{window, func(r *run) {
-		system := text(nil, rand.New(rand.NewPCG(seed, 0)), workload.SystemTokens(scale))
+		system := text(nil, rand.New(rand.NewPCG(seed, 0)), shared)
 		started := 0
 		var begin func()
 		begin = func() {
 			started++
 			rng := rand.New(rand.NewPCG(seed, uint64(started)))
-			turns, began, counted := workload.Turns(rng, scale, context), r.now(), r.counts()
+			turns, began, counted := script(rng), r.now(), r.counts()
 			if counted {
 				r.owed++
 			}

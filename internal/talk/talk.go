@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 )
 
@@ -86,11 +87,12 @@ var errStopped = errors.New("stopped")
 func (c *conversation) say(ctx context.Context, text string) error {
 	ctx, restore := signal.NotifyContext(ctx, os.Interrupt)
 	defer restore()
-	history := append(c.history[:len(c.history):len(c.history)], message{Role: "user", Content: text})
+	history := append(slices.Clip(c.history), message{Role: "user", Content: text})
 	r, err := c.client.ask(ctx, history, c.screen.show)
 	c.screen.endLine()
 	if err == nil || r.Content != "" {
-		c.history = append(history, r.message)
+		history = append(history, r.message)
+		c.history = history
 	}
 	switch {
 	case err == nil:

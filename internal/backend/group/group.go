@@ -178,7 +178,7 @@ func (e *Executor) Close() {
 	var closing sync.WaitGroup
 	for _, r := range e.ranks {
 		if close(r.jobs); !abandoned && r.Executor != nil {
-			closing.Go(r.Executor.Close)
+			closing.Go(r.Close)
 		}
 	}
 	closing.Wait()

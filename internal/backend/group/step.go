@@ -40,8 +40,8 @@ func (s *step) copyFrom(b *graph.Batch) {
 	}
 	for rank := range s.copies {
 		c := &s.copies[rank]
-		seqs, results := append(c.Seqs[:0], b.Seqs...), slices.Grow(c.Results[:0], rows)[:rows]
-		c.Batch = *b
+		seqs, results := c.Seqs[:0], slices.Grow(c.Results[:0], rows)[:rows]
+		seqs, c.Batch = append(seqs, b.Seqs...), *b
 		if c.Seqs = seqs; rank > 0 {
 			c.Results = results
 		}
