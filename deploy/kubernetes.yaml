@@ -5,6 +5,7 @@ metadata:
   name: lathe
 spec:
   replicas: 3
+  progressDeadlineSeconds: 7200 # as long as the startup probe allows
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # there are no spare GPUs
   selector:

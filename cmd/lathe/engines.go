@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"lathe/internal/backend"
+	"lathe/internal/cache"
 	"lathe/internal/disk"
 	"lathe/internal/engine"
 	"lathe/internal/graph"
@@ -47,8 +48,12 @@ func (all workers) front(priorities bool) (e server.Engine) {
 	for _, w := range all {
 		engines = append(engines, w.Engine)
 	}
+	var onDisk replica.OnDisk
+	if all[0].disk != nil {
+		onDisk = func(n int, key cache.Key) bool { return all[n].disk.Has(key) }
+	}
 	if e = engines[0]; len(engines) > 1 {
-		e = replica.New(engines)
+		e = replica.New(engines, onDisk)
 	}
 	if !priorities {
 		return withoutPriorities{e}
@@ -56,11 +61,17 @@ func (all workers) front(priorities bool) (e server.Engine) {
 	return e
 }
 
-// run stops them all if one fails.
-func (all workers) run(ctx context.Context) error {
+// run stops them all if one fails, which it reports at once.
+func (all workers) run(ctx context.Context, failed func(error)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	for _, w := range all {
-		group.Go(func() error { return w.Run(ctx) })
+		group.Go(func() error {
+			err := w.Run(ctx)
+			if err != nil {
+				failed(err)
+			}
+			return err
+		})
 	}
 	return group.Wait()
 }

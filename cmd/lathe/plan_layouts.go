@@ -95,6 +95,9 @@ func (c *planCommand) deploy(config []byte, flags sizeFlags, log *slog.Logger) (
 	if l.Context > 0 && l.Ranks > 1 {
 		d.flags += fmt.Sprint(" -dcp ", l.Context)
 	}
+	if flags.EnableExpertParallel && l.Ranks > 1 {
+		d.flags += " -ep"
+	}
 	m, err := model.Build(config)
 	if err = cmp.Or(err, flags.checkLayout()); err != nil {
 		return d, err

@@ -28,7 +28,7 @@ func printFit(w io.Writer, s deployment) {
 		fmt.Fprintf(w, "A recurrent state, running or saved, takes %s of it: as much as %s tokens.\n", size(d.StatePages*d.Page), humanize.Comma(int64(d.StatePages*graph.PageTokens)))
 	}
 	if d.Host > 0 {
-		fmt.Fprintf(w, "The n-gram table takes %s of host memory.\n", size(d.Host))
+		fmt.Fprintf(w, "The n-gram table takes %s of host memory in all.\n", size(d.Host*s.devices()))
 	}
 	if limits.HostPages > 0 {
 		fmt.Fprintf(w, "Host memory holds %s more, in %s.\n", humanize.Comma(int64(limits.HostPages*graph.PageTokens)), size(limits.HostPages*d.Page*s.ranks))

@@ -1,11 +1,14 @@
 package main
 
 import (
+	"fmt"
 	"math"
+	"net"
 	"os/exec"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"lathe/internal/backend/cuda/cudatest"
 )
@@ -34,6 +37,7 @@ func TestEnginesOfSeveralRanksKeepTheirCachesAcrossARestart(t *testing.T) {
 		t.Errorf("the summary is %s", p.log)
 	}
 	p = serve(t, dir, flags...)
+	p.complete(t, object{"prompt": "the other engine is next", "max_tokens": 1})
 	again("from the disk", p, true)
 	p.stop(t)
 	again("in another layout", serve(t, dir, slices.Delete(flags, 4, 5)...), false)
@@ -55,16 +59,22 @@ func TestAFaultOnOneGPUOfSeveralEndsTheProcess(t *testing.T) {
 	cudatest.Emulate(t)
 	t.Setenv("EMULATOR_GPUS", "4")
 	replaceKernel(t, "embed.cu", "  if (column >= width)", "  if (token == 99 && first > 0) out[1000][0] = {};\n  if (column >= width)")
-	p := serve(t, tinyModel(t, "llama"), append([]string{"-tp", "2", "-dp", "2", "--speculative-config.method", "none"}, smallSteps...)...)
+	p := serve(t, tinyModel(t, "llama"), append([]string{"-tp", "2", "-dp", "2", "--speculative-config.method", "none", "--shutdown-timeout", "1h"}, smallSteps...)...)
 	for range 2 { // one on each engine
 		if _, reply := p.complete(t, object{"prompt": []int{5}, "max_tokens": 3, "ignore_eos": true}); reply.Get("usage.total_tokens").Int() != 4 {
 			t.Errorf("got %s", reply)
 		}
 	}
+	// A client that never ends its request would hold a drain open.
+	slow, err := net.Dial("tcp", strings.TrimPrefix(p.url, "http://"))
+	must(t, err)
+	defer slow.Close()
+	fmt.Fprint(slow, "POST /v1/completions HTTP/1.1\r\nHost: lathe\r\nContent-Length: 9\r\n\r\n{")
 	if status, reply := p.complete(t, object{"prompt": []int{99}}); status < 500 {
 		t.Errorf("got %d %s", status, reply)
 	}
-	if log := p.laterLog(); p.Wait() == nil || !strings.Contains(log, "the device failed: rank ") {
+	defer time.AfterFunc(3*failureTime, func() { _ = p.Process.Kill() }).Stop()
+	if log := p.laterLog(); p.Wait() == nil || p.ProcessState.ExitCode() != 1 || !strings.Contains(log, "the device failed: rank ") {
 		t.Errorf("the server ended with %v: %s", p.ProcessState, log)
 	}
 }

@@ -12,9 +12,20 @@ import (
 	"lathe/internal/server"
 )
 
-// Run listens first, so that a busy port is reported before a long download and probes get an
-// answer during it.
+// failureTime is how long the process outlives an engine that has failed. Slow clients, the other engines' disks and
+// a device that hangs as it is freed get no more.
+const failureTime = 5 * time.Second
+
 func (c *serveCommand) Run(ctx context.Context) error {
+	ended := make(chan error, 1)
+	failed := func(err error) { time.AfterFunc(failureTime, func() { ended <- err }) }
+	go func() { ended <- c.serve(ctx, failed) }()
+	return <-ended
+}
+
+// serve listens first, so that a busy port is reported before a long download and probes get an
+// answer during it.
+func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	log := c.startLog()
 	if len(c.ignored) > 0 {
 		log.Warn("these flags do not apply, and are ignored", "flags", strings.Join(c.ignored, ", "))
@@ -31,7 +42,10 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	ended := make(chan error, 1)
 	go func() {
 		defer stopServing()
-		ended <- c.runModel(serving, running, log, stopServing, func(m *loaded) {
+		ended <- c.runModel(serving, running, log, func(err error) {
+			stopServing()
+			failed(err)
+		}, func(m *loaded) {
 			front.Ready(m.Model)
 			log.Info("ready", append(m.summary, "address", address)...)
 		})
@@ -47,8 +61,8 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	}
 }
 
-// runModel calls stopped before it frees the device, which may hang after a failure.
-func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logger, stopped func(), ready func(*loaded)) error {
+// runModel calls stopped as soon as an engine fails.
+func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logger, stopped func(error), ready func(*loaded)) error {
 	d, err := c.openDevice()
 	if err != nil {
 		return err
@@ -68,9 +82,8 @@ func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logg
 		return err
 	}
 	defer m.workers.close()
-	defer stopped()
 	ready(m)
-	return m.workers.run(running)
+	return m.workers.run(running, stopped)
 }
 
 // patience is how long the engine may take to stop. A step that hangs cannot be interrupted, but the

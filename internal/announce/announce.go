@@ -7,9 +7,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"io"
-	"log"
-	"strings"
 	"sync"
 	"time"
 
@@ -22,10 +19,9 @@ import (
 
 // Publisher implements cache.Watcher, for any number of caches.
 type Publisher struct {
-	socket zmq4.Socket
-	topic  []byte
-	stop   context.CancelFunc
-	done   chan struct{}
+	socket
+	topic []byte
+	stop  context.CancelFunc
 
 	mu      sync.Mutex
 	pending []any
@@ -59,15 +55,12 @@ const (
 // Start listens on an endpoint with a wildcard or of ipc, and otherwise keeps trying to connect to it.
 func Start(endpoint, topic string) (*Publisher, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	p := &Publisher{topic: []byte(topic), stop: stop, done: make(chan struct{}), holders: map[uint64]int32{},
-		socket: zmq4.NewPub(ctx, zmq4.WithAutomaticReconnect(true), zmq4.WithDialerMaxRetries(-1), zmq4.WithLogger(log.New(io.Discard, "", 0)))}
-	if !strings.Contains(endpoint, "*") && !strings.Contains(endpoint, "::") && !strings.HasPrefix(endpoint, "ipc://") {
-		go func() { _ = p.socket.Dial(endpoint) }() // which ends only with the context
-	} else if err := p.socket.Listen(endpoint); err != nil {
+	p := &Publisher{topic: []byte(topic), stop: stop, holders: map[uint64]int32{}}
+	if err := p.open(ctx, endpoint); err != nil {
 		stop()
 		return nil, fmt.Errorf("publishing cache events: %w", err)
 	}
-	go p.run(ctx)
+	p.tasks.Go(func() { p.run(ctx) })
 	return p, nil
 }
 
@@ -115,7 +108,6 @@ func (p *Publisher) Removed(key cache.Key) {
 }
 
 func (p *Publisher) run(ctx context.Context) {
-	defer close(p.done)
 	ticker := time.NewTicker(period)
 	defer ticker.Stop()
 	for sequence := uint64(0); ; {
@@ -130,9 +122,8 @@ func (p *Publisher) run(ctx context.Context) {
 		if p.mu.Unlock(); len(events) == 0 {
 			continue
 		}
-		// These types always encode, and a full queue drops a message without an error.
-		batch, _ := msgpack.Marshal([]any{float64(time.Now().UnixMicro()) / 1e6, events})
-		_ = p.socket.SendMulti(zmq4.NewMsgFrom(p.topic, binary.BigEndian.AppendUint64(nil, sequence), batch))
+		batch, _ := msgpack.Marshal([]any{float64(time.Now().UnixMicro()) / 1e6, events}) // these types always encode
+		p.send(zmq4.NewMsgFrom(p.topic, binary.BigEndian.AppendUint64(nil, sequence), batch))
 		sequence++
 	}
 }
@@ -140,6 +131,5 @@ func (p *Publisher) run(ctx context.Context) {
 // Close drops what has not been sent.
 func (p *Publisher) Close() {
 	p.stop()
-	<-p.done
-	_ = p.socket.Close()
+	p.tasks.Wait()
 }

@@ -9,6 +9,9 @@ import (
 // It is a strong one, because a client who found a collision could read another's context.
 type Key [sha256.Size]byte
 
+// FirstKey returns the key that comes before any page.
+func FirstKey(salt string) Key { return sha256.Sum256([]byte("\x01" + salt)) }
+
 // Next returns the key of the following page.
 func (k Key) Next(tokens []int32) Key {
 	var text [1 + len(k) + 4*pageTokens]byte // a root's text starts with another byte
@@ -24,7 +27,7 @@ func (c *Cache) KeyAt(m Match) Key { return c.keyAfter(m.salt, m.last) }
 
 func (c *Cache) keyAfter(salt string, n *node) Key {
 	if n == nil || n.page < 0 {
-		return sha256.Sum256([]byte("\x01" + salt))
+		return FirstKey(salt)
 	}
 	return c.keys[n.page]
 }

@@ -14,7 +14,9 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"lathe/internal/arith"
+	"lathe/internal/cache"
 	"lathe/internal/engine"
+	"lathe/internal/graph"
 )
 
 // Engine is what a Set needs of each, and what it offers.
@@ -24,9 +26,13 @@ type Engine interface {
 	Err() error
 }
 
+// OnDisk reports whether an engine's disk cache has a page.
+type OnDisk func(engine int, key cache.Key) bool
+
 // A Set is safe for concurrent use.
 type Set struct {
 	engines []Engine
+	onDisk  OnDisk
 	seed    maphash.Seed
 
 	mu    sync.Mutex
@@ -43,10 +49,10 @@ const (
 	slack = 16
 )
 
-// New returns a set of engines that serve one model.
-func New(engines []Engine) *Set {
+// New returns a set of engines that serve one model. onDisk may be nil.
+func New(engines []Engine, onDisk OnDisk) *Set {
 	homes, _ := simplelru.NewLRU[uint64, int](mostMarks, nil) // only a size of zero is an error
-	return &Set{engines: engines, seed: maphash.MakeSeed(), homes: homes}
+	return &Set{engines: engines, onDisk: onDisk, seed: maphash.MakeSeed(), homes: homes}
 }
 
 // marks returns the hashes by which an earlier turn may be known, the surest last. The last one or two are its own.
@@ -61,6 +67,29 @@ func (s *Set) marks(r *engine.Request) (marks []uint64, own int) {
 		marks, own = append(marks, maphash.Comparable(s.seed, [2]string{r.Salt, r.Hint})), own+1
 	}
 	return marks, own
+}
+
+// keeper finds a conversation that began before a restart: its engine's disk has most of the prompt, and more than
+// any other's.
+func (s *Set) keeper(r *engine.Request) (chosen int, known bool) {
+	if s.onDisk == nil {
+		return 0, false
+	}
+	key, pages := cache.FirstKey(r.Salt), len(r.Prompt)/graph.PageTokens
+	for page := range pages {
+		key = key.Next(r.Prompt[page*graph.PageTokens:][:graph.PageTokens])
+		holders, holder := 0, 0
+		for n := range s.engines {
+			if s.onDisk(n, key) {
+				holders, holder = holders+1, n
+			}
+		}
+		if holders == 0 {
+			break
+		}
+		chosen, known = holder, holders == 1 && 2*(page+1) > pages
+	}
+	return chosen, known
 }
 
 // Submit implements Engine.
@@ -80,10 +109,16 @@ func (s *Set) Submit(ctx context.Context, r engine.Request) (iter.Seq2[engine.Up
 		}
 	}
 	chosen, known := 0, false
-	for _, mark := range slices.Backward(marks) {
+	for i, mark := range slices.Backward(marks) {
 		if chosen, known = s.homes.Get(mark); known {
+			if i < len(marks)-own {
+				s.homes.Remove(mark) // or a prompt that was little more than a system prompt would draw all the others
+			}
 			break
 		}
+	}
+	if !known {
+		chosen, known = s.keeper(&r)
 	}
 	if !known || loads[chosen] > 2*loads[least]+slack {
 		chosen, s.next = least, (least+1)%len(loads)

@@ -27,7 +27,7 @@ func (f *fake) Err() error          { return f.err }
 
 func newSet(t *testing.T) (*replica.Set, func(engine.Request) *fake) {
 	var last *fake
-	set := replica.New([]replica.Engine{&fake{last: &last}, &fake{last: &last}, &fake{last: &last}})
+	set := replica.New([]replica.Engine{&fake{last: &last}, &fake{last: &last}, &fake{last: &last}}, nil)
 	return set, func(r engine.Request) *fake {
 		if _, err := set.Submit(t.Context(), r); err != nil {
 			t.Fatal(err)
@@ -85,5 +85,18 @@ func TestHintsSaltsAndCrowds(t *testing.T) {
 	}
 	if total := set.Stats().Running; total != 300 || first.stats.Running > 170 {
 		t.Errorf("one engine has %d of %d equal requests", first.stats.Running, total)
+	}
+}
+
+func TestABareSystemPromptDrawsNoCrowd(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	_, submit := newSet(t)
+	system := more(rng, nil, 500)
+	first := submit(engine.Request{Prompt: more(rng, system, 3)})
+	for range 14 {
+		submit(engine.Request{Prompt: more(rng, system, 100)})
+	}
+	if first.stats.Running != 5 {
+		t.Errorf("one engine of three has %d requests of 15", first.stats.Running)
 	}
 }

@@ -117,10 +117,18 @@ func (e *Executor) prepare() error {
 	}
 
 	e.captureAll()
-	for range e.Depth() + 1 {
-		e.spare = append(e.spare, newFrame(q.Stream))
+	// Pinning may wait for every GPU to be idle, which a collective that waits for this rank never is.
+	room := chunkBytes
+	if l := e.limits; q.gpu.link != nil {
+		room += min(mostFrameBytes, l.Slots*4*(cmp.Or(l.Context, l.Pages*graph.PageTokens)+2*e.vocab))
+		for page := 0; page < l.HostPages && e.host.err == nil; page += e.host.blockPages {
+			e.hostPage(int32(page))
+		}
 	}
-	return q.Finish()
+	for range e.Depth() + 1 {
+		e.spare = append(e.spare, newFrame(q.Stream, room))
+	}
+	return cmp.Or(q.Finish(), e.host.err)
 }
 
 func (e *Executor) captureAll() {
@@ -170,7 +178,7 @@ func (e *Executor) Submit(b *graph.Batch) {
 
 func (e *Executor) begin(b *graph.Batch) *frame {
 	if len(e.spare) == 0 {
-		e.spare = append(e.spare, newFrame(e.queue.Stream))
+		e.spare = append(e.spare, newFrame(e.queue.Stream, chunkBytes))
 	}
 	f := e.spare[len(e.spare)-1]
 	f.reset(b)
@@ -237,7 +245,7 @@ func (e *Executor) Wait() error {
 		drafting += q.Between(f.sampled, f.end)
 	}
 	e.usage.Drafting, f.batch.DraftSeconds = e.usage.Drafting+drafting, drafting.Seconds()
-	if err := cmp.Or(e.host.err, q.Err(), e.side.Err()); err != nil {
+	if err := e.Err(); err != nil {
 		return err
 	}
 	collect(f)
@@ -247,6 +255,9 @@ func (e *Executor) Wait() error {
 	e.last = f
 	return nil
 }
+
+// Err returns the first failure, even of a step that has only been submitted.
+func (e *Executor) Err() error { return cmp.Or(e.host.err, e.queue.Err(), e.side.Err()) }
 
 // Plain reports whether some product or attention runs in FP32, without the tensor cores.
 func (e *Executor) Plain() bool { return e.plain }

@@ -32,11 +32,11 @@ type frame struct {
 }
 
 // chunkBytes holds any ordinary step. One with millions of new tokens, or hundreds of masks, adds
-// chunks, which the frame keeps.
-const chunkBytes = 4 << 20
+// chunks, which the frame keeps. A rank starts with up to mostFrameBytes more.
+const chunkBytes, mostFrameBytes = 4 << 20, 128 << 20
 
-func newFrame(s *driver.Stream) *frame {
-	return &frame{stream: s, chunks: []driver.Pinned{s.Pin(chunkBytes)}, begin: s.NewEvent(), copied: s.NewEvent(), end: s.NewEvent(),
+func newFrame(s *driver.Stream, room int) *frame {
+	return &frame{stream: s, chunks: []driver.Pinned{s.Pin(room)}, begin: s.NewEvent(), copied: s.NewEvent(), end: s.NewEvent(),
 		guessed: s.NewEvent(), sampled: s.NewEvent()}
 }
 

@@ -20,6 +20,8 @@ type Ranks struct {
 	mesh      *driver.Mesh // nil if there is one GPU
 }
 
+const connectTime = 3 * time.Minute
+
 // OpenRanks opens so many GPUs from one on, and connects them.
 func OpenRanks(first, count int) (_ *Ranks, err error) {
 	r := &Ranks{}
@@ -42,8 +44,21 @@ func OpenRanks(first, count int) (_ *Ranks, err error) {
 	if count == 1 {
 		return r, nil
 	}
-	if r.mesh, err = driver.Connect(devices); err != nil {
-		return nil, err
+	var mesh *driver.Mesh
+	connected := make(chan error, 1)
+	go func() {
+		var err error
+		mesh, err = driver.Connect(devices)
+		connected <- err
+	}()
+	select {
+	case err = <-connected:
+		if r.mesh = mesh; err != nil {
+			return nil, err
+		}
+	case <-time.After(connectTime):
+		r.GPUs = nil // which would hang as they closed
+		return nil, fmt.Errorf("NCCL did not connect the GPUs within %v; NCCL_DEBUG=INFO shows why, and NCCL_P2P_DISABLE=1 avoids a faulty link", connectTime)
 	}
 	for n, g := range r.GPUs {
 		g.link = r.mesh.Links[n]

@@ -84,6 +84,10 @@ func (e *Executor) serve(n int, r *rank) {
 	for b := range r.jobs {
 		if err = nil; b != nil {
 			r.Submit(b)
+			// The others' devices would wait for collectives that this one has not queued.
+			if queue, ok := executor.(interface{ Err() error }); ok {
+				err = queue.Err()
+			}
 		} else {
 			err = r.Wait()
 		}

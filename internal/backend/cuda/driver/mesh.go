@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"fmt"
 	"runtime"
 	"sync"
@@ -162,5 +163,5 @@ func (s *Stream) swap(l *Link, ranks int, to, from Address, size, stride int) {
 		call("ncclSend", uintptr(from)+uintptr(i*stride), uintptr(size), meshBytes, peer, l.handle, s.handle)
 		call("ncclRecv", uintptr(to)+uintptr(i*size), uintptr(size), meshBytes, peer, l.handle, s.handle)
 	}
-	call("ncclGroupEnd")
+	s.err = cmp.Or(s.err, l.mesh.call("ncclGroupEnd"))
 }
