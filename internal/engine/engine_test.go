@@ -91,11 +91,15 @@ func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
 		}
 	}
 	// Each run crosses pages. The first, which admits the requests, is not counted.
-	allocations := testing.AllocsPerRun(3, func() {
+	run := func() {
 		for range 2 * graph.PageTokens {
 			e.StepAndDiscard()
 		}
-	})
+	}
+	allocations := testing.AllocsPerRun(3, run)
+	if allocations > 0 { // the count is the whole process's, and the runtime allocates as it starts a thread
+		allocations = testing.AllocsPerRun(3, run)
+	}
 	if allocations != 0 || e.Stats().Running != 4 || (e.Stats().Drafts.Tokens > 0) != (program.Drafter != nil) {
 		t.Errorf("%v allocations, with %d requests running", allocations, e.Stats().Running)
 	}

@@ -34,21 +34,24 @@ KERNEL(pick, THREADS, Shared)(const Step* step, Rows<const float> nominees, int 
     limit |= digit << shift;
   }
 
-  // Visits a thread's tokens. The last has those of the unfinished pool too.
-  const auto each = [&](auto visit) {
+  // Counts a thread's tokens, and may list them. The last has those of the unfinished pool too.
+  int count = 0;
+  const auto each = [&](bool list) {
     const auto range = [&](int from, int to) {
-      for (int token = from; token < to; token++)
-        if (token % CACHE_WAYS == part) visit(token);
+      for (int token = from; token < to; token++) {
+        if (token % CACHE_WAYS != part) continue;
+        if (list) lists[blockIdx.x][count] = token;
+        count++;
+      }
     };
     for (int slot = threadIdx.x * EACH; slot < (threadIdx.x + 1) * EACH; slot++)
       if (const u64 key = key_of(slot); key <= limit) range(u32(key) * POOL, (u32(key) + 1) * POOL);
     if (threadIdx.x == THREADS - 1) range(pools * POOL, tokens);
   };
-  int count = 0;
-  each([&](int) { count++; });
+  each(false);
   shared.tokens[threadIdx.x] = count, count = 0;
   __syncthreads();
   for (int earlier = 0; earlier < threadIdx.x; earlier++) count += shared.tokens[earlier];
-  each([&](int token) { lists[blockIdx.x][count++] = token; });
+  each(true);
   if (threadIdx.x == THREADS - 1) lists[blockIdx.x][(TOP + 1) * POOL - 1] = count;
 }
