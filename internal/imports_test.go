@@ -18,7 +18,7 @@ var mayImport = map[string]string{
 	"tokenizer":  "",
 
 	"engine":   "sched spec cache backend graph sample",
-	"replica":  "engine arith",
+	"replica":  "engine cache graph arith",
 	"sched":    "spec cache backend graph sample",
 	"spec":     "graph",
 	"cache":    "graph",

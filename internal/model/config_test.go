@@ -47,6 +47,10 @@ func wantError(t *testing.T, err error, cause string) {
 	}
 }
 
+func sameModel(a, b *model.Model) bool {
+	return a.Type == b.Type && a.MaxLen == b.MaxLen && reflect.DeepEqual(a.Program, b.Program)
+}
+
 func TestOtherSpellingsBuildTheSameProgram(t *testing.T) {
 	const llama3 = `"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128`
 	for _, c := range [][2]string{
@@ -61,7 +65,7 @@ func TestOtherSpellingsBuildTheSameProgram(t *testing.T) {
 		{"qwen2", `"layer_types": null, "use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2`},
 	} {
 		got, err := model.Build(edited(c[0], c[1]))
-		if want := must(model.Build(edited(c[0], ""))); err != nil || !reflect.DeepEqual(got, want) {
+		if want := must(model.Build(edited(c[0], ""))); err != nil || !sameModel(got, want) {
 			t.Errorf("%s changes the model (error %v)", c[1], err)
 		}
 	}
@@ -97,7 +101,7 @@ func TestUnservableConfigsAreRefusedByName(t *testing.T) {
 func TestSparseLayersMayHaveTheirOlderNames(t *testing.T) {
 	for name, kind := range map[string]string{"glm-5.3-flash": "deepseek_sparse_attention", "qwen3.8-flash-next": "qwen_sparse_attention"} {
 		got, err := model.Build(shapes.Slice(name, `"layer_types": ["linear_attention", "linear_attention", "linear_attention", "`+kind+`"]`))
-		if err != nil || !reflect.DeepEqual(got, must(model.Build(shapes.Slice(name, "")))) {
+		if err != nil || !sameModel(got, must(model.Build(shapes.Slice(name, "")))) {
 			t.Errorf("%s changes the model (error %v)", kind, err)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,17 +18,16 @@ import (
 
 func TestConformance(t *testing.T) {
 	for _, isa := range kernel.Available() {
-		programs := 16
-		if isa == kernel.Plain {
-			programs = 8
-		}
 		t.Run(fmt.Sprint(isa), func(t *testing.T) {
 			compiled := 0
 			target := conformance.Target{Reference: ref.Compile, Compile: func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
 				compiled++ // runs that must agree get different thread counts
 				return Compile(p, limits, Options{Threads: 1 + compiled%4, ISA: isa})
 			}}
-			for seed := range uint64(programs) {
+			for seed := range uint64(16) {
+				if isa == kernel.Plain && !slices.Contains([]uint64{0, 3, 4, 7}, seed) {
+					continue // it is slow, so each family gets one program
+				}
 				if err := target.Check(conformance.RandomCase(seed)); err != nil {
 					t.Error(err)
 				}

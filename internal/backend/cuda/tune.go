@@ -69,16 +69,19 @@ func (t *tuner) shape(layers []*product) error {
 		}
 		driver.View[kernel.Step](t.step)[0] = kernel.Step{Rows: int32(rows), Outputs: int32(rows), Primes: int32(rows)}
 		t.scratch.Upload(t.plan.step.at, t.step)
-		if r.allowsLibrary(rows) {
-			methods = append(methods, t.library(r.ungated(), rows)...)
+		var library []method
+		if r.allowsLibrary(rows) && (t.shuffle == nil || t.shuffle.IntN(5) == 0) {
+			library = t.library(r.ungated(), rows)
 		}
-
-		if t.shuffle != nil {
-			r.methods[rows] = methods[t.shuffle.IntN(len(methods))] // our own tilings are for the caller to check
+		if t.shuffle != nil { // our own tilings are for the caller to check
+			if len(library) > 0 {
+				methods = library
+			}
+			r.methods[rows] = methods[t.shuffle.IntN(len(methods))]
 			continue
 		}
 		var err error
-		if r.methods[rows], err = t.fastest(layers, rows, methods, outgrown); err != nil {
+		if r.methods[rows], err = t.fastest(layers, rows, append(methods, library...), outgrown); err != nil {
 			return err
 		}
 	}
