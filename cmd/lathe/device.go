@@ -58,7 +58,7 @@ type defaults struct {
 
 var (
 	cpuDefaults = defaults{rows: 256, seqs: 128, tentative: 64, balance: 4, bus: 5e9}
-	gpuDefaults = defaults{rows: 4096, seqs: 256, tentative: 256, balance: 200, hostCaches: 2, bus: 20e9}
+	gpuDefaults = defaults{rows: 4096, seqs: 256, tentative: 512, balance: 200, hostCaches: 2, bus: 20e9}
 )
 
 func (c *serveCommand) openDevice() (device, error) {

@@ -7,8 +7,14 @@ import (
 
 // draft gives the step's streams, which are all that it has so far, the drafts that the chooser wants.
 func (s *Scheduler) draft(step *Step) {
-	chooser, spare := s.config.Chooser, min(step.rows, step.outputs)
-	if chooser == nil || !chooser.Open(len(step.members), spare, s.promptsReady()) {
+	chooser := s.config.Chooser
+	if chooser == nil {
+		return
+	}
+	// Drafts must not keep a prompt from its first token.
+	prompts := s.promptsReady()
+	spare := min(step.rows-prompts*graph.PageTokens, step.outputs-prompts)
+	if !chooser.Open(len(step.members), spare, prompts > 0) {
 		return
 	}
 	s.asks = s.asks[:0]
@@ -48,13 +54,13 @@ func (s *Scheduler) draft(step *Step) {
 	}
 }
 
-func (s *Scheduler) promptsReady() bool {
+func (s *Scheduler) promptsReady() (n int) {
 	for _, q := range s.prompts {
 		if q.admitted && !q.waits() {
-			return true
+			n++
 		}
 	}
-	return false
+	return n
 }
 
 // learnDrafts tells the chooser of a stream's new tokens.

@@ -50,6 +50,7 @@ type Chooser struct {
 	costs   costs
 
 	prime, patient bool
+	beside         bool // the step has prompts too
 	// credit is the share of a step's time that may be spent on a guess that is not expected to pay.
 	credit float64
 	rounds int
@@ -91,13 +92,13 @@ func (c *Chooser) Prime() bool { return c.prime && c.lead > 0 }
 // Patient reports whether the next step had better be planned only once all tokens are known.
 func (c *Chooser) Patient() bool { return c.patient }
 
-// Open reports whether there is anything to Choose, for so many streams and spare rows. Beside prompts, a
-// step's arithmetic is its limit, and a draft would take the place of a token that is certain.
+// Open reports whether there is anything to Choose, for so many streams and spare rows. Beside prompts,
+// arithmetic limits a step, and only a head's guesses are cheap enough to pay.
 func (c *Chooser) Open(streams, spare int, prompts bool) bool {
-	if c.patient = false; streams > 0 && spare <= 0 {
+	if c.patient, c.beside = false, prompts; streams > 0 && spare <= 0 {
 		c.prime = false
 	}
-	return streams > 0 && spare > 0 && (!prompts || c.config.Depth > 0)
+	return streams > 0 && spare > 0 && (!prompts || c.config.Depth > 0 || c.lead > 0)
 }
 
 // Choose sets the asks' drafts, which last until the next call, and the batch's settings for them. Drafts may

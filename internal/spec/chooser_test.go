@@ -115,3 +115,20 @@ func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
 		t.Errorf("the bands in use are %b and %b", got, want)
 	}
 }
+
+func TestBesidePromptsOnlyAHeadGuessesAndLessDeeply(t *testing.T) {
+	guesses := func(head, prompts bool, streams int) (n int) {
+		c := NewChooser(Config{Program: shape.WithDrafter(head), Balance: 200})
+		asks := make([]Ask, streams)
+		for i := range asks {
+			asks[i] = Ask{Stream: c.NewStream([]int32{1}, 99, ""), Room: 20, Primed: true}
+		}
+		if c.Open(streams, 999, prompts) {
+			c.Choose(&graph.Batch{}, asks, 999, 999)
+		}
+		return asks[0].Guesses
+	}
+	if copied, alone, beside := guesses(false, true, 1), guesses(true, false, 32), guesses(true, true, 32); copied != 0 || beside == 0 || beside >= alone {
+		t.Errorf("beside prompts a copy makes %d guesses and a head %d, and alone the head makes %d", copied, beside, alone)
+	}
+}

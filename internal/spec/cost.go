@@ -70,6 +70,9 @@ func (c *costs) step(l load, rows int) float64 {
 	return roof(&c.trunk, c.balance, l, rows) * math.Exp(c.correction(rows))
 }
 
+// row returns the cost of one more row in a step that arithmetic limits.
+func (c *costs) row() float64 { return float64(c.trunk.RowFlops+c.trunk.OutputFlops) / c.balance }
+
 // pass returns the cost of one guess for each of some streams.
 func (c *costs) pass(l load, streams int) float64 {
 	l.streams = streams

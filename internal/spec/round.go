@@ -43,6 +43,9 @@ func (r *round) best() policy {
 	r.patient = ideal.price <= 1 && r.copies(ideal)
 	r.prime, best.thrifty = ideal.guesses > 0 || r.patient && r.prime, r.config.Thrifty && best.guesses > 0
 	switch r.rounds++; {
+	case r.beside:
+		// No reading hides a draft's arithmetic, so it must save as much in the steps that have only streams.
+		best.price, best.thrifty, r.patient = max(best.price, float32(best.rate*r.costs.row())), false, false
 	case best.price > 1 && r.guesser != nil:
 		return r.probe(plain)
 	case best.guesses > 0 && !best.thrifty && r.rounds%ditherRounds == 0:
