@@ -76,21 +76,21 @@ type claim struct {
 	figure func(ours, baseline outcomes) float64
 }
 
-type measure func(plan.Figures) float64
+type reading func(plan.Figures) float64
 
-func higher(load, name string, least float64, of measure) claim {
+func higher(load, name string, least float64, of reading) claim {
 	return claim{load + ", times the " + name, least, func(ours, baseline outcomes) float64 { return of(ours[load]) / of(baseline[load]) }}
 }
 
-func lower(load, name string, least float64, of measure) claim {
+func lower(load, name string, least float64, of reading) claim {
 	return claim{load + ", times lower " + name, least, func(ours, baseline outcomes) float64 { return of(baseline[load]) / of(ours[load]) }}
 }
 
-func above(load, name string, least float64, of measure) claim {
+func above(load, name string, least float64, of reading) claim {
 	return claim{load + ", " + name, least, func(ours, _ outcomes) float64 { return of(ours[load]) }}
 }
 
-func below(load, name string, most float64, of measure) claim {
+func below(load, name string, most float64, of reading) claim {
 	return claim{fmt.Sprintf("%s, times lower %s than %v", load, name, most), 1, func(ours, _ outcomes) float64 { return most / of(ours[load]) }}
 }
 
@@ -98,7 +98,7 @@ func below(load, name string, most float64, of measure) claim {
 func (c contest) judge(b *testing.B, loads map[string]plan.Workload, claims ...claim) {
 	baseline, ours := simulate(b, []deployment{c.baseline}, 1, loads), map[float64]outcomes{1: simulate(b, c.layouts, 1, loads)}
 	for _, name := range slices.Sorted(maps.Keys(loads)) {
-		both := func(of measure) string { return fmt.Sprintf("%.4g, %.4g", of(ours[1][name]), of(baseline[name])) }
+		both := func(of reading) string { return fmt.Sprintf("%.4g, %.4g", of(ours[1][name]), of(baseline[name])) }
 		fmt.Fprintf(b.Output(), "%s: tokens/s %s; speed %s; TTFT %s; finished %d, %d\n", name,
 			both(plan.Figures.Throughput), both(medianSpeed), both(medianTTFT), ours[1][name].Finished, baseline[name].Finished)
 	}

@@ -198,7 +198,8 @@ func TestDraftsLeaveAPromptItsFirstToken(t *testing.T) {
 	c.Limits.Tentative = c.Limits.Outputs
 	r := newDraftingRig(t, c, 1, spec.Config{Program: drafting(2), Depth: graph.MostDrafts, Balance: 1}, oracle{})
 	r.add(&Seq{Tokens: []int32{1}, MaxNew: 200})
-	for r.longest < c.Limits.Outputs && r.tick() {
+	for running := true; running && r.longest < c.Limits.Outputs; {
+		running = r.tick()
 	}
 	late := r.add(&Seq{Tokens: []int32{2, 3}, MaxNew: 1})
 	if r.tick(); r.longest != c.Limits.Outputs || len(r.results[late]) != 1 {

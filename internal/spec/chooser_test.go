@@ -128,7 +128,14 @@ func TestBesidePromptsOnlyAHeadGuessesAndLessDeeply(t *testing.T) {
 		}
 		return asks[0].Guesses
 	}
-	if copied, alone, beside := guesses(false, true, 1), guesses(true, false, 32), guesses(true, true, 32); copied != 0 || beside == 0 || beside >= alone {
-		t.Errorf("beside prompts a copy makes %d guesses and a head %d, and alone the head makes %d", copied, beside, alone)
+	fewer := false
+	for streams := 1; streams <= 128; streams++ {
+		copied, alone, beside := guesses(false, true, streams), guesses(true, false, streams), guesses(true, true, streams)
+		if fewer = fewer || beside < alone; copied != 0 || beside > alone || streams == 1 && beside == 0 {
+			t.Errorf("%d streams: beside prompts a copy makes %d guesses and a head %d, and alone the head makes %d", streams, copied, beside, alone)
+		}
+	}
+	if !fewer {
+		t.Error("a head guesses as deeply beside prompts as alone")
 	}
 }

@@ -3,8 +3,8 @@ package cpu
 import (
 	"fmt"
 	"math/rand/v2"
-	"sync"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
