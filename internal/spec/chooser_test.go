@@ -119,6 +119,9 @@ func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
 func TestBesidePromptsOnlyAHeadGuessesAndLessDeeply(t *testing.T) {
 	guesses := func(head, prompts bool, streams int) (n int) {
 		c := NewChooser(Config{Program: shape.WithDrafter(head), Balance: 200})
+		for i := range c.costs.passes {
+			c.costs.passes[i].log = -3 // a real head is one layer among dozens
+		}
 		asks := make([]Ask, streams)
 		for i := range asks {
 			asks[i] = Ask{Stream: c.NewStream([]int32{1}, 99, ""), Room: 20, Primed: true}
