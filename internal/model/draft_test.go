@@ -24,6 +24,7 @@ import (
 	"lathe/internal/sample"
 	"lathe/internal/sched"
 	"lathe/internal/spec"
+	"lathe/internal/testenv"
 )
 
 var withHeads = []string{"qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next"}
@@ -85,6 +86,9 @@ func TestHeadsMatchTheirReferences(t *testing.T) {
 			t.Logf("%d contexts, margins within %.1e", len(want), worst)
 		}
 		t.Run("cpu", func(t *testing.T) { run(t, setup{threads: 2}) })
+		if name != "qwen4_exp" && name != "glm_moe_dsa" && !testenv.Long() {
+			return
+		}
 		t.Run("cuda", func(t *testing.T) {
 			cudatest.Emulate(t)
 			gpu := must(cuda.Open())

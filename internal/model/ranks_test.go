@@ -23,6 +23,7 @@ import (
 	"lathe/internal/sched"
 	"lathe/internal/shard"
 	"lathe/internal/spec"
+	"lathe/internal/testenv"
 )
 
 // dividing has the tiny checkpoints that ranks divide.
@@ -121,12 +122,11 @@ func emulatedRanks(t *testing.T, n int) *cuda.Ranks {
 	return gpus
 }
 
-// The emulator is slow, so each architecture has one layout, unless LATHE_TEST_LAYOUTS asks for all.
 func TestEmulatedGPUsMatchOneRankAndKeepTheirBits(t *testing.T) {
 	usual := map[string]int{"qwen2": 8, "qwen3_5_moe": 4, "qwen4_exp-fp8": 2, "glm_moe_dsa": 4, "glm5_next": 2}
 	for _, name := range dividing {
 		for _, n := range shard.Counts[1:] {
-			if usual[name] == n || os.Getenv("LATHE_TEST_LAYOUTS") != "" {
+			if usual[name] == n || testenv.Long() {
 				t.Run(fmt.Sprint(name, "/", n), func(t *testing.T) {
 					checkLayout(t, forEightRanks(name), setup{gpus: emulatedRanks(t, n), layout: shard.Layout{Ranks: n, WholeExperts: n == 4}}, 3, 50)
 				})

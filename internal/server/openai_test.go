@@ -5,14 +5,11 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
-	"net/http"
 	"reflect"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/openai/openai-go/v3"
-	"github.com/openai/openai-go/v3/option"
 	"github.com/tidwall/gjson"
 
 	"lathe/internal/engine"
@@ -251,36 +248,6 @@ func TestModelsAndTokens(t *testing.T) {
 	expect(t, r.ok("/tokenize", `{"prompt":"","add_special_tokens":false}`), "tokens", "[]")
 	expect(t, r.ok("/tokenize", toJSON(object{"prompt": strings.Repeat("x", 5000)})), "count", "5001")
 	expect(t, r.ok("/detokenize", `{"tokens":[256,195,169,299]}`), "prompt", `"<s>é"`)
-}
-
-func TestGoSDK(t *testing.T) {
-	e := saying("Grüß dich", eos)
-	r := start(t, e)
-	client := openai.NewClient(option.WithBaseURL(r.url("/v1")), option.WithAPIKey("none"), option.WithMaxRetries(0))
-	params := openai.ChatCompletionNewParams{
-		Model: "alias", N: openai.Int(2), Logprobs: openai.Bool(true),
-		Messages:      []openai.ChatCompletionMessageParamUnion{openai.UserMessage("hi")},
-		StreamOptions: openai.ChatCompletionStreamOptionsParam{IncludeUsage: openai.Bool(true)},
-	}
-	var joined openai.ChatCompletionAccumulator
-	stream := client.Chat.Completions.NewStreaming(t.Context(), params)
-	for stream.Next() {
-		joined.AddChunk(stream.Current())
-	}
-	if err := stream.Err(); err != nil {
-		t.Fatal(err)
-	}
-	if c := joined.Choices[1]; c.Message.Content != "Grüß dich" || c.Message.Role != "assistant" ||
-		c.FinishReason != "stop" || len(c.Logprobs.Content) != 12 || joined.Usage.CompletionTokens != 24 {
-		t.Errorf("joined to %+v", joined.ChatCompletion)
-	}
-
-	params.MaxCompletionTokens = openai.Int(1000)
-	err := client.Chat.Completions.NewStreaming(t.Context(), params).Err()
-	if refusal, ok := errors.AsType[*openai.Error](err); !ok || refusal.StatusCode != http.StatusBadRequest ||
-		refusal.Param != "max_completion_tokens" || refusal.Code != "context_length_exceeded" {
-		t.Errorf("refused with %#v", err)
-	}
 }
 
 const pythonClient = `

@@ -23,6 +23,9 @@ func Need(t testing.TB, what string, err error) {
 	t.Skipf("needs %s: %v", what, err)
 }
 
+// Long reports whether LATHE_TEST_LONG asks the slowest tests for every case, not one of each kind.
+func Long() bool { return os.Getenv("LATHE_TEST_LONG") != "" }
+
 // Root returns the repository's top folder.
 func Root() string {
 	_, file, _, _ := runtime.Caller(0)

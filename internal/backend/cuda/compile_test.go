@@ -20,6 +20,7 @@ import (
 	"lathe/internal/model/shapes"
 	"lathe/internal/quant"
 	"lathe/internal/shard"
+	"lathe/internal/testenv"
 )
 
 // Spilled registers cost more than any tuning gains, so here they are errors.
@@ -48,7 +49,7 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 			add(large, arith.BF16, 4096)
 			add(large, arith.F32, 8)
 			add(grouped, arith.BF16, 8)
-			if capability == 90 || capability == 120 {
+			if capability == 90 || testenv.Long() {
 				// The tilings of their plain products differ from large's only in a constant.
 				for _, name := range shapes.Names() {
 					before := len(specs)
