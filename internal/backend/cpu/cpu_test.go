@@ -3,7 +3,6 @@ package cpu
 import (
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,6 +13,7 @@ import (
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/backend/ref"
 	"lathe/internal/graph"
+	"lathe/internal/testenv"
 )
 
 func TestConformance(t *testing.T) {
@@ -25,8 +25,8 @@ func TestConformance(t *testing.T) {
 				return Compile(p, limits, Options{Threads: 1 + compiled%4, ISA: isa})
 			}}
 			for seed := range uint64(16) {
-				if isa == kernel.Plain && !slices.Contains([]uint64{0, 3, 4, 7}, seed) {
-					continue // it is slow, so each family gets one program
+				if isa == kernel.Plain && seed != 4 && !testenv.Long() {
+					continue // it is slow, and the kernels' own tests hold it to the assembly
 				}
 				if err := target.Check(conformance.RandomCase(seed)); err != nil {
 					t.Error(err)
