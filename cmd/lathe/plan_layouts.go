@@ -163,6 +163,10 @@ func (c *planCommand) recommend(ctx context.Context, w io.Writer, all []deployme
 		return best, cmp.Or(cause, fmt.Errorf("no layout gives any output within %v; raise --duration", c.Duration))
 	}
 	err := table.Flush()
-	fmt.Fprintf(w, "%sThe best is lathe serve %s.\n", unusable, best.flags)
+	verdict := "The best is"
+	if c.Workload == "none" {
+		verdict = "The largest cache is that of"
+	}
+	fmt.Fprintf(w, "%s%s lathe serve %s.\n", unusable, verdict, best.flags)
 	return best, err
 }

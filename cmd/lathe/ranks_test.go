@@ -87,4 +87,8 @@ func TestPlanRecommendsALayout(t *testing.T) {
 			t.Errorf("no %q in %s (%v)", want, out, err)
 		}
 	}
+	out, err = exec.Command(binary, "plan", tinyModel(t, "glm_moe_dsa"), "--gpus", "2", "--workload", "none").CombinedOutput()
+	if err != nil || !strings.Contains(string(out), "The largest cache is that of lathe serve -tp") {
+		t.Errorf("without a workload, only sizes can be ranked: %s (%v)", out, err)
+	}
 }

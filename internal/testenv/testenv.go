@@ -23,7 +23,7 @@ func Need(t testing.TB, what string, err error) {
 	t.Skipf("needs %s: %v", what, err)
 }
 
-// Long reports whether LATHE_TEST_LONG asks the slowest tests for every case, not one of each kind.
+// Long reports whether LATHE_TEST_LONG asks the slowest tests for every case.
 func Long() bool { return os.Getenv("LATHE_TEST_LONG") != "" }
 
 // Root returns the repository's top folder.
