@@ -54,12 +54,24 @@ type defaults struct {
 	// hostCaches is the host tier's size, in caches of the device, and bus the bytes a second to it.
 	hostCaches int
 	bus        float64
+	// bandwidth is about the bytes a second of a GPU's memory. The CPU has none: steps long enough to hide
+	// its reading of every expert would stop streams for many seconds.
+	bandwidth float64
 }
 
-var (
-	cpuDefaults = defaults{rows: 256, seqs: 128, tentative: 64, balance: 4, bus: 5e9}
-	gpuDefaults = defaults{rows: 4096, seqs: 256, tentative: 512, balance: 200, hostCaches: 2, bus: 20e9}
-)
+var cpuDefaults = defaults{rows: 256, seqs: 128, tentative: 64, balance: 4, bus: 5e9}
+
+func gpuDefaults(bandwidth float64) defaults {
+	return defaults{rows: 4096, seqs: 256, tentative: 512, balance: 200, hostCaches: 2, bus: 20e9, bandwidth: bandwidth}
+}
+
+// reading returns the time to read the weights that a long chunk of a prompt needs, or zero if it is unknown.
+func (d defaults) reading(w graph.Work) time.Duration {
+	if d.bandwidth == 0 {
+		return 0
+	}
+	return time.Duration(float64(w.RowWeights+w.ExpertWeights) / d.bandwidth * float64(time.Second))
+}
 
 func (c *serveCommand) openDevice() (device, error) {
 	first, err := c.gpu()

@@ -28,8 +28,8 @@ func (d *gpuDevice) String() string {
 	return fmt.Sprintf("%s, sm_%d, NVRTC %s", d.Name, d.Capability, driver.VersionName(d.Compiler.Version))
 }
 
-func (d *gpuDevice) identity() string { return d.Identity() }
-func (*gpuDevice) defaults() defaults { return gpuDefaults }
+func (d *gpuDevice) identity() string   { return d.Identity() }
+func (d *gpuDevice) defaults() defaults { return gpuDefaults(d.Bandwidth) }
 
 const usualShare = 0.9
 

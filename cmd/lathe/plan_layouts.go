@@ -33,7 +33,7 @@ type plannedGPU struct {
 	share float64
 }
 
-func (plannedGPU) defaults() defaults { return gpuDefaults }
+func (g plannedGPU) defaults() defaults { return gpuDefaults(g.Bandwidth) }
 
 func (g plannedGPU) measure(p *graph.Program, limits backend.Limits, d *capacity.Demand) (_ int, err error) {
 	d.GPU = true
@@ -119,7 +119,8 @@ func (c *planCommand) deploy(config []byte, flags sizeFlags, log *slog.Logger) (
 	p := sized.Program
 	sized.Limits.HostPages = min(c.hostTier(sized.Limits, d.demand.Page*c.GPUs, math.MaxInt, device.defaults()), 1<<24)
 	d.Model = sim.Model{Hardware: hardware, Work: p.Work(), Cache: sized.Limits.Cache}
-	d.Policy = sched.Config{Limits: sized.Limits, StatePages: d.demand.StatePages, Reuse: true, Without: flags.Without, Goal: c.StepLatencyGoal.Seconds()}
+	d.Policy = sched.Config{Limits: sized.Limits, StatePages: d.demand.StatePages, Reuse: true, Without: flags.Without,
+		Goal: c.StepLatencyGoal.Seconds(), ReadSeconds: sized.Read.Seconds()}
 	if p.Drafter != nil {
 		d.Model.Drafter = sim.Drafter{Drafter: p.Drafter, Guessing: p.PassWork(graph.DraftPass), Following: p.PassWork(graph.FollowPass), Acceptance: c.DraftAcceptance}
 		d.Speculation = &spec.Config{Program: p, Depth: sized.Speculation.Depth, Balance: hardware.Flops / hardware.Bandwidth}

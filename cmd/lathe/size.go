@@ -26,7 +26,7 @@ type sizeFlags struct {
 	KVCacheMemoryBytes   count            `placeholder:"N" help:"Size of the cache on each device (default: what the model leaves of a GPU, or half of that on the CPU)."`
 	GPUMemoryUtilization *float64         `placeholder:"F" help:"Share of the GPU's memory to use (default: 0.9, or what is free)."`
 	KVOffloadingSize     *float64         `placeholder:"GiB" help:"Host memory for contexts pushed off the device (default: 0 on the CPU; on a GPU, twice its cache, up to a quarter of the memory)."`
-	StepLatencyGoal      time.Duration    `placeholder:"TIME" help:"Time for a step while replies stream, which sizes chunks of prompts (default: 50ms, or six times the lightest step)."`
+	StepLatencyGoal      time.Duration    `placeholder:"TIME" help:"Time for a step while replies stream, which sizes chunks of prompts (default: 50ms, or six readings of the weights)."`
 	SpeculativeConfig    speculation      `placeholder:"JSON" help:"Drafter and depth, as in {\"method\": \"mtp\", \"num_speculative_tokens\": 3}. Methods are auto, mtp, self, suffix and none (default: serve chooses both). Replies stay the same."`
 	UnroundedDrafts      bool             `hidden:"" help:"Leave the drafter's weights as released, for benchmarks."`
 	Without              sched.Mechanisms `hidden:"" help:"Scheduling mechanisms to turn off, for benchmarks."`
@@ -94,7 +94,7 @@ func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 		limits.Pages, limits.Context = plan.Pages, plan.MaxLen
 	}
 	return sizing{demand: demand, drafts: "none", Config: engine.Config{Program: program, Limits: limits, MaxLen: limits.Context,
-		Without: c.Without, Goal: c.StepLatencyGoal,
+		Without: c.Without, Goal: c.StepLatencyGoal, Read: usual.reading(program.Work()),
 		PageCopy: time.Duration(float64(demand.Page) / usual.bus * float64(time.Second))}}, nil
 }
 

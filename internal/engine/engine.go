@@ -38,10 +38,10 @@ type Config struct {
 	// Speculation, if set, needs neither its Program nor Thrifty.
 	Speculation *spec.Config
 	// These are sched.Config's.
-	Without        sched.Mechanisms
-	Goal, PageCopy time.Duration
-	Disk           Disk
-	Watcher        cache.Watcher
+	Without              sched.Mechanisms
+	Goal, Read, PageCopy time.Duration
+	Disk                 Disk
+	Watcher              cache.Watcher
 }
 
 // Disk is the cache's last tier.
@@ -87,7 +87,8 @@ func New(executor backend.Executor, c Config) *Engine {
 	e := &Engine{
 		config: c, chooser: chooser, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
 		born: time.Now(), sched: sched.New(sched.Config{Limits: c.Limits, StatePages: executor.StatePages(), Reuse: c.PrefixCaching, Without: c.Without,
-			Goal: c.Goal.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(), Disk: c.Disk, Watcher: c.Watcher, Chooser: chooser}),
+			Goal: c.Goal.Seconds(), ReadSeconds: c.Read.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(),
+			Disk: c.Disk, Watcher: c.Watcher, Chooser: chooser}),
 		stats: Stats{Pages: c.Limits.Pages}, watchdog: watchdog{alarm: make(chan struct{})},
 	}
 	for range executor.Depth() {

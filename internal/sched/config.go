@@ -21,6 +21,9 @@ type Config struct {
 	Without Mechanisms
 	// Goal is how long a step should take while replies are streaming. Zero leaves it to the device's speed.
 	Goal float64
+	// ReadSeconds is about what reading every weight takes, or zero if unknown. A chunk of a prompt reads all
+	// of a model's experts, of which the lightest step reads few.
+	ReadSeconds float64
 	// Reach is the context at which attention doubles the arithmetic of a row. Zero means never.
 	Reach float64
 	// CopySeconds is what moving a page between host and device takes.

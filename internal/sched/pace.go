@@ -67,7 +67,7 @@ func (s *Scheduler) promptBudget(step *Step) float64 {
 	case math.IsInf(p.fixed, 1):
 		return math.Inf(1)
 	case s.config.Goal == 0:
-		goal = max(goal, usualFixedParts*p.fixed)
+		goal = max(goal, usualFixedParts*max(p.fixed, s.config.ReadSeconds))
 	case streams > 0:
 		goal = max(s.config.Goal, 2*p.fixed)
 	}

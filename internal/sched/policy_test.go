@@ -45,8 +45,12 @@ func TestAShortPromptPassesALongOneWithoutStarvingIt(t *testing.T) {
 }
 
 func TestChunksFollowTheMeasuredCostAndTheGoal(t *testing.T) {
-	for goal, want := range map[float64]float64{0: usualFixedParts * (stepSeconds + rowSeconds), 0.2: 0.2} {
-		r := newRig(t, Config{Goal: goal, Limits: backend.Limits{Rows: 500, Outputs: 4, Slots: 4, Pages: 400}}, 1)
+	for _, c := range []struct{ goal, read, want float64 }{
+		{0, stepSeconds / 2, usualFixedParts * (stepSeconds + rowSeconds)},
+		{0, 3 * stepSeconds, usualFixedParts * 3 * stepSeconds},
+		{0.2, 1, 0.2},
+	} {
+		r := newRig(t, Config{Goal: c.goal, ReadSeconds: c.read, Limits: backend.Limits{Rows: 500, Outputs: 4, Slots: 4, Pages: 400}}, 1)
 		r.add(&Seq{Tokens: make([]int32, 50), MaxNew: 1000})
 		r.until(0.3)
 		r.add(&Seq{Tokens: make([]int32, 3000), MaxNew: 1})
@@ -54,8 +58,8 @@ func TestChunksFollowTheMeasuredCostAndTheGoal(t *testing.T) {
 			r.tick()
 		}
 		before := r.clock
-		if r.tick(); r.clock-before < 0.9*want || r.clock-before > 1.1*want {
-			t.Errorf("with a goal of %v, a step took %v, want %v", goal, r.clock-before, want)
+		if r.tick(); r.clock-before < 0.9*c.want || r.clock-before > 1.1*c.want {
+			t.Errorf("%+v: a step took %v", c, r.clock-before)
 		}
 	}
 }
