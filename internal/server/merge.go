@@ -41,7 +41,7 @@ func merge(streams []iter.Seq2[engine.Update, error], cancel func()) iter.Seq2[m
 		}()
 		defer func() {
 			cancel()
-			for range items { // lets the readers finish
+			for range items { //nolint:revive // draining lets the readers finish
 			}
 		}()
 		for it := range items {
