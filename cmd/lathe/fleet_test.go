@@ -39,12 +39,7 @@ func await(t testing.TB, what string, done func() bool) {
 }
 
 func (p *process) metric(t testing.TB, name string) int {
-	response, err := http.Get(p.url + "/metrics")
-	must(t, err)
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	must(t, err)
-	n, err := strconv.ParseFloat(string(regexp.MustCompile(`(?m)^` + name + `\{.*\} (\S+)$`).FindSubmatch(body)[1]), 64)
+	n, err := strconv.ParseFloat(string(regexp.MustCompile(`(?m)^` + name + `\{.*\} (\S+)$`).FindSubmatch(p.get(t, "/metrics"))[1]), 64)
 	must(t, err)
 	return int(n)
 }
@@ -104,6 +99,9 @@ func TestAFleetBehindARealRouter(t *testing.T) {
 			port := freePort(t)
 			replicas := []*process{start(port), start("0"), start("0")}
 			router := route(t, module, replicas, "--policy", "cache_aware")
+			if models := router.get(t, "/v1/models"); gjson.GetBytes(models, "data.0.id").Str != "m" {
+				t.Errorf("the router lists %s", models)
+			}
 
 			for range 6 {
 				history := strings.Repeat(rand.Text(), 4)

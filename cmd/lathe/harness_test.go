@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -98,6 +97,15 @@ func must(t testing.TB, err error) {
 
 type object = map[string]any
 
+func (p *process) get(t testing.TB, path string) []byte {
+	response, err := http.Get(p.url + path)
+	must(t, err)
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	must(t, err)
+	return body
+}
+
 // post asks for a completion from the served model. The caller closes the body.
 func (p *process) post(t testing.TB, request object) *http.Response {
 	t.Helper()
@@ -124,11 +132,7 @@ func (p *process) awaitMetric(t *testing.T, name, value string) {
 	t.Helper()
 	pattern := regexp.MustCompile(`(?m)^` + name + `\{.*\} ` + value + `$`)
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-		response, err := http.Get(p.url + "/metrics")
-		must(t, err)
-		body, err := io.ReadAll(response.Body)
-		must(t, errors.Join(err, response.Body.Close()))
-		if pattern.Match(body) {
+		if pattern.Match(p.get(t, "/metrics")) {
 			return
 		}
 	}

@@ -34,7 +34,7 @@ func TestOnlyProbesAndMetricsNeedNoKey(t *testing.T) {
 		}
 	}
 	for _, path := range []string{chatPath, textPath, chatPath + "/render", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/invocations",
-		"/tokenize", "/detokenize", "/v1/models", "/v1/models/alias", "/version", "/reset_prefix_cache", "/elsewhere", "/health/../tokenize"} {
+		"/tokenize", "/detokenize", "/v1/models", "/v1/models/alias", "/version", "/server_info", "/reset_prefix_cache", "/elsewhere", "/health/../tokenize"} {
 		for _, c := range []struct {
 			header, value string
 			admitted      bool

@@ -21,6 +21,11 @@ func showVersion(x *exchange) error {
 	return x.reply(http.StatusOK, object{"version": x.server.options.Version})
 }
 
+// showServer tells sglang-router the model's name, which it would otherwise list as "unknown".
+func showServer(x *exchange) error {
+	return x.reply(http.StatusOK, object{"served_model_name": x.model.Names[0], "model_path": x.model.Root})
+}
+
 // resetPrefixCache hides what is cached from all later requests. It is evicted as any unused context is.
 func resetPrefixCache(x *exchange) error {
 	x.model.epoch.Store(new(rand.Text()))

@@ -22,6 +22,7 @@ func (s *Server) addRoutes() {
 		{methods: get, pattern: "/metrics", handle: scrape, probe: true},
 		{methods: get, pattern: "/load", handle: showLoad, probe: true},
 		{methods: get, pattern: "/version", handle: showVersion},
+		{methods: get, pattern: "/server_info", handle: showServer},
 		{methods: get, pattern: "/v1/models", handle: listModels},
 		{methods: get, pattern: "/v1/models/{name...}", handle: showModel},
 		{methods: post, pattern: "/tokenize", handle: tokenize},
