@@ -44,7 +44,7 @@ func BenchmarkRanks(b *testing.B) {
 // BenchmarkRouters runs a burst of agents on one server, and on three behind each router.
 func BenchmarkRouters(b *testing.B) {
 	dir := testenv.Model(b, cmp.Or(os.Getenv("LATHE_BENCH_MODEL"), testenv.ChatModelName))
-	for _, way := range []string{"one", "vllm_router/cache_aware", "vllm_router/round_robin", "sglang_router/cache_aware"} {
+	for _, way := range []string{"one", "vllm_router/cache_aware", "sglang_router/cache_aware", "vllm_router/cache_aware --balance-abs-threshold 3", "vllm_router/round_robin"} {
 		b.Run(way, func(b *testing.B) {
 			module, policy, routed := strings.Cut(way, "/")
 			var replicas []*process
@@ -54,7 +54,7 @@ func BenchmarkRouters(b *testing.B) {
 			}
 			front := replicas[0]
 			if routed {
-				front = route(b, module, replicas, "--policy", policy)
+				front = route(b, module, replicas, strings.Fields("--policy "+policy)...)
 			}
 			total := func(name string) (n int) {
 				for _, p := range replicas {
