@@ -40,7 +40,7 @@ var mayImport = map[string]string{
 	"model/shapes":   "",
 	"nn":             "graph arith",
 	"shard":          "quant graph arith",
-	"quant":          "graph arith",
+	"quant":          "backend/cpu/kernel graph arith",
 	"graph":          "sample arith",
 	"arith":          "",
 

@@ -1,16 +1,15 @@
 // Package quant makes the 4-bit matrices with which a drafter guesses. Nothing else is ever rounded.
 //
-// The rounding happens as a back end reads the weights, so the host never holds a whole matrix.
+// The rounding happens on the host as a back end reads the weights, so it never holds a whole matrix.
 package quant
 
 import (
-	"encoding/binary"
 	"errors"
-	"math"
 	"slices"
 	"sync"
 
 	"lathe/internal/arith"
+	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
 )
 
@@ -61,6 +60,8 @@ type reader struct {
 	scales func() ([]float32, error)
 }
 
+var isa = kernel.Available()[0]
+
 // readBytes is how much of the source is read at once.
 const readBytes = 128 << 10
 
@@ -86,22 +87,14 @@ func (r *reader) ReadAt(dst []byte, offset int64) (int, error) {
 			}
 		}
 		r.widen(row[:inputs], stored[i%step*w.RowBytes():], scales, number)
-		roundRow(dst[i*size:], row, inputs)
+		isa.Quantize(dst[i*size:], row, inputs)
 	}
 	return len(dst), nil
 }
 
 func (r *reader) widen(row []float32, stored []byte, scales []float32, number int) {
 	w := &r.source
-	if w.Format == arith.BF16 {
-		for i := range row {
-			row[i] = math.Float32frombits(uint32(binary.LittleEndian.Uint16(stored[2*i:])) << 16)
-		}
-		return
-	}
-	for i := range row {
-		row[i] = w.Format.Load(stored, i)
-	}
+	isa.Widen(row, kernel.Width, stored, w.Format, len(row))
 	if scales != nil {
 		_, outputs, _ := w.Matrices()
 		down, across := w.Blocks()

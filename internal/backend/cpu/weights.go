@@ -61,13 +61,14 @@ func (e *executor) load(p *graph.Program, threads int) error {
 		if w.Host {
 			group.Go(func() error { return w.Read(e.matrices[w].Data[:w.Bytes()], 0) })
 		} else if len(w.Shape) > 1 {
-			group.Go(func() error { return pack(e.matrices[w], w) })
+			group.Go(func() error { return e.pack(w) })
 		}
 	}
 	return group.Wait()
 }
 
-func pack(dst kernel.Panels, w *graph.Weight) (err error) {
+func (e *executor) pack(w *graph.Weight) (err error) {
+	dst := e.matrices[w]
 	var scales []float32
 	if w.Scales != nil {
 		if scales, err = w.Scales.Floats(); err != nil {
@@ -86,7 +87,7 @@ func pack(dst kernel.Panels, w *graph.Weight) (err error) {
 				return err
 			}
 			if clear(buffer[stored:]); scales == nil {
-				part.Pack(buffer)
+				e.isa.Pack(part, buffer)
 				continue
 			}
 			down, across := w.Blocks()

@@ -26,6 +26,8 @@ func widenBF16SIMD(*float32, int, *byte, int)  { panic(noAssembly) }
 func widenF32SIMD(*float32, int, *byte, int)   { panic(noAssembly) }
 func widenFP8SIMD(*float32, int, *byte, int)   { panic(noAssembly) }
 
+func packSIMD(_, _ *byte, _, _, _ int)                { panic(noAssembly) }
+func quantizeSIMD(*byte, *int32, *float32, int)       { panic(noAssembly) }
 func roundSIMD(*byte, *float32, int)                  { panic(noAssembly) }
 func q4x1SIMD(_ *float32, _, _ *byte, _, _, _, _ int) { panic(noAssembly) }
 func q4x4SIMD(_ *float32, _, _ *byte, _, _, _, _ int) { panic(noAssembly) }

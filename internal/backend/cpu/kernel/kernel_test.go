@@ -79,7 +79,7 @@ func TestLinearIsOneChainPerOutput(t *testing.T) {
 		rows, inputs, outputs := 1+rng.IntN(14), 1+rng.IntN(70), Width*(1+rng.IntN(7))
 		matrix := stored(rng, format, outputs*inputs)
 		w := Panels{Data: make([]byte, len(matrix)), Format: format, Inputs: inputs}
-		w.Pack(matrix)
+		Available()[trial/3%len(Available())].Pack(w, matrix)
 		x := Rows{normal(rng, rows*(inputs+3), 1), inputs + 3, rows}
 
 		want := Rows{make([]float32, rows*(outputs+1)), outputs + 1, rows}

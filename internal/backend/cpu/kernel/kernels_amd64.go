@@ -23,6 +23,9 @@ func tileBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float3
 func tileBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func tileBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func tileBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
@@ -48,6 +51,9 @@ func tileF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32
 
 //go:noescape
 func tileF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
 func tileF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
@@ -77,6 +83,9 @@ func tileF32_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32
 func tileF32_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func tileF32_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func tileF32_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
@@ -104,6 +113,9 @@ func scaledF8_E4M3_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *f
 func scaledF8_E4M3_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func scaledF8_E4M3_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func scaledF8_E4M3_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
@@ -129,6 +141,9 @@ func tileF8_E4M3_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *flo
 
 //go:noescape
 func tileF8_E4M3_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
 func tileF8_E4M3_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
@@ -456,6 +471,12 @@ func widenFP8SIMD(dst *float32, stride int, src *byte, n int)
 
 //go:noescape
 func deltaSIMD(state *float32, values *[16]float32, q *float32, k *float32, decay *float32, decayStride int, n int, beta float32)
+
+//go:noescape
+func packSIMD(dst *byte, src *byte, odd int, pair int, turns int)
+
+//go:noescape
+func quantizeSIMD(codes *byte, fits *int32, x *float32, groups int)
 
 //go:noescape
 func roundSIMD(dst *byte, x *float32, groups int)

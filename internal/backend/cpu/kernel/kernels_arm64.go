@@ -23,6 +23,9 @@ func tileBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, x
 func tileBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
+func tileBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+
+//go:noescape
 func tileBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
@@ -48,6 +51,9 @@ func tileF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xS
 
 //go:noescape
 func tileF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+
+//go:noescape
+func tileF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
 func tileF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
@@ -77,6 +83,9 @@ func tileF32_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xS
 func tileF32_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
+func tileF32_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+
+//go:noescape
 func tileF32_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
@@ -104,6 +113,9 @@ func scaledF8_E4M3_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float
 func scaledF8_E4M3_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
+func scaledF8_E4M3_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+
+//go:noescape
 func scaledF8_E4M3_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
@@ -129,6 +141,9 @@ func tileF8_E4M3_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32
 
 //go:noescape
 func tileF8_E4M3_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+
+//go:noescape
+func tileF8_E4M3_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 //go:noescape
 func tileF8_E4M3_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
@@ -185,6 +200,12 @@ func widenFP8SIMD(dst *float32, stride int, src *byte, n int)
 func deltaSIMD(state *float32, values *[16]float32, q, k, decay *float32, decayStride, n int, beta float32)
 
 //go:noescape
+func packSIMD(dst, src *byte, odd, pair, turns int)
+
+//go:noescape
+func quantizeSIMD(codes *byte, fits *int32, x *float32, groups int)
+
+//go:noescape
 func roundSIMD(dst *byte, x *float32, groups int)
 
 //go:noescape
@@ -197,7 +218,7 @@ var tilesNEON = tileTable{
 	{
 		1: {1: tileBF16_1x1NEON, 2: tileBF16_1x2NEON, 4: tileBF16_1x4NEON},
 		2: {1: tileBF16_2x1NEON, 2: tileBF16_2x2NEON},
-		3: {1: tileBF16_3x1NEON},
+		3: {1: tileBF16_3x1NEON, 2: tileBF16_3x2NEON},
 		4: {1: tileBF16_4x1NEON},
 		5: {1: tileBF16_5x1NEON},
 		6: {1: tileBF16_6x1NEON},
@@ -205,7 +226,7 @@ var tilesNEON = tileTable{
 	{
 		1: {1: tileF16_1x1NEON, 2: tileF16_1x2NEON, 4: tileF16_1x4NEON},
 		2: {1: tileF16_2x1NEON, 2: tileF16_2x2NEON},
-		3: {1: tileF16_3x1NEON},
+		3: {1: tileF16_3x1NEON, 2: tileF16_3x2NEON},
 		4: {1: tileF16_4x1NEON},
 		5: {1: tileF16_5x1NEON},
 		6: {1: tileF16_6x1NEON},
@@ -213,7 +234,7 @@ var tilesNEON = tileTable{
 	{
 		1: {1: tileF32_1x1NEON, 2: tileF32_1x2NEON, 4: tileF32_1x4NEON},
 		2: {1: tileF32_2x1NEON, 2: tileF32_2x2NEON},
-		3: {1: tileF32_3x1NEON},
+		3: {1: tileF32_3x1NEON, 2: tileF32_3x2NEON},
 		4: {1: tileF32_4x1NEON},
 		5: {1: tileF32_5x1NEON},
 		6: {1: tileF32_6x1NEON},
@@ -221,7 +242,7 @@ var tilesNEON = tileTable{
 	{
 		1: {1: scaledF8_E4M3_1x1NEON, 2: scaledF8_E4M3_1x2NEON, 4: scaledF8_E4M3_1x4NEON},
 		2: {1: scaledF8_E4M3_2x1NEON, 2: scaledF8_E4M3_2x2NEON},
-		3: {1: scaledF8_E4M3_3x1NEON},
+		3: {1: scaledF8_E4M3_3x1NEON, 2: scaledF8_E4M3_3x2NEON},
 		4: {1: scaledF8_E4M3_4x1NEON},
 		5: {1: scaledF8_E4M3_5x1NEON},
 		6: {1: scaledF8_E4M3_6x1NEON},
@@ -229,7 +250,7 @@ var tilesNEON = tileTable{
 	{
 		1: {1: tileF8_E4M3_1x1NEON, 2: tileF8_E4M3_1x2NEON, 4: tileF8_E4M3_1x4NEON},
 		2: {1: tileF8_E4M3_2x1NEON, 2: tileF8_E4M3_2x2NEON},
-		3: {1: tileF8_E4M3_3x1NEON},
+		3: {1: tileF8_E4M3_3x1NEON, 2: tileF8_E4M3_3x2NEON},
 		4: {1: tileF8_E4M3_4x1NEON},
 		5: {1: tileF8_E4M3_5x1NEON},
 		6: {1: tileF8_E4M3_6x1NEON},

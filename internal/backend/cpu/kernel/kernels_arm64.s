@@ -1132,6 +1132,320 @@ one_done:
 	FSTPQ (F10, F11), 32(R2)
 	RET
 
+TEXT ·tileBF16_3x2NEON(SB), NOSPLIT, $0-120
+	MOVD $0xffff0000, R17
+	VDUP R17, V31.S4
+	MOVD ahead+104(FP), R0
+	MOVD drift+112(FP), R1
+	MOVD x+24(FP), R4
+	MOVD xStride+32(FP), R17
+	ADD R17, R4, R5
+	MOVD xStride+32(FP), R17
+	ADD R17, R5, R6
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD pages+72(FP), R9
+	MOVD inputs+96(FP), R10
+
+page:
+	MOVW.P 4(R9), R7
+	MOVD pageStride+80(FP), R17
+	MUL R17, R7
+	MOVD w+40(FP), R17
+	ADD R17, R7
+	MOVD panel1+48(FP), R17
+	ADD R17, R7, R8
+	MOVD perPage+88(FP), R11
+	CMP R11, R10
+	CSEL LT, R10, R11, R11
+	SUB R11, R10
+	CMP $4, R11
+	BLT many_done
+
+many:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	PRFM 64(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	PRFM 64(R17), PLDL1KEEP
+	FLDPQ 0(R7), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 0(R8), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 32(R7), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 4(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 32(R8), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 4(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 64(R7), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 8(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 64(R8), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 8(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 96(R7), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 12(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 96(R8), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 12(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $16, R4
+	ADD $16, R5
+	ADD $16, R6
+	ADD $128, R7
+	ADD $128, R8
+	ADD R1, R0
+	SUB $4, R11
+	CMP $4, R11
+	BGE many
+
+many_done:
+	CMP $1, R11
+	BLT one_done
+
+one:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FLDPQ 0(R7), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 0(R8), (F26, F27)
+	VSHL $16, V26.S4, V24.S4
+	VAND V31.B16, V26.B16, V26.B16
+	VSHL $16, V27.S4, V25.S4
+	VAND V31.B16, V27.B16, V27.B16
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $32, R7
+	ADD $32, R8
+	SUB $1, R11
+	CMP $1, R11
+	BGE one
+
+one_done:
+	CBNZ R10, page
+	MOVD dst+0(FP), R2
+	FSTPQ (F0, F1), 0(R2)
+	FSTPQ (F2, F3), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F12, F13), 0(R3)
+	FSTPQ (F14, F15), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F4, F5), 0(R2)
+	FSTPQ (F6, F7), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F16, F17), 0(R3)
+	FSTPQ (F18, F19), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F8, F9), 0(R2)
+	FSTPQ (F10, F11), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F20, F21), 0(R3)
+	FSTPQ (F22, F23), 32(R3)
+	RET
+
 TEXT ·tileBF16_4x1NEON(SB), NOSPLIT, $0-120
 	MOVD $0xffff0000, R17
 	VDUP R17, V31.S4
@@ -3013,6 +3327,318 @@ one_done:
 	FSTPQ (F10, F11), 32(R2)
 	RET
 
+TEXT ·tileF16_3x2NEON(SB), NOSPLIT, $0-120
+	MOVD ahead+104(FP), R0
+	MOVD drift+112(FP), R1
+	MOVD x+24(FP), R4
+	MOVD xStride+32(FP), R17
+	ADD R17, R4, R5
+	MOVD xStride+32(FP), R17
+	ADD R17, R5, R6
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD pages+72(FP), R9
+	MOVD inputs+96(FP), R10
+
+page:
+	MOVW.P 4(R9), R7
+	MOVD pageStride+80(FP), R17
+	MUL R17, R7
+	MOVD w+40(FP), R17
+	ADD R17, R7
+	MOVD panel1+48(FP), R17
+	ADD R17, R7, R8
+	MOVD perPage+88(FP), R11
+	CMP R11, R10
+	CSEL LT, R10, R11, R11
+	SUB R11, R10
+	CMP $4, R11
+	BLT many_done
+
+many:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	PRFM 64(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	PRFM 64(R17), PLDL1KEEP
+	FLDPQ 0(R7), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 0(R8), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 32(R7), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 4(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 32(R8), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 4(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 64(R7), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 8(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 64(R8), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 8(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 96(R7), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 12(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 96(R8), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 12(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $16, R4
+	ADD $16, R5
+	ADD $16, R6
+	ADD $128, R7
+	ADD $128, R8
+	ADD R1, R0
+	SUB $4, R11
+	CMP $4, R11
+	BGE many
+
+many_done:
+	CMP $1, R11
+	BLT one_done
+
+one:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FLDPQ 0(R7), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 0(R8), (F25, F27)
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $32, R7
+	ADD $32, R8
+	SUB $1, R11
+	CMP $1, R11
+	BGE one
+
+one_done:
+	CBNZ R10, page
+	MOVD dst+0(FP), R2
+	FSTPQ (F0, F1), 0(R2)
+	FSTPQ (F2, F3), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F12, F13), 0(R3)
+	FSTPQ (F14, F15), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F4, F5), 0(R2)
+	FSTPQ (F6, F7), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F16, F17), 0(R3)
+	FSTPQ (F18, F19), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F8, F9), 0(R2)
+	FSTPQ (F10, F11), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F20, F21), 0(R3)
+	FSTPQ (F22, F23), 32(R3)
+	RET
+
 TEXT ·tileF16_4x1NEON(SB), NOSPLIT, $0-120
 	MOVD ahead+104(FP), R0
 	MOVD drift+112(FP), R1
@@ -4743,6 +5369,292 @@ one_done:
 	ADD R17, R2
 	FSTPQ (F8, F9), 0(R2)
 	FSTPQ (F10, F11), 32(R2)
+	RET
+
+TEXT ·tileF32_3x2NEON(SB), NOSPLIT, $0-120
+	MOVD ahead+104(FP), R0
+	MOVD drift+112(FP), R1
+	MOVD x+24(FP), R4
+	MOVD xStride+32(FP), R17
+	ADD R17, R4, R5
+	MOVD xStride+32(FP), R17
+	ADD R17, R5, R6
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD pages+72(FP), R9
+	MOVD inputs+96(FP), R10
+
+page:
+	MOVW.P 4(R9), R7
+	MOVD pageStride+80(FP), R17
+	MUL R17, R7
+	MOVD w+40(FP), R17
+	ADD R17, R7
+	MOVD panel1+48(FP), R17
+	ADD R17, R7, R8
+	MOVD perPage+88(FP), R11
+	CMP R11, R10
+	CSEL LT, R10, R11, R11
+	SUB R11, R10
+	CMP $4, R11
+	BLT many_done
+
+many:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	PRFM 64(R17), PLDL1KEEP
+	PRFM 128(R17), PLDL1KEEP
+	PRFM 192(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	PRFM 64(R17), PLDL1KEEP
+	PRFM 128(R17), PLDL1KEEP
+	PRFM 192(R17), PLDL1KEEP
+	FLDPQ 0(R7), (F24, F25)
+	FLDPQ 32(R7), (F26, F27)
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 0(R8), (F24, F25)
+	FLDPQ 32(R8), (F26, F27)
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 64(R7), (F24, F25)
+	FLDPQ 96(R7), (F26, F27)
+	FMOVS 4(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 64(R8), (F24, F25)
+	FLDPQ 96(R8), (F26, F27)
+	FMOVS 4(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 128(R7), (F24, F25)
+	FLDPQ 160(R7), (F26, F27)
+	FMOVS 8(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 128(R8), (F24, F25)
+	FLDPQ 160(R8), (F26, F27)
+	FMOVS 8(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FLDPQ 192(R7), (F24, F25)
+	FLDPQ 224(R7), (F26, F27)
+	FMOVS 12(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 192(R8), (F24, F25)
+	FLDPQ 224(R8), (F26, F27)
+	FMOVS 12(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $16, R4
+	ADD $16, R5
+	ADD $16, R6
+	ADD $256, R7
+	ADD $256, R8
+	ADD R1, R0
+	SUB $4, R11
+	CMP $4, R11
+	BGE many
+
+many_done:
+	CMP $1, R11
+	BLT one_done
+
+one:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FLDPQ 0(R7), (F24, F25)
+	FLDPQ 32(R7), (F26, F27)
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FLDPQ 0(R8), (F24, F25)
+	FLDPQ 32(R8), (F26, F27)
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $64, R7
+	ADD $64, R8
+	SUB $1, R11
+	CMP $1, R11
+	BGE one
+
+one_done:
+	CBNZ R10, page
+	MOVD dst+0(FP), R2
+	FSTPQ (F0, F1), 0(R2)
+	FSTPQ (F2, F3), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F12, F13), 0(R3)
+	FSTPQ (F14, F15), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F4, F5), 0(R2)
+	FSTPQ (F6, F7), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F16, F17), 0(R3)
+	FSTPQ (F18, F19), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F8, F9), 0(R2)
+	FSTPQ (F10, F11), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F20, F21), 0(R3)
+	FSTPQ (F22, F23), 32(R3)
 	RET
 
 TEXT ·tileF32_4x1NEON(SB), NOSPLIT, $0-120
@@ -7148,6 +8060,477 @@ one_done:
 	VEOR V11.B16, V11.B16, V11.B16
 	ADD $64, R7
 	CBNZ R9, page
+	RET
+
+TEXT ·scaledF8_E4M3_3x2NEON(SB), NOSPLIT, $0-120
+	MOVD $0xbf80bf80, R17
+	VDUP R17, V31.S4
+	MOVD ahead+104(FP), R0
+	MOVD drift+112(FP), R1
+	MOVD x+24(FP), R4
+	MOVD xStride+32(FP), R17
+	ADD R17, R4, R5
+	MOVD xStride+32(FP), R17
+	ADD R17, R5, R6
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD pages+72(FP), R9
+	MOVD inputs+96(FP), R10
+	MOVD dst+0(FP), R2
+	FSTPQ (F0, F1), 0(R2)
+	FSTPQ (F2, F3), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F12, F13), 0(R3)
+	FSTPQ (F14, F15), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F4, F5), 0(R2)
+	FSTPQ (F6, F7), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F16, F17), 0(R3)
+	FSTPQ (F18, F19), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F8, F9), 0(R2)
+	FSTPQ (F10, F11), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F20, F21), 0(R3)
+	FSTPQ (F22, F23), 32(R3)
+	MOVW.P 4(R9), R7
+	MOVD pageStride+80(FP), R17
+	MUL R17, R7
+	MOVD w+40(FP), R17
+	ADD R17, R7
+	MOVD panel1+48(FP), R17
+	ADD R17, R7, R8
+
+page:
+	MOVD perPage+88(FP), R11
+	CMP R11, R10
+	CSEL LT, R10, R11, R11
+	SUB R11, R10
+	CMP $4, R11
+	BLT many_done
+
+many:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FMOVQ 0(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 0(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FMOVQ 16(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 4(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 16(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 4(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FMOVQ 32(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 8(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 32(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 8(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FMOVQ 48(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 12(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 48(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 12(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $16, R4
+	ADD $16, R5
+	ADD $16, R6
+	ADD $64, R7
+	ADD $64, R8
+	ADD R1, R0
+	SUB $4, R11
+	CMP $4, R11
+	BGE many
+
+many_done:
+	CMP $1, R11
+	BLT one_done
+
+one:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FMOVQ 0(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 0(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $16, R7
+	ADD $16, R8
+	SUB $1, R11
+	CMP $1, R11
+	BGE one
+
+one_done:
+	MOVD dst+0(FP), R2
+	FLDPQ 0(R2), (F24, F25)
+	FLDPQ 32(R2), (F26, F27)
+	FMOVQ 0(R7), F28
+	VFMLA V28.S4, V0.S4, V24.S4
+	FMOVQ 16(R7), F28
+	VFMLA V28.S4, V1.S4, V25.S4
+	FMOVQ 32(R7), F28
+	VFMLA V28.S4, V2.S4, V26.S4
+	FMOVQ 48(R7), F28
+	VFMLA V28.S4, V3.S4, V27.S4
+	FSTPQ (F24, F25), 0(R2)
+	FSTPQ (F26, F27), 32(R2)
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FLDPQ 0(R3), (F24, F25)
+	FLDPQ 32(R3), (F26, F27)
+	FMOVQ 0(R8), F28
+	VFMLA V28.S4, V12.S4, V24.S4
+	FMOVQ 16(R8), F28
+	VFMLA V28.S4, V13.S4, V25.S4
+	FMOVQ 32(R8), F28
+	VFMLA V28.S4, V14.S4, V26.S4
+	FMOVQ 48(R8), F28
+	VFMLA V28.S4, V15.S4, V27.S4
+	FSTPQ (F24, F25), 0(R3)
+	FSTPQ (F26, F27), 32(R3)
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FLDPQ 0(R2), (F24, F25)
+	FLDPQ 32(R2), (F26, F27)
+	FMOVQ 0(R7), F28
+	VFMLA V28.S4, V4.S4, V24.S4
+	FMOVQ 16(R7), F28
+	VFMLA V28.S4, V5.S4, V25.S4
+	FMOVQ 32(R7), F28
+	VFMLA V28.S4, V6.S4, V26.S4
+	FMOVQ 48(R7), F28
+	VFMLA V28.S4, V7.S4, V27.S4
+	FSTPQ (F24, F25), 0(R2)
+	FSTPQ (F26, F27), 32(R2)
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FLDPQ 0(R3), (F24, F25)
+	FLDPQ 32(R3), (F26, F27)
+	FMOVQ 0(R8), F28
+	VFMLA V28.S4, V16.S4, V24.S4
+	FMOVQ 16(R8), F28
+	VFMLA V28.S4, V17.S4, V25.S4
+	FMOVQ 32(R8), F28
+	VFMLA V28.S4, V18.S4, V26.S4
+	FMOVQ 48(R8), F28
+	VFMLA V28.S4, V19.S4, V27.S4
+	FSTPQ (F24, F25), 0(R3)
+	FSTPQ (F26, F27), 32(R3)
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FLDPQ 0(R2), (F24, F25)
+	FLDPQ 32(R2), (F26, F27)
+	FMOVQ 0(R7), F28
+	VFMLA V28.S4, V8.S4, V24.S4
+	FMOVQ 16(R7), F28
+	VFMLA V28.S4, V9.S4, V25.S4
+	FMOVQ 32(R7), F28
+	VFMLA V28.S4, V10.S4, V26.S4
+	FMOVQ 48(R7), F28
+	VFMLA V28.S4, V11.S4, V27.S4
+	FSTPQ (F24, F25), 0(R2)
+	FSTPQ (F26, F27), 32(R2)
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FLDPQ 0(R3), (F24, F25)
+	FLDPQ 32(R3), (F26, F27)
+	FMOVQ 0(R8), F28
+	VFMLA V28.S4, V20.S4, V24.S4
+	FMOVQ 16(R8), F28
+	VFMLA V28.S4, V21.S4, V25.S4
+	FMOVQ 32(R8), F28
+	VFMLA V28.S4, V22.S4, V26.S4
+	FMOVQ 48(R8), F28
+	VFMLA V28.S4, V23.S4, V27.S4
+	FSTPQ (F24, F25), 0(R3)
+	FSTPQ (F26, F27), 32(R3)
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	ADD $64, R7
+	ADD $64, R8
+	CBNZ R10, page
 	RET
 
 TEXT ·scaledF8_E4M3_4x1NEON(SB), NOSPLIT, $0-120
@@ -9881,6 +11264,410 @@ one_done:
 	FSTPQ (F10, F11), 32(R2)
 	RET
 
+TEXT ·tileF8_E4M3_3x2NEON(SB), NOSPLIT, $0-120
+	MOVD $0xbf80bf80, R17
+	VDUP R17, V31.S4
+	MOVD $0x43800000, R17
+	VDUP R17, V30.S4
+	MOVD ahead+104(FP), R0
+	MOVD drift+112(FP), R1
+	MOVD x+24(FP), R4
+	MOVD xStride+32(FP), R17
+	ADD R17, R4, R5
+	MOVD xStride+32(FP), R17
+	ADD R17, R5, R6
+	VEOR V0.B16, V0.B16, V0.B16
+	VEOR V1.B16, V1.B16, V1.B16
+	VEOR V2.B16, V2.B16, V2.B16
+	VEOR V3.B16, V3.B16, V3.B16
+	VEOR V4.B16, V4.B16, V4.B16
+	VEOR V5.B16, V5.B16, V5.B16
+	VEOR V6.B16, V6.B16, V6.B16
+	VEOR V7.B16, V7.B16, V7.B16
+	VEOR V8.B16, V8.B16, V8.B16
+	VEOR V9.B16, V9.B16, V9.B16
+	VEOR V10.B16, V10.B16, V10.B16
+	VEOR V11.B16, V11.B16, V11.B16
+	VEOR V12.B16, V12.B16, V12.B16
+	VEOR V13.B16, V13.B16, V13.B16
+	VEOR V14.B16, V14.B16, V14.B16
+	VEOR V15.B16, V15.B16, V15.B16
+	VEOR V16.B16, V16.B16, V16.B16
+	VEOR V17.B16, V17.B16, V17.B16
+	VEOR V18.B16, V18.B16, V18.B16
+	VEOR V19.B16, V19.B16, V19.B16
+	VEOR V20.B16, V20.B16, V20.B16
+	VEOR V21.B16, V21.B16, V21.B16
+	VEOR V22.B16, V22.B16, V22.B16
+	VEOR V23.B16, V23.B16, V23.B16
+	MOVD pages+72(FP), R9
+	MOVD inputs+96(FP), R10
+
+page:
+	MOVW.P 4(R9), R7
+	MOVD pageStride+80(FP), R17
+	MUL R17, R7
+	MOVD w+40(FP), R17
+	ADD R17, R7
+	MOVD panel1+48(FP), R17
+	ADD R17, R7, R8
+	MOVD perPage+88(FP), R11
+	CMP R11, R10
+	CSEL LT, R10, R11, R11
+	SUB R11, R10
+	CMP $4, R11
+	BLT many_done
+
+many:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FMOVQ 0(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 0(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FMOVQ 16(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 4(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 16(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 4(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 4(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 4(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FMOVQ 32(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 8(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 32(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 8(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 8(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 8(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	FMOVQ 48(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 12(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 48(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 12(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 12(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 12(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $16, R4
+	ADD $16, R5
+	ADD $16, R6
+	ADD $64, R7
+	ADD $64, R8
+	ADD R1, R0
+	SUB $4, R11
+	CMP $4, R11
+	BGE many
+
+many_done:
+	CMP $1, R11
+	BLT one_done
+
+one:
+	ADD R0, R7, R17
+	PRFM 0(R17), PLDL1KEEP
+	ADD R0, R8, R17
+	PRFM 0(R17), PLDL1KEEP
+	FMOVQ 0(R7), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 0(R4), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1304 // fmla v4.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1325 // fmla v5.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1346 // fmla v6.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1367 // fmla v7.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVQ 0(R8), F27
+	VSHL $8, V27.H8, V25.H8
+	WORD $0x4f1f0739 // sshr v25.8h, v25.8h, #1
+	WORD $0x4f1f077b // sshr v27.8h, v27.8h, #1
+	VAND V31.B16, V25.B16, V25.B16
+	VAND V31.B16, V27.B16, V27.B16
+	WORD $0x0e217b38 // fcvtl v24.4s, v25.4h
+	WORD $0x4e217b39 // fcvtl2 v25.4s, v25.8h
+	WORD $0x0e217b7a // fcvtl v26.4s, v27.4h
+	WORD $0x4e217b7b // fcvtl2 v27.4s, v27.8h
+	WORD $0x6e3edf18 // fmul v24.4s, v24.4s, v30.4s
+	WORD $0x6e3edf39 // fmul v25.4s, v25.4s, v30.4s
+	WORD $0x6e3edf5a // fmul v26.4s, v26.4s, v30.4s
+	WORD $0x6e3edf7b // fmul v27.4s, v27.4s, v30.4s
+	FMOVS 0(R4), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R5), F29
+	WORD $0x4f9d1310 // fmla v16.4s, v24.4s, v29.s[0]
+	WORD $0x4f9d1331 // fmla v17.4s, v25.4s, v29.s[0]
+	WORD $0x4f9d1352 // fmla v18.4s, v26.4s, v29.s[0]
+	WORD $0x4f9d1373 // fmla v19.4s, v27.4s, v29.s[0]
+	FMOVS 0(R6), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD $4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $16, R7
+	ADD $16, R8
+	SUB $1, R11
+	CMP $1, R11
+	BGE one
+
+one_done:
+	CBNZ R10, page
+	MOVD dst+0(FP), R2
+	FSTPQ (F0, F1), 0(R2)
+	FSTPQ (F2, F3), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F12, F13), 0(R3)
+	FSTPQ (F14, F15), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F4, F5), 0(R2)
+	FSTPQ (F6, F7), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F16, F17), 0(R3)
+	FSTPQ (F18, F19), 32(R3)
+	MOVD dstStride+8(FP), R17
+	ADD R17, R2
+	FSTPQ (F8, F9), 0(R2)
+	FSTPQ (F10, F11), 32(R2)
+	MOVD dstPanelStride+16(FP), R17
+	ADD R17, R2, R3
+	FSTPQ (F20, F21), 0(R3)
+	FSTPQ (F22, F23), 32(R3)
+	RET
+
 TEXT ·tileF8_E4M3_4x1NEON(SB), NOSPLIT, $0-120
 	MOVD $0xbf80bf80, R17
 	VDUP R17, V31.S4
@@ -11849,6 +13636,263 @@ learn:
 	WORD $0x4e31d5ad // fadd v13.4s, v13.4s, v17.4s
 	FSTPQ (F10, F11), 0(R0)
 	FSTPQ (F12, F13), 32(R0)
+	RET
+
+TEXT ·packSIMD(SB), NOSPLIT, $0-40
+	MOVD dst+0(FP), R0
+	MOVD src+8(FP), R1
+	MOVD odd+16(FP), R2
+	MOVD pair+24(FP), R3
+	MOVD turns+32(FP), R4
+
+turn:
+	MOVD R1, R5
+	FMOVQ 0(R5), F0
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F1
+	ADD R3, R5
+	FMOVQ 0(R5), F2
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F3
+	ADD R3, R5
+	FMOVQ 0(R5), F4
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F5
+	ADD R3, R5
+	FMOVQ 0(R5), F6
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F7
+	ADD R3, R5
+	VZIP1 V4.H8, V0.H8, V8.H8
+	VZIP2 V4.H8, V0.H8, V4.H8
+	VZIP1 V5.H8, V1.H8, V0.H8
+	VZIP2 V5.H8, V1.H8, V5.H8
+	VZIP1 V6.H8, V2.H8, V1.H8
+	VZIP2 V6.H8, V2.H8, V6.H8
+	VZIP1 V7.H8, V3.H8, V2.H8
+	VZIP2 V7.H8, V3.H8, V7.H8
+	VZIP1 V1.H8, V8.H8, V3.H8
+	VZIP2 V1.H8, V8.H8, V1.H8
+	VZIP1 V6.H8, V4.H8, V8.H8
+	VZIP2 V6.H8, V4.H8, V6.H8
+	VZIP1 V2.H8, V0.H8, V4.H8
+	VZIP2 V2.H8, V0.H8, V2.H8
+	VZIP1 V7.H8, V5.H8, V0.H8
+	VZIP2 V7.H8, V5.H8, V7.H8
+	VZIP1 V4.H8, V3.H8, V5.H8
+	VZIP2 V4.H8, V3.H8, V4.H8
+	VZIP1 V2.H8, V1.H8, V3.H8
+	VZIP2 V2.H8, V1.H8, V2.H8
+	VZIP1 V0.H8, V8.H8, V1.H8
+	VZIP2 V0.H8, V8.H8, V0.H8
+	VZIP1 V7.H8, V6.H8, V8.H8
+	VZIP2 V7.H8, V6.H8, V7.H8
+	FMOVQ F5, 0(R0)
+	FMOVQ F4, 32(R0)
+	FMOVQ F3, 64(R0)
+	FMOVQ F2, 96(R0)
+	FMOVQ F1, 128(R0)
+	FMOVQ F0, 160(R0)
+	FMOVQ F8, 192(R0)
+	FMOVQ F7, 224(R0)
+	FMOVQ 0(R5), F5
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F4
+	ADD R3, R5
+	FMOVQ 0(R5), F3
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F2
+	ADD R3, R5
+	FMOVQ 0(R5), F1
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F0
+	ADD R3, R5
+	FMOVQ 0(R5), F8
+	ADD R2, R5, R17
+	FMOVQ 0(R17), F7
+	ADD R3, R5
+	VZIP1 V1.H8, V5.H8, V6.H8
+	VZIP2 V1.H8, V5.H8, V1.H8
+	VZIP1 V0.H8, V4.H8, V5.H8
+	VZIP2 V0.H8, V4.H8, V0.H8
+	VZIP1 V8.H8, V3.H8, V4.H8
+	VZIP2 V8.H8, V3.H8, V8.H8
+	VZIP1 V7.H8, V2.H8, V3.H8
+	VZIP2 V7.H8, V2.H8, V7.H8
+	VZIP1 V4.H8, V6.H8, V2.H8
+	VZIP2 V4.H8, V6.H8, V4.H8
+	VZIP1 V8.H8, V1.H8, V6.H8
+	VZIP2 V8.H8, V1.H8, V8.H8
+	VZIP1 V3.H8, V5.H8, V1.H8
+	VZIP2 V3.H8, V5.H8, V3.H8
+	VZIP1 V7.H8, V0.H8, V5.H8
+	VZIP2 V7.H8, V0.H8, V7.H8
+	VZIP1 V1.H8, V2.H8, V0.H8
+	VZIP2 V1.H8, V2.H8, V1.H8
+	VZIP1 V3.H8, V4.H8, V2.H8
+	VZIP2 V3.H8, V4.H8, V3.H8
+	VZIP1 V5.H8, V6.H8, V4.H8
+	VZIP2 V5.H8, V6.H8, V5.H8
+	VZIP1 V7.H8, V8.H8, V6.H8
+	VZIP2 V7.H8, V8.H8, V7.H8
+	FMOVQ F0, 16(R0)
+	FMOVQ F1, 48(R0)
+	FMOVQ F2, 80(R0)
+	FMOVQ F3, 112(R0)
+	FMOVQ F4, 144(R0)
+	FMOVQ F5, 176(R0)
+	FMOVQ F6, 208(R0)
+	FMOVQ F7, 240(R0)
+	ADD $16, R1
+	ADD $256, R0
+	SUBS $1, R4
+	BGT turn
+	RET
+
+TEXT ·quantizeSIMD(SB), NOSPLIT, $0-32
+	MOVD $0x1b000000, R17
+	VDUP R17, V31.S4
+	MOVD $0xc7000000, R17
+	VDUP R17, V30.S4
+	MOVD $0x0, R17
+	VDUP R17, V29.S4
+	MOVD $0x7, R17
+	VDUP R17, V28.S4
+	MOVD $0x88888888, R17
+	VDUP R17, V27.S4
+	MOVD codes+0(FP), R0
+	MOVD fits+8(FP), R1
+	MOVD x+16(FP), R2
+	MOVD groups+24(FP), R3
+	MOVD $0, R17
+	VMOV R17, V0.S[0]
+	MOVD $16, R17
+	VMOV R17, V0.S[1]
+	MOVD $4, R17
+	VMOV R17, V0.S[2]
+	MOVD $20, R17
+	VMOV R17, V0.S[3]
+	MOVD $8, R17
+	VMOV R17, V1.S[0]
+	MOVD $24, R17
+	VMOV R17, V1.S[1]
+	MOVD $12, R17
+	VMOV R17, V1.S[2]
+	MOVD $28, R17
+	VMOV R17, V1.S[3]
+
+group:
+	FLDPQ 0(R2), (F2, F3)
+	FLDPQ 32(R2), (F4, F5)
+	FLDPQ 64(R2), (F6, F7)
+	FLDPQ 96(R2), (F8, F9)
+	VMOV V31.B16, V10.B16
+	VSHL $1, V2.S4, V11.S4
+	VSRI $31, V2.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V3.S4, V11.S4
+	VSRI $31, V3.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V4.S4, V11.S4
+	VSRI $31, V4.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V5.S4, V11.S4
+	VSRI $31, V5.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V6.S4, V11.S4
+	VSRI $31, V6.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V7.S4, V11.S4
+	VSRI $31, V7.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V8.S4, V11.S4
+	VSRI $31, V8.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	VSHL $1, V9.S4, V11.S4
+	VSRI $31, V9.S4, V11.S4
+	VUMAX V11.S4, V10.S4, V10.S4
+	WORD $0x6eb0a94a // umaxv s10, v10.4s
+	VDUP V10.S[0], V10.S4
+	VSHL $31, V10.S4, V12.S4
+	VSRI $1, V10.S4, V12.S4
+	FMOVS F12, 8(R1)
+	WORD $0x6e2cffcc // fdiv v12.4s, v30.4s, v12.4s
+	VMOV V29.B16, V13.B16
+	VMOV V29.B16, V14.B16
+	WORD $0x6e2cdc4b // fmul v11.4s, v2.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342562 // srshr v2.4s, v11.4s, #12
+	WORD $0x4ebc6c42 // smin v2.4s, v2.4s, v28.4s
+	WORD $0x4eab944d // mla v13.4s, v2.4s, v11.4s
+	WORD $0x4ea2944e // mla v14.4s, v2.4s, v2.4s
+	WORD $0x6ea04442 // ushl v2.4s, v2.4s, v0.4s
+	WORD $0x6e2cdc6b // fmul v11.4s, v3.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342563 // srshr v3.4s, v11.4s, #12
+	WORD $0x4ebc6c63 // smin v3.4s, v3.4s, v28.4s
+	WORD $0x4eab946d // mla v13.4s, v3.4s, v11.4s
+	WORD $0x4ea3946e // mla v14.4s, v3.4s, v3.4s
+	WORD $0x6ea14463 // ushl v3.4s, v3.4s, v1.4s
+	WORD $0x6e2cdc8b // fmul v11.4s, v4.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342564 // srshr v4.4s, v11.4s, #12
+	WORD $0x4ebc6c84 // smin v4.4s, v4.4s, v28.4s
+	WORD $0x4eab948d // mla v13.4s, v4.4s, v11.4s
+	WORD $0x4ea4948e // mla v14.4s, v4.4s, v4.4s
+	WORD $0x6ea04484 // ushl v4.4s, v4.4s, v0.4s
+	WORD $0x6e2cdcab // fmul v11.4s, v5.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342565 // srshr v5.4s, v11.4s, #12
+	WORD $0x4ebc6ca5 // smin v5.4s, v5.4s, v28.4s
+	WORD $0x4eab94ad // mla v13.4s, v5.4s, v11.4s
+	WORD $0x4ea594ae // mla v14.4s, v5.4s, v5.4s
+	WORD $0x6ea144a5 // ushl v5.4s, v5.4s, v1.4s
+	WORD $0x6e2cdccb // fmul v11.4s, v6.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342566 // srshr v6.4s, v11.4s, #12
+	WORD $0x4ebc6cc6 // smin v6.4s, v6.4s, v28.4s
+	WORD $0x4eab94cd // mla v13.4s, v6.4s, v11.4s
+	WORD $0x4ea694ce // mla v14.4s, v6.4s, v6.4s
+	WORD $0x6ea044c6 // ushl v6.4s, v6.4s, v0.4s
+	WORD $0x6e2cdceb // fmul v11.4s, v7.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342567 // srshr v7.4s, v11.4s, #12
+	WORD $0x4ebc6ce7 // smin v7.4s, v7.4s, v28.4s
+	WORD $0x4eab94ed // mla v13.4s, v7.4s, v11.4s
+	WORD $0x4ea794ee // mla v14.4s, v7.4s, v7.4s
+	WORD $0x6ea144e7 // ushl v7.4s, v7.4s, v1.4s
+	WORD $0x6e2cdd0b // fmul v11.4s, v8.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342568 // srshr v8.4s, v11.4s, #12
+	WORD $0x4ebc6d08 // smin v8.4s, v8.4s, v28.4s
+	WORD $0x4eab950d // mla v13.4s, v8.4s, v11.4s
+	WORD $0x4ea8950e // mla v14.4s, v8.4s, v8.4s
+	WORD $0x6ea04508 // ushl v8.4s, v8.4s, v0.4s
+	WORD $0x6e2cdd2b // fmul v11.4s, v9.4s, v12.4s
+	WORD $0x4e21a96b // fcvtns v11.4s, v11.4s
+	WORD $0x4f342569 // srshr v9.4s, v11.4s, #12
+	WORD $0x4ebc6d29 // smin v9.4s, v9.4s, v28.4s
+	WORD $0x4eab952d // mla v13.4s, v9.4s, v11.4s
+	WORD $0x4ea9952e // mla v14.4s, v9.4s, v9.4s
+	WORD $0x6ea14529 // ushl v9.4s, v9.4s, v1.4s
+	VADDP V3.S4, V2.S4, V2.S4
+	VADDP V5.S4, V4.S4, V4.S4
+	VADDP V7.S4, V6.S4, V6.S4
+	VADDP V9.S4, V8.S4, V8.S4
+	VADDP V4.S4, V2.S4, V2.S4
+	VADDP V8.S4, V6.S4, V6.S4
+	VADDP V6.S4, V2.S4, V2.S4
+	VADD V27.S4, V2.S4, V2.S4
+	FMOVQ F2, 0(R0)
+	VADDV V13.S4, V13
+	FMOVS F13, 0(R1)
+	VADDV V14.S4, V14
+	FMOVS F14, 4(R1)
+	ADD $16, R0
+	ADD $12, R1
+	ADD $128, R2
+	SUBS $1, R3
+	BGT group
 	RET
 
 TEXT ·roundSIMD(SB), NOSPLIT, $0-24

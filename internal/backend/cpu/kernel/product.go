@@ -118,13 +118,13 @@ func (isa ISA) Mix(dst, weights Rows, values Paged, tokens int) {
 	}
 }
 
-// widest returns how many of the remaining panels a tile takes: enough for eight accumulators with AVX2, and
-// sixteen with NEON.
+// widest returns how many of the remaining panels a tile takes: enough for at least eight accumulators with
+// AVX2, and sixteen with NEON.
 func (isa ISA) widest(rows, remaining int) int {
 	switch {
 	case (rows == 1 || isa == AVX512) && remaining >= 4:
 		return 4
-	case (rows <= 2 || isa == AVX512) && remaining >= 2:
+	case (rows <= 3 || isa == AVX512) && remaining >= 2:
 		return 2
 	default:
 		return 1

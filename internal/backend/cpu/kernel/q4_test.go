@@ -1,11 +1,31 @@
 package kernel
 
 import (
+	"bytes"
 	"math/rand/v2"
 	"testing"
 
 	"lathe/internal/arith"
 )
+
+func TestQuantizeMatchesItsTwin(t *testing.T) {
+	rng := rand.New(rand.NewPCG(3, 4))
+	for trial := range 200 {
+		inputs := 1 + rng.IntN([]int{100, 5000}[trial%10/9])
+		x := make([]float32, q4Groups(inputs)*arith.Q4Group)
+		copy(x, normal(rng, inputs, []float64{1, 1e-35, 0, 1e20}[trial%4]))
+		if trial%3 == 0 { // ties, for the largest and between codes
+			for i := range inputs {
+				x[i] = float32(rng.IntN(33) - 16)
+			}
+		}
+		got, want := make([]byte, arith.Q4RowBytes(inputs)), make([]byte, arith.Q4RowBytes(inputs))
+		Available()[0].Quantize(got, x, inputs)
+		if Plain.Quantize(want, x, inputs); !bytes.Equal(got, want) {
+			t.Fatalf("%v:\n got %x\nwant %x", x, got, want)
+		}
+	}
+}
 
 func TestQ4MatchesItsTwin(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
@@ -28,7 +48,7 @@ func TestQ4MatchesItsTwin(t *testing.T) {
 		}
 		w := Panels{Format: arith.Q4, Inputs: inputs}
 		w.Data = make([]byte, panels*w.PanelBytes())
-		w.Pack(stored)
+		Plain.Pack(w, stored)
 		run := func(isa ISA) []float32 {
 			dst := Rows{make([]float32, rows*(panels*Width+1)), panels*Width + 1, rows}
 			isa.LinearQ4(dst, Rows{x, inputs, rows}, w, make([]byte, rows*RoundedBytes(inputs)))

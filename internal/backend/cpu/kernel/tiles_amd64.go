@@ -8,7 +8,7 @@ var tilesAVX2 = tileTable{
 	{
 		1: {1: tileBF16_1x1AVX2, 2: tileBF16_1x2AVX2, 4: tileBF16_1x4AVX2},
 		2: {1: tileBF16_2x1AVX2, 2: tileBF16_2x2AVX2},
-		3: {1: tileBF16_3x1AVX2},
+		3: {1: tileBF16_3x1AVX2, 2: tileBF16_3x2AVX2},
 		4: {1: tileBF16_4x1AVX2},
 		5: {1: tileBF16_5x1AVX2},
 		6: {1: tileBF16_6x1AVX2},
@@ -16,7 +16,7 @@ var tilesAVX2 = tileTable{
 	{
 		1: {1: tileF16_1x1AVX2, 2: tileF16_1x2AVX2, 4: tileF16_1x4AVX2},
 		2: {1: tileF16_2x1AVX2, 2: tileF16_2x2AVX2},
-		3: {1: tileF16_3x1AVX2},
+		3: {1: tileF16_3x1AVX2, 2: tileF16_3x2AVX2},
 		4: {1: tileF16_4x1AVX2},
 		5: {1: tileF16_5x1AVX2},
 		6: {1: tileF16_6x1AVX2},
@@ -24,7 +24,7 @@ var tilesAVX2 = tileTable{
 	{
 		1: {1: tileF32_1x1AVX2, 2: tileF32_1x2AVX2, 4: tileF32_1x4AVX2},
 		2: {1: tileF32_2x1AVX2, 2: tileF32_2x2AVX2},
-		3: {1: tileF32_3x1AVX2},
+		3: {1: tileF32_3x1AVX2, 2: tileF32_3x2AVX2},
 		4: {1: tileF32_4x1AVX2},
 		5: {1: tileF32_5x1AVX2},
 		6: {1: tileF32_6x1AVX2},
@@ -32,7 +32,7 @@ var tilesAVX2 = tileTable{
 	{
 		1: {1: scaledF8_E4M3_1x1AVX2, 2: scaledF8_E4M3_1x2AVX2, 4: scaledF8_E4M3_1x4AVX2},
 		2: {1: scaledF8_E4M3_2x1AVX2, 2: scaledF8_E4M3_2x2AVX2},
-		3: {1: scaledF8_E4M3_3x1AVX2},
+		3: {1: scaledF8_E4M3_3x1AVX2, 2: scaledF8_E4M3_3x2AVX2},
 		4: {1: scaledF8_E4M3_4x1AVX2},
 		5: {1: scaledF8_E4M3_5x1AVX2},
 		6: {1: scaledF8_E4M3_6x1AVX2},
@@ -40,7 +40,7 @@ var tilesAVX2 = tileTable{
 	{
 		1: {1: tileF8_E4M3_1x1AVX2, 2: tileF8_E4M3_1x2AVX2, 4: tileF8_E4M3_1x4AVX2},
 		2: {1: tileF8_E4M3_2x1AVX2, 2: tileF8_E4M3_2x2AVX2},
-		3: {1: tileF8_E4M3_3x1AVX2},
+		3: {1: tileF8_E4M3_3x1AVX2, 2: tileF8_E4M3_3x2AVX2},
 		4: {1: tileF8_E4M3_4x1AVX2},
 		5: {1: tileF8_E4M3_5x1AVX2},
 		6: {1: tileF8_E4M3_6x1AVX2},

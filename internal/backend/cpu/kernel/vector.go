@@ -57,7 +57,7 @@ func (isa ISA) Sigmoid(dst, x []float32, scale, times float32) {
 	}
 }
 
-// Widen converts n numbers of BF16, F32 or FP8. Each 16 go to dst a stride after the last.
+// Widen converts n numbers. Each 16 go to dst a stride after the last.
 func (isa ISA) Widen(dst []float32, stride int, src []byte, f arith.Format, n int) {
 	head := isa.head(n)
 	if head > 0 {
@@ -67,8 +67,10 @@ func (isa ISA) Widen(dst []float32, stride int, src []byte, f arith.Format, n in
 			widenBF16SIMD(&dst[0], 4*stride, &src[0], head)
 		case arith.FP8:
 			widenFP8SIMD(&dst[0], 4*stride, &src[0], head)
-		default:
+		case arith.F32:
 			widenF32SIMD(&dst[0], 4*stride, &src[0], head)
+		default:
+			head = 0
 		}
 	}
 	for i := head; i < n; i++ {

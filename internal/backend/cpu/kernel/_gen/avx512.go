@@ -35,7 +35,7 @@ func (s isa) load(m Mem) reg.VecVirtual {
 func (s isa) shapes() (all [][2]int) {
 	for rows := 1; rows <= 6; rows++ {
 		for _, panels := range []int{1, 2, 4} {
-			if s.wide() || panels == 1 || rows*panels <= 4 {
+			if s.wide() || panels == 1 || rows*panels <= 6 {
 				all = append(all, [2]int{rows, panels})
 			}
 		}

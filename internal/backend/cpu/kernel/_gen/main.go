@@ -24,6 +24,8 @@ func main() {
 	source := fmt.Appendf(nil, "%spackage kernel\n%s%s", header, tiles(avx2), tiles(avx512))
 	vectors()
 	delta()
+	pack()
+	quantize()
 	round()
 	q4(1)
 	q4(4)

@@ -20,6 +20,8 @@ func writeNEON(name string) error {
 	table := tileTable(neon, f.tile)
 	f.vectors()
 	f.delta()
+	f.pack()
+	f.quantize()
 	f.round()
 	f.q4(1)
 	f.q4(4)

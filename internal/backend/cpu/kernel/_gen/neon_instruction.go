@@ -21,6 +21,8 @@ var (
 	add32    = instruction{text: "VADD V{m}.S4, V{n}.S4, V{d}.S4"}
 	sub32    = instruction{text: "VSUB V{m}.S4, V{n}.S4, V{d}.S4"}
 	addp16   = instruction{text: "VADDP V{m}.H8, V{n}.H8, V{d}.H8"}
+	addp32   = instruction{text: "VADDP V{m}.S4, V{n}.S4, V{d}.S4"}
+	umax32   = instruction{text: "VUMAX V{m}.S4, V{n}.S4, V{d}.S4"}
 	addv32   = instruction{text: "VADDV V{n}.S4, V{d}"}
 	trn1of16 = instruction{text: "VTRN1 V{m}.H8, V{n}.H8, V{d}.H8"}
 	zip1of16 = instruction{text: "VZIP1 V{m}.H8, V{n}.H8, V{d}.H8"}
@@ -44,6 +46,12 @@ var (
 	bic      = instruction{"bic v{d}.16b, v{n}.16b, v{m}.16b", 0x4e601c00}
 	halve16  = instruction{"sshr v{d}.8h, v{n}.8h, #1", 0x4f1f0400}
 	saddlp   = instruction{"saddlp v{d}.4s, v{n}.8h", 0x4e602800}
+	umaxv32  = instruction{"umaxv s{d}, v{n}.4s", 0x6eb0a800}
+	smin32   = instruction{"smin v{d}.4s, v{n}.4s, v{m}.4s", 0x4ea06c00}
+	mla32    = instruction{"mla v{d}.4s, v{n}.4s, v{m}.4s", 0x4ea09400}
+	ushl32   = instruction{"ushl v{d}.4s, v{n}.4s, v{m}.4s", 0x6ea04400}
+
+	roundFraction = instruction{"srshr v{d}.4s, v{n}.4s, #12", 0x4f002400 | (64-q4Fraction)<<16}
 
 	// These widen the lower half of their operands, or the upper.
 	fcvtl  = [2]instruction{{"fcvtl v{d}.4s, v{n}.4h", 0x0e217800}, {"fcvtl2 v{d}.4s, v{n}.8h", 0x4e217800}}

@@ -107,12 +107,12 @@ func (t *neonTile) loop(label string, count gpr, n int) {
 	t.label(label + "_done")
 }
 
-// multiply adds the products of input i with a panel's weights. Two registers serve the inputs: a tile with
-// several panels has at most two rows.
+// multiply adds the products of input i with a panel's weights. Two registers serve the inputs, so
+// more rows are loaded again for each panel.
 func (t *neonTile) multiply(i, panel int) {
 	for r, row := range t.x {
 		x := t.inputs[r%2]
-		if panel == 0 {
+		if panel == 0 || len(t.x) > len(t.inputs) {
 			t.loadOne(x, row, 4*i)
 		}
 		for part, w := range t.weights {

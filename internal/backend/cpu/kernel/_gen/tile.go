@@ -223,9 +223,9 @@ func (t *tile) prefetch(row Mem) {
 func (t *tile) input(i int, staged bool) {
 	x, weights := make([]reg.VecVirtual, t.rows), make([][]reg.VecVirtual, t.panels)
 	for n := range t.rows * t.panels {
-		// Whichever are fewer, rows or panels, stay in registers.
-		r, p := n%t.rows, n/t.rows
-		if t.panels < t.rows {
+		// Whichever are fewer, rows or panels, stay in registers. Three rows by two panels leave AVX2 no room for either.
+		r, p, crowded := n%t.rows, n/t.rows, !t.wide() && t.rows == 3
+		if t.panels < t.rows && !crowded {
 			r, p = n/t.panels, n%t.panels
 		}
 		switch row := (Mem{Base: t.w[p], Disp: i * t.rowBytes()}); {
@@ -241,7 +241,7 @@ func (t *tile) input(i int, staged bool) {
 				VMULPS(splat(arith.FP8Unit), weights[p][i], weights[p][i])
 			}
 		}
-		if p == 0 {
+		if p == 0 || crowded {
 			at := Mem{Base: t.x[r/3], Disp: 4 * i}
 			if r%3 > 0 {
 				at = at.Idx(t.xStride, uint8(r%3))

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"encoding/binary"
+	"math"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+
+	"lathe/internal/arith"
+)
+
+// These kernels run while weights load, and follow pack.go and quantize.go in the package.
+
+const (
+	packSignature     = "func(dst, src *byte, odd, pair, turns int)"
+	quantizeSignature = "func(codes *byte, fits *int32, x *float32, groups int)"
+
+	q4Fraction, q4FitBytes = 12, 12
+	// Adding q4Biases to a word of signed codes leaves each stored plus eight.
+	q4Biases = 0x88888888
+)
+
+var leastLargest = math.Float32bits(arith.Int8Floor) << 1
+
+// transpose turns eight registers of eight 16-bit numbers about the diagonal, by three perfect shuffles.
+func transpose[V any](rows [8]V, zip func(a, b V) (low, high V)) [8]V {
+	for range 3 {
+		var next [8]V
+		for i := range 4 {
+			next[2*i], next[2*i+1] = zip(rows[i], rows[i+4])
+		}
+		rows = next
+	}
+	return rows
+}
+
+// pack transposes lanes 0 to 7 in the lower half of its registers, and the others in the upper.
+func pack() {
+	function("packSIMD", packSignature)
+	dst, src, odd, pair := Load(Param("dst"), GP64()), Load(Param("src"), GP64()), Load(Param("odd"), GP64()), Load(Param("pair"), GP64())
+	turns := Load(Param("turns"), GP64())
+	Label("turn")
+	var rows [8]reg.VecVirtual
+	at := GP64()
+	MOVQ(src, at)
+	for lane := range 16 {
+		from := Mem{Base: at}
+		if lane%2 == 1 {
+			from = from.Idx(odd, 1)
+		}
+		if lane < 8 {
+			rows[lane] = YMM()
+			VBROADCASTI128(from, rows[lane])
+		} else {
+			VINSERTI128(Imm(1), from, rows[lane-8], rows[lane-8])
+		}
+		if lane%2 == 1 {
+			ADDQ(pair, at)
+		}
+	}
+	for i, row := range transpose(rows, func(a, b reg.VecVirtual) (low, high reg.VecVirtual) {
+		low, high = YMM(), YMM()
+		VPUNPCKLWD(b, a, low)
+		VPUNPCKHWD(b, a, high)
+		return low, high
+	}) {
+		VMOVDQU(row, Mem{Base: dst, Disp: 32 * i})
+	}
+	ADDQ(Imm(16), src)
+	ADDQ(U32(8*32), dst)
+	DECQ(turns)
+	JNZ(LabelRef("turn"))
+	end()
+}
+
+func quantize() {
+	function("quantizeSIMD", quantizeSignature)
+	codes, fits, x := Mem{Base: Load(Param("codes"), GP64())}, Mem{Base: Load(Param("fits"), GP64())}, Mem{Base: Load(Param("x"), GP64())}
+	groups := Load(Param("groups"), GP64())
+	var places []byte
+	for i := range 8 {
+		places = binary.LittleEndian.AppendUint32(places, uint32(arith.Q4Shift(i)))
+	}
+	shifts := table("q4Shifts", places...)
+
+	Label("group")
+	var v [4]reg.VecVirtual
+	largest, factor, products, squares := load(splatBits(leastLargest)), load(splat(-8<<q4Fraction)), zero(), zero()
+	for i := range v {
+		v[i] = load(x.Offset(32 * i))
+		VPMAXUD(rotate(v[i], 1), largest, largest)
+	}
+	spread(largest, func(a, b Op) { VPMAXUD(a, b, b) })
+	largest = rotate(largest, 31)
+	VMOVD(largest.AsX(), fits.Offset(8))
+	VDIVPS(largest, factor, factor)
+	for _, code := range v {
+		integer, square := YMM(), YMM()
+		VMULPS(factor, code, integer)
+		VCVTPS2DQ(integer, integer)
+		VPADDD(splatBits(1<<(q4Fraction-1)), integer, code)
+		VPSRAD(Imm(q4Fraction), code, code)
+		VPMINSD(splatBits(7), code, code)
+		VPMULLD(code, integer, integer)
+		VPADDD(integer, products, products)
+		VPMULLD(code, code, square)
+		VPADDD(square, squares, squares)
+		VPSLLVD(shifts, code, code)
+	}
+	words := sumEach(v)
+	VPADDD(splatBits(q4Biases), words, words)
+	VMOVDQU(words, codes)
+	VMOVQ(sumEach([4]reg.VecVirtual{products, squares, products, squares}), fits)
+	ADDQ(Imm(16), codes.Base)
+	ADDQ(Imm(q4FitBytes), fits.Base)
+	ADDQ(U32(4*arith.Q4Group), x.Base)
+	DECQ(groups)
+	JNZ(LabelRef("group"))
+	end()
+}
+
+func rotate(v reg.VecVirtual, left uint64) reg.VecVirtual {
+	high, low := YMM(), YMM()
+	VPSLLD(Imm(left), v, high)
+	VPSRLD(Imm(32-left), v, low)
+	VPOR(low, high, high)
+	return high
+}
+
+// sumEach returns the sum of each register's integers.
+func sumEach(v [4]reg.VecVirtual) reg.VecVirtual {
+	first, second, sums := YMM(), YMM(), XMM()
+	VPHADDD(v[1], v[0], first)
+	VPHADDD(v[3], v[2], second)
+	VPHADDD(second, first, first)
+	VEXTRACTI128(Imm(1), first, sums)
+	VPADDD(first.AsX(), sums, sums)
+	return sums
+}

@@ -1,0 +1,79 @@
+package main
+
+import "lathe/internal/arith"
+
+// pack transposes lanes 0 to 7, and then the others.
+func (f *armFile) pack() {
+	f.function("packSIMD", packSignature, func(a *arm) {
+		dst, src, odd, pair, turns, at := a.argument("dst"), a.argument("src"), a.argument("odd"), a.argument("pair"), a.argument("turns"), a.gpr()
+		var rows [8]vec
+		for i := range rows {
+			rows[i] = a.vec()
+		}
+		spare := a.vec()
+		a.label("turn")
+		a.line("MOVD %v, %v", src, at)
+		for half := range 2 {
+			for lane := 0; lane < len(rows); lane += 2 {
+				a.load(rows[lane], at, 0)
+				a.line("ADD %v, %v, %v", odd, at, scratch)
+				a.load(rows[lane+1], scratch, 0)
+				a.line("ADD %v, %v", pair, at)
+			}
+			rows = transpose(rows, func(first, second vec) (low, high vec) {
+				low, spare = a.do(zip1of16, spare, first, second), first
+				return low, a.do(zip2of16, second, first, second)
+			})
+			for i, row := range rows {
+				a.store(row, dst, 32*i+16*half)
+			}
+		}
+		a.advance(src, 16)
+		a.advance(dst, 8*32)
+		a.countDown(turns, 1, "turn")
+	})
+}
+
+func (f *armFile) quantize() {
+	f.function("quantizeSIMD", quantizeSignature, func(a *arm) {
+		codes, fits, x, groups := a.argument("codes"), a.argument("fits"), a.argument("x"), a.argument("groups")
+		shifts := [2]vec{a.vec(), a.vec()}
+		for i := range 8 {
+			a.line("MOVD $%d, %v", arith.Q4Shift(i), scratch)
+			a.line("VMOV %v, V%d.S[%d]", scratch, shifts[i/4], i%4)
+		}
+		rotate := func(dst, v vec, left int) vec {
+			return a.do(shift("VSRI", "S4", 32-left), a.do(shift("VSHL", "S4", left), dst, v), v)
+		}
+
+		a.label("group")
+		low, high := a.loadQuad(a.quad(), x, 0), a.loadQuad(a.quad(), x, 64)
+		v, top, integer := append(low[:], high[:]...), a.do(move, a.vec(), a.splatBits(leastLargest)), a.vec()
+		for _, part := range v {
+			a.apply(umax32, top, rotate(integer, part, 1))
+		}
+		factor := rotate(a.vec(), a.do(dup, top, a.do(umaxv32, top, top)), 31)
+		a.line("FMOVS F%d, 8(%v)", factor, fits)
+		a.do(fdiv, factor, a.splat(-8<<q4Fraction), factor)
+		products, squares := a.do(move, a.vec(), a.splatBits(0)), a.do(move, a.vec(), a.splatBits(0))
+		for i, code := range v {
+			a.do(fcvtns, integer, a.do(fmul, integer, code, factor))
+			a.apply(smin32, a.do(roundFraction, code, integer), a.splatBits(7))
+			a.do(mla32, products, code, integer)
+			a.do(mla32, squares, code, code)
+			a.apply(ushl32, code, shifts[i%2])
+		}
+		for step := 1; step < len(v); step *= 2 {
+			for i := 0; i < len(v); i += 2 * step {
+				a.apply(addp32, v[i], v[i+step])
+			}
+		}
+		a.store(a.apply(add32, v[0], a.splatBits(q4Biases)), codes, 0)
+		a.line("FMOVS F%d, 0(%v)", a.do(addv32, products, products), fits)
+		a.line("FMOVS F%d, 4(%v)", a.do(addv32, squares, squares), fits)
+		a.advance(codes, 16)
+		a.advance(fits, q4FitBytes)
+		a.advance(x, 4*arith.Q4Group)
+		a.countDown(groups, 1, "group")
+	})
+}
