@@ -1,4 +1,4 @@
-# Three replicas of one node's worth. docs/deploy.md says what to change.
+# Three replicas of one node's worth. docs/deploying.md says what to change.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -13,7 +13,7 @@ import (
 )
 
 // BenchmarkDeployments times nothing. It prints simulated figures, Lathe's and then the baseline's, for
-// deployments that other engines have published. docs/performance.md gives the method.
+// deployments that other engines have published. docs/reference/planning.md gives the method.
 func BenchmarkDeployments(b *testing.B) {
 	// These give the 2.99 and 3.39 tokens a step that InferenceX found with three drafts.
 	const glm, qwen = 0.81, 0.89

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// Limits on what a request may ask for. docs/structured-output.md lists them.
+// Limits on what a request may ask for. docs/reference/structured-output.md lists them.
 const (
 	maxSource       = 1 << 20 // bytes of a schema, grammar or structural tag
 	maxPattern      = 64 << 10

@@ -2,7 +2,7 @@ package server
 
 import "time"
 
-// Limits on one request. docs/api.md lists them for users.
+// Limits on one request. docs/reference/api.md lists them for users.
 const (
 	maxHeaderBytes = 64 << 10
 	// A million tokens take about 7 MB as ids, and about 10 MB as escaped Chinese.
