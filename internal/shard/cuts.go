@@ -94,7 +94,11 @@ func (c *cuts) cutInputs(op graph.Op) {
 		c.divide(heads, ways, "recurrent heads")
 		c.cut(ways, op.V, op.Decay, op.Beta)
 		c.cut(c.shared(heads/group, "recurrent key heads"), op.Q, op.K)
-	case *graph.Norm, *graph.Rotary, *graph.Add, *graph.SwiGLU, *graph.Gate, *graph.Conv, *graph.Decay, *graph.Join, *graph.Select:
+	case *graph.Norm:
+		if cut {
+			c.cutNorm(op, ways)
+		}
+	case *graph.Rotary, *graph.Add, *graph.SwiGLU, *graph.Gate, *graph.Conv, *graph.Decay, *graph.Join, *graph.Select:
 		// Cuts fall between heads, and these keep within one.
 		if cut {
 			c.cut(ways, in...)
@@ -103,6 +107,19 @@ func (c *cuts) cutInputs(op graph.Op) {
 		if cut {
 			panic(fmt.Sprintf("shard: %T cannot be cut", op))
 		}
+	}
+}
+
+// cutNorm needs each rank to have whole runs, and all of the scale. Heads that do not divide are the better
+// complaint, so it replaces no other.
+func (c *cuts) cutNorm(op *graph.Norm, ways int) {
+	c.cut(ways, op.In)
+	switch {
+	case c.err != nil || ways == 1:
+	case op.In.Width/op.Run%ways != 0:
+		c.err = fmt.Errorf("norm over %d columns, which spans heads", op.Run)
+	case op.Scale != nil && op.Scale.Len() != op.Run:
+		c.err = fmt.Errorf("norm %s, whose weights differ between heads", op.Scale.Name)
 	}
 }
 

@@ -21,6 +21,7 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/model/shapes"
+	"lathe/internal/nn"
 	"lathe/internal/shard"
 )
 
@@ -143,6 +144,36 @@ func TestARefusalNamesTheCountsThatWouldWork(t *testing.T) {
 	} {
 		if _, err := shard.Split(released("qwen3.8-27b", changes), shard.Layout{Ranks: 8}); err == nil || !strings.HasSuffix(err.Error(), want) {
 			t.Errorf("%s gave %v", changes, err)
+		}
+	}
+}
+
+func TestANormIsCutOnlyBetweenHeadsThatShareItsWeights(t *testing.T) {
+	const heads, dim = 4, 6
+	for _, c := range []struct {
+		run, weights int
+		want         string
+	}{
+		{dim, dim, "<nil>"},
+		{heads * dim, heads * dim, "norm over 24 columns, which spans heads; --tensor-parallel-size can be 1"},
+		{dim, heads * dim, "norm scale, whose weights differ between heads; --tensor-parallel-size can be 1"},
+	} {
+		for _, place := range []string{"queries", "result"} {
+			s, vocabulary := nn.Root(), nn.Vocabulary{Size: 8, Hidden: 8}
+			x := vocabulary.Embed(s)
+			project := func() *graph.Value { return nn.Linear(s, x, heads*dim, graph.ByOutputs, false) }
+			normed := func(here string, v *graph.Value) *graph.Value {
+				if here != place {
+					return v
+				}
+				return s.Norm(graph.Norm{In: v, Run: c.run, Scale: s.Weight("scale", graph.Replicated, c.weights)})
+			}
+			mixed := s.Attention(normed("queries", project()), project(), project(), dim, 1, nil)
+			vocabulary.Sample(s, s.Select(nn.Linear(s, normed("result", mixed), x.Width, graph.ByInputs, false)))
+			s.Randomize(arith.BF16)
+			if _, err := shard.Split(s.Program, shard.Layout{Ranks: 2}); !strings.HasSuffix(fmt.Sprint(err), c.want) {
+				t.Errorf("%+v on the %s gave %v", c, place, err)
+			}
 		}
 	}
 }
