@@ -204,21 +204,24 @@ func (o *sharedOptions) sampling(m *served) sample.Params {
 	return p
 }
 
-// limit returns the reply limit that was asked for, or else fallback.
-func (o *sharedOptions) limit(fallback int) (replyLimit, error) {
-	var l replyLimit
-	switch {
-	case o.MaxCompletionTokens != nil:
-		l = replyLimit{int(*o.MaxCompletionTokens), "max_completion_tokens"}
-	case o.MaxTokens != nil:
-		l = replyLimit{int(*o.MaxTokens), "max_tokens"}
-	default:
-		return replyLimit{tokens: fallback}, nil
+// A limitField is one of the fields that may bound a reply. Its tokens are nil if it was left out.
+type limitField struct {
+	param  string
+	tokens *whole
+}
+
+// limit returns the reply limit that was asked for, or else fallback. A dialect's own fields override the shared ones.
+func (o *sharedOptions) limit(fallback int, own ...limitField) (replyLimit, error) {
+	for _, f := range append(own, limitField{"max_completion_tokens", o.MaxCompletionTokens}, limitField{"max_tokens", o.MaxTokens}) {
+		switch {
+		case f.tokens == nil:
+		case *f.tokens < 0 || *f.tokens == 0 && !o.Echo && o.PromptLogprobs == nil:
+			return replyLimit{}, invalid(f.param, "must be at least 1, or 0 in a completion with echo or prompt_logprobs")
+		default:
+			return replyLimit{int(*f.tokens), f.param}, nil
+		}
 	}
-	if l.tokens < 0 || l.tokens == 0 && !o.Echo && o.PromptLogprobs == nil {
-		return l, invalid(l.param, "must be at least 1, or 0 with echo or prompt_logprobs")
-	}
-	return l, nil
+	return replyLimit{tokens: fallback}, nil
 }
 
 // sortedSet returns each of ids once, which bounds the list by the vocabulary. It keeps nothing of

@@ -79,13 +79,16 @@ func prepareResponse(x *exchange, body []byte) (*responsesCall, error) {
 		return nil, unimplemented("prompt", "is not supported: no prompts are stored")
 	case len(r.Input) == 0:
 		return nil, invalid("input", "is required")
-	case valueOr(r.MaxOutputTokens, 1) < 1:
-		return nil, invalid("max_output_tokens", "must be at least 1")
 	}
 	j, err := r.newSingleJob(m, shape)
 	if err != nil {
 		return nil, err
 	}
+	limit, err := r.limit(cmp.Or(m.MaxNewTokens, m.MaxLen), limitField{"max_output_tokens", r.MaxOutputTokens})
+	if err != nil {
+		return nil, err
+	}
+	limit.param = "" // so it shrinks to fit the context
 	c := &responsesCall{job: j, stream: r.Stream, tools: map[string]responseTool{}, fields: r.echo(j)}
 	for i, tool := range r.Tools {
 		if err := c.addTool(t, fmt.Sprintf("tools[%d]", i), "", tool); err != nil {
@@ -100,8 +103,7 @@ func prepareResponse(x *exchange, body []byte) (*responsesCall, error) {
 			return nil, err
 		}
 	}
-	limit := valueOr(cmp.Or(r.MaxOutputTokens, r.MaxCompletionTokens, r.MaxTokens), whole(cmp.Or(m.MaxNewTokens, m.MaxLen)))
-	err = j.addTurn(x, t, replyLimit{tokens: max(1, int(limit))})
+	err = j.addTurn(x, t, limit)
 	// Codex looks for an overflow in response.failed. Recent versions would take a 400 too.
 	if f, ok := errors.AsType[*failure](err); ok && f.code == codeOverflow && r.Stream {
 		c.overflow, err = f, nil

@@ -105,6 +105,8 @@ func TestResponseRefusals(t *testing.T) {
 		`"input":[{"type":"function_call"}]`:                                    "input[0].name",
 		`"input":"hi","previous_response_id":"resp_a"`:                          "previous_response_id",
 		`"input":"hi","max_output_tokens":0`:                                    "max_output_tokens",
+		`"input":"hi","max_tokens":-5`:                                          "max_tokens",
+		`"input":"hi","max_completion_tokens":0`:                                "max_completion_tokens",
 		`"input":"hi","reasoning":{"effort":"deep"}`:                            "reasoning.effort",
 		`"input":"hi","tools":[{"type":"function"}]`:                            "tools[0].name",
 		`"input":"hi","text":{"format":{"type":"json_schema"}}`:                 "text.format.schema",
