@@ -32,8 +32,8 @@ func hostHeader() string {
 	} {
 		fmt.Fprintf(&h, "#define %s %v\n", c.name, c.value)
 	}
-	for i, kind := range strings.Fields(rowKinds) {
-		fmt.Fprintf(&h, "#define ROW_%s %d\n", kind, i)
+	for i, kind := range rowKinds {
+		fmt.Fprintf(&h, "#define ROW_%s %d\n", strings.ToUpper(kind), i)
 	}
 	for _, t := range []reflect.Type{reflect.TypeFor[RowStep](), reflect.TypeFor[Stack](), reflect.TypeFor[Window](),
 		reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency]()} {

@@ -1,8 +1,6 @@
 package kernel
 
 import (
-	"strings"
-
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
@@ -148,7 +146,7 @@ type Window struct {
 	First, Past int32
 }
 
-// The kinds of RowStep, in the order of rowKinds.
+// The kinds of RowStep. Those from RowFeed on are compiled only for towers.
 const (
 	RowCopy int32 = iota
 	RowAdd
@@ -176,10 +174,16 @@ const (
 	RowTanhGELU
 )
 
-const rowKinds = "COPY ADD SWIGLU GATE MIX JOIN ROTARY CONV POOL DECAY NORM ROUTE BALANCE AGREE REMEMBER KEY MERGE FEED KEEP TAKE EMIT PLACE GELU TANH_GELU"
+// rowKinds has their names. In the kernels, "add" is ROW_ADD.
+var rowKinds = [...]string{
+	RowCopy: "copy", RowAdd: "add", RowSwiGLU: "swiglu", RowGate: "gate", RowMix: "mix", RowJoin: "join",
+	RowRotary: "rotary", RowConv: "conv", RowPool: "pool", RowDecay: "decay", RowNorm: "norm", RowRoute: "route",
+	RowBalance: "balance", RowAgree: "agree", RowRemember: "remember", RowKey: "key", RowMerge: "merge",
+	RowFeed: "feed", RowKeep: "keep", RowTake: "take", RowEmit: "emit", RowPlace: "place", RowGELU: "gelu", RowTanhGELU: "tanh_gelu",
+}
 
 // RowKindName returns a kind's name, for reports.
-func RowKindName(kind int32) string { return strings.ToLower(strings.Fields(rowKinds)[kind]) }
+func RowKindName(kind int32) string { return rowKinds[kind] }
 
 // MostRowSteps bounds those of one launch.
 const MostRowSteps = 16
