@@ -1,15 +1,21 @@
 package graph
 
-import "slices"
+import (
+	"fmt"
+	"slices"
+)
 
 // Rowwise reports whether an operation needs no other thread's work on the step, unless it reads a
-// window of a value that is still being written.
+// window of a value that is still being written. Every operation is listed, since neither answer is safe to assume.
 func Rowwise(op Op) bool {
 	switch op.(type) {
 	case *Linear, *Grouped, *Delta, *Index, *Attention, *Sample, *Guess, *Sum, *Exchange:
 		return false
-	default:
+	case *Embed, *NGram, *Norm, *Add, *SwiGLU, *Gate, *Mix, *Join, *Rotary, *Route, *Balance, *Agree, *Conv, *Pool, *Remember, *Decay,
+		*Select, *Recall, *Pick, *Merge, *Feed, *Keep, *Take, *Emit, *Deposit, *GELU, *Place:
 		return true
+	default:
+		panic(fmt.Sprintf("graph: Rowwise does not list %T", op))
 	}
 }
 

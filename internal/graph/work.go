@@ -1,6 +1,9 @@
 package graph
 
-import "math"
+import (
+	"fmt"
+	"math"
+)
 
 // Work is what a program costs, whatever runs it. A multiplication and an addition are two flops.
 type Work struct {
@@ -37,7 +40,7 @@ func (w *Work) traffic(like *Value) *Traffic {
 	return &w.RowTraffic
 }
 
-// Work adds up the trunk's operations that matter.
+// Work adds up the trunk's operations. Rowwise ones count as free.
 func (p *Program) Work() Work { return work(p.Ops) }
 
 // PassWork does so for any pass.
@@ -84,6 +87,11 @@ func work(ops []Op) (w Work) {
 		case *Attention:
 			w.PairFlops += 2 * (op.Q.Width + op.Out.Width) / op.Cache.Ways
 			w.TokenState, w.Layers = w.TokenState+op.Cache.PerPage()/PageTokens, w.Layers+1
+		case *Sample, *Guess: // slight beside the product that gives their logits
+		default:
+			if !Rowwise(op) {
+				panic(fmt.Sprintf("graph: the work of %T is not counted", op))
+			}
 		}
 	}
 	return w

@@ -136,6 +136,8 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits)
 			p.recall(stage)
 		case *graph.Guess:
 			p.guess(stage)
+		default:
+			panic(fmt.Sprintf("cuda: unknown stage %T", stage))
 		}
 		if err != nil {
 			return nil, err

@@ -9,8 +9,8 @@ import (
 	"lathe/internal/graph"
 )
 
-// A stage is a run of operations that the kernels do together: one of the types below, or a lone
-// Embed, Recall, NGram, Delta, Sample, Guess, Sum, Exchange, Pick or Deposit.
+// A stage is a run of operations that the kernels do together: one of the types below, or an operation
+// that stands alone.
 type (
 	// productStage has products of one input, and the SwiGLU of the two if there is one.
 	productStage struct {
@@ -187,12 +187,19 @@ func (s *stages) rows() any {
 	return r
 }
 
+// listable reports whether an operation is a row step. Planning panics at one that has no kind.
 func listable(op graph.Op) bool {
+	_, selects := op.(*graph.Select)
+	return graph.Rowwise(op) && !selects && !standsAlone(op)
+}
+
+// standsAlone reports whether an operation has a kernel of its own, and is fused with nothing.
+func standsAlone(op graph.Op) bool {
 	switch op.(type) {
-	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Select, *graph.Pick, *graph.Deposit:
-		return false
+	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Delta, *graph.Sample, *graph.Guess, *graph.Sum, *graph.Exchange, *graph.Pick, *graph.Deposit:
+		return true
 	default:
-		return graph.Rowwise(op)
+		return false
 	}
 }
 
@@ -230,10 +237,10 @@ func (s *stages) norm() any {
 }
 
 func (s *stages) single() any {
-	switch op := s.rest[0].(type) {
-	case *graph.Embed, *graph.Recall, *graph.NGram, *graph.Delta, *graph.Sample, *graph.Guess, *graph.Sum, *graph.Exchange, *graph.Pick, *graph.Deposit:
-		s.rest = s.rest[1:]
-		return op
+	op := s.rest[0]
+	if !standsAlone(op) {
+		return nil
 	}
-	return nil
+	s.rest = s.rest[1:]
+	return op
 }
