@@ -42,8 +42,8 @@ type reference struct {
 	Pictures  []testImage
 }
 
-var tinyModels = []string{"llama", "llama-odd", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_exp-fp8",
-	"glm_moe_dsa", "glm_moe_dsa-fp8", "glm5_next"}
+// tinyModels has one named after each architecture, which therefore cannot go untested.
+var tinyModels = slices.Concat(model.Types, []string{"llama-odd", "qwen4_exp-fp8", "glm_moe_dsa-fp8"})
 
 const realModel = "smollm2"
 
