@@ -45,7 +45,7 @@ type glmConfig struct {
 	FurtherLayers int `json:"num_nextn_predict_layers"`
 }
 
-func buildGLM(_ string, config []byte) (*Model, error) {
+func buildGLM(config []byte) (*Model, error) {
 	c := usualGLM()
 	if err := decode(config, &c); err != nil {
 		return nil, err

@@ -27,7 +27,7 @@ type glmNextConfig struct {
 	Floor    *float32 `json:"linear_lower_bound"`
 }
 
-func buildGLMNext(_ string, config []byte) (*Model, error) {
+func buildGLMNext(config []byte) (*Model, error) {
 	c, err := readGLMNext(config)
 	if err != nil {
 		return nil, err

@@ -2,14 +2,27 @@ package model
 
 import (
 	"cmp"
+	"encoding/json"
 	"slices"
 	"strings"
 
 	"lathe/internal/nn"
 )
 
-// llamaConfig describes Llama and its close relatives: Qwen2 adds biases to q, k and v, Qwen3
-// normalises q and k, and Qwen3-MoE has experts.
+// A llamaVariant says how Llama, or a close relative, departs from their common form.
+type llamaVariant struct {
+	// qkvBias gives attention biases on q, k and v alone, whatever attention_bias says.
+	qkvBias bool
+	// mlpBias heeds the setting of that name.
+	mlpBias bool
+	// qkNorm normalises each head of q and k.
+	qkNorm bool
+	// experts replace the MLP as in Qwen3-MoE.
+	experts bool
+	// defaults are the members of a config.json in which transformers' differ from Llama's.
+	defaults string
+}
+
 type llamaConfig struct {
 	commonConfig
 	qwenExperts
@@ -26,8 +39,8 @@ type llamaConfig struct {
 	DualChunk  map[string]any `json:"dual_chunk_attention_config"`
 }
 
-func buildLlama(modelType string, config []byte) (*Model, error) {
-	c, err := readLlama(modelType, config)
+func (v llamaVariant) build(config []byte) (*Model, error) {
+	c, err := v.read(config)
 	if err != nil {
 		return nil, err
 	}
@@ -37,16 +50,16 @@ func buildLlama(modelType string, config []byte) (*Model, error) {
 	}
 	norm := nn.Norm{Eps: c.Eps}
 	attention := nn.Attention{Heads: c.Heads, KVHeads: *c.KVHeads, Rope: rope.Rope,
-		QKVBias: c.AttentionBias || modelType == "qwen2", OutBias: c.AttentionBias && modelType != "qwen2"}
-	if strings.HasPrefix(modelType, "qwen3") {
+		QKVBias: c.AttentionBias || v.qkvBias, OutBias: c.AttentionBias && !v.qkvBias}
+	if v.qkNorm {
 		attention.QKNorm = &norm
 	}
 
 	s, vocabulary := nn.Root(), c.vocabulary()
 	x := vocabulary.Embed(s) // [tokens, hidden]
 	for i := range c.Layers {
-		var mlp nn.Block = nn.MLP{Width: c.MLPWidth, Bias: c.MLPBias && modelType == "llama"}
-		if modelType == "qwen3_moe" && (i+1)%c.ExpertStep == 0 && !slices.Contains(c.Dense, i) {
+		var mlp nn.Block = nn.MLP{Width: c.MLPWidth, Bias: c.MLPBias && v.mlpBias}
+		if v.experts && (i+1)%c.ExpertStep == 0 && !slices.Contains(c.Dense, i) {
 			mlp = c.moe()
 		}
 		x = residualLayer(layerScope(s, i), x, norm, "self_attn", attention, mlp)
@@ -55,19 +68,13 @@ func buildLlama(modelType string, config []byte) (*Model, error) {
 	return &Model{Program: s.Program, MaxLen: rope.maxLen}, nil
 }
 
-// readLlama starts from transformers' defaults, since it may leave those out of a file.
-func readLlama(modelType string, config []byte) (*llamaConfig, error) {
+// read starts from transformers' defaults, since it may leave those out of a file.
+func (v llamaVariant) read(config []byte) (*llamaConfig, error) {
 	c := &llamaConfig{commonConfig: common(32000, 4096, 32, 32, 2048, 1e-6), MLPWidth: 11008, Sliding: true}
-	switch modelType {
-	case "qwen3":
-		c.HeadDim = new(128)
-		fallthrough
-	case "qwen2":
-		c.Vocab, c.MLPWidth, c.KVHeads, c.MaxLen = 151936, 22016, new(32), 32768
-		c.Sliding, c.Window, c.FullLayers = false, new(4096), 28
-	case "qwen3_moe":
-		c = &llamaConfig{commonConfig: common(151936, 2048, 24, 32, 32768, 1e-6), MLPWidth: 6144, KVHeads: new(4), ExpertStep: 1,
-			qwenExperts: qwenExperts{Experts: 128, Top: 8, ExpertWidth: 768}, Window: new(4096)}
+	defaults := json.NewDecoder(strings.NewReader("{" + v.defaults + "}"))
+	defaults.DisallowUnknownFields()
+	if err := defaults.Decode(c); err != nil {
+		panic(err)
 	}
 	if err := decode(config, c); err != nil {
 		return nil, err
@@ -78,7 +85,7 @@ func readLlama(modelType string, config []byte) (*llamaConfig, error) {
 	if c.HeadDim == nil {
 		c.HeadDim = new(c.Hidden / max(c.Heads, 1))
 	}
-	if err := c.check(); err != nil || modelType != "qwen3_moe" {
+	if err := c.check(); err != nil || !v.experts {
 		return c, err
 	}
 	return c, cmp.Or(checkSizes(size{"decoder_sparse_step", c.ExpertStep, 1 << 10}), c.checkExperts(c.Layers))

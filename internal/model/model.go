@@ -33,21 +33,30 @@ type Model struct {
 
 type architecture struct {
 	class string // transformers' classes that generate text start with it
-	build func(modelType string, config []byte) (*Model, error)
+	build func(config []byte) (*Model, error)
 }
 
 // architectures is keyed by model_type.
 var architectures = map[string]architecture{
-	"llama":       {"Llama", buildLlama},
-	"qwen2":       {"Qwen2", buildLlama},
-	"qwen3":       {"Qwen3", buildLlama},
-	"qwen3_moe":   {"Qwen3Moe", buildLlama},
-	"qwen3_5":     {"Qwen3_5", buildQwen35},
-	"qwen3_5_moe": {"Qwen3_5Moe", buildQwen35},
+	"llama": {"Llama", llamaVariant{mlpBias: true}.build},
+	"qwen2": {"Qwen2", llamaVariant{qkvBias: true, defaults: denseQwen}.build},
+	"qwen3": {"Qwen3", llamaVariant{qkNorm: true, defaults: denseQwen + `, "head_dim": 128`}.build},
+	"qwen3_moe": {"Qwen3Moe", llamaVariant{qkNorm: true, experts: true, defaults: anyQwen + `, "hidden_size": 2048, "num_hidden_layers": 24,
+		"intermediate_size": 6144, "num_key_value_heads": 4, "decoder_sparse_step": 1,
+		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768`}.build},
+
+	"qwen3_5":     {"Qwen3_5", qwen35Variant{dense: true}.build},
+	"qwen3_5_moe": {"Qwen3_5Moe", qwen35Variant{}.build},
 	"qwen4_exp":   {"Qwen4Exp", buildQwen4},
 	"glm_moe_dsa": {"GlmMoeDsa", buildGLM},
 	"glm5_next":   {"Glm5Next", buildGLMNext},
 }
+
+// These are defaults that Llama's relatives share.
+const (
+	anyQwen   = `"vocab_size": 151936, "max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096`
+	denseQwen = anyQwen + `, "intermediate_size": 22016, "num_key_value_heads": 32, "max_window_layers": 28`
+)
 
 // Build records the model that a config.json describes. Its weights are not yet bound.
 func Build(config []byte) (*Model, error) {
@@ -89,7 +98,7 @@ func build(config []byte) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	m, err := arch.build(modelType, config)
+	m, err := arch.build(config)
 	if err != nil {
 		return nil, err
 	}

@@ -44,9 +44,12 @@ const qwenHead = "mtp."
 
 var qwenSkipped = []string{towerPrefix, qwenHead}
 
-func buildQwen35(modelType string, config []byte) (*Model, error) {
+// A qwen35Variant has experts unless it is dense.
+type qwen35Variant struct{ dense bool }
+
+func (v qwen35Variant) build(config []byte) (*Model, error) {
 	c := usualQwen35()
-	if modelType == "qwen3_5" {
+	if v.dense {
 		c.Hidden, c.Layers, c.KVHeads = 4096, 32, 4
 	}
 	if err := decode(config, &c); err != nil {
@@ -58,7 +61,7 @@ func buildQwen35(modelType string, config []byte) (*Model, error) {
 	}
 	c.Normalize = true // whatever the file says
 	var mlp nn.Block = c.sharedMoE()
-	if modelType == "qwen3_5" {
+	if v.dense {
 		mlp = nn.MLP{Width: c.MLPWidth}
 	}
 

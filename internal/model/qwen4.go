@@ -38,7 +38,7 @@ type qwen4Config struct {
 	End           json.RawMessage `json:"eos_token_id"`
 }
 
-func buildQwen4(_ string, config []byte) (*Model, error) {
+func buildQwen4(config []byte) (*Model, error) {
 	c := qwen4Config{qwen35Config: usualQwen35(), Streams: 4, GateRank: 320,
 		NGramTaps: 4, NGramLongest: 3, NGramHeads: 8, NGramRows: 20_000_000, NGramMultiple: 128, NGramShards: 512}
 	c.Experts, c.Top = 512, 10
