@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"net/http"
-	"strings"
 
 	"github.com/tidwall/gjson"
 
@@ -53,14 +52,12 @@ func prepareMessage(x *exchange, body []byte) (*anthropicCall, error) {
 		param, format = "output_format", r.OutputFormat
 	}
 	shape, err := formatShape(param, format, "schema")
-	if err != nil {
+	if err := cmp.Or(err, stopList(r.StopSequences).check("stop_sequences")); err != nil {
 		return nil, err
 	}
 	r.Stop = append(r.Stop, r.StopSequences...)
 	j, err := r.newSingleJob(m, shape)
-	if f, ok := err.(*failure); ok && f.param == "stop" { //nolint:errorlint // none is wrapped
-		return nil, invalid("stop_sequences", "%s", strings.TrimPrefix(f.message, "stop "))
-	} else if err != nil {
+	if err != nil {
 		return nil, err
 	}
 	limit, err := r.limit(cmp.Or(m.MaxNewTokens, m.MaxLen))

@@ -139,6 +139,7 @@ func TestMessageRefusals(t *testing.T) {
 		`"messages":[{"role":"user","content":[{"type":"image"}]}]`:    `messages[0].content[0].source must have`,
 		hello + `,"tools":[{"name":"a","defer_loading":true}]`:         "tools must hold at least one without",
 		hello + `,"max_tokens":0`:                                      "max_tokens",
+		hello + `,"stop":[""]`:                                         "stop must",
 		hello + `,"stop_sequences":[""]`:                               "stop_sequences must",
 		hello + `,"thinking":{"type":"deep"}`:                          "thinking.type",
 		hello + `,"tools":[{"type":"web_search_20250305"}]`:            "tools[0].type",

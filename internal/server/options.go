@@ -71,6 +71,16 @@ func (s *stopList) UnmarshalJSON(data []byte) error {
 	return decodeAs[stopList](data, (*[]string)(s))
 }
 
+func (s stopList) check(param string) error {
+	switch {
+	case len(s) > maxStops:
+		return invalid(param, "may hold at most %d strings", maxStops)
+	case slices.ContainsFunc(s, func(stop string) bool { return stop == "" || len(stop) > maxStopBytes }):
+		return invalid(param, "must hold strings of 1 to %d bytes", maxStopBytes)
+	}
+	return nil
+}
+
 // newJob checks the options and translates them. The job still lacks its prompts. own is the shape from
 // a dialect's own field, or nil.
 func (o *sharedOptions) newJob(m *served, own *shape) (j *job, err error) {
@@ -143,16 +153,13 @@ func (o *sharedOptions) check(m *served) error {
 		m.checkIDs("logit_bias", slices.Collect(maps.Keys(o.LogitBias))),
 		m.checkIDs("allowed_token_ids", o.AllowedTokenIDs),
 		m.checkIDs("stop_token_ids", o.StopTokenIDs),
+		o.Stop.check("stop"),
 	)
 	switch {
 	case err != nil:
 		return err
 	case o.AllowedTokenIDs != nil && len(o.AllowedTokenIDs) == 0:
 		return invalid("allowed_token_ids", "must not be empty")
-	case len(o.Stop) > maxStops:
-		return invalid("stop", "may hold at most %d strings", maxStops)
-	case slices.ContainsFunc(o.Stop, func(s string) bool { return s == "" || len(s) > maxStopBytes }):
-		return invalid("stop", "must hold strings of 1 to %d bytes", maxStopBytes)
 	case len(o.CacheSalt) > maxSaltBytes:
 		return invalid("cache_salt", "may have at most %d bytes", maxSaltBytes)
 	case len(o.PromptCacheKey) > maxSaltBytes:
