@@ -148,3 +148,14 @@ func (x *exchange) fail(err error) {
 	}
 	x.sendError(x, f)
 }
+
+// statusGone is nginx's status for a client that left first.
+const statusGone = 499
+
+func (x *exchange) log() {
+	fields := []any{"id", x.id, "route", x.r.Pattern, "status", x.status, "seconds", time.Since(x.arrived).Round(time.Millisecond).Seconds()}
+	if u := x.usage; u.prompt > 0 {
+		fields = append(fields, "prompt_tokens", u.prompt, "cached_tokens", u.cached, "reply_tokens", u.reply)
+	}
+	x.server.log.Info("request", fields...)
+}

@@ -14,6 +14,9 @@ type route struct {
 	sendError func(*exchange, *failure) // nil means OpenAI's way
 }
 
+// keyHeaders are where dialects put an API key, if not in a bearer token. Every route takes each of them.
+var keyHeaders = []string{"x-api-key"}
+
 func (s *Server) addRoutes() {
 	const get, post = "GET, HEAD", "POST"
 	routes := []route{

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -38,6 +39,21 @@ type turn struct {
 	single bool
 	// deferred tools may be called, but the template is not given them.
 	deferred []json.RawMessage
+}
+
+// turnFields are the same in every dialect that has conversations, but for the forms of tool_choice.
+type turnFields struct {
+	Variables  map[string]json.RawMessage `json:"chat_template_kwargs"`
+	Budget     *whole                     `json:"thinking_token_budget"`
+	ToolChoice json.RawMessage            `json:"tool_choice"`
+	Parallel   *bool                      `json:"parallel_tool_calls"`
+	Processor  map[string]json.RawMessage `json:"mm_processor_kwargs"`
+}
+
+func (f *turnFields) newTurn(m *served, param string) (*turn, error) {
+	t := &turn{param: param, budget: f.Budget, single: !valueOr(f.Parallel, true), sees: m.Vision != nil, resizes: len(f.Processor) > 0}
+	t.options = chat.Options{AddGenerationPrompt: true, Variables: f.Variables}
+	return t, within("thinking_token_budget", f.Budget, -1, math.MaxInt32)
 }
 
 func (t *turn) tools() []json.RawMessage { return slices.Concat(t.conversation.Tools, t.deferred) }
