@@ -8,13 +8,14 @@ import (
 	"strings"
 )
 
+// These are the template variables that an effort sets.
 const (
-	effortVariable   = "reasoning_effort"
-	thinkingVariable = "enable_thinking"
+	EffortVariable   = "reasoning_effort"
+	ThinkingVariable = "enable_thinking"
 )
 
-// effortNames is in rising order.
-var effortNames = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
+// EffortNames is in rising order.
+var EffortNames = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
 
 // efforts is a template's use of reasoning_effort.
 type efforts struct {
@@ -23,25 +24,25 @@ type efforts struct {
 }
 
 type effortLevel struct {
-	rank  int             // in effortNames
+	rank  int             // in EffortNames
 	value json.RawMessage // nil for the level that the template has when given none
 }
 
 func (t *Template) findEfforts(source string) (e efforts) {
 	render := func(value json.RawMessage) string {
-		variables := map[string]json.RawMessage{thinkingVariable: json.RawMessage("true")}
+		variables := map[string]json.RawMessage{ThinkingVariable: json.RawMessage("true")}
 		if value != nil {
-			variables[effortVariable] = value
+			variables[EffortVariable] = value
 		}
 		return t.probe(nil, variables, probeUser)
 	}
-	if !strings.Contains(source, effortVariable) {
+	if !strings.Contains(source, EffortVariable) {
 		return e
 	}
 	// A template that prints any name says nothing of its model's, so it gets the three usual ones.
 	prints := strings.Contains(render(json.RawMessage(`"probe_effort"`)), "probe_effort")
 	unset, unsetIsNamed := render(nil), false
-	for rank, name := range effortNames {
+	for rank, name := range EffortNames {
 		value := json.RawMessage(strconv.Quote(name))
 		own := strings.Contains(source, "'"+name+"'") || strings.Contains(source, string(value))
 		if prints {
@@ -55,7 +56,7 @@ func (t *Template) findEfforts(source string) (e efforts) {
 		}
 	}
 	// DeepSeek's template names only the levels above its ordinary one.
-	if medium := slices.Index(effortNames, "medium"); !unsetIsNamed && len(e.levels) > 0 && e.levels[0].rank > medium {
+	if medium := slices.Index(EffortNames, "medium"); !unsetIsNamed && len(e.levels) > 0 && e.levels[0].rank > medium {
 		e.levels = slices.Insert(e.levels, 0, effortLevel{rank: medium})
 	}
 	return e
@@ -63,7 +64,7 @@ func (t *Template) findEfforts(source string) (e efforts) {
 
 // nearest returns the value for the template's level that is closest to name, the higher of two.
 func (e efforts) nearest(name string) (value json.RawMessage) {
-	rank, best := slices.Index(effortNames, name), len(effortNames)
+	rank, best := slices.Index(EffortNames, name), len(EffortNames)
 	for _, level := range e.levels {
 		if distance := max(level.rank-rank, rank-level.rank); distance <= best {
 			best, value = distance, level.value
@@ -75,20 +76,20 @@ func (e efforts) nearest(name string) (value json.RawMessage) {
 // apply returns variables with effort added. Those already there win, unless the template would raise.
 func (e efforts) apply(variables map[string]json.RawMessage, effort string) map[string]json.RawMessage {
 	fitted := map[string]json.RawMessage{}
-	if slices.Contains(effortNames, effort) {
-		fitted[thinkingVariable] = json.RawMessage(strconv.FormatBool(effort != "none"))
-		fitted[effortVariable] = e.nearest(effort)
+	if slices.Contains(EffortNames, effort) {
+		fitted[ThinkingVariable] = json.RawMessage(strconv.FormatBool(effort != "none"))
+		fitted[EffortVariable] = e.nearest(effort)
 	}
 	maps.Copy(fitted, variables)
 	var given string
-	if json.Unmarshal(variables[effortVariable], &given) == nil && slices.Contains(e.refused, given) {
-		fitted[effortVariable] = e.nearest(given)
-		if given == "none" && variables[thinkingVariable] == nil {
-			fitted[thinkingVariable] = json.RawMessage("false")
+	if json.Unmarshal(variables[EffortVariable], &given) == nil && slices.Contains(e.refused, given) {
+		fitted[EffortVariable] = e.nearest(given)
+		if given == "none" && variables[ThinkingVariable] == nil {
+			fitted[ThinkingVariable] = json.RawMessage("false")
 		}
 	}
-	if fitted[effortVariable] == nil {
-		delete(fitted, effortVariable)
+	if fitted[EffortVariable] == nil {
+		delete(fitted, EffortVariable)
 	}
 	return fitted
 }

@@ -8,7 +8,7 @@ import (
 )
 
 // Fit adapts a request to what the template can show, for Render and Kept. effort is empty or one of
-// none, minimal, low, medium, high, xhigh and max. It does not change its arguments' memory.
+// EffortNames. It does not change its arguments' memory.
 func (t *Template) Fit(c Conversation, o Options, effort string) (Conversation, Options) {
 	r := t.traits()
 	o.Variables = r.efforts.apply(o.Variables, effort)

@@ -68,7 +68,7 @@ func (t *Template) findTraits(source string) *traits {
 	r.format.Reasoning = strings.Contains(source, reply.ThinkClose) || strings.Contains(source, reply.ThinkOpen)
 	r.needsUser = t.probe(probeTools, nil, probeSystem) == "" && t.probe(probeTools, nil, probeSystem, probeUser) != ""
 
-	thinking := map[string]json.RawMessage{thinkingVariable: json.RawMessage("true")}
+	thinking := map[string]json.RawMessage{ThinkingVariable: json.RawMessage("true")}
 	apart := t.probe(nil, thinking, probeUser, Message{Role: "assistant", Reasoning: "PROBE_THOUGHT", Content: "."})
 	inline := t.probe(nil, thinking, probeUser, Message{Role: "assistant", Content: reply.ThinkOpen + "PROBE_THOUGHT" + reply.ThinkClose + "."})
 	r.takesReasoning = r.format.Reasoning && strings.Contains(apart, "PROBE_THOUGHT") && inline != apart

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"lathe/internal/chat"
 	"lathe/internal/chat/reply"
 )
 
@@ -138,8 +139,8 @@ func (r *anthropicRequest) readThinking(t *turn) error {
 		if t.budget = cmp.Or(r.Thinking.Budget, t.budget); t.options.Variables == nil {
 			t.options.Variables = map[string]json.RawMessage{}
 		}
-		if t.options.Variables["enable_thinking"] == nil {
-			t.options.Variables["enable_thinking"] = json.RawMessage("true")
+		if t.options.Variables[chat.ThinkingVariable] == nil {
+			t.options.Variables[chat.ThinkingVariable] = json.RawMessage("true")
 		}
 	default:
 		return invalid("thinking.type", "must be enabled, adaptive or disabled")

@@ -58,11 +58,9 @@ func (f *turnFields) newTurn(m *served, param string) (*turn, error) {
 
 func (t *turn) tools() []json.RawMessage { return slices.Concat(t.conversation.Tools, t.deferred) }
 
-var efforts = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
-
 func (t *turn) setEffort(param, effort string) error {
-	if t.effort = effort; effort != "" && !slices.Contains(efforts, effort) {
-		return invalid(param, "must be one of %s", strings.Join(efforts, ", "))
+	if t.effort = effort; effort != "" && !slices.Contains(chat.EffortNames, effort) {
+		return invalid(param, "must be one of %s", strings.Join(chat.EffortNames, ", "))
 	}
 	return nil
 }
@@ -120,8 +118,8 @@ func (m *served) render(t *turn) (string, error) {
 	}
 	if variables := maps.Clone(m.Variables); len(variables) > 0 {
 		if t.effort != "" {
-			delete(variables, "enable_thinking")
-			delete(variables, "reasoning_effort")
+			delete(variables, chat.ThinkingVariable)
+			delete(variables, chat.EffortVariable)
 		}
 		maps.Copy(variables, t.options.Variables)
 		t.options.Variables = variables
