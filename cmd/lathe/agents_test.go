@@ -128,7 +128,7 @@ func TestPlanNeedsOnlyAConfig(t *testing.T) {
 		"--gpu-memory-utilization 0.7":                                  `does not fit.*raise --gpu-memory-utilization`,
 		"--max-model-len 4096":                                          `needs a context of 5612.*lower --scale`,
 		"--workload trace --dataset-path nothing.json":                  `nothing\.json`,
-		"--gpu a100": `must be one of "h100"`,
+		"--gpu a100": `must be one of .*"h100".*"cpu"`,
 	} {
 		out, _ := exec.Command(binary, append([]string{"plan", dir}, strings.Fields(args)...)...).CombinedOutput()
 		if !regexp.MustCompile(want).Match(out) {

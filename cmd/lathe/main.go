@@ -4,11 +4,16 @@ package main
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"os"
 	"os/signal"
+	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/alecthomas/kong"
+
+	"lathe/internal/backend/sim"
 )
 
 type commands struct {
@@ -41,7 +46,7 @@ func newParser(all *commands) *kong.Kong {
 	return kong.Must(all,
 		kong.Name("lathe"),
 		kong.Description("A fast, exact inference server for language models."),
-		kong.Vars{"version": versionLine()},
+		kong.Vars{"version": versionLine(), "gpus": strings.Join(slices.Sorted(maps.Keys(sim.GPUs)), ",")},
 		kong.BindSingletonProvider(untilSignal),
 		kong.Bind(slog.Default()))
 }

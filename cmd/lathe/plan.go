@@ -21,7 +21,7 @@ import (
 type planCommand struct {
 	Model    string `arg:"" help:"A folder with a config.json, or a name on the Hugging Face Hub. No weights are read."`
 	Revision string `help:"Branch, tag or commit on the Hub."`
-	GPU      string `default:"h100" enum:"h100,h200,h20,b200,rtx-pro-6000,cpu" help:"One of ${enum}; cpu measures this machine."`
+	GPU      string `default:"h100" enum:"${gpus},cpu" help:"One of ${enum}; cpu measures this machine."`
 	GPUs     int    `name:"gpus" default:"1" enum:"1,2,4,8" help:"GPUs in the node: ${enum}. Unless a layout is given, the best is found."`
 
 	sizeFlags `embed:""`

@@ -21,7 +21,6 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/plan"
-	"lathe/internal/sched"
 	"lathe/internal/shard"
 	"lathe/internal/spec"
 )
@@ -119,8 +118,8 @@ func (c *planCommand) deploy(config []byte, flags sizeFlags, log *slog.Logger) (
 	p := sized.Program
 	sized.Limits.HostPages = min(c.hostTier(sized.Limits, d.demand.Page*c.GPUs, math.MaxInt, device.defaults()), 1<<24)
 	d.Model = sim.Model{Hardware: hardware, Work: p.Work(), Cache: sized.Limits.Cache}
-	d.Policy = sched.Config{Limits: sized.Limits, StatePages: d.demand.StatePages, Reuse: true, Without: flags.Without,
-		Goal: c.StepLatencyGoal.Seconds(), ReadSeconds: sized.Read.Seconds()}
+	sized.PrefixCaching = true
+	d.Policy = sized.Policy(d.demand.StatePages)
 	if p.Drafter != nil {
 		d.Model.Drafter = sim.Drafter{Drafter: p.Drafter, Guessing: p.PassWork(graph.DraftPass), Following: p.PassWork(graph.FollowPass), Acceptance: c.DraftAcceptance}
 		d.Speculation = &spec.Config{Program: p, Depth: sized.Speculation.Depth, Balance: hardware.Flops / hardware.Bandwidth}

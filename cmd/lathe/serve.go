@@ -9,6 +9,7 @@ import (
 
 	"lathe/internal/announce"
 	"lathe/internal/cache"
+	"lathe/internal/engine"
 	"lathe/internal/server"
 )
 
@@ -89,13 +90,13 @@ func (c *serveCommand) runModel(loading, running context.Context, log *slog.Logg
 // patience is how long the engine may take to stop. A step that hangs cannot be interrupted, but the
 // process can still end.
 func (c *serveCommand) patience() time.Duration {
-	const stepTime, diskFlushTime = 10 * time.Second, 10 * time.Second
+	const stepTime = 10 * time.Second
 	wait := stepTime
 	if c.StepTimeout > 0 {
 		wait = min(wait, time.Duration(c.StepTimeout)+time.Second)
 	}
 	if c.KVDiskCache != "" {
-		wait += diskFlushTime + diskCloseTime
+		wait += engine.FlushTime + diskCloseTime
 	}
 	return wait
 }

@@ -47,6 +47,13 @@ type Config struct {
 	Watcher              cache.Watcher
 }
 
+// Policy returns the scheduler's settings, all but its Chooser.
+func (c Config) Policy(statePages int) sched.Config {
+	return sched.Config{Limits: c.Limits, StatePages: statePages, Reuse: c.PrefixCaching, Without: c.Without,
+		Goal: c.Goal.Seconds(), ReadSeconds: c.Read.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(),
+		Disk: c.Disk, Watcher: c.Watcher}
+}
+
 // Disk is the cache's last tier.
 type Disk interface {
 	cache.Disk
@@ -88,11 +95,11 @@ func New(executor backend.Executor, c Config) *Engine {
 		config.Program, config.Thrifty = c.Program, executor.Depth() == 1
 		chooser = spec.NewChooser(config)
 	}
+	policy := c.Policy(executor.StatePages())
+	policy.Chooser = chooser
 	e := &Engine{
 		config: c, chooser: chooser, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
-		born: time.Now(), sched: sched.New(sched.Config{Limits: c.Limits, StatePages: executor.StatePages(), Reuse: c.PrefixCaching, Without: c.Without,
-			Goal: c.Goal.Seconds(), ReadSeconds: c.Read.Seconds(), Reach: c.Program.Work().Reach(), CopySeconds: c.PageCopy.Seconds(),
-			Disk: c.Disk, Watcher: c.Watcher, Chooser: chooser}),
+		born: time.Now(), sched: sched.New(policy),
 		stats: Stats{Pages: c.Limits.Pages}, watchdog: watchdog{alarm: make(chan struct{})},
 	}
 	if c.Vision != nil {
@@ -227,8 +234,8 @@ func (e *Engine) sleep(ctx context.Context) {
 	}
 }
 
-// flushTime bounds how long a shutdown spends writing the cache to the disk.
-const flushTime = 10 * time.Second
+// FlushTime bounds how long a shutdown spends writing the cache to the disk.
+const FlushTime = 10 * time.Second
 
 func (e *Engine) flush() error {
 	if e.config.Disk == nil {
@@ -237,7 +244,7 @@ func (e *Engine) flush() error {
 	for q := range e.streams {
 		e.sched.Cancel(q)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), flushTime)
+	ctx, cancel := context.WithTimeout(context.Background(), FlushTime)
 	defer cancel()
 	for ctx.Err() == nil {
 		switch busy, err := e.step(); {
