@@ -2,11 +2,37 @@ package graph
 
 import "reflect"
 
+// Twin copies an operation onto other values, and enters the copy in twins. That must have any Route or Index
+// that the operation refers to.
+func Twin(op Op, value func(*Value) *Value, twins map[Op]Op) Op {
+	fields := reflect.New(reflect.TypeOf(op).Elem())
+	fields.Elem().Set(reflect.ValueOf(op).Elem())
+	twin := fields.Interface().(Op)
+	Rewire(twin, value)
+	Rewire(twin, func(old *Route) *Route { return twins[old].(*Route) })
+	Rewire(twin, func(old *Index) *Index { return twins[old].(*Index) })
+	twins[op] = twin
+	return twin
+}
+
+// Rewire replaces each *T that an operation or its Window has, unless it is nil.
+func Rewire[T any](op Op, with func(*T) *T) { rewire(reflect.ValueOf(op).Elem(), with) }
+
+func rewire[T any](fields reflect.Value, with func(*T) *T) {
+	for _, field := range fields.Fields() {
+		if old, _ := field.Interface().(*T); old != nil {
+			field.Set(reflect.ValueOf(with(old)))
+		} else if field.Kind() == reflect.Struct {
+			rewire(field, with)
+		}
+	}
+}
+
 // A copier records operations again, on new values but with the same weights and states.
 type copier struct {
 	*Program
 	values map[*Value]*Value
-	ops    map[any]Op
+	ops    map[Op]Op
 	// selects makes the copies work on the output rows alone.
 	selects bool
 }
@@ -19,29 +45,7 @@ func (c *copier) copy(op Op) {
 	if _, out := op.Operands(); out != nil {
 		c.values[out] = c.Program.value(out.Width, out.Selected || c.selects)
 	}
-	twin := reflect.New(reflect.TypeOf(op).Elem())
-	twin.Elem().Set(reflect.ValueOf(op).Elem())
-	c.rewire(twin.Elem())
-	c.ops[op] = twin.Interface().(Op)
-	c.record(c.ops[op], true)
-}
-
-func (c *copier) rewire(op reflect.Value) {
-	for i := range op.NumField() {
-		field := op.Field(i)
-		switch old := field.Interface().(type) {
-		case Window:
-			c.rewire(field)
-		case *Value:
-			if old != nil {
-				field.Set(reflect.ValueOf(c.value(old)))
-			}
-		case *Route, *Index:
-			if !field.IsNil() {
-				field.Set(reflect.ValueOf(c.ops[old]))
-			}
-		}
-	}
+	c.record(Twin(op, c.value, c.ops), true)
 }
 
 // value returns what stands for one of the originals.

@@ -63,7 +63,7 @@ func (p *Program) AllOps() []Op { return slices.Concat(p.Ops, p.Pass(FollowPass)
 
 // DraftItself gives the program a copy of its trunk as a drafter.
 func (p *Program) DraftItself() {
-	c := copier{Program: p, values: map[*Value]*Value{}, ops: map[any]Op{}}
+	c := copier{Program: p, values: map[*Value]*Value{}, ops: map[Op]Op{}}
 	trunk := p.Ops[:len(p.Ops)-1]
 	ops := p.aside(func() {
 		for _, op := range trunk {
@@ -94,7 +94,7 @@ func (p *Program) DraftWithHead(intake func() *Value, layer func(hidden *Value) 
 			filled = i
 		}
 	}
-	c := copier{Program: p, values: map[*Value]*Value{recall.Out: hidden}, ops: map[any]Op{}}
+	c := copier{Program: p, values: map[*Value]*Value{recall.Out: hidden}, ops: map[Op]Op{}}
 	d.Follow = append(d.Follow, p.aside(func() {
 		for i, op := range d.Ops[1:] {
 			c.selects = i >= filled

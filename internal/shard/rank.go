@@ -2,7 +2,6 @@ package shard
 
 import (
 	"cmp"
-	"reflect"
 
 	"lathe/internal/graph"
 )
@@ -16,13 +15,13 @@ type builder struct {
 	values  map[*graph.Value]*graph.Value
 	states  map[*graph.State]*graph.State
 	weights map[share]*graph.Weight
-	twins   map[any]graph.Op
+	twins   map[graph.Op]graph.Op
 	picks   map[*graph.Index]*graph.Value
 }
 
 func (c *cuts) program(p *graph.Program, rank int) *graph.Program {
 	b := &builder{cuts: c, rank: rank, own: &graph.Program{}, values: map[*graph.Value]*graph.Value{}, states: map[*graph.State]*graph.State{},
-		weights: map[share]*graph.Weight{}, twins: map[any]graph.Op{}, picks: map[*graph.Index]*graph.Value{}}
+		weights: map[share]*graph.Weight{}, twins: map[graph.Op]graph.Op{}, picks: map[*graph.Index]*graph.Value{}}
 	for _, s := range p.States {
 		b.states[s] = new(*s)
 		b.own.States = append(b.own.States, b.states[s])
@@ -72,13 +71,10 @@ func (b *builder) add(whole graph.Op) {
 	if out != nil {
 		b.values[out] = b.value(out.Width/b.part(out).of, out)
 	}
-	twin := reflect.New(reflect.TypeOf(whole).Elem())
-	twin.Elem().Set(reflect.ValueOf(whole).Elem())
-	b.rewire(twin.Elem())
-	op := twin.Interface().(graph.Op)
-	b.twins[whole] = op
+	op := graph.Twin(whole, func(v *graph.Value) *graph.Value { return b.values[v] }, b.twins)
+	graph.Rewire(op, func(s *graph.State) *graph.State { return b.states[s] })
 	b.narrow(op, whole)
-	b.takeWeights(twin.Elem())
+	graph.Rewire(op, b.take)
 
 	result := b.complete(op, whole)
 	if b.summed[out] {
@@ -87,32 +83,12 @@ func (b *builder) add(whole graph.Op) {
 	b.values[out] = result
 }
 
-// rewire points a copy of an operation at the rank's values, states and operations.
-func (b *builder) rewire(op reflect.Value) {
-	for _, field := range op.Fields() {
-		switch old := field.Interface().(type) {
-		case graph.Window:
-			b.rewire(field)
-			b.states[old.Past].Width = b.values[old.In].Width
-		case *graph.Value:
-			field.Set(reflect.ValueOf(b.values[old]))
-		case *graph.State:
-			field.Set(reflect.ValueOf(b.states[old]))
-		case *graph.Route, *graph.Index:
-			if !field.IsNil() {
-				field.Set(reflect.ValueOf(b.twins[old]))
-			}
-		}
+// take gives the rank all of a weight that narrow has left.
+func (b *builder) take(w *graph.Weight) *graph.Weight {
+	if b.weights[share{Weight: w, own: true}] != nil {
+		return w
 	}
-}
-
-// takeWeights gives an operation all of each weight that narrow has left.
-func (b *builder) takeWeights(op reflect.Value) {
-	for _, field := range op.Fields() {
-		if w, ok := field.Interface().(*graph.Weight); ok && w != nil && b.weights[share{Weight: w, own: true}] == nil {
-			field.Set(reflect.ValueOf(b.slice(w, outputs, all)))
-		}
-	}
+	return b.slice(w, outputs, all)
 }
 
 // narrow cuts an operation's weights and state.
@@ -150,6 +126,8 @@ func (b *builder) narrow(op, whole graph.Op) {
 		}
 	case *graph.Conv:
 		op.Taps = b.slice(op.Taps, outputs, columns)
+	case *graph.Remember: // every window has one
+		op.Past.Width = op.In.Width
 	case *graph.Decay:
 		op.LogRate, op.Bias = b.slice(op.LogRate, outputs, columns), b.slice(op.Bias, outputs, columns)
 	case *graph.Join:
