@@ -196,7 +196,7 @@ func (c *serveCommand) vet(dir string, d device) error {
 	if err != nil {
 		return err
 	}
-	m.Guess()
+	m.AssumeFormats()
 	sized, err := c.size(m, d, false)
 	if err == nil {
 		_, err = c.complete(sized, d)

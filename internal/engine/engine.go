@@ -199,7 +199,7 @@ func (e *Engine) Run(ctx context.Context) error {
 	}
 	for ctx.Err() == nil {
 		e.watchdog.beats.Add(1)
-		busy, err := e.turn()
+		busy, err := e.stepAndEncode()
 		e.watchdog.beats.Add(1)
 		if err != nil {
 			err = fmt.Errorf("the device failed: %w", err)
@@ -259,8 +259,8 @@ func (e *Engine) flush() error {
 	return nil
 }
 
-// turn is a step, and then as long for any images. It reports whether there was work.
-func (e *Engine) turn() (bool, error) {
+// stepAndEncode runs a step, and then gives as long to any images. It reports whether there was work.
+func (e *Engine) stepAndEncode() (bool, error) {
 	began := time.Now()
 	stepped, err := e.step()
 	if err != nil {

@@ -71,8 +71,8 @@ func matricesOf(p *graph.Program) map[*graph.Weight]bool {
 // Randomize binds the weights to random numbers, in the formats that the config declares.
 func (m *Model) Randomize() { m.randomize(m.declared) }
 
-// Guess gives the weights the smallest formats that the checkpoint is likely to have.
-func (m *Model) Guess() { m.randomize(arith.BF16) }
+// AssumeFormats gives the weights the smallest formats that the checkpoint is likely to have.
+func (m *Model) AssumeFormats() { m.randomize(arith.BF16) }
 
 func (m *Model) randomize(format arith.Format) {
 	m.Program.Randomize(format)

@@ -141,7 +141,7 @@ func TestFullSizeCheckpointsPassTheChecksBeforeLoading(t *testing.T) {
 				t.Errorf("got %d parameters, %d and %d bytes a token, and %d bytes of recurrent state", parameters, 2*w.TokenState, 2*w.IndexState, recurrent)
 			}
 			bytes := m.Program.WeightBytes()
-			if m.Guess(); fp8 && bytes > parameters*103/100 || math.Abs(float64(m.Program.WeightBytes())/float64(bytes)-1) > 0.001 {
+			if m.AssumeFormats(); fp8 && bytes > parameters*103/100 || math.Abs(float64(m.Program.WeightBytes())/float64(bytes)-1) > 0.001 {
 				t.Errorf("the weights take %d bytes, and %d were guessed from the config", bytes, m.Program.WeightBytes())
 			}
 		})

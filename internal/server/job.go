@@ -53,7 +53,7 @@ func (j *job) encode(param, text string, addSpecial bool) ([]int32, error) {
 	if least := len(text) / m.Tokenizer.MaxTokenBytes(); least > m.MaxLen && j.truncation.tokens == 0 {
 		return nil, m.overflow(param, least, "the prompt has more than %d", m.MaxLen)
 	}
-	return m.pieces.Encode(text, j.request.Salt, addSpecial), nil
+	return m.memo.Encode(text, j.request.Salt, addSpecial), nil
 }
 
 // addLayout adds a prompt that may have images.

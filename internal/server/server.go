@@ -76,7 +76,7 @@ type served struct {
 	Model
 	since   time.Time
 	metrics *metrics
-	pieces  *tokenizer.Memo
+	memo    *tokenizer.Memo
 	guides  *guide.Library
 	// epoch starts every salt, so that a new one finds nothing in the cache.
 	epoch atomic.Pointer[string]
@@ -124,7 +124,7 @@ func New(log *slog.Logger, o Options) *Server {
 // Ready starts serving m.
 func (s *Server) Ready(m Model) {
 	m.CacheDtype = cmp.Or(m.CacheDtype, "auto")
-	s.model.Store(&served{Model: m, since: time.Now(), metrics: newMetrics(m), pieces: m.Tokenizer.NewMemo(memoBytes),
+	s.model.Store(&served{Model: m, since: time.Now(), metrics: newMetrics(m), memo: m.Tokenizer.NewMemo(memoBytes),
 		guides: guide.NewLibrary(m.Tokenizer, m.Vocab, m.markers(m.Format))})
 }
 

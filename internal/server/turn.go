@@ -160,7 +160,7 @@ func (j *job) addTurn(x *exchange, t *turn, limit replyLimit) error {
 		return err
 	}
 	if m.Recurrent && j.truncation.tokens == 0 {
-		j.request.Rewrite = l.count(m.rewrite(t, text, l.ids))
+		j.request.Rewrite = l.count(m.stableTokens(t, text, l.ids))
 	}
 
 	c.Phase = m.phase(t, text)
@@ -212,8 +212,8 @@ func (m *served) phase(t *turn, prompt string) reply.Phase {
 	return reply.Answering
 }
 
-// rewrite returns how many of a rendered conversation's ids its later turns will start with.
-func (m *served) rewrite(t *turn, text string, ids []int32) int {
+// stableTokens returns how many of a rendered conversation's ids its later turns will start with.
+func (m *served) stableTokens(t *turn, text string, ids []int32) int {
 	n := len(ids)
 	for lost := len(text) - m.Template.Kept(t.conversation, t.options, text); lost > 0 && n > 0; lost -= len(m.Tokenizer.Bytes(ids[n])) {
 		n--
