@@ -66,6 +66,16 @@ type sizer interface {
 	measure(*graph.Program, backend.Limits, *capacity.Demand) (int, error)
 }
 
+// A sizing is a model's share of a device.
+type sizing struct {
+	engine.Config
+	demand capacity.Demand
+	// drafts names what it drafts with.
+	drafts string
+}
+
+func (s sizing) cacheBytes() int { return s.Limits.Pages * s.demand.Page }
+
 // size divides a device's memory, and leaves the host's alone. The first rank's program stands for them all.
 func (c *sizeFlags) size(m *model.Model, d sizer, drafts bool) (sizing, error) {
 	program, err := shard.Rank(m.Program, c.layout(), 0)
