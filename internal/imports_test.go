@@ -10,16 +10,17 @@ import (
 // mayImport lists, for each package, the others that it may import. Tests may import anything.
 var mayImport = map[string]string{
 	"server":     "chat chat/reply grammar guide tokenizer media engine sample",
-	"guide":      "grammar tokenizer sample",
+	"guide":      "grammar tokenizer sample lru",
 	"grammar":    "",
 	"chat/reply": "grammar",
 	"chat":       "chat/jinja chat/reply",
 	"chat/jinja": "",
 	"tokenizer":  "",
-	"picture":    "",
+	"picture":    "lru",
 	"media":      "",
+	"lru":        "",
 
-	"engine":   "sched spec cache backend graph sample",
+	"engine":   "sched spec cache backend graph sample lru",
 	"replica":  "engine cache graph arith",
 	"sched":    "spec cache backend graph sample",
 	"spec":     "graph",

@@ -1,19 +1,16 @@
 package engine
 
 import (
-	"math"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
-
+	"lathe/internal/lru"
 	"lathe/internal/sched"
 )
 
 // images decides which one the encoder works on, and keeps the embeddings of the latest.
 type images struct {
 	*encoder
-	done  *simplelru.LRU[imageKey, []float32]
-	bytes int
+	done *lru.Cache[imageKey, []float32]
 }
 
 // An imageKey has the request's salt, or a quick reply would show that another user had sent the image.
@@ -31,8 +28,7 @@ const (
 )
 
 func newImages(v Vision) *images {
-	done, _ := simplelru.NewLRU[imageKey, []float32](math.MaxInt, nil) // only a size of zero is an error
-	return &images{encoder: newEncoder(v), done: done}
+	return &images{encoder: newEncoder(v), done: lru.New[imageKey, []float32](v.CacheBytes)}
 }
 
 // encode supplies the embeddings that are wanted, working on one image for about so long. It reports whether it did anything.
@@ -107,17 +103,14 @@ func (e *Engine) chooseImage() {
 
 func (e *Engine) finishImage() {
 	c := e.images
-	key, size := c.job.key, 4*len(c.job.embeddings)
-	c.done.Add(key, c.job.embeddings)
+	// The cache may have no room for them.
+	for q, i := range e.sched.Wanted {
+		if keyOf(q, i) == c.job.key {
+			q.Images[i].Embeddings = c.job.embeddings
+		}
+	}
+	c.done.Add(c.job.key, c.job.embeddings, 4*len(c.job.embeddings))
 	c.drop()
-	if e.supply(); size > c.CacheBytes {
-		c.done.Remove(key)
-		size = 0
-	}
-	for c.bytes += size; c.bytes > c.CacheBytes; {
-		_, embeddings, _ := c.done.RemoveOldest()
-		c.bytes -= 4 * len(embeddings)
-	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.stats.Encoded++

@@ -18,6 +18,7 @@ import (
 	"lathe/internal/engine/enginetest"
 	"lathe/internal/grammar"
 	"lathe/internal/graph"
+	"lathe/internal/lru"
 	"lathe/internal/sample"
 	"lathe/internal/spec"
 	"lathe/internal/tokenizer"
@@ -182,12 +183,14 @@ func TestGrammarsAreCompiledOnceAndKeptInBoundedMemory(t *testing.T) {
 	if again, _ := get(t.Context(), 0); err != nil || again != first || described != 1 {
 		t.Fatalf("described %d times: %v", described, err)
 	}
-	l.room = 10 * first.Bytes()
+	l.grammars = lru.New[Key, *grammar.Grammar](10 * first.Bytes())
 	for n := range 15 {
 		_, _ = get(t.Context(), n)
 	}
-	if l.bytes > l.room || l.bytes != l.grammars.Len()*first.Bytes() || l.find(Key{}) != nil {
-		t.Errorf("%d grammars take %d bytes", l.grammars.Len(), l.bytes)
+	for n := range 15 {
+		if _, kept := l.grammars.Get(Key{byte(n)}); kept != (n >= 5) {
+			t.Errorf("grammar %d is kept: %t", n, kept)
+		}
 	}
 }
 

@@ -5,16 +5,15 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"math"
 	"runtime"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/sync/semaphore"
 
 	"lathe/internal/grammar"
+	"lathe/internal/lru"
 	"lathe/internal/sample"
 	"lathe/internal/tokenizer"
 )
@@ -28,9 +27,7 @@ type Library struct {
 	// proved costly queues apart from the rest.
 	compilers, maskers, costlyMaskers *semaphore.Weighted
 
-	mu          sync.Mutex
-	grammars    *simplelru.LRU[Key, *grammar.Grammar]
-	bytes, room int
+	grammars *lru.Cache[Key, *grammar.Grammar]
 }
 
 // Key names a grammar.
@@ -52,7 +49,7 @@ var ErrBusy = errors.New("too many grammars are waiting to be compiled; try agai
 // NewLibrary takes the model's vocabulary size, and the special tokens that may stand in a grammar's text.
 func NewLibrary(t *tokenizer.Tokenizer, vocab int, markers []int32) *Library {
 	workers := int64(max(1, runtime.GOMAXPROCS(0)/4))
-	l := &Library{tokenizer: t, vocab: vocab, room: keptBytes, compilers: semaphore.NewWeighted(workers),
+	l := &Library{tokenizer: t, vocab: vocab, grammars: lru.New[Key, *grammar.Grammar](keptBytes), compilers: semaphore.NewWeighted(workers),
 		maskers: semaphore.NewWeighted(workers), costlyMaskers: semaphore.NewWeighted(workers)}
 	l.vocabulary = sync.OnceValue(func() *grammar.Vocabulary {
 		return grammar.NewVocabulary(vocab, func(id int32) []byte {
@@ -62,14 +59,12 @@ func NewLibrary(t *tokenizer.Tokenizer, vocab int, markers []int32) *Library {
 			return t.Bytes(id)
 		})
 	})
-	// Only a size of zero is an error.
-	l.grammars, _ = simplelru.NewLRU(math.MaxInt, func(_ Key, g *grammar.Grammar) { l.bytes -= g.Bytes() })
 	return l
 }
 
 // Grammar returns the grammar of a key, and calls describe only if it has none.
 func (l *Library) Grammar(ctx context.Context, key Key, describe func(context.Context) (grammar.Expr, error)) (*grammar.Grammar, error) {
-	if g := l.find(key); g != nil {
+	if g, ok := l.grammars.Get(key); ok {
 		return g, nil
 	}
 	waiting, stop := context.WithTimeoutCause(ctx, compileWait, ErrBusy)
@@ -79,7 +74,7 @@ func (l *Library) Grammar(ctx context.Context, key Key, describe func(context.Co
 	}
 	began := time.Now()
 	defer func() { time.AfterFunc(rest(time.Since(began)), func() { l.compilers.Release(1) }) }()
-	if g := l.find(key); g != nil {
+	if g, ok := l.grammars.Get(key); ok {
 		return g, nil
 	}
 	vocabulary := l.vocabulary()
@@ -95,29 +90,12 @@ func (l *Library) Grammar(ctx context.Context, key Key, describe func(context.Co
 		err = fmt.Errorf("it takes more than %v to compile", compileTime)
 	}
 	if err == nil {
-		l.keep(key, g)
+		l.grammars.Add(key, g, g.Bytes())
 	}
 	return g, err
 }
 
 func rest(work time.Duration) time.Duration { return min(4*max(0, work-fairWork), time.Second) }
-
-func (l *Library) find(key Key) *grammar.Grammar {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	g, _ := l.grammars.Get(key)
-	return g
-}
-
-func (l *Library) keep(key Key, g *grammar.Grammar) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.grammars.Remove(key)
-	l.grammars.Add(key, g)
-	for l.bytes += g.Bytes(); l.bytes > l.room && l.grammars.Len() > 1; {
-		l.grammars.RemoveOldest()
-	}
-}
 
 // A turn lets a request wait for one mask at a time, however many replies it has.
 type turn struct {

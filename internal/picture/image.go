@@ -30,7 +30,7 @@ func (p *Processor) Admit(ctx context.Context, salt string, file []byte) (*Image
 		}
 		known.digest = made.Digest()
 		known.rows, known.columns = made.Grid()
-		p.outlines.Add(key, known)
+		p.outlines.Add(key, known, 1)
 	}
 	return &Image{known, p, salt, file}, nil
 }

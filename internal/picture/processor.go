@@ -4,8 +4,9 @@ import (
 	"context"
 	"crypto/sha256"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/semaphore"
+
+	"lathe/internal/lru"
 )
 
 // Kind names one of transformers' image processors.
@@ -19,10 +20,11 @@ const (
 
 // A Processor prepares images for one tower. It is safe for concurrent use.
 type Processor struct {
-	tower    Geometry
-	sizing   sizing
-	levels   *levels
-	cache    *cache
+	tower  Geometry
+	sizing sizing
+	levels *levels
+	// cache has the latest pictures, since an agent sends all its earlier screenshots again on each turn.
+	cache    *lru.Cache[[32]byte, *Picture]
 	outlines *lru.Cache[[32]byte, outline]
 	// room counts the pixels being worked on. Each takes about 7 bytes, and at worst 27 (in a
 	// progressive CMYK JPEG).
@@ -36,10 +38,9 @@ func NewProcessor(kind Kind, tower Geometry, config, changes []byte, cacheBytes 
 	if err != nil {
 		return nil, err
 	}
-	outlines, _ := lru.New[[32]byte, outline](mostOutlines) // fails only for a size below 1
 	return &Processor{
-		tower: tower, sizing: s.sizing(), levels: s.levels(),
-		cache: newCache(cacheBytes), outlines: outlines, room: semaphore.NewWeighted(mostPixels),
+		tower: tower, sizing: s.sizing(), levels: s.levels(), room: semaphore.NewWeighted(mostPixels),
+		cache: lru.New[[32]byte, *Picture](cacheBytes), outlines: lru.New[[32]byte, outline](mostOutlines),
 	}, nil
 }
 
@@ -60,7 +61,7 @@ func (p *Processor) Tokens(file []byte) (int, error) {
 // allowed for that. An error is either ctx's or the file's fault. A picture is reused only under the same salt.
 func (p *Processor) Prepare(ctx context.Context, salt string, file []byte) (*Picture, error) {
 	key := keyOf(salt, file)
-	if known, ok := p.cache.get(key); ok {
+	if known, ok := p.cache.Get(key); ok {
 		return known, nil
 	}
 	h, err := readHeader(file)
@@ -73,7 +74,7 @@ func (p *Processor) Prepare(ctx context.Context, salt string, file []byte) (*Pic
 		return nil, err
 	}
 	defer p.room.Release(weight)
-	if known, ok := p.cache.get(key); ok { // made during the wait
+	if known, ok := p.cache.Get(key); ok { // made during the wait
 		return known, nil
 	}
 	pixels, err := h.decode(ctx, file)
@@ -81,8 +82,13 @@ func (p *Processor) Prepare(ctx context.Context, salt string, file []byte) (*Pic
 		return nil, err
 	}
 	made := newPicture(pixels.resized(content).padded(canvas), p.tower, p.levels)
-	p.cache.add(key, made)
+	p.cache.Add(key, made, cost(made))
 	return made, nil
+}
+
+func cost(p *Picture) int {
+	const bookkeeping = 256
+	return len(p.pixels.rgb) + bookkeeping
 }
 
 func keyOf(salt string, file []byte) [32]byte {
