@@ -7,7 +7,7 @@ import "context"
 type Image struct {
 	outline
 	processor *Processor
-	salt      string
+	key       [32]byte
 	file      []byte
 }
 
@@ -19,12 +19,13 @@ type outline struct {
 // mostOutlines is far more than the pictures that are kept, so a long history of screenshots is not decoded at each turn.
 const mostOutlines = 1 << 16
 
-// Admit has the errors of Prepare, and keeps the file.
+// Admit checks a PNG, JPEG, WebP or GIF file by decoding it, and keeps the file. An error is either ctx's or the
+// file's fault. Work is reused only under the same salt.
 func (p *Processor) Admit(ctx context.Context, salt string, file []byte) (*Image, error) {
 	key := keyOf(salt, file)
 	known, ok := p.outlines.Get(key)
 	if !ok {
-		made, err := p.Prepare(ctx, salt, file)
+		made, err := p.prepare(ctx, key, file)
 		if err != nil {
 			return nil, err
 		}
@@ -32,7 +33,7 @@ func (p *Processor) Admit(ctx context.Context, salt string, file []byte) (*Image
 		known.rows, known.columns = made.Grid()
 		p.outlines.Add(key, known, 1)
 	}
-	return &Image{known, p, salt, file}, nil
+	return &Image{known, p, key, file}, nil
 }
 
 // Digest is the Picture's.
@@ -43,7 +44,7 @@ func (o outline) Grid() (rows, columns int) { return o.rows, o.columns }
 
 // Open returns the Picture's Patch. It decodes the file again if that is no longer kept.
 func (i *Image) Open(ctx context.Context) (func(dst []float32, n int), error) {
-	made, err := i.processor.Prepare(ctx, i.salt, i.file)
+	made, err := i.processor.prepare(ctx, i.key, i.file)
 	if err != nil {
 		return nil, err
 	}

@@ -47,7 +47,7 @@ func NewProcessor(kind Kind, tower Geometry, config, changes []byte, cacheBytes 
 // MostTokens is an upper bound for any one image.
 func (p *Processor) MostTokens() int { return p.sizing.mostArea() / (p.tower.side() * p.tower.side()) }
 
-// Tokens counts an image's tokens without decoding it, so Prepare may yet find it damaged.
+// Tokens counts an image's tokens without decoding it, so Admit may yet find it damaged.
 func (p *Processor) Tokens(file []byte) (int, error) {
 	h, err := readHeader(file)
 	if err != nil {
@@ -57,10 +57,9 @@ func (p *Processor) Tokens(file []byte) (int, error) {
 	return canvas.area() / (p.tower.side() * p.tower.side()), nil
 }
 
-// Prepare decodes and resizes a PNG, JPEG, WebP or GIF file, waiting while others fill the memory
-// allowed for that. An error is either ctx's or the file's fault. A picture is reused only under the same salt.
-func (p *Processor) Prepare(ctx context.Context, salt string, file []byte) (*Picture, error) {
-	key := keyOf(salt, file)
+// prepare decodes and resizes a file, unless its key is in the cache. It waits while others fill the memory
+// allowed for that.
+func (p *Processor) prepare(ctx context.Context, key [32]byte, file []byte) (*Picture, error) {
 	if known, ok := p.cache.Get(key); ok {
 		return known, nil
 	}

@@ -31,7 +31,7 @@ func plain(t testing.TB, kind Kind, cacheBytes int) *Processor {
 
 func prepare(t testing.TB, p *Processor, file []byte) *Picture {
 	t.Helper()
-	made, err := p.Prepare(t.Context(), "", file)
+	made, err := p.prepare(t.Context(), keyOf("", file), file)
 	must(t, err)
 	return made
 }
@@ -86,7 +86,7 @@ func TestRefusalsNameTheCause(t *testing.T) {
 		for _, p := range []*Processor{plain(t, Qwen, 0), plain(t, GLM, 0)} {
 			_, err := p.Tokens([]byte(file))
 			wantError(t, err, want)
-			_, err = p.Prepare(t.Context(), "", []byte(file))
+			_, err = p.Admit(t.Context(), "", []byte(file))
 			wantError(t, err, want)
 		}
 	}
@@ -101,7 +101,7 @@ func TestTokensNeedsOnlyTheHeader(t *testing.T) {
 		file := testFile(t, name)
 		_, err := p.Tokens(file[:len(file)*3/4])
 		must(t, err)
-		_, err = p.Prepare(t.Context(), "", file[:len(file)*3/4])
+		_, err = p.Admit(t.Context(), "", file[:len(file)*3/4])
 		wantError(t, err, "cut short")
 	}
 }
@@ -127,7 +127,7 @@ func TestDamagedFilesFailOrKeepTheirCount(t *testing.T) {
 				file[at%100] ^= 1 << rng.IntN(8)
 			}
 			tokens, headerErr := p.Tokens(file)
-			got, err := p.Prepare(t.Context(), "", file)
+			got, err := p.prepare(t.Context(), keyOf("", file), file)
 			if err != nil {
 				if !strings.Contains(err.Error(), "image is") {
 					t.Errorf("%s: %v", c.File, err)
@@ -206,7 +206,8 @@ func TestCacheKeepsTheLatestThatFit(t *testing.T) {
 	var wg sync.WaitGroup
 	for i := range 60 {
 		wg.Go(func() {
-			if _, err := p.Prepare(t.Context(), "", [][]byte{a, b, c}[i%3]); err != nil {
+			file := [][]byte{a, b, c}[i%3]
+			if _, err := p.prepare(t.Context(), keyOf("", file), file); err != nil {
 				t.Error(err)
 			}
 		})
@@ -217,7 +218,7 @@ func TestCacheKeepsTheLatestThatFit(t *testing.T) {
 func TestPrepareWaitsForRoomAndHeedsItsContext(t *testing.T) {
 	p, known, file := plain(t, Qwen, 1<<20), testFile(t, "dot.png"), testFile(t, "rgb.png")
 	prepare(t, p, known)
-	_, err := p.Prepare(t.Context(), "", file[:len(file)/2])
+	_, err := p.Admit(t.Context(), "", file[:len(file)/2])
 	wantError(t, err, "cut short")
 	if !p.room.TryAcquire(mostPixels) {
 		t.Fatal("room leaked")
@@ -225,7 +226,7 @@ func TestPrepareWaitsForRoomAndHeedsItsContext(t *testing.T) {
 	prepare(t, p, known)
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
-	if _, err := p.Prepare(ctx, "", file); !errors.Is(err, context.DeadlineExceeded) {
+	if _, err := p.Admit(ctx, "", file); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("waiting: %v", err)
 	}
 	h, err := readHeader(file)

@@ -88,7 +88,7 @@ func TestAgreesWithTransformers(t *testing.T) {
 	for _, c := range r.Cases {
 		t.Run(c.File+"/"+c.Config, func(t *testing.T) {
 			p, file := r.processor(t, c.Config), testFile(t, c.File)
-			got, err := p.Prepare(t.Context(), "", file)
+			got, err := p.prepare(t.Context(), keyOf("", file), file)
 			must(t, err)
 			tokens, err := p.Tokens(file)
 			must(t, err)
