@@ -33,7 +33,7 @@ func (c corpus) template(t testing.TB, name string) *chat.Template {
 func fitted(t *testing.T, template *chat.Template, c chat.Conversation, o chat.Options, effort string) string {
 	t.Helper()
 	before := fmt.Sprint(c, o)
-	prompt, err := template.Render(template.Fit(c, o, effort))
+	prompt, _, err := template.Render(template.Fit(c, o, effort))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -86,7 +86,7 @@ func TestFormat(t *testing.T) {
 func TestFitLeavesOrdinaryConversationsAlone(t *testing.T) {
 	c := chat.Conversation{Messages: []chat.Message{system("Be brief."), user("Hi"), {Role: "assistant", Content: "Hello"}, user("Bye")}}
 	eachTemplate(t, func(t *testing.T, _ string, template *chat.Template) {
-		if want, _ := template.Render(c, generate); fitted(t, template, c, generate, "") != want {
+		if want, _, _ := template.Render(c, generate); fitted(t, template, c, generate, "") != want {
 			t.Error("the prompt changed")
 		}
 	})
@@ -180,7 +180,7 @@ func TestToolsForATemplateWithoutThem(t *testing.T) {
 		"assistant\nWait.\n<tool_call>\n{\"name\": \"edit\", \"arguments\": {\"line\": 1}}\n</tool_call>\n<tool_call>\n{\"name\": \"edit\", \"arguments\": {}}\n</tool_call><|im_end|>",
 		"user\n<tool_response>\nOne.\n</tool_response>\n<tool_response>\nTwo.\n</tool_response><|im_end|>")
 	c.Tools = nil
-	if want, _ := template.Render(c, generate); fitted(t, template, c, generate, "") != want || template.Format() != (reply.Format{Calls: reply.Hermes}) {
+	if want, _, _ := template.Render(c, generate); fitted(t, template, c, generate, "") != want || template.Format() != (reply.Format{Calls: reply.Hermes}) {
 		t.Errorf("a conversation without tools changed, or the format is %+v", template.Format())
 	}
 }

@@ -41,7 +41,7 @@ func BenchmarkNextTurn(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
 				conversation, options := template.Fit(history, chat.Options{AddGenerationPrompt: true}, "high")
-				prompt, err := template.Render(conversation, options)
+				prompt, _, err := template.Render(conversation, options)
 				if err != nil {
 					b.Fatal(err)
 				}

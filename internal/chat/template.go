@@ -29,15 +29,9 @@ func NewTemplate(source string, specialTokens map[string]string) (*Template, err
 	return t, nil
 }
 
-// Render returns the prompt for c. An error's text is fit to show to the client.
-func (t *Template) Render(c Conversation, o Options) (string, error) {
-	prompt, _, err := t.RenderImages(c, o)
-	return prompt, err
-}
-
-// RenderImages is Render that also lists the images, in the prompt's order. Each is there once, or the error
-// is an *ImageError.
-func (t *Template) RenderImages(c Conversation, o Options) (string, []Shown, error) {
+// Render returns the prompt for c, and lists its images in the prompt's order. Each is there once, or the error
+// is an *ImageError. An error's text is fit to show to the client.
+func (t *Template) Render(c Conversation, o Options) (string, []Shown, error) {
 	if err := checkImages(c.Messages, func(m *Message, _ int) bool {
 		return !m.aside && slices.Contains(t.traits().imageRoles, m.Role)
 	}); err != nil {

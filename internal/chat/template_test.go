@@ -95,7 +95,7 @@ func TestRender(t *testing.T) {
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			before := fmt.Sprint(test.conversation)
-			got, err := compile(t, test.source, chatMLTokens).Render(test.conversation, test.options)
+			got, _, err := compile(t, test.source, chatMLTokens).Render(test.conversation, test.options)
 			if got != test.want || (err != nil) != (test.wantErr != "") || !strings.Contains(fmt.Sprint(err), test.wantErr) {
 				t.Errorf("got %q, %v; want %q, %q", got, err, test.want, test.wantErr)
 			}
@@ -113,7 +113,7 @@ func TestConcurrentRendersShareNothing(t *testing.T) {
 	for i := range 16 {
 		group.Go(func() {
 			want := strings.Repeat(fmt.Sprint(i), 2000)
-			if got, err := template.Render(says("user", want), chat.Options{}); err != nil || got != want {
+			if got, _, err := template.Render(says("user", want), chat.Options{}); err != nil || got != want {
 				t.Errorf("render %d gave %.40q, %v", i, got, err)
 			}
 		})

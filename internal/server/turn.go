@@ -125,7 +125,7 @@ func (m *served) render(t *turn) (string, error) {
 		t.options.Variables = variables
 	}
 	t.conversation, t.options = m.Template.Fit(t.conversation, t.options, t.effort)
-	text, shown, err := m.Template.RenderImages(t.conversation, t.options)
+	text, shown, err := m.Template.Render(t.conversation, t.options)
 	if lost, ok := errors.AsType[*chat.ImageError](err); ok {
 		remedy := "send it in a user message"
 		if lost.Role == "user" {
