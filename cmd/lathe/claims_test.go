@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"lathe/internal/bench/compare"
+	"lathe/internal/bench/result"
 	"lathe/internal/plan"
 	"lathe/internal/sched"
 )
@@ -45,11 +46,11 @@ func (o outcomes) frontier() compare.Frontier {
 	return compare.NewFrontier(points)
 }
 
-func medianSpeed(f plan.Figures) float64 { return 1 / plan.Percentile(f.TPOT, 50) }
-func slowSpeed(f plan.Figures) float64   { return 1 / plan.Percentile(f.TPOT, 90) }
+func medianSpeed(f plan.Figures) float64 { return 1 / result.Percentile(f.TPOT, 50) }
+func slowSpeed(f plan.Figures) float64   { return 1 / result.Percentile(f.TPOT, 90) }
 func admitted(f plan.Figures) float64    { return float64(f.Admitted) }
-func medianTTFT(f plan.Figures) float64  { return plan.Percentile(f.TTFT, 50) }
-func slowTTFT(f plan.Figures) float64    { return plan.Percentile(f.TTFT, 90) }
+func medianTTFT(f plan.Figures) float64  { return result.Percentile(f.TTFT, 50) }
+func slowTTFT(f plan.Figures) float64    { return result.Percentile(f.TTFT, 90) }
 
 // simulate makes every kernel so many times faster, and leaves the links alone.
 func simulate(b *testing.B, layouts []deployment, faster float64, loads map[string]plan.Workload) outcomes {

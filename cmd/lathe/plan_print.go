@@ -9,6 +9,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"lathe/internal/bench/result"
 	"lathe/internal/graph"
 	"lathe/internal/plan"
 )
@@ -57,7 +58,7 @@ func printRuns(ctx context.Context, w io.Writer, name string, load plan.Workload
 
 // figure gives a percentile to three digits.
 func figure(sorted []float64, percent, unit float64) string {
-	v := plan.Percentile(sorted, percent) * unit
+	v := result.Percentile(sorted, percent) * unit
 	if math.IsNaN(v) {
 		return "-"
 	}

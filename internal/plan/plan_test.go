@@ -8,6 +8,7 @@ import (
 
 	"lathe/internal/backend"
 	"lathe/internal/backend/sim"
+	"lathe/internal/bench/result"
 	"lathe/internal/bench/trace"
 	"lathe/internal/graph"
 	"lathe/internal/model"
@@ -55,7 +56,7 @@ func run(t *testing.T, s plan.Server, without sched.Mechanisms, w plan.Workload)
 // The figures are GPUStack's for vLLM 0.11 and SGLang, and LMSYS's for SGLang.
 func TestTheCostModelIsNearPublishedFigures(t *testing.T) {
 	tpot := func(concurrency int) float64 {
-		return 1e3 * plan.Percentile(run(t, gpu("h100", qwen8B(t), 400_000), 0, plan.Fixed(1024, 128, concurrency, concurrency)).TPOT, 0)
+		return 1e3 * result.Percentile(run(t, gpu("h100", qwen8B(t), 400_000), 0, plan.Fixed(1024, 128, concurrency, concurrency)).TPOT, 0)
 	}
 	for name, c := range map[string]struct{ got, published float64 }{
 		"H100, one request, ms a token":   {tpot(1), 7.22},
@@ -72,9 +73,9 @@ func TestTheCostModelIsNearPublishedFigures(t *testing.T) {
 func TestUnderPressureAgentsDoNotThrash(t *testing.T) {
 	for name, w := range map[string]plan.Workload{"sustained": plan.Agents(32, 1800, 0.25, 8192, 0), "burst": plan.Agents(96, 0, 0.25, 8192, 0)} {
 		ours, baseline := run(t, twoCores(t, 20_000), 0, w), run(t, twoCores(t, 20_000), sched.Baseline, w)
-		gain, sooner := ours.Throughput()/baseline.Throughput(), plan.Percentile(baseline.TTFT, 50)/plan.Percentile(ours.TTFT, 50)
+		gain, sooner := ours.Throughput()/baseline.Throughput(), result.Percentile(baseline.TTFT, 50)/result.Percentile(ours.TTFT, 50)
 		t.Logf("%s: %.2f times the throughput, and a median first token %.0f times sooner", name, gain, sooner)
-		if gain < 2.5 || sooner < 10 || plan.Percentile(ours.Workflow, 90) > plan.Percentile(baseline.Workflow, 90) {
+		if gain < 2.5 || sooner < 10 || result.Percentile(ours.Workflow, 90) > result.Percentile(baseline.Workflow, 90) {
 			t.Errorf("%s falls short", name)
 		}
 	}

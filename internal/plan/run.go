@@ -45,14 +45,6 @@ func (f Figures) Throughput() float64 { return float64(f.Output) / f.Seconds }
 // HitRate returns the share of prompt tokens that were not computed.
 func (f Figures) HitRate() float64 { return float64(f.Cached) / float64(max(f.Prompt, 1)) }
 
-// Percentile takes sorted values.
-func Percentile(sorted []float64, percent float64) float64 {
-	if len(sorted) == 0 {
-		return math.NaN()
-	}
-	return sorted[int(math.Round(percent/100*float64(len(sorted)-1)))]
-}
-
 type run struct {
 	Figures
 	window    float64

@@ -100,8 +100,11 @@ func (f Figures) AddDistribution(name string, seconds []float64) {
 	}
 }
 
-// Percentile interpolates linearly between sorted values, as NumPy does by default.
+// Percentile interpolates linearly between sorted values, as NumPy does by default. Of none it is NaN.
 func Percentile(sorted []float64, p float64) float64 {
+	if len(sorted) == 0 {
+		return math.NaN()
+	}
 	whole, fraction := math.Modf(p / 100 * float64(len(sorted)-1))
 	low := int(whole)
 	return sorted[low] + fraction*(sorted[min(low+1, len(sorted)-1)]-sorted[low])
