@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"math"
 	"net/http"
-	"strings"
 
 	"github.com/tidwall/gjson"
 
+	"lathe/internal/chat"
 	"lathe/internal/chat/reply"
 )
 
@@ -53,14 +53,12 @@ func prepareMessage(x *exchange, body []byte) (*anthropicCall, error) {
 		param, format = "output_format", r.OutputFormat
 	}
 	shape, err := formatShape(param, format, "schema")
-	if err != nil {
+	if err := cmp.Or(err, stopList(r.StopSequences).check("stop_sequences")); err != nil {
 		return nil, err
 	}
 	r.Stop = append(r.Stop, r.StopSequences...)
 	j, err := r.newSingleJob(m, shape)
-	if f, ok := err.(*failure); ok && f.param == "stop" { //nolint:errorlint // none is wrapped
-		return nil, invalid("stop_sequences", "%s", strings.TrimPrefix(f.message, "stop "))
-	} else if err != nil {
+	if err != nil {
 		return nil, err
 	}
 	limit, err := r.limit(cmp.Or(m.MaxNewTokens, m.MaxLen))
@@ -83,7 +81,7 @@ func countTokens(x *exchange) error {
 		if err != nil {
 			return 0, err
 		}
-		l, err := x.layOut(t, text, m.pieces.Encode(text, r.CacheSalt, false))
+		l, err := x.layOut(t, text, m.memo.Encode(text, r.CacheSalt, false))
 		if err != nil {
 			return 0, err
 		}
@@ -141,8 +139,8 @@ func (r *anthropicRequest) readThinking(t *turn) error {
 		if t.budget = cmp.Or(r.Thinking.Budget, t.budget); t.options.Variables == nil {
 			t.options.Variables = map[string]json.RawMessage{}
 		}
-		if t.options.Variables["enable_thinking"] == nil {
-			t.options.Variables["enable_thinking"] = json.RawMessage("true")
+		if t.options.Variables[chat.ThinkingVariable] == nil {
+			t.options.Variables[chat.ThinkingVariable] = json.RawMessage("true")
 		}
 	default:
 		return invalid("thinking.type", "must be enabled, adaptive or disabled")

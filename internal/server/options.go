@@ -71,6 +71,16 @@ func (s *stopList) UnmarshalJSON(data []byte) error {
 	return decodeAs[stopList](data, (*[]string)(s))
 }
 
+func (s stopList) check(param string) error {
+	switch {
+	case len(s) > maxStops:
+		return invalid(param, "may hold at most %d strings", maxStops)
+	case slices.ContainsFunc(s, func(stop string) bool { return stop == "" || len(stop) > maxStopBytes }):
+		return invalid(param, "must hold strings of 1 to %d bytes", maxStopBytes)
+	}
+	return nil
+}
+
 // newJob checks the options and translates them. The job still lacks its prompts. own is the shape from
 // a dialect's own field, or nil.
 func (o *sharedOptions) newJob(m *served, own *shape) (j *job, err error) {
@@ -143,16 +153,13 @@ func (o *sharedOptions) check(m *served) error {
 		m.checkIDs("logit_bias", slices.Collect(maps.Keys(o.LogitBias))),
 		m.checkIDs("allowed_token_ids", o.AllowedTokenIDs),
 		m.checkIDs("stop_token_ids", o.StopTokenIDs),
+		o.Stop.check("stop"),
 	)
 	switch {
 	case err != nil:
 		return err
 	case o.AllowedTokenIDs != nil && len(o.AllowedTokenIDs) == 0:
 		return invalid("allowed_token_ids", "must not be empty")
-	case len(o.Stop) > maxStops:
-		return invalid("stop", "may hold at most %d strings", maxStops)
-	case slices.ContainsFunc(o.Stop, func(s string) bool { return s == "" || len(s) > maxStopBytes }):
-		return invalid("stop", "must hold strings of 1 to %d bytes", maxStopBytes)
 	case len(o.CacheSalt) > maxSaltBytes:
 		return invalid("cache_salt", "may have at most %d bytes", maxSaltBytes)
 	case len(o.PromptCacheKey) > maxSaltBytes:
@@ -204,21 +211,24 @@ func (o *sharedOptions) sampling(m *served) sample.Params {
 	return p
 }
 
-// limit returns the reply limit that was asked for, or else fallback.
-func (o *sharedOptions) limit(fallback int) (replyLimit, error) {
-	var l replyLimit
-	switch {
-	case o.MaxCompletionTokens != nil:
-		l = replyLimit{int(*o.MaxCompletionTokens), "max_completion_tokens"}
-	case o.MaxTokens != nil:
-		l = replyLimit{int(*o.MaxTokens), "max_tokens"}
-	default:
-		return replyLimit{tokens: fallback}, nil
+// A limitField is one of the fields that may bound a reply. Its tokens are nil if it was left out.
+type limitField struct {
+	param  string
+	tokens *whole
+}
+
+// limit returns the reply limit that was asked for, or else fallback. A dialect's own fields override the shared ones.
+func (o *sharedOptions) limit(fallback int, own ...limitField) (replyLimit, error) {
+	for _, f := range append(own, limitField{"max_completion_tokens", o.MaxCompletionTokens}, limitField{"max_tokens", o.MaxTokens}) {
+		switch {
+		case f.tokens == nil:
+		case *f.tokens < 0 || *f.tokens == 0 && !o.Echo && o.PromptLogprobs == nil:
+			return replyLimit{}, invalid(f.param, "must be at least 1, or 0 in a completion with echo or prompt_logprobs")
+		default:
+			return replyLimit{int(*f.tokens), f.param}, nil
+		}
 	}
-	if l.tokens < 0 || l.tokens == 0 && !o.Echo && o.PromptLogprobs == nil {
-		return l, invalid(l.param, "must be at least 1, or 0 with echo or prompt_logprobs")
-	}
-	return l, nil
+	return replyLimit{tokens: fallback}, nil
 }
 
 // sortedSet returns each of ids once, which bounds the list by the vocabulary. It keeps nothing of

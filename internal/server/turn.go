@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -40,13 +41,26 @@ type turn struct {
 	deferred []json.RawMessage
 }
 
+// turnFields are the same in every dialect that has conversations, but for the forms of tool_choice.
+type turnFields struct {
+	Variables  map[string]json.RawMessage `json:"chat_template_kwargs"`
+	Budget     *whole                     `json:"thinking_token_budget"`
+	ToolChoice json.RawMessage            `json:"tool_choice"`
+	Parallel   *bool                      `json:"parallel_tool_calls"`
+	Processor  map[string]json.RawMessage `json:"mm_processor_kwargs"`
+}
+
+func (f *turnFields) newTurn(m *served, param string) (*turn, error) {
+	t := &turn{param: param, budget: f.Budget, single: !valueOr(f.Parallel, true), sees: m.Vision != nil, resizes: len(f.Processor) > 0}
+	t.options = chat.Options{AddGenerationPrompt: true, Variables: f.Variables}
+	return t, within("thinking_token_budget", f.Budget, -1, math.MaxInt32)
+}
+
 func (t *turn) tools() []json.RawMessage { return slices.Concat(t.conversation.Tools, t.deferred) }
 
-var efforts = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
-
 func (t *turn) setEffort(param, effort string) error {
-	if t.effort = effort; effort != "" && !slices.Contains(efforts, effort) {
-		return invalid(param, "must be one of %s", strings.Join(efforts, ", "))
+	if t.effort = effort; effort != "" && !slices.Contains(chat.EffortNames, effort) {
+		return invalid(param, "must be one of %s", strings.Join(chat.EffortNames, ", "))
 	}
 	return nil
 }
@@ -104,14 +118,14 @@ func (m *served) render(t *turn) (string, error) {
 	}
 	if variables := maps.Clone(m.Variables); len(variables) > 0 {
 		if t.effort != "" {
-			delete(variables, "enable_thinking")
-			delete(variables, "reasoning_effort")
+			delete(variables, chat.ThinkingVariable)
+			delete(variables, chat.EffortVariable)
 		}
 		maps.Copy(variables, t.options.Variables)
 		t.options.Variables = variables
 	}
 	t.conversation, t.options = m.Template.Fit(t.conversation, t.options, t.effort)
-	text, shown, err := m.Template.RenderImages(t.conversation, t.options)
+	text, shown, err := m.Template.Render(t.conversation, t.options)
 	if lost, ok := errors.AsType[*chat.ImageError](err); ok {
 		remedy := "send it in a user message"
 		if lost.Role == "user" {
@@ -146,7 +160,7 @@ func (j *job) addTurn(x *exchange, t *turn, limit replyLimit) error {
 		return err
 	}
 	if m.Recurrent && j.truncation.tokens == 0 {
-		j.request.Rewrite = l.count(m.rewrite(t, text, l.ids))
+		j.request.Rewrite = l.count(m.stableTokens(t, text, l.ids))
 	}
 
 	c.Phase = m.phase(t, text)
@@ -198,8 +212,8 @@ func (m *served) phase(t *turn, prompt string) reply.Phase {
 	return reply.Answering
 }
 
-// rewrite returns how many of a rendered conversation's ids its later turns will start with.
-func (m *served) rewrite(t *turn, text string, ids []int32) int {
+// stableTokens returns how many of a rendered conversation's ids its later turns will start with.
+func (m *served) stableTokens(t *turn, text string, ids []int32) int {
 	n := len(ids)
 	for lost := len(text) - m.Template.Kept(t.conversation, t.options, text); lost > 0 && n > 0; lost -= len(m.Tokenizer.Bytes(ids[n])) {
 		n--
