@@ -62,9 +62,13 @@ func (v llamaVariant) build(config []byte) (*Model, error) {
 		if v.experts && (i+1)%c.ExpertStep == 0 && !slices.Contains(c.Dense, i) {
 			mlp = c.moe()
 		}
-		x = residualLayer(layerScope(s, i), x, norm, "self_attn", attention, mlp)
+		layer := layerScope(s, i)
+		if x = mixHalf(layer, x, norm, "self_attn", attention); i == c.Layers-1 {
+			x = s.Select(x) // [outputs, hidden]; nothing reads the other rows again
+		}
+		x = mlpHalf(layer, x, norm, mlp)
 	}
-	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.Select(x))) // [outputs, hidden]
+	vocabulary.Sample(s, norm.Of(s.In("model.norm"), x))
 	return &Model{Program: s.Program, MaxLen: rope.maxLen}, nil
 }
 

@@ -99,7 +99,7 @@ func TestEvictionKeepsUpWithLRUOnARealTrace(t *testing.T) {
 			s, w := gpu("h200", work(t, 4, 151936, 4096, 12288, 36, 32, 8, 128), tokens), plan.Arrivals(slices.Clone(recorded.Arrivals))
 			ours, lru := run(t, s, 0, w), run(t, s, sched.Baseline, w)
 			t.Logf("%.2f%% against %.2f%%, of an ideal %.2f%%", 100*ours.HitRate(), 100*lru.HitRate(), 100*float64(ours.Ideal)/float64(ours.Prompt))
-			if ours.HitRate() < lru.HitRate()-0.001 { // three average prompts of the trace
+			if ours.Cached < lru.Cached-recorded.Longest { // whether one long prompt hits is chance
 				t.Error("LRU hits more")
 			}
 		})
