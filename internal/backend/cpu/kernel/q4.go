@@ -33,7 +33,11 @@ func (p Panels) packQ4(src []byte) {
 		scales, lane := row.Scales(p.Inputs), Lane(arith.BF16, j)
 		for g := range q4Groups(p.Inputs) {
 			group := (*[q4GroupBytes]byte)(panel[g*q4GroupBytes:])
-			packWords(group[4*j:], row[16*g:][:16])
+			codes, words := (*[16]byte)(row[16*g:]), (*[196]byte)(group[4*j:])
+			le.PutUint32(words[0:], le.Uint32(codes[0:]))
+			le.PutUint32(words[64:], le.Uint32(codes[4:]))
+			le.PutUint32(words[128:], le.Uint32(codes[8:]))
+			le.PutUint32(words[192:], le.Uint32(codes[12:]))
 			le.PutUint16(group[q4CodeBytes+2*lane:], le.Uint16(scales[2*g:]))
 		}
 	}
