@@ -76,7 +76,7 @@ func TestLinearIsOneChainPerOutput(t *testing.T) {
 	rng := rand.New(rand.NewPCG(3, 4))
 	for trial := range 400 {
 		format := arith.Formats[trial%3]
-		rows, inputs, outputs := 1+rng.IntN(14), 1+rng.IntN(70), Width*(1+rng.IntN(7))
+		rows, inputs, outputs := 1+rng.IntN(2*tallRows+2), 1+rng.IntN(70), Width*(1+rng.IntN(7))
 		matrix := stored(rng, format, outputs*inputs)
 		w := Panels{Data: make([]byte, len(matrix)), Format: format, Inputs: inputs}
 		Available()[trial/3%len(Available())].Pack(w, matrix)

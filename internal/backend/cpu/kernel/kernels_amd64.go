@@ -209,6 +209,42 @@ func tileBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *floa
 func tileBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func tileBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func tileF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
@@ -261,6 +297,42 @@ func tileF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float
 
 //go:noescape
 func tileF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
 func tileF32_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
@@ -317,6 +389,42 @@ func tileF32_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float
 func tileF32_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func tileF32_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF32_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func scaledF8_E4M3_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
@@ -371,6 +479,42 @@ func scaledF8_E4M3_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x 
 func scaledF8_E4M3_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
+func scaledF8_E4M3_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func scaledF8_E4M3_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
 func tileF8_E4M3_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
@@ -423,6 +567,42 @@ func tileF8_E4M3_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *f
 
 //go:noescape
 func tileF8_E4M3_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+
+//go:noescape
+func tileF8_E4M3_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
 
 //go:noescape
 func addSIMD(dst []float32, a []float32, b []float32)

@@ -27,8 +27,10 @@ func (m Rows) Right(column int) Rows { return Rows{m.Data[column:], m.Stride, m.
 
 // NextTile returns how many of n remaining rows to take, so that all tiles are about equal: fewer
 // than four rows leave the multipliers waiting on their own results.
-func NextTile(n int) int {
-	tiles := (n + TileRows - 1) / TileRows
+func NextTile(n int) int { return nextTile(n, TileRows) }
+
+func nextTile(n, most int) int {
+	tiles := (n + most - 1) / most
 	return (n + tiles - 1) / tiles
 }
 
@@ -38,7 +40,7 @@ func (isa ISA) Linear(dst, x Rows, w Panels) {
 	if w.Format == arith.FP8 {
 		t.perPage, t.scaled = w.Block, true
 	}
-	if x.N <= TileRows {
+	if x.N <= isa.tallest() {
 		isa.stream(&t, dst, x, w)
 	} else {
 		isa.reuse(&t, dst, x, w)
@@ -69,8 +71,9 @@ func (isa ISA) stream(t *tile, dst, x Rows, w Panels) {
 // reuse is for more rows. It keeps a group of panels in the cache while all tiles of rows pass by,
 // and each of those tiles prefetches its share of the next group, so memory never holds them up.
 func (isa ISA) reuse(t *tile, dst, x Rows, w Panels) {
-	size, total, tiles := w.PanelBytes(), w.Len(), (x.N+TileRows-1)/TileRows
-	each := isa.widest(TileRows, tilePanels)
+	rows := isa.tallest()
+	size, total, tiles := w.PanelBytes(), w.Len(), (x.N+rows-1)/rows
+	each := isa.widest(rows, tilePanels)
 	group := each
 	if 4*x.N*w.Inputs > cachedBytes {
 		group *= max(1, cachedBytes/size/each) // the rows come from further away, so make more of each visit
@@ -80,9 +83,9 @@ func (isa ISA) reuse(t *tile, dst, x Rows, w Panels) {
 	t.dstPanelStride, t.drift = Width, (turn+tiles-1)/tiles-turn
 	for first := 0; first < total; first += group {
 		for r, i := 0, 0; r < x.N; r, i = r+t.x.N, i+1 {
-			t.x.Data, t.x.N, t.ahead = x.Data[r*x.Stride:], NextTile(x.N-r), group*size+i*(size/tiles)
+			t.x.Data, t.x.N, t.ahead = x.Data[r*x.Stride:], nextTile(x.N-r, rows), group*size+i*(size/tiles)
 			for p, end := first, min(first+group, total); p < end; p += t.panels {
-				t.panels, t.w, t.dst.Data = isa.widest(TileRows, end-p), w.Data[p*size:], dst.Data[r*dst.Stride+p*Width:]
+				t.panels, t.w, t.dst.Data = isa.widest(rows, end-p), w.Data[p*size:], dst.Data[r*dst.Stride+p*Width:]
 				isa.run(t)
 			}
 		}
@@ -118,11 +121,19 @@ func (isa ISA) Mix(dst, weights Rows, values Paged, tokens int) {
 	}
 }
 
+// tallest returns the most rows in a tile of weights.
+func (isa ISA) tallest() int {
+	if isa == AVX512 {
+		return tallRows
+	}
+	return TileRows
+}
+
 // widest returns how many of the remaining panels a tile takes: enough for at least eight accumulators with
 // AVX2, and sixteen with NEON.
 func (isa ISA) widest(rows, remaining int) int {
 	switch {
-	case (rows == 1 || isa == AVX512) && remaining >= 4:
+	case (rows == 1 || isa == AVX512 && rows <= TileRows) && remaining >= 4:
 		return 4
 	case (rows <= 3 || isa == AVX512) && remaining >= 2:
 		return 2

@@ -6,9 +6,13 @@ import (
 	"lathe/internal/arith"
 )
 
-// TileRows is the most rows that one tile multiplies: twelve accumulators of AVX2's 16 registers,
-// or 24 of the 32 that AVX-512 and NEON have.
+// TileRows is the most rows that a tile of any instruction set can multiply: twelve accumulators of AVX2's
+// 16 registers, or 24 of the 32 that AVX-512 and NEON have.
 const TileRows = 6
+
+// tallRows is the most for AVX-512. Twelve rows by two panels widen half as many weights as six by four: on Zen 5,
+// steps of 7 to 12 rows are 7 to 14% faster for it, and larger ones 3 to 5%.
+const tallRows = 2 * TileRows
 
 // tilePanels is the most panels that one tile multiplies.
 const tilePanels = 4
@@ -38,7 +42,7 @@ type tileFunc func(dst *float32, dstStride, dstPanelStride int, x *float32, xStr
 	pages *int32, pageStride, perPage, inputs, ahead, drift int)
 
 // A tileTable is indexed by format, rows and panels. The last format is FP8 without scales.
-type tileTable [len(arith.Formats) + 1][TileRows + 1][tilePanels + 1]tileFunc
+type tileTable [len(arith.Formats) + 1][tallRows + 1][tilePanels + 1]tileFunc
 
 // space puts the panels a stride apart.
 func (t *tile) space(stride int) { t.panelAt = [tilePanels]int{0, stride, 2 * stride, 3 * stride} }

@@ -33,9 +33,9 @@ func (s isa) load(m Mem) reg.VecVirtual {
 
 // shapes lists the rows and panels of each tile.
 func (s isa) shapes() (all [][2]int) {
-	for rows := 1; rows <= 6; rows++ {
+	for rows := 1; rows <= 12; rows++ {
 		for _, panels := range []int{1, 2, 4} {
-			if s.wide() || panels == 1 || rows*panels <= 6 {
+			if rows*panels <= 6 || s.wide() && rows*panels <= 24 {
 				all = append(all, [2]int{rows, panels})
 			}
 		}

@@ -47,7 +47,7 @@ type tile struct {
 	scaled       bool // FP8 weights are, and a cache is not
 	rows, panels int
 
-	x                     [2]reg.Register // rows 0 and 3
+	x                     [4]reg.Register // every third row
 	xStride, ahead, drift reg.Register
 	w                     []reg.Register       // each panel's current row
 	sums                  [][][]reg.VecVirtual // [row][panel][part]
@@ -130,10 +130,10 @@ func (t *tile) begin() {
 	if t.rows > 1 {
 		t.xStride = Load(Param("xStride"), GP64())
 	}
-	if t.rows > 3 {
-		t.x[1] = GP64()
-		LEAQ(Mem{Base: t.xStride, Index: t.xStride, Scale: 2}, t.x[1])
-		ADDQ(t.x[0], t.x[1])
+	for i := 1; 3*i < t.rows; i++ {
+		t.x[i] = GP64()
+		LEAQ(Mem{Base: t.xStride, Index: t.xStride, Scale: 2}, t.x[i])
+		ADDQ(t.x[i-1], t.x[i])
 	}
 	switch {
 	case t.wide():
