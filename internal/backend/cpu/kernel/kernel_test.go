@@ -167,7 +167,7 @@ func TestEveryFP8NumberIsWidenedExactly(t *testing.T) {
 func TestScaledProductsMatchTheirTwin(t *testing.T) {
 	rng := rand.New(rand.NewPCG(7, 8))
 	for range 150 {
-		rows, outputs := 1+rng.IntN(14), Width*(1+rng.IntN(7))
+		rows, outputs := 1+rng.IntN(2*tallRows+2), Width*(1+rng.IntN(7))
 		w := Panels{Format: arith.FP8, Inputs: 1 + rng.IntN(70), Block: 1 + rng.IntN(40)}
 		w.Data = make([]byte, outputs/Width*w.PanelBytes())
 		scales := normal(rng, outputs+w.Inputs, 1)

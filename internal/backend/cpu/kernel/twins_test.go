@@ -11,11 +11,14 @@ import (
 
 func TestEveryTileMatchesItsTwin(t *testing.T) {
 	rng := rand.New(rand.NewPCG(9, 10))
-	for trial := range len(arith.Formats) * TileRows * tilePanels {
-		format, rows, panels := arith.Formats[trial%4], 1+trial/4%TileRows, 1+trial/24%tilePanels
+	for trial := range len(arith.Formats) * tallRows * tilePanels {
+		format, rows, panels := arith.Formats[trial%4], 1+trial/4%tallRows, 1+trial/4/tallRows%tilePanels
 		const perPage, inputs = 7, 19
 		size := perPage * Width * format.Size()
 		for _, isa := range Available() {
+			if rows > isa.tallest() {
+				continue
+			}
 			shape := tile{format: format, x: Rows{normal(rng, rows*inputs, 1), inputs, rows}, w: stored(rng, format, 3*tilePanels*perPage*Width),
 				panels: isa.widest(rows, panels), pages: []int32{2, 0, 1}, pageStride: tilePanels * size, perPage: perPage, inputs: inputs,
 				dstPanelStride: Width + 1, ahead: 1 << 40}
