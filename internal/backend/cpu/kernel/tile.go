@@ -76,7 +76,7 @@ func (isa ISA) run(t *tile) {
 
 func (t *tile) plain() {
 	for p := range t.panels {
-		var sums [TileRows][Width]float32
+		var sums [tallRows][Width]float32
 		for i := range t.inputs {
 			panel := t.w[int(t.pages[i/t.perPage])*t.pageStride+t.panelAt[p]:]
 			for j := range Width {
