@@ -1,6 +1,10 @@
 package main
 
-import "lathe/internal/arith"
+import (
+	"slices"
+
+	"lathe/internal/arith"
+)
 
 // pack transposes lanes 0 to 7, and then the others.
 func (f *armFile) pack() {
@@ -48,7 +52,7 @@ func (f *armFile) quantize() {
 
 		a.label("group")
 		low, high := a.loadQuad(a.quad(), x, 0), a.loadQuad(a.quad(), x, 64)
-		v, top, integer := append(low[:], high[:]...), a.do(move, a.vec(), a.splatBits(leastLargest)), a.vec()
+		v, top, integer := slices.Concat(low[:], high[:]), a.do(move, a.vec(), a.splatBits(leastLargest)), a.vec()
 		for _, part := range v {
 			a.apply(umax32, top, rotate(integer, part, 1))
 		}
