@@ -44,7 +44,8 @@ func BenchmarkSpeculation(b *testing.B) {
 		together, maxTokens int
 	}
 	greedy, copies := object{"temperature": 0}, []string{"--unrounded-drafts"}
-	cases := []workload{{"greedy", "self", prompts.Fresh, greedy, 1, 64}, {"sampled", "self", prompts.Fresh, nil, 1, 64},
+	cases := []workload{{"greedy", "self", prompts.Fresh, greedy, 1, 64}, {"brief", "self", prompts.Fresh[:10], greedy, 1, 64},
+		{"sampled", "self", prompts.Fresh, nil, 1, 64},
 		{"rewrite", "auto", prompts.Rewrite, greedy, 1, 160}, {"unrounded", "self", prompts.Fresh[:10], greedy, 1, 64}}
 	for _, n := range []int{1, 2, 4, 8, 16, 32, 64} {
 		cases = append(cases, workload{fmt.Sprint("together-", n), "auto", slices.Repeat(prompts.Fresh, 3)[:max(16, 2*n)], nil, n, 64})
