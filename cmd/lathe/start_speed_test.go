@@ -34,7 +34,7 @@ func BenchmarkStart(b *testing.B) {
 	testenv.ReportMedians(b, func() map[string]float64 {
 		f := map[string]float64{}
 		for name, command := range commands {
-			// A virtual machine's host takes back memory that stays free, and the next to touch it waits. A second start does not.
+			// A virtual machine may be slow to provide memory, unless it was in use just before.
 			time.Sleep(3 * time.Second)
 			f[name+"-s"], f[name+"-again-s"] = untilFirstToken(b, command).Seconds(), untilFirstToken(b, command).Seconds()
 		}
