@@ -5,7 +5,6 @@ package main
 import (
 	"bufio"
 	"cmp"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -43,11 +42,7 @@ func BenchmarkStart(b *testing.B) {
 }
 
 func untilFirstToken(b *testing.B, command []string) time.Duration {
-	free, err := net.Listen("tcp", "127.0.0.1:0")
-	must(b, err)
-	_, port, _ := net.SplitHostPort(free.Addr().String())
-	must(b, free.Close())
-
+	port := freePort(b)
 	server, began := exec.Command(command[0], append(command[1:], port)...), time.Now()
 	server.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // some have children
 	must(b, server.Start())
