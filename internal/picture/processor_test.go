@@ -213,6 +213,15 @@ func TestCacheKeepsTheLatestThatFit(t *testing.T) {
 		})
 	}
 	wg.Wait()
+	held, pictures := 0, 0
+	for _, file := range [][]byte{a, b, c} {
+		if kept, ok := p.cache.Get(keyOf("", file)); ok {
+			held, pictures = held+cost(kept), pictures+1
+		}
+	}
+	if held != 2*cost(one) || pictures != 2 {
+		t.Errorf("%d bytes in %d pictures", held, pictures)
+	}
 }
 
 func TestPrepareWaitsForRoomAndHeedsItsContext(t *testing.T) {
