@@ -86,7 +86,7 @@ type attend struct {
 func (s *attentionStage) attend(scratch *carver, b block, head int) attend {
 	e, op, dim := s.e, s.op, s.op.Dim()
 	a := attend{attentionStage: s, block: b, head: head, dim: dim, group: op.Group(), index: e.slots.Rows[b.first].Seen(op) - 1,
-		queries: scratch.rows(b.rows*op.Group(), dim), weights: scratch.rows(kernel.TileRows, graph.SpanTokens), mixed: scratch.rows(kernel.TileRows, dim)}
+		queries: scratch.rows(s.blockRows*op.Group(), dim), weights: scratch.rows(kernel.TileRows, graph.SpanTokens), mixed: scratch.rows(kernel.TileRows, dim)}
 	if !op.Whole {
 		a.rise = 1
 	}
@@ -95,14 +95,21 @@ func (s *attentionStage) attend(scratch *carver, b block, head int) attend {
 	a.values = a.keys
 	// A head's values follow its keys, and are needed next.
 	a.values.Data, a.keys.Ahead = a.keys.Data[keyBytes(dim, e.limits.Cache):], keyBytes(dim, e.limits.Cache)
-	for q := range a.queries.N {
-		copy(a.queries.Row(q, dim), a.headOf(op.Q, q))
-	}
+	a.queries.N = 0
+	a.add(b)
 	return a
 }
 
-func (a *attend) headOf(v *graph.Value, q int) []float32 {
-	return a.e.row(v, a.first+q/a.group)[(a.head*a.group+q%a.group)*a.dim:][:a.dim]
+// add appends a block's queries. Another block than a's own may join only for spans that both see whole, in the same pages.
+func (a *attend) add(b block) {
+	for q := range b.rows * a.group {
+		copy(a.queries.Row(a.queries.N, a.dim), a.headOf(a.op.Q, b, q))
+		a.queries.N++
+	}
+}
+
+func (a *attend) headOf(v *graph.Value, b block, q int) []float32 {
+	return a.e.row(v, b.first+q/a.group)[(a.head*a.group+q%a.group)*a.dim:][:a.dim]
 }
 
 func (s *attentionStage) run(w *worker, task int) {
@@ -125,12 +132,12 @@ func (s *attentionStage) run(w *worker, task int) {
 			continue
 		}
 		for q := a.firstSeeing(); q < n; q++ {
-			partial := a.partial(q)
+			partial := a.partial(a.block, q)
 			merge(q, arith.Softmax{Max: partial[a.dim], Sum: partial[a.dim+1]}, partial)
 		}
 	}
 	for q := range n {
-		dst, factor := a.headOf(s.op.Out, q), 1/totals[q].Sum
+		dst, factor := a.headOf(s.op.Out, a.block, q), 1/totals[q].Sum
 		for d, v := range out.Row(q, a.dim) {
 			dst[d] = v * factor
 		}

@@ -18,6 +18,8 @@ import (
 
 // The contexts here are random numbers put straight into the cache, since computing them would take hours.
 
+var randomBF16 = graph.Random{Keep: 0x80ff_80ff_80ff_80ff, Set: 0x3f00_3f00_3f00_3f00}
+
 // A timed executor notes the seconds that each kind of stage takes.
 type timed struct {
 	*executor
@@ -35,7 +37,10 @@ func (t timed) Compute(pass graph.Pass) {
 
 // step returns the seconds by kind of stage, and those of "all".
 func (t timed) step(rows, context int) map[string]float64 {
-	batch := stepAt(1, rows, context, t.StatePages())
+	return t.take(stepAt(1, rows, context, t.StatePages()))
+}
+
+func (t timed) take(batch *graph.Batch) map[string]float64 {
 	for _, page := range batch.Seqs[0].Open.State {
 		clear(t.page(page))
 	}
@@ -52,14 +57,14 @@ func withContext(b *testing.B, config string, tokens int, cache arith.Format) ti
 		b.Fatal(err)
 	}
 	m.Randomize()
-	limits := backend.Limits{Rows: 256, Outputs: 1, Slots: 1, Pages: (tokens + 256) / graph.PageTokens, Cache: cache}
+	limits := backend.Limits{Rows: 256, Outputs: 8, Slots: 8, Pages: (tokens + 256) / graph.PageTokens, Cache: cache}
 	limits.Pages += Footprint(m.Program, limits, 1).StatePages
 	e, err := Compile(m.Program, limits, Options{Threads: capacity.Threads(), ISA: kernel.Available()[0]})
 	if err != nil {
 		b.Fatal(err)
 	}
 	b.Cleanup(e.Close)
-	numbers := graph.Random{Keep: 0x80ff_80ff_80ff_80ff, Set: 0x3f00_3f00_3f00_3f00}
+	numbers := randomBF16
 	if cache == arith.FP8 {
 		numbers = graph.Random{Keep: 0x8f8f8f8f_8f8f8f8f, Set: 0x30303030_30303030}
 	}
@@ -81,6 +86,25 @@ func BenchmarkLongDecode(b *testing.B) {
 				read := float64(w.RowWeights+w.OutputWeights+context*w.TokenState*cache.Size()) / seconds
 				bandwidth, _ := testenv.Ceilings(b)
 				return map[string]float64{"tok/s": 1 / seconds, "GB/s": read / 1e9, "%read": 100 * read / bandwidth}
+			})
+		})
+	}
+}
+
+// BenchmarkSharedPrefix decodes eight requests, in turn with contexts of their own and with a part in common.
+func BenchmarkSharedPrefix(b *testing.B) {
+	const seqs, own = 8, 1 << 10
+	for name, shared := range map[string]int{"smollm2-135m": 512, "qwen3-0.6b": 8 << 10} {
+		b.Run(name, func(b *testing.B) {
+			t := withContext(b, configs[name], seqs*(shared+own), arith.BF16)
+			testenv.ReportMedians(b, func() map[string]float64 {
+				batch := stepAt(seqs, 1, shared+own, 0)
+				apart := t.take(batch)["all"]
+				for _, seq := range batch.Seqs[1:] {
+					copy(seq.Pages, batch.Seqs[0].Pages[:shared/graph.PageTokens])
+				}
+				together := t.take(batch)["all"]
+				return map[string]float64{"ms/apart": 1e3 * apart, "ms/shared": 1e3 * together, "speedup": apart / together}
 			})
 		})
 	}

@@ -10,9 +10,22 @@ import (
 
 // A spanStage computes the spans of long contexts that have few rows. A task is one span with all its heads, so
 // any number of threads can share a sequence, and each reads whole stretches of its pages.
+//
+// Sequences that have a span in common take it in one task, so that it comes from memory once and their queries
+// fill the tiles together.
 type spanStage struct {
 	*attentionStage
-	ends []int // of each block's tasks
+	readers []reader // those with a prefix in common are neighbours
+}
+
+// A reader is a block whose spans are computed apart.
+type reader struct {
+	block
+	pages []int32 // those that all its rows see whole
+	spans int
+	// follows counts its first spans, which are in the tasks of the reader before it. Its own tasks, for the
+	// other spans, stop before end.
+	follows, end int
 }
 
 const (
@@ -36,40 +49,73 @@ func partialFloats(p *graph.Program, limits backend.Limits) (floats int) {
 // rowPartial is what a row leaves for a span: each head's sum, and then its normaliser.
 func rowPartial(op *graph.Attention) int { return op.Q.Width / op.Dim() * (op.Dim() + 2) }
 
-func (s *spanStage) prepare() int {
-	s.blocks, s.ends = s.e.cutRuns(s.blocks[:0], s.blockRows), s.ends[:0]
-	room, tasks := s.e.partials, 0
+func (s *spanStage) prepare() (tasks int) {
+	s.blocks, s.readers = s.e.cutRuns(s.blocks[:0], s.blockRows), s.readers[:0]
+	room, all := s.e.partials, 0
 	for i, b := range s.blocks {
-		last := &s.e.slots.Rows[b.first+b.rows-1]
+		first, last := &s.e.slots.Rows[b.first], &s.e.slots.Rows[b.first+b.rows-1]
 		spans := ceilDiv(last.Seen(s.op), graph.SpanTokens)
 		if size := spans * b.rows * rowPartial(s.op); last.Before+last.After < fewRows && spans >= manySpans && size <= len(room) {
-			s.blocks[i].partials, room, tasks = room[:size], room[size:], tasks+spans
+			s.blocks[i].partials, room, all = room[:size], room[size:], all+spans
+			s.readers = append(s.readers, reader{block: s.blocks[i], pages: first.Pages[:first.Seen(s.op)/graph.PageTokens], spans: spans})
 		}
-		s.ends = append(s.ends, tasks)
+	}
+	slices.SortFunc(s.readers, func(a, b reader) int { return slices.Compare(a.pages, b.pages) })
+	// A task's rows must fit a block's scratch, and leave work for the other threads.
+	rows, most := 0, min(s.blockRows, all/(2*len(s.e.pool.workers)))
+	for i := range s.readers {
+		r := &s.readers[i]
+		if rows += r.rows; i > 0 && rows <= most {
+			r.follows = commonSpans(s.readers[i-1].pages, r.pages)
+		}
+		if r.follows == 0 {
+			rows = r.rows
+		}
+		tasks += r.spans - r.follows
+		r.end = tasks
 	}
 	return tasks
 }
 
+func commonSpans(a, b []int32) int {
+	n := 0
+	for n < min(len(a), len(b)) && a[n] == b[n] {
+		n++
+	}
+	return n * graph.PageTokens / graph.SpanTokens
+}
+
 func (s *spanStage) run(w *worker, task int) {
-	i, _ := slices.BinarySearch(s.ends, task+1)
+	from, _ := slices.BinarySearchFunc(s.readers, task+1, func(r reader, end int) int { return r.end - end })
+	span, to := s.readers[from].spans-(s.readers[from].end-task), from+1
+	for to < len(s.readers) && s.readers[to].follows > span {
+		to++
+	}
 	for head := range s.op.Cache.Heads {
 		scratch := carver(w.scratch)
-		a := s.attend(&scratch, s.blocks[i], head)
-		a.spanStart = (s.ends[i] - 1 - task) * graph.SpanTokens
+		a := s.attend(&scratch, s.readers[from].block, head)
+		for _, r := range s.readers[from+1 : to] {
+			a.add(r.block)
+		}
+		a.spanStart = span * graph.SpanTokens
 		// Fetching the next head throughout keeps memory busy: 22.9 GB/s against 19.5, where weights came at 24.9.
 		if head+1 < s.op.Cache.Heads {
 			a.keys.Ahead, a.values.Ahead = headBytes(a.dim, a.keys.Format), headBytes(a.dim, a.keys.Format)
 		}
+		owner, before := from, 0
 		a.span(func(q int, part arith.Softmax, mixed []float32) {
-			partial := a.partial(q)
+			if q-before == s.readers[owner].rows*a.group {
+				owner, before = owner+1, q
+			}
+			partial := a.partial(s.readers[owner].block, q-before)
 			copy(partial, mixed)
 			partial[a.dim], partial[a.dim+1] = part.Max, part.Sum
 		})
 	}
 }
 
-// partial returns where a query leaves its result for the current span.
-func (a *attend) partial(q int) []float32 {
-	n := (a.spanStart/graph.SpanTokens*a.op.Cache.Heads+a.head)*a.queries.N + q
-	return a.partials[n*(a.dim+2):][:a.dim+2]
+// partial returns where a block's query leaves its result for the current span.
+func (a *attend) partial(b block, q int) []float32 {
+	n := (a.spanStart/graph.SpanTokens*a.op.Cache.Heads+a.head)*b.rows*a.group + q
+	return b.partials[n*(a.dim+2):][:a.dim+2]
 }

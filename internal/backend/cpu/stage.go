@@ -65,7 +65,7 @@ func (e *executor) bind(ops []graph.Op) {
 			e.addRowStep(op.K, e.cacheWrite(op.Cache, op.K, op.V))
 		}
 		attention := e.newAttention(op)
-		e.stages, s = append(e.stages, &spanStage{attention, make([]int, 0, cap(attention.blocks))}), attention
+		e.stages, s = append(e.stages, &spanStage{attention, make([]reader, 0, cap(attention.blocks))}), attention
 	case *graph.Sum, *graph.Exchange:
 		s = e.newMeeting(op)
 	case *graph.Sample:

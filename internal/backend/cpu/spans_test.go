@@ -1,0 +1,81 @@
+package cpu
+
+import (
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/conformance"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// forest returns sequences of which each begins in the pages of an earlier one, for any number of them.
+func forest(rng *rand.Rand, seqs, vocab int) (all []graph.Seq, pages int) {
+	for slot := range seqs {
+		context, rows := rng.IntN(5*graph.SpanTokens), 1+rng.IntN(1+rng.IntN(fewRows+1))
+		if rng.IntN(3) == 0 {
+			context = max(0, context-context%graph.SpanTokens-rng.IntN(3)) // its rows are at the edge of a span
+		}
+		seq := graph.Seq{Slot: slot, Rows: rows, Outputs: rows, Open: &graph.Open{Computed: context, Limit: context + rows + 1, Logprobs: true}}
+		for range context + rows {
+			seq.Open.Tokens = append(seq.Open.Tokens, rng.Int32N(int32(vocab)))
+		}
+		if seq.Open.Prompt = len(seq.Open.Tokens); slot > 0 {
+			parent := all[rng.IntN(slot)]
+			most := min(context, parent.Open.Computed) / graph.PageTokens
+			seq.Pages = slices.Clone(parent.Pages[:min(most, rng.IntN(2*most+1))])
+		}
+		for ; len(seq.Pages)*graph.PageTokens < context+rows; pages++ {
+			seq.Pages = append(seq.Pages, int32(pages))
+		}
+		all = append(all, seq)
+	}
+	return all, pages
+}
+
+func TestSequencesThatShareSpansHaveTheBitsOfEachAlone(t *testing.T) {
+	spared := 0
+	for seed := range uint64(24) {
+		rng := rand.New(rand.NewPCG(seed, 5))
+		shape := conformance.RandomShape(rng, conformance.Dense)
+		seqs, pages := forest(rng, 2+rng.IntN(30), shape.Vocab)
+		rows := len(seqs) * (fewRows + 1)
+		compiled, err := Compile(shape.Program(), backend.Limits{Rows: rows, Outputs: rows, Slots: len(seqs), Pages: pages, Cache: arith.BF16},
+			Options{Threads: 1 + rng.IntN(3), ISA: kernel.Available()[0]})
+		if err != nil {
+			t.Fatal(err)
+		}
+		e := compiled.(*executor)
+		_, _ = randomBF16.ReadAt(e.cache, 0)
+		run := func(seqs ...graph.Seq) []graph.Result {
+			batch := &graph.Batch{Seqs: seqs}
+			for _, seq := range seqs {
+				batch.Results = append(batch.Results, make([]graph.Result, seq.Rows)...)
+			}
+			e.Submit(batch)
+			_ = e.Wait() // the CPU cannot fail
+			return batch.Results
+		}
+		var alone []graph.Result
+		for _, seq := range seqs {
+			alone = append(alone, run(seq)...)
+		}
+		if !slices.Equal(run(seqs...), alone) {
+			t.Errorf("seed %d: the results differ", seed)
+		}
+		for _, s := range e.passes[graph.TrunkPass] {
+			if s, ok := s.(*spanStage); ok {
+				for _, r := range s.readers {
+					spared += r.follows
+				}
+			}
+		}
+		e.Close()
+	}
+	if spared < 100 {
+		t.Errorf("only %d spans were shared", spared)
+	}
+}
