@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"slices"
 
 	"lathe/internal/arith"
@@ -11,8 +12,8 @@ import (
 // A spanStage computes the spans of long contexts that have few rows. A task is one span with all its heads, so
 // any number of threads can share a sequence, and each reads whole stretches of its pages.
 //
-// Sequences that have a span in common take it in one task, so that it comes from memory once and their queries
-// fill the tiles together.
+// Sequences that have a span in common take it in one task, a block's worth of rows at a time, so that it comes from
+// memory once and their queries fill the tiles together.
 type spanStage struct {
 	*attentionStage
 	readers []reader // those with a prefix in common are neighbours
@@ -33,6 +34,7 @@ const (
 	fewRows, manySpans = 8, 2
 	// mostPartials is room for one row of Qwen3.8-27B at a million tokens. Rows beyond it go head by head.
 	mostPartials = 32 << 20
+	spanPages    = graph.SpanTokens / graph.PageTokens
 )
 
 // partialFloats returns the room for the results of spans.
@@ -56,13 +58,13 @@ func (s *spanStage) prepare() (tasks int) {
 		first, last := &s.e.slots.Rows[b.first], &s.e.slots.Rows[b.first+b.rows-1]
 		spans := ceilDiv(last.Seen(s.op), graph.SpanTokens)
 		if size := spans * b.rows * rowPartial(s.op); last.Before+last.After < fewRows && spans >= manySpans && size <= len(room) {
-			s.blocks[i].partials, room, all = room[:size], room[size:], all+spans
+			s.blocks[i].partials, room, all = room[:size], room[size:], all+spans*b.rows
 			s.readers = append(s.readers, reader{block: s.blocks[i], pages: first.Pages[:first.Seen(s.op)/graph.PageTokens], spans: spans})
 		}
 	}
-	slices.SortFunc(s.readers, func(a, b reader) int { return slices.Compare(a.pages, b.pages) })
-	// A task's rows must fit a block's scratch, and leave work for the other threads.
-	rows, most := 0, min(s.blockRows, all/(2*len(s.e.pool.workers)))
+	slices.SortFunc(s.readers, bySpans)
+	// A task's rows must fit a block's scratch, and be no more than one thread's share of the work.
+	rows, most := 0, min(s.blockRows, all/len(s.e.pool.workers))
 	for i := range s.readers {
 		r := &s.readers[i]
 		if rows += r.rows; i > 0 && rows <= most {
@@ -77,12 +79,22 @@ func (s *spanStage) prepare() (tasks int) {
 	return tasks
 }
 
+// bySpans looks at only one page of each span, since every layer sorts while the other threads wait.
+func bySpans(a, b reader) int {
+	for page := spanPages - 1; page < min(len(a.pages), len(b.pages)); page += spanPages {
+		if a.pages[page] != b.pages[page] {
+			return cmp.Compare(a.pages[page], b.pages[page])
+		}
+	}
+	return len(a.pages)/spanPages - len(b.pages)/spanPages
+}
+
 func commonSpans(a, b []int32) int {
 	n := 0
 	for n < min(len(a), len(b)) && a[n] == b[n] {
 		n++
 	}
-	return n * graph.PageTokens / graph.SpanTokens
+	return n / spanPages
 }
 
 func (s *spanStage) run(w *worker, task int) {
