@@ -2,8 +2,8 @@ package graph
 
 import "reflect"
 
-// Twin copies an operation onto other values, and enters the copy in twins. That must have any Route or Index
-// that the operation refers to.
+// Twin copies an operation onto other values, and enters the copy in twins. That must have any other
+// operation that it refers to.
 func Twin(op Op, value func(*Value) *Value, twins map[Op]Op) Op {
 	fields := reflect.New(reflect.TypeOf(op).Elem())
 	fields.Elem().Set(reflect.ValueOf(op).Elem())
@@ -11,6 +11,7 @@ func Twin(op Op, value func(*Value) *Value, twins map[Op]Op) Op {
 	Rewire(twin, value)
 	Rewire(twin, func(old *Route) *Route { return twins[old].(*Route) })
 	Rewire(twin, func(old *Index) *Index { return twins[old].(*Index) })
+	Rewire(twin, func(old *Linear) *Linear { return twins[old].(*Linear) })
 	twins[op] = twin
 	return twin
 }

@@ -37,7 +37,10 @@ type Linear struct {
 	Matrix, Bias *Weight
 	// Trimmed leaves undefined the outputs in the bands that a batch skips.
 	Trimmed bool
-	Out     *Value
+	// Exact, if set, is the trunk's product with the matrix that this one's is rounded from. A back end may
+	// use it to come closer to what that matrix would give.
+	Exact *Linear
+	Out   *Value
 }
 
 // Grouped multiplies a row by several matrices of a stack: those of its Choice, or else all. In is

@@ -23,11 +23,18 @@ func Drafter(p *graph.Program) {
 		}
 		*matrix = copies[*matrix]
 	}
+	exact := map[*graph.Weight]*graph.Linear{}
+	for _, op := range p.Ops {
+		if op, ok := op.(*graph.Linear); ok {
+			exact[op.Matrix] = op
+		}
+	}
 	for _, op := range p.AllOps()[len(p.Ops):] {
 		switch op := op.(type) {
 		case *graph.Linear:
 			// Narrow matrices are routers and gates: they cost little, and their errors do much harm.
 			if 8*op.Out.Width > op.In.Width {
+				op.Exact = exact[op.Matrix]
 				replace(&op.Matrix)
 			}
 		case *graph.Grouped:

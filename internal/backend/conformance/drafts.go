@@ -56,8 +56,8 @@ func (s *suite) draftsFor(results []graph.Result, wrong int) (drafts []int32) {
 
 // guessing runs the tasks together on a program with a drafter, each step with random numbers of drafts and
 // guesses. If ruled, every other step's masks come from a rule. It returns the guesses of each sequence in each step.
-func (s *suite) guessing(compile Compile, ruled bool, tasks []*task, replies [][]graph.Result) (results [][]graph.Result, guesses [][]graph.Guessed, stood int) {
-	d, rng := s.deviceFor(compile, s.Shape.WithDrafter(s.Head)), newRand(s.Seed)
+func (s *suite) guessing(compile Compile, p *graph.Program, ruled bool, tasks []*task, replies [][]graph.Result) (results [][]graph.Result, guesses [][]graph.Guessed, stood int) {
+	d, rng := s.deviceFor(compile, p), newRand(s.Seed)
 	var cursors []*cursor
 	for _, k := range tasks {
 		cursors = append(cursors, d.start(k))
@@ -110,7 +110,7 @@ func (r rule) Mask(drafts []int32) (sample.Mask, bool) {
 
 // guesses checks that a drafter changes no result, and that it shares the noise.
 func (s *suite) guesses() {
-	got, _, stood := s.guessing(s.Compile, true, s.tasks, s.plain)
+	got, _, stood := s.guessing(s.Compile, s.Shape.WithDrafter(s.Head), true, s.tasks, s.plain)
 	for i := range got {
 		same(got[i], s.plain[i])
 	}
@@ -137,8 +137,14 @@ func (s *suite) drafter() {
 		}
 		tasks, replies = append(tasks, k), append(replies, reply)
 	}
-	_, got, _ := s.guessing(s.Compile, false, tasks, replies)
-	_, want, _ := s.guessing(s.Reference, false, tasks, replies)
+	p := s.Shape.WithDrafter(s.Head)
+	for _, op := range p.AllOps() {
+		if op, ok := op.(*graph.Linear); ok {
+			op.Exact = nil // what a back end makes of it is its own affair
+		}
+	}
+	_, got, _ := s.guessing(s.Compile, p, false, tasks, replies)
+	_, want, _ := s.guessing(s.Reference, p, false, tasks, replies)
 
 	var offs []float64
 	var mean float64

@@ -1,4 +1,5 @@
-// Package cpu runs programs on the host's cores, with the same bits as the reference back end.
+// Package cpu runs programs on the host's cores, with the same bits as the reference back end. Only a
+// drafter's guesses may be better than the reference's.
 //
 // Compile packs the weights, plans memory and cuts the program into stages. A stage is a set of
 // independent tasks, and threads meet only between stages. A step allocates nothing.
@@ -38,8 +39,9 @@ type executor struct {
 	mappings [][]byte
 	matrices map[*graph.Weight]kernel.Panels
 	vectors  map[*graph.Weight][]float32
-	values   []kernel.Rows // by value; N is not set
-	partials []float32     // of spans
+	values   []kernel.Rows             // by value; N is not set
+	partials []float32                 // of spans
+	anchors  map[*graph.Linear]*anchor // by the trunk's operation
 	logs     map[*graph.State]kernel.Rows
 	angles   map[*graph.Rope]kernel.Rows // of the pass being bound
 
@@ -55,7 +57,7 @@ type worker struct {
 	scratch []float32
 	totals  []arith.Softmax
 	ranks   []uint32 // of an Index's pools
-	rounded []byte   // the inputs of a Q4 product
+	rounded roundedRows
 }
 
 // needScratch makes sure that each worker has so many floats, and normalisers for so many queries.
@@ -129,6 +131,7 @@ func (e *executor) allocate(p *graph.Program) error {
 	for _, v := range p.Values {
 		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
 	}
+	e.allocateAnchors(p)
 	if err := e.allocateLogs(p); err != nil {
 		return err
 	}

@@ -3,6 +3,7 @@ package cpu
 import (
 	"slices"
 
+	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
 )
@@ -107,9 +108,17 @@ func (s *groupedStage) run(w *worker, task int) {
 	fours := ceilDiv(panels, 4)
 	end := min((strip+1)*fours/s.strips*4, panels)
 	for n, op := range s.ops {
+		rounded := op.Matrix.Format == arith.Q4
+		if rounded {
+			w.round(s.e.isa, x, inputs, roundedKey{})
+		}
 		for from := strip * fours / s.strips * 4; from < end; from += groupedPanels {
 			to := min(from+groupedPanels, end)
-			s.e.product(w, out, x, s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to))
+			if weights := s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to); rounded {
+				s.e.isa.LinearQ4(out, w.rounded.data, weights)
+			} else {
+				s.e.isa.Linear(out, x, weights)
+			}
 			for i, u := range b.uses {
 				copy(s.e.row(op.Out, u.row)[u.choice*outputs:][from*kernel.Width:min(to*kernel.Width, outputs)], out.Data[i*out.Stride:])
 			}

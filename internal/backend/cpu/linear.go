@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"cmp"
+
 	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
@@ -15,18 +17,21 @@ const (
 
 // A linearStage multiplies one input by several matrices. A task is one strip by one block of rows.
 type linearStage struct {
-	e      *executor
-	in     *graph.Value
-	strips []strip
-	blocks int
+	e            *executor
+	in           *graph.Value
+	strips       []strip
+	anchors      []*anchor
+	blocks, runs int
 }
 
 // A strip is a few consecutive panels of a matrix.
 type strip struct {
 	weights kernel.Panels
 	bias    []float32
-	out     kernel.Rows // from the strip's first column
+	first   int         // column
+	out     kernel.Rows // from that column
 	band    graph.Bands // that it lies in, if it is trimmed
+	anchor  *anchor     // may be nil
 }
 
 // newLinear cuts long strips first, since those stream best, and ever shorter ones after them, so
@@ -39,9 +44,12 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 	for _, op := range ops {
 		op := op.(*graph.Linear)
 		s.in = op.In
-		matrix, bias := e.matrices[op.Matrix], e.vectors[op.Bias]
+		matrix, bias, anchor := e.matrices[op.Matrix], e.vectors[op.Bias], e.anchors[cmp.Or(op.Exact, op)]
 		band := graph.BandTokens(op.Out.Width) / kernel.Width
-		e.needRounded(op.Matrix)
+		if e.needRounded(op.Matrix); anchor != nil {
+			s.anchors = append(s.anchors, anchor)
+			e.needScratch(op.In.Width, 0)
+		}
 		for from, to := 0, 0; from < matrix.Len(); from = to {
 			bytes := left / (2 * len(e.pool.workers))
 			panels := max(1, max(leastStripBytes, bytes)/matrix.PanelBytes())
@@ -59,8 +67,10 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 			s.strips = append(s.strips, strip{
 				weights: matrix.Slice(from, to),
 				bias:    bias[min(from*kernel.Width, len(bias)):min(to*kernel.Width, len(bias))],
+				first:   from * kernel.Width,
 				out:     e.values[op.Out.ID].Right(from * kernel.Width),
 				band:    in,
+				anchor:  anchor,
 			})
 		}
 	}
@@ -68,39 +78,34 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 }
 
 func (s *linearStage) prepare() int {
-	s.blocks = ceilDiv(s.e.rows(s.in), blockRows)
+	for _, a := range s.anchors {
+		a.mend()
+	}
+	s.blocks, s.runs = ceilDiv(s.e.rows(s.in), blockRows), s.runs+1
 	return s.blocks * len(s.strips)
 }
 
 func (s *linearStage) run(w *worker, task int) {
 	strip, block, rows := &s.strips[task/s.blocks], task%s.blocks, s.e.rows(s.in)
-	from, to := block*rows/s.blocks, (block+1)*rows/s.blocks
 	if strip.band&s.e.slots.Skip != 0 {
 		return
 	}
-	s.e.product(w, strip.out.Slice(from, to), s.e.values[s.in.ID].Slice(from, to), strip.weights)
-	if len(strip.bias) > 0 {
-		for r := from; r < to; r++ {
-			out := strip.out.Row(r, len(strip.bias))
-			s.e.isa.Add(out, out, strip.bias)
+	from, to := block*rows/s.blocks, (block+1)*rows/s.blocks
+	isa, out, x, outputs := s.e.isa, strip.out.Slice(from, to), s.e.values[s.in.ID].Slice(from, to), strip.weights.Len()*kernel.Width
+	if strip.weights.Format == arith.Q4 {
+		// A thread's next strip is usually of the same matrix, and needs the same inputs.
+		if key := (roundedKey{s, strip.anchor, s.runs, block}); w.rounded.key != key {
+			w.round(isa, x, s.in.Width, key)
 		}
-	}
-}
-
-// needRounded makes sure that each worker has room for a block of a matrix's inputs, if they are to be rounded.
-func (e *executor) needRounded(matrix *graph.Weight) {
-	_, _, inputs := matrix.Matrices()
-	for _, w := range e.pool.workers {
-		if size := blockRows * kernel.RoundedBytes(inputs); matrix.Format == arith.Q4 && len(w.rounded) < size {
-			w.rounded = make([]byte, size)
+		isa.LinearQ4(out, w.rounded.data, strip.weights)
+		for r := 0; strip.anchor != nil && r < out.N; r++ {
+			isa.Blend(out.Row(r, outputs), 1, strip.anchor.out[strip.first:], w.rounded.shares[r])
 		}
+	} else if isa.Linear(out, x, strip.weights); strip.anchor != nil && to == rows {
+		strip.anchor.take(isa, x, out, strip.first, outputs)
 	}
-}
-
-func (e *executor) product(w *worker, dst, x kernel.Rows, weights kernel.Panels) {
-	if weights.Format == arith.Q4 {
-		e.isa.LinearQ4(dst, x, weights, w.rounded)
-	} else {
-		e.isa.Linear(dst, x, weights)
+	for r := 0; len(strip.bias) > 0 && r < out.N; r++ {
+		biased := out.Row(r, len(strip.bias))
+		isa.Add(biased, biased, strip.bias)
 	}
 }

@@ -16,13 +16,14 @@ import (
 func Footprint(p *graph.Program, limits backend.Limits, threads int) backend.Footprint {
 	_, floats := planActivations(p, limits)
 	_, logged := p.Logged()
+	_, anchors := anchored(p)
 	page, ranks := planPage(p, limits), 0
 	for _, op := range p.AllOps() {
 		if op, ok := op.(*graph.Index); ok {
 			ranks = max(ranks, rankCount(op, limits))
 		}
 	}
-	return backend.Footprint{Weights: packedBytes(p), Working: 4*(floats+keptFloats(p, limits)+partialFloats(p, limits)+postedFloats(p, limits)+limits.Tentative*logged) +
+	return backend.Footprint{Weights: packedBytes(p), Working: 4*(floats+anchors+keptFloats(p, limits)+partialFloats(p, limits)+postedFloats(p, limits)+limits.Tentative*logged) +
 		threads*(p.Vocab()*sample.BytesPerToken+4*ranks),
 		Page: page.pageBytes, StatePages: page.StatePages()}
 }

@@ -44,7 +44,9 @@ func (e *executor) bind(ops []graph.Op) {
 	var s stage
 	switch op := ops[0].(type) {
 	case *graph.Linear:
-		s = e.newLinear(ops)
+		if s = e.newLinear(ops); op.Trimmed && op.Exact != nil {
+			e.stages, s = append(e.stages, s), &outputStage{e, e.rescore(op)}
+		}
 	case *graph.Grouped:
 		s = e.newGrouped(ops)
 	case *graph.Delta:

@@ -18,7 +18,7 @@ func scaleSIMD(_, _, _ []float32, _ float32)   { panic(noAssembly) }
 func blendSIMD(_, _ []float32, _, _ float32)   { panic(noAssembly) }
 func rotateSIMD(_, _, _, _ []float32)          { panic(noAssembly) }
 func maxSIMD([]float32) float32                { panic(noAssembly) }
-func addSquaresSIMD([]float32, *[16]float32)   { panic(noAssembly) }
+func dotSIMD(_, _ []float32, _ *[16]float32)   { panic(noAssembly) }
 func multiplySIMD(_, _, _ []float32)           { panic(noAssembly) }
 func addProductSIMD(_, _, _ []float32)         { panic(noAssembly) }
 func sigmoidSIMD(_, _ []float32, _, _ float32) { panic(noAssembly) }

@@ -632,7 +632,7 @@ func rotateSIMD(x []float32, y []float32, cos []float32, sin []float32)
 func maxSIMD(x []float32) float32
 
 //go:noescape
-func addSquaresSIMD(x []float32, lanes *[16]float32)
+func dotSIMD(x []float32, y []float32, lanes *[16]float32)
 
 //go:noescape
 func addExpsAVX2(dst []float32, x []float32, shift float32, scale float32, lanes *[16]float32)

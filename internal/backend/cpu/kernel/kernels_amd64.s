@@ -43738,21 +43738,22 @@ DATA splatff800000<>+48(SB)/8, $0xff800000ff800000
 DATA splatff800000<>+56(SB)/8, $0xff800000ff800000
 GLOBL splatff800000<>(SB), RODATA|NOPTR, $64
 
-// func addSquaresSIMD(x []float32, lanes *[16]float32)
+// func dotSIMD(x []float32, y []float32, lanes *[16]float32)
 // Requires: AVX, FMA3
-TEXT ·addSquaresSIMD(SB), NOSPLIT, $0-32
-	MOVQ    lanes+24(FP), AX
+TEXT ·dotSIMD(SB), NOSPLIT, $0-56
+	MOVQ    lanes+48(FP), AX
 	VMOVUPS (AX), Y0
 	VMOVUPS 32(AX), Y1
 	MOVQ    x_len+8(FP), CX
 	MOVQ    x_base+0(FP), BX
+	MOVQ    y_base+24(FP), SI
 	XORQ    DX, DX
 
 loop:
 	VMOVUPS     (BX)(DX*4), Y2
-	VFMADD231PS Y2, Y2, Y0
+	VFMADD231PS (SI)(DX*4), Y2, Y0
 	VMOVUPS     32(BX)(DX*4), Y2
-	VFMADD231PS Y2, Y2, Y1
+	VFMADD231PS 32(SI)(DX*4), Y2, Y1
 	ADDQ        $0x10, DX
 	CMPQ        DX, CX
 	JLT         loop

@@ -182,7 +182,7 @@ func rotateSIMD(x, y, cos, sin []float32)
 func maxSIMD(x []float32) float32
 
 //go:noescape
-func addSquaresSIMD(x []float32, lanes *[16]float32)
+func dotSIMD(x, y []float32, lanes *[16]float32)
 
 //go:noescape
 func addExpsNEON(dst, x []float32, shift, scale float32, lanes *[16]float32)

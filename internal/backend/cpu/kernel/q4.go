@@ -17,7 +17,7 @@ const (
 
 func q4Groups(inputs int) int { return (inputs + arith.Q4Group - 1) / arith.Q4Group }
 
-// RoundedBytes returns the scratch that LinearQ4 needs for each row.
+// RoundedBytes returns the size of a row that Round makes.
 func RoundedBytes(inputs int) int { return q4Groups(inputs) * roundedGroupBytes }
 
 // roundedAt returns where input i lies: four face the low halves of a word's bytes, and four the high.
@@ -43,22 +43,19 @@ func (p Panels) packQ4(src []byte) {
 	}
 }
 
-// LinearQ4 is Linear for Q4.
-func (isa ISA) LinearQ4(dst, x Rows, w Panels, scratch []byte) {
+// LinearQ4 is Linear for Q4. Its inputs are consecutive rows from Round.
+func (isa ISA) LinearQ4(dst Rows, x []byte, w Panels) {
 	size, panelBytes, groups := RoundedBytes(w.Inputs), w.PanelBytes(), q4Groups(w.Inputs)
-	for r := range x.N {
-		isa.round(scratch[r*size:][:size], x.Row(r, w.Inputs))
-	}
 	// Several rows take turns at what stays in the core's cache.
 	each := w.Len()
-	if x.N > 1 {
+	if dst.N > 1 {
 		each = 4 * max(1, cachedBytes/4/panelBytes)
 	}
 	for first := 0; first < w.Len(); first += each {
 		panels := min(each, w.Len()-first)
 		weights := w.Data[first*panelBytes:][:panels*panelBytes]
-		for r := range x.N {
-			out, rounded := dst.Right(first*Width).Row(r, panels*Width), scratch[r*size:][:size]
+		for r := range dst.N {
+			out, rounded := dst.Right(first*Width).Row(r, panels*Width), x[r*size:][:size]
 			if isa == Plain {
 				plainQ4(out, rounded, weights)
 				continue
@@ -75,7 +72,9 @@ func (isa ISA) LinearQ4(dst, x Rows, w Panels, scratch []byte) {
 	}
 }
 
-func (isa ISA) round(dst []byte, x []float32) {
+// Round prepares a row of inputs for LinearQ4.
+func (isa ISA) Round(dst []byte, x []float32) {
+	dst = dst[:RoundedBytes(len(x))]
 	done := isa.head(len(x)) / arith.Q4Group
 	if done > 0 {
 		roundSIMD(&dst[0], &x[0], done)

@@ -51,7 +51,11 @@ func TestQ4MatchesItsTwin(t *testing.T) {
 		Plain.Pack(w, stored)
 		run := func(isa ISA) []float32 {
 			dst := Rows{make([]float32, rows*(panels*Width+1)), panels*Width + 1, rows}
-			isa.LinearQ4(dst, Rows{x, inputs, rows}, w, make([]byte, rows*RoundedBytes(inputs)))
+			rounded := make([]byte, rows*RoundedBytes(inputs))
+			for r := range rows {
+				isa.Round(rounded[r*RoundedBytes(inputs):], x[r*inputs:][:inputs])
+			}
+			isa.LinearQ4(dst, rounded, w)
 			return dst.Data
 		}
 		if got, want := run(Available()[0]), run(Plain); !sameBits(got, want) {

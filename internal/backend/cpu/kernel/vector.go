@@ -89,15 +89,20 @@ func (isa ISA) SwiGLU(dst, gate, up []float32) {
 	}
 }
 
-// Norm sets dst to the RMSNorm of x.
-func (isa ISA) Norm(dst, x, scale []float32, eps float32) {
+// Dot returns the sum of x * y.
+func (isa ISA) Dot(x, y []float32) float32 {
 	var lanes arith.Lanes
 	n := isa.head(len(x))
 	if n > 0 {
-		addSquaresSIMD(x[:n], (*[Width]float32)(&lanes))
+		dotSIMD(x[:n], y[:n], (*[Width]float32)(&lanes))
 	}
-	lanes.AddSquares(x[n:])
-	factor := arith.InverseRMS(lanes.Sum(), len(x), eps)
+	lanes.AddProducts(x[n:], y[n:])
+	return lanes.Sum()
+}
+
+// Norm sets dst to the RMSNorm of x.
+func (isa ISA) Norm(dst, x, scale []float32, eps float32) {
+	n, factor := isa.head(len(x)), arith.InverseRMS(isa.Dot(x, x), len(x), eps)
 	if n > 0 {
 		scaleSIMD(dst[:n], x[:n], scale[:n], factor)
 	}

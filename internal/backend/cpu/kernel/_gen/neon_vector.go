@@ -97,11 +97,8 @@ func (f *armFile) reductions() {
 		a.line("FMOVS F%d, %s", a.do(fmaxv, tops[0], tops[0]), address(a.signature.Results().At(0)))
 	})
 
-	f.function("addSquaresSIMD", "func(x []float32, lanes *[16]float32)", func(a *arm) {
-		a.sum([]string{"x"}, func(lanes vec, s cursor) {
-			v := s.get(0)
-			a.do(fmla, lanes, v, v)
-		})
+	f.function("dotSIMD", "func(x, y []float32, lanes *[16]float32)", func(a *arm) {
+		a.sum([]string{"x", "y"}, func(lanes vec, s cursor) { a.do(fmla, lanes, s.get(0), s.get(1)) })
 	})
 
 	f.function("addExpsNEON", "func(dst, x []float32, shift, scale float32, lanes *[16]float32)", func(a *arm) {

@@ -13,7 +13,7 @@ import (
 // These follow q4.go in the package.
 const q4CodeBytes, q4GroupBytes, roundedGroupBytes = 256, 288, 40
 
-// round emits ISA.round for whole groups.
+// round emits ISA.Round for whole groups.
 func round() {
 	function("roundSIMD", "func(dst *byte, x *float32, groups int)")
 	dst, x, groups := Mem{Base: Load(Param("dst"), GP64())}, Mem{Base: Load(Param("x"), GP64())}, Load(Param("groups"), GP64())

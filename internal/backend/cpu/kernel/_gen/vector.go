@@ -151,11 +151,8 @@ func reductions() {
 	VMOVSS(top, result.Addr)
 	end()
 
-	function("addSquaresSIMD", "func(x []float32, lanes *[16]float32)")
-	avx2.sum([]string{"x"}, func(lanes reg.VecVirtual, m []Mem) {
-		v := load(m[0])
-		VFMADD231PS(v, v, lanes)
-	})
+	function("dotSIMD", "func(x, y []float32, lanes *[16]float32)")
+	avx2.sum([]string{"x", "y"}, func(lanes reg.VecVirtual, m []Mem) { VFMADD231PS(m[1], load(m[0]), lanes) })
 }
 
 func addExps(s isa) {

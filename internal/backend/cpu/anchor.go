@@ -1,0 +1,72 @@
+package cpu
+
+import (
+	"math"
+
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// An anchor is a vector with its exact product by one of the trunk's matrices: a fading sum of the latest rows that
+// went in, and the same sum of those that came out. Neighbouring tokens have much in common. So a rounded copy of
+// the matrix takes what a row shares with the anchor from there, and multiplies only the rest.
+//
+// All sequences feed the same anchors. Nothing but guesses depends on them.
+type anchor struct {
+	in, out []float32
+	squares float32 // of in
+}
+
+// anchorRows is about how many rows an anchor remembers. From 8 to 32 guess alike.
+const anchorRows = 8
+
+// anchored lists the trunk's products that have an anchor, and counts the anchors' numbers.
+func anchored(p *graph.Program) (ops map[*graph.Linear]*anchor, floats int) {
+	ops = map[*graph.Linear]*anchor{}
+	for _, op := range p.AllOps() {
+		if op, ok := op.(*graph.Linear); ok && op.Exact != nil && ops[op.Exact] == nil {
+			ops[op.Exact], floats = &anchor{}, floats+op.In.Width+kernel.Pad(op.Out.Width)
+		}
+	}
+	return ops, floats
+}
+
+func (e *executor) allocateAnchors(p *graph.Program) {
+	e.anchors, _ = anchored(p)
+	for op, a := range e.anchors {
+		a.in, a.out = make([]float32, op.In.Width), make([]float32, kernel.Pad(op.Out.Width))
+	}
+}
+
+// fade adds the last rows to a sum.
+func fade(isa kernel.ISA, sum []float32, rows kernel.Rows) {
+	for r := max(0, rows.N-anchorRows); r < rows.N; r++ {
+		isa.Blend(sum, 1-1./anchorRows, rows.Row(r, len(sum)), 1)
+	}
+}
+
+// take adds rows of the trunk, and their products with the outputs from the given one on.
+func (a *anchor) take(isa kernel.ISA, x, products kernel.Rows, first, outputs int) {
+	if fade(isa, a.out[first:][:outputs], products); first == 0 {
+		fade(isa, a.in, x)
+		a.squares = isa.Dot(a.in, a.in)
+	}
+}
+
+// mend starts afresh after a row that was not finite, which would never fade.
+func (a *anchor) mend() {
+	if !(a.squares <= math.MaxFloat32) {
+		clear(a.in)
+		clear(a.out)
+		a.squares = 0
+	}
+}
+
+// split sets rest to a row less the multiple of the anchor that leaves least, and returns that multiple.
+func (a *anchor) split(isa kernel.ISA, rest, x []float32) (share float32) {
+	if copy(rest, x); a.squares > 0 {
+		share = isa.Dot(x, a.in) / a.squares
+		isa.Blend(rest, 1, a.in, -share)
+	}
+	return share
+}

@@ -1,0 +1,51 @@
+package cpu
+
+import (
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// rescoredPanels is how many are computed again. On real text four already hold nearly every greedy choice.
+const rescoredPanels = 8
+
+// rescore returns the task that gives the best of an output row's rounded logits their exact weights. Rounding the
+// output head alone causes a quarter of SmolLM2's wrong guesses.
+func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
+	matrix, bias, band := e.matrices[op.Exact.Matrix], e.vectors[op.Bias], graph.BandTokens(op.Out.Width)
+	return func(_ *worker, o int) {
+		logits := e.row(op.Out, o)
+		var best leaders
+		for first := 0; first < len(logits); first += kernel.Width {
+			if !e.slots.Skip.Has(first / band) {
+				best.offer(first/kernel.Width, e.isa.Max(logits[first:min(first+kernel.Width, len(logits))]))
+			}
+		}
+		for _, panel := range best.panels[:best.n] {
+			first := panel * kernel.Width
+			out := e.values[op.Out.ID].Slice(o, o+1).Right(first)
+			if e.isa.Linear(out, e.values[op.In.ID].Slice(o, o+1), matrix.Slice(panel, panel+1)); len(bias) > 0 {
+				biased := logits[first:min(first+kernel.Width, len(logits))]
+				e.isa.Add(biased, biased, bias[first:])
+			}
+		}
+	}
+}
+
+// leaders are the panels with the highest logits, from the best down.
+type leaders struct {
+	panels [rescoredPanels]int
+	tops   [rescoredPanels]float32
+	n      int
+}
+
+func (l *leaders) offer(panel int, top float32) {
+	if l.n == rescoredPanels && top <= l.tops[l.n-1] {
+		return
+	}
+	l.n = min(l.n+1, rescoredPanels)
+	at := l.n - 1
+	for ; at > 0 && l.tops[at-1] < top; at-- {
+		l.panels[at], l.tops[at] = l.panels[at-1], l.tops[at-1]
+	}
+	l.panels[at], l.tops[at] = panel, top
+}
