@@ -52,12 +52,13 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 		}
 		for from, to := 0, 0; from < matrix.Len(); from = to {
 			bytes := left / (2 * len(e.pool.workers))
-			panels := max(1, max(leastStripBytes, bytes)/matrix.PanelBytes())
+			panels, streams := max(1, max(leastStripBytes, bytes)/matrix.PanelBytes()), 4
 			if matrix.Format == arith.Q4 {
-				panels = max(4, max(leastStripBytes/4, bytes)/matrix.PanelBytes())
+				streams = e.isa.Q4Streams()
+				panels = max(streams, max(leastStripBytes/4, bytes)/matrix.PanelBytes())
 			}
-			if panels > 4 {
-				panels -= panels % 4 // one row takes four at once
+			if panels > streams {
+				panels -= panels % streams // one row takes so many at once
 			}
 			var in graph.Bands
 			if to = min(from+panels, matrix.Len()); op.Trimmed {

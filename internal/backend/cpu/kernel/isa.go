@@ -5,7 +5,7 @@
 // each input, and each output is one chain of fused multiply-adds over the inputs in order. Vectors
 // run across outputs, so tile shape, thread count and register width cannot change a result.
 //
-// Each architecture provides supported, tiles, addExps and the kernels whose names end in SIMD.
+// Each architecture provides supported, tiles, q4Kernels, addExps and the kernels whose names end in SIMD.
 package kernel
 
 //go:generate go run -C _gen . -out ../kernels_amd64.s -stubs ../kernels_amd64.go -pkg kernel -tiles ../tiles_amd64.go -neon ../kernels_arm64
@@ -17,7 +17,7 @@ type ISA uint8
 const (
 	Plain ISA = iota
 	AVX2
-	// AVX512 has its own tiles and exponentials, and AVX2's other kernels.
+	// AVX512 has its own tiles, exponentials and widest Q4 product, and AVX2's other kernels.
 	AVX512
 	NEON
 )

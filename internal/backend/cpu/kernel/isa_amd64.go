@@ -21,6 +21,11 @@ func supported() []ISA {
 
 var tiles = [...]*tileTable{AVX2: &tilesAVX2, AVX512: &tilesAVX512}
 
+var q4Kernels = [...][]q4Kernel{
+	AVX2:   {{4, q4x4AVX2}, {1, q4x1AVX2}},
+	AVX512: {{8, q4x8AVX512}, {4, q4x4AVX2}, {1, q4x1AVX2}},
+}
+
 // addExps is not a table, since a call through one would make lanes escape.
 func (isa ISA) addExps(dst, x []float32, shift, scale float32, lanes *[Width]float32) {
 	if isa == AVX512 {

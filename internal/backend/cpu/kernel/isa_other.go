@@ -8,7 +8,10 @@ func supported() []ISA { return nil }
 
 const noAssembly = "kernel: this build has no assembly"
 
-var tiles []*tileTable
+var (
+	tiles     []*tileTable
+	q4Kernels [][]q4Kernel
+)
 
 func (ISA) addExps(_, _ []float32, _, _ float32, _ *[16]float32) { panic(noAssembly) }
 
@@ -26,10 +29,8 @@ func widenBF16SIMD(*float32, int, *byte, int)  { panic(noAssembly) }
 func widenF32SIMD(*float32, int, *byte, int)   { panic(noAssembly) }
 func widenFP8SIMD(*float32, int, *byte, int)   { panic(noAssembly) }
 
-func packSIMD(_, _ *byte, _, _, _ int)                { panic(noAssembly) }
-func quantizeSIMD(*byte, *int32, *float32, int)       { panic(noAssembly) }
-func roundSIMD(*byte, *float32, int)                  { panic(noAssembly) }
-func q4x1SIMD(_ *float32, _, _ *byte, _, _, _, _ int) { panic(noAssembly) }
-func q4x4SIMD(_ *float32, _, _ *byte, _, _, _, _ int) { panic(noAssembly) }
+func packSIMD(_, _ *byte, _, _, _ int)          { panic(noAssembly) }
+func quantizeSIMD(*byte, *int32, *float32, int) { panic(noAssembly) }
+func roundSIMD(*byte, *float32, int)            { panic(noAssembly) }
 
 func deltaSIMD(_ *float32, _ *[16]float32, _, _, _ *float32, _, _ int, _ float32) { panic(noAssembly) }

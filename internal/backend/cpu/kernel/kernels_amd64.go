@@ -662,7 +662,10 @@ func quantizeSIMD(codes *byte, fits *int32, x *float32, groups int)
 func roundSIMD(dst *byte, x *float32, groups int)
 
 //go:noescape
-func q4x1SIMD(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)
+func q4x1AVX2(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)
 
 //go:noescape
-func q4x4SIMD(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)
+func q4x4AVX2(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)
+
+//go:noescape
+func q4x8AVX512(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)

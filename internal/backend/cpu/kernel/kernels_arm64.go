@@ -209,10 +209,10 @@ func quantizeSIMD(codes *byte, fits *int32, x *float32, groups int)
 func roundSIMD(dst *byte, x *float32, groups int)
 
 //go:noescape
-func q4x1SIMD(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
+func q4x1NEON(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
 
 //go:noescape
-func q4x4SIMD(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
+func q4x4NEON(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
 
 var tilesNEON = tileTable{
 	{

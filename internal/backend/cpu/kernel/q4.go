@@ -43,30 +43,42 @@ func (p Panels) packQ4(src []byte) {
 	}
 }
 
+// A q4Kernel multiplies one row by so many streams of panels, which follow one another.
+type q4Kernel struct {
+	streams int
+	run     func(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
+}
+
+// Q4Streams returns how many panels LinearQ4 best takes at once. Four streams read 15% faster than one on Zen 3, and
+// eight 5% faster than four on Ice Lake.
+func (isa ISA) Q4Streams() int {
+	if isa == Plain {
+		return 1
+	}
+	return q4Kernels[isa][0].streams
+}
+
 // LinearQ4 is Linear for Q4. Its inputs are consecutive rows from Round.
 func (isa ISA) LinearQ4(dst Rows, x []byte, w Panels) {
 	size, panelBytes, groups := RoundedBytes(w.Inputs), w.PanelBytes(), q4Groups(w.Inputs)
 	// Several rows take turns at what stays in the core's cache.
 	each := w.Len()
 	if dst.N > 1 {
-		each = 4 * max(1, cachedBytes/4/panelBytes)
+		each = isa.Q4Streams() * max(1, cachedBytes/isa.Q4Streams()/panelBytes)
 	}
 	for first := 0; first < w.Len(); first += each {
 		panels := min(each, w.Len()-first)
-		weights := w.Data[first*panelBytes:][:panels*panelBytes]
 		for r := range dst.N {
-			out, rounded := dst.Right(first*Width).Row(r, panels*Width), x[r*size:][:size]
+			out, rounded, weights := dst.Right(first*Width).Row(r, panels*Width), x[r*size:][:size], w.Data[first*panelBytes:][:panels*panelBytes]
 			if isa == Plain {
 				plainQ4(out, rounded, weights)
 				continue
 			}
-			// Four streams read 15% faster than one on Zen 3.
-			n := panels / 4
-			if n > 0 {
-				q4x4SIMD(&out[0], &rounded[0], &weights[0], groups, n, n*panelBytes, prefetchBytes/4)
-			}
-			if n *= 4; n < panels {
-				q4x1SIMD(&out[n*Width], &rounded[0], &weights[n*panelBytes], groups, panels-n, 0, prefetchBytes/4)
+			for _, k := range q4Kernels[isa] {
+				if n := len(out) / Width / k.streams; n > 0 {
+					k.run(&out[0], &rounded[0], &weights[0], groups, n, n*panelBytes, prefetchBytes/4)
+					out, weights = out[n*k.streams*Width:], weights[n*k.streams*panelBytes:]
+				}
 			}
 		}
 	}

@@ -30,7 +30,7 @@ func TestQuantizeMatchesItsTwin(t *testing.T) {
 func TestQ4MatchesItsTwin(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	for trial := range 300 {
-		rows, panels, inputs := 1+rng.IntN(3), 1+rng.IntN(12), 1+rng.IntN(300)
+		rows, panels, inputs := 1+rng.IntN(3), 1+rng.IntN(24), 1+rng.IntN(300)
 		size := arith.Q4RowBytes(inputs)
 		stored, x := make([]byte, panels*Width*size), normal(rng, rows*inputs, []float64{1, 1e-35, 0}[trial%3])
 		for i := range stored {
@@ -58,8 +58,11 @@ func TestQ4MatchesItsTwin(t *testing.T) {
 			isa.LinearQ4(dst, rounded, w)
 			return dst.Data
 		}
-		if got, want := run(Available()[0]), run(Plain); !sameBits(got, want) {
-			t.Fatalf("%d rows of %d inputs:\n got %v\nwant %v", rows, inputs, got, want)
+		want := run(Plain)
+		for _, isa := range supported() {
+			if got := run(isa); !sameBits(got, want) {
+				t.Fatalf("%v, %d rows of %d inputs:\n got %v\nwant %v", isa, rows, inputs, got, want)
+			}
 		}
 	}
 }

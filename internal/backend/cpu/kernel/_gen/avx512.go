@@ -10,8 +10,8 @@ import (
 	"lathe/internal/arith"
 )
 
-// With AVX-512 a panel's row, and the 16 lanes of a sum, are one register. Only the kernels that arithmetic
-// bounds have this form. Every instruction here has an EVEX encoding, since avo may choose any of the 32 registers.
+// With AVX-512 a panel's row, and the 16 lanes of a sum, are one register. Only the kernels that gain
+// by it have this form. Every instruction here has an EVEX encoding, since avo may choose any of the 32 registers.
 
 // isa is what a kernel is emitted for.
 type isa struct {

@@ -43,7 +43,7 @@ func deltaPass(label string, weights reg.Register, prepare func(Mem) func(half i
 	state, i := Load(Param("state"), GP64()), GP64()
 	var sums [deltaChains][2]reg.VecVirtual
 	for chain := range sums {
-		sums[chain] = [2]reg.VecVirtual{zero(), zero()}
+		sums[chain] = [2]reg.VecVirtual{avx2.zero(), avx2.zero()}
 	}
 	XORQ(i, i)
 	Label(label)

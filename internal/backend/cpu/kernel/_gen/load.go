@@ -87,7 +87,7 @@ func quantize() {
 
 	Label("group")
 	var v [4]reg.VecVirtual
-	largest, factor, products, squares := load(splatBits(leastLargest)), load(splat(-8<<q4Fraction)), zero(), zero()
+	largest, factor, products, squares := load(splatBits(leastLargest)), load(splat(-8<<q4Fraction)), avx2.zero(), avx2.zero()
 	for i := range v {
 		v[i] = load(x.Offset(32 * i))
 		VPMAXUD(rotate(v[i], 1), largest, largest)

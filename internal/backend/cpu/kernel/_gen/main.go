@@ -27,8 +27,9 @@ func main() {
 	pack()
 	quantize()
 	round()
-	q4(1)
-	q4(4)
+	q4(avx2, 1)
+	q4(avx2, 4)
+	q4(avx512, 8)
 	Generate()
 	if err := errors.Join(os.WriteFile(*tilesFile, source, 0o644), writeNEON(*neonFiles)); err != nil {
 		log.Fatal(err)

@@ -35,7 +35,7 @@ func (f *armFile) round() {
 
 // q4 emits the product of one rounded row with some streams of consecutive panels, which follow one another.
 func (f *armFile) q4(streams int) {
-	f.function(fmt.Sprintf("q4x%dSIMD", streams), "func(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)", func(a *arm) {
+	f.function(fmt.Sprintf("q4x%dNEON", streams), "func(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)", func(a *arm) {
 		dst, panels, ahead, w := a.argument("dst"), a.argument("panels"), a.argument("ahead"), []gpr{a.argument("w")}
 		for i := 1; i < streams; i++ {
 			w = append(w, a.gpr())

@@ -23,7 +23,7 @@ func round() {
 
 	Label("group")
 	var v [4]reg.VecVirtual
-	top, sum, factor := load(splat(arith.Int8Floor)), zero(), load(splat(127))
+	top, sum, factor := load(splat(arith.Int8Floor)), avx2.zero(), load(splat(127))
 	for i := range v {
 		size := YMM()
 		v[i] = load(x.Offset(32 * i))
@@ -67,36 +67,38 @@ func spread(v reg.VecVirtual, combine func(other, into Op)) {
 }
 
 // q4 emits the product of one rounded row with some streams of consecutive panels, which follow one another.
-func q4(streams int) {
-	function(fmt.Sprintf("q4x%dSIMD", streams), "func(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)")
+func q4(s isa, streams int) {
+	function(fmt.Sprintf("q4x%d%s", streams, s.name), "func(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)")
 	dst, panels, ahead := Load(Param("dst"), GP64()), Load(Param("panels"), GP64()), Load(Param("ahead"), GP64())
 	w := []reg.Register{Load(Param("w"), GP64())}
 	for i := 1; i < streams; i++ {
 		w = append(w, Load(Param("streamBytes"), GP64()))
 		ADDQ(w[i-1], w[i])
 	}
-	nibbles, apart := load(splatBits(0x0f0f0f0f)), Load(Param("panels"), GP64())
-	SHLQ(Imm(6), apart)
+	k := q4Kernel{isa: s, ahead: ahead, nibbles: s.load(splatBits(0x0f0f0f0f)), scales: tile{isa: s, format: arith.BF16}}
+	k.scales.beginWidening()
 
 	Label("panel")
-	x, groups, totals := Load(Param("x"), GP64()), Load(Param("groups"), GP64()), make([][2]reg.VecVirtual, streams)
-	for i := range totals {
-		totals[i] = [2]reg.VecVirtual{zero(), zero()}
+	x, groups, totals := Load(Param("x"), GP64()), Load(Param("groups"), GP64()), make([][]reg.VecVirtual, streams)
+	for i := range streams * s.parts {
+		totals[i/s.parts] = append(totals[i/s.parts], s.zero())
 	}
 	Label("group")
+	k.x = Mem{Base: x}
 	for i := range w {
-		q4Group(totals[i], Mem{Base: x}, Mem{Base: w[i]}, ahead, nibbles)
+		k.group(totals[i], Mem{Base: w[i]})
 		ADDQ(U32(q4GroupBytes), w[i])
 	}
 	ADDQ(Imm(roundedGroupBytes), x)
 	DECQ(groups)
 	JNZ(LabelRef("group"))
 
-	at := GP64()
+	at, apart := GP64(), Load(Param("panels"), GP64())
+	SHLQ(Imm(6), apart)
 	MOVQ(dst, at)
-	for _, halves := range totals {
-		for half, total := range halves {
-			VMOVUPS(total, Mem{Base: at, Disp: 32 * half})
+	for _, parts := range totals {
+		for part, total := range parts {
+			VMOVUPS(total, Mem{Base: at, Disp: 32 * part})
 		}
 		ADDQ(apart, at)
 	}
@@ -106,39 +108,54 @@ func q4(streams int) {
 	end()
 }
 
-// q4Group adds one group of a panel. Its sums stay within 16 bits: 16 products of at most 15 by 127.
-func q4Group(totals [2]reg.VecVirtual, x, w Mem, ahead reg.Register, nibbles reg.VecVirtual) {
-	var sums [2]reg.VecVirtual
+type q4Kernel struct {
+	isa
+	x       Mem
+	ahead   reg.Register
+	nibbles reg.VecVirtual
+	scales  tile // only widens them
+	words   [roundedGroupBytes / 4]reg.VecVirtual
+}
+
+// word spreads one of the rounded group's. AVX-512 has the registers to keep them for all streams.
+func (k *q4Kernel) word(i int) reg.VecVirtual {
+	if k.words[i] == nil || !k.wide() {
+		k.words[i] = k.register()
+		VPBROADCASTD(k.x.Offset(4*i), k.words[i])
+	}
+	return k.words[i]
+}
+
+// group adds one group of a panel. Its sums stay within 16 bits: 16 products of at most 15 by 127.
+func (k *q4Kernel) group(totals []reg.VecVirtual, w Mem) {
+	and, sums := VPAND, make([]reg.VecVirtual, k.parts)
+	if k.wide() {
+		and = func(a, b, to Op) { VPANDD(a, b, to) }
+	}
 	for word := range 4 {
-		PREFETCHT0(w.Offset(64*word).Idx(ahead, 1))
-		lows, highs := YMM(), YMM()
-		VPBROADCASTD(x.Offset(8*word), lows)
-		VPBROADCASTD(x.Offset(8*word+4), highs)
-		for half := range sums {
-			low, high := YMM(), load(w.Offset(64*word+32*half))
-			VPAND(nibbles, high, low)
+		PREFETCHT0(w.Offset(64*word).Idx(k.ahead, 1))
+		lows, highs := k.word(2*word), k.word(2*word+1)
+		for part := range sums {
+			low, high := k.register(), k.load(w.Offset(64*word+32*part))
+			and(k.nibbles, high, low)
 			VPSRLW(Imm(4), high, high)
-			VPAND(nibbles, high, high)
+			and(k.nibbles, high, high)
 			VPMADDUBSW(lows, low, low)
 			VPMADDUBSW(highs, high, high)
 			if VPADDW(high, low, low); word == 0 {
-				sums[half] = low
+				sums[part] = low
 			} else {
-				VPADDW(low, sums[half], sums[half])
+				VPADDW(low, sums[part], sums[part])
 			}
 		}
 	}
-	PREFETCHT0(w.Offset(q4CodeBytes).Idx(ahead, 1))
-	unit, offset, scales := YMM(), YMM(), [2]reg.VecVirtual{YMM(), load(w.Offset(q4CodeBytes))}
-	VBROADCASTSS(x.Offset(32), unit)
-	VPBROADCASTD(x.Offset(36), offset)
-	VPSLLD(Imm(16), scales[1], scales[0])
-	VPAND(splatBits(0xffff0000), scales[1], scales[1])
-	for half, sum := range sums {
+	PREFETCHT0(w.Offset(q4CodeBytes).Idx(k.ahead, 1))
+	unit, offset, scales := k.word(8), k.word(9), k.scales.widen(w.Offset(q4CodeBytes))
+	for part, sum := range sums {
 		VPMADDWD(splatBits(0x00010001), sum, sum)
 		VPSUBD(offset, sum, sum)
 		VCVTDQ2PS(sum, sum)
-		VMULPS(unit, scales[half], scales[half])
-		VFMADD231PS(scales[half], sum, totals[half])
+		VMULPS(unit, scales[part], scales[part])
+		VFMADD231PS(scales[part], sum, totals[part])
 	}
 }

@@ -135,12 +135,7 @@ func (t *tile) begin() {
 		LEAQ(Mem{Base: t.xStride, Index: t.xStride, Scale: 2}, t.x[i])
 		ADDQ(t.x[i-1], t.x[i])
 	}
-	switch {
-	case t.wide():
-		t.beginWide()
-	case t.format == arith.BF16:
-		t.mask = load(splatBits(0xffff0000))
-	case t.scaled:
+	if t.beginWidening(); t.scaled && !t.wide() {
 		t.staging = GP64()
 		LEAQ(AllocLocal(32*stagedInputs*t.panels+64).Offset(63), t.staging)
 		ANDQ(I8(-64), t.staging)
@@ -152,9 +147,7 @@ func (t *tile) begin() {
 	for r := range t.sums {
 		t.sums[r] = make([][]reg.VecVirtual, t.panels)
 		for i := range t.panels * t.parts {
-			sum := t.register()
-			VXORPS(sum, sum, sum)
-			t.sums[r][i/t.parts] = append(t.sums[r][i/t.parts], sum)
+			t.sums[r][i/t.parts] = append(t.sums[r][i/t.parts], t.zero())
 		}
 	}
 }
@@ -255,6 +248,15 @@ func (t *tile) input(i int, staged bool) {
 	}
 }
 
+// beginWidening loads what widen needs.
+func (t *tile) beginWidening() {
+	if t.wide() {
+		t.beginWide()
+	} else if t.format == arith.BF16 {
+		t.mask = load(splatBits(0xffff0000))
+	}
+}
+
 // widen loads a panel's row, with its outputs in order.
 func (t *tile) widen(row Mem) []reg.VecVirtual {
 	if t.wide() {
@@ -317,8 +319,8 @@ func (t *tile) eachSum(visit func(panel, half int, sum reg.VecVirtual, at Mem)) 
 	}
 }
 
-func zero() reg.VecVirtual {
-	v := YMM()
+func (s isa) zero() reg.VecVirtual {
+	v := s.register()
 	VXORPS(v, v, v)
 	return v
 }
