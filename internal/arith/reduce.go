@@ -31,14 +31,10 @@ func (l *Lanes) AddExps(dst, x []float32, shift, scale float32) {
 	}
 }
 
-// Sum folds the upper half of the lanes onto the lower until one is left, and returns it.
+// Sum returns what is left by folding the upper half of the lanes onto the lower, again and again.
 func (l *Lanes) Sum() float32 {
-	for half := len(l) / 2; half > 0; half /= 2 {
-		for i := range half {
-			l[i] += l[i+half]
-		}
-	}
-	return l[0]
+	quarter := func(i int) float32 { return (l[i] + l[i+8]) + (l[i+4] + l[i+12]) }
+	return (quarter(0) + quarter(2)) + (quarter(1) + quarter(3))
 }
 
 // NegInf is the maximum of nothing, and the logit of a token that cannot be chosen.

@@ -122,18 +122,25 @@ func (s *attentionStage) run(w *worker, task int) {
 		clear(out.Row(q, a.dim))
 		totals[q] = arith.Softmax{Max: arith.NegInf}
 	}
-	merge := func(q int, part arith.Softmax, mixed []float32) {
-		old, added := totals[q].Merge(part, s.op.Scale)
-		s.e.isa.Blend(out.Row(q, a.dim), old, mixed, added)
+	merge := func(first int, mixed kernel.Rows) {
+		var factors [kernel.Width]float32
+		s.e.isa.Merge(&factors, totals[first:], a.parts[:mixed.N], s.op.Scale)
+		for r := range mixed.N {
+			s.e.isa.Blend(out.Row(first+r, a.dim), factors[2*r], mixed.Row(r, a.dim), factors[2*r+1])
+		}
 	}
 	for ; a.visible(n-1) > 0; a.spanStart += graph.SpanTokens {
 		if a.partials == nil {
 			a.span(merge)
 			continue
 		}
-		for q := a.firstSeeing(); q < n; q++ {
-			partial := a.partial(a.block, q)
-			merge(q, arith.Softmax{Max: partial[a.dim], Sum: partial[a.dim+1]}, partial)
+		for q := a.firstSeeing(); q < n; q += kernel.TileRows {
+			mixed := a.partialRows(a.block).Slice(q, min(q+kernel.TileRows, n))
+			for r := range mixed.N {
+				partial := mixed.Row(r, a.dim+2)
+				a.parts[r] = arith.Softmax{Max: partial[a.dim], Sum: partial[a.dim+1]}
+			}
+			merge(q, mixed)
 		}
 	}
 	for q := range n {
@@ -152,14 +159,12 @@ func (a *attend) visible(q int) int {
 // firstSeeing skips the queries of rows that stand before the span.
 func (a *attend) firstSeeing() int { return max(0, a.spanStart-a.index) * a.group }
 
-// span gives each query's result over the current one.
-func (a *attend) span(result func(q int, part arith.Softmax, mixed []float32)) {
+// span gives each tile's results over the current one. Their normalisers are in parts.
+func (a *attend) span(result func(first int, mixed kernel.Rows)) {
 	for q, tile := a.firstSeeing(), 0; q < a.queries.N; q += tile {
 		tile = kernel.NextTile(a.queries.N - q)
 		a.tile(q, tile)
-		for r := range tile {
-			result(q+r, a.parts[r], a.mixed.Row(r, a.dim))
-		}
+		result(q, a.mixed.Slice(0, tile))
 	}
 }
 

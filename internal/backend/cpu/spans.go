@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"slices"
 
-	"lathe/internal/arith"
 	"lathe/internal/backend"
+	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
 )
 
@@ -115,19 +115,21 @@ func (s *spanStage) run(w *worker, task int) {
 			a.keys.Ahead, a.values.Ahead = headBytes(a.dim, a.keys.Format), headBytes(a.dim, a.keys.Format)
 		}
 		owner, before := from, 0
-		a.span(func(q int, part arith.Softmax, mixed []float32) {
-			if q-before == s.readers[owner].rows*a.group {
-				owner, before = owner+1, q
+		a.span(func(first int, mixed kernel.Rows) {
+			for r, part := range a.parts[:mixed.N] {
+				if first+r-before == s.readers[owner].rows*a.group {
+					owner, before = owner+1, first+r
+				}
+				partial := a.partialRows(s.readers[owner].block).Row(first+r-before, a.dim+2)
+				copy(partial, mixed.Row(r, a.dim))
+				partial[a.dim], partial[a.dim+1] = part.Max, part.Sum
 			}
-			partial := a.partial(s.readers[owner].block, q-before)
-			copy(partial, mixed)
-			partial[a.dim], partial[a.dim+1] = part.Max, part.Sum
 		})
 	}
 }
 
-// partial returns where a block's query leaves its result for the current span.
-func (a *attend) partial(b block, q int) []float32 {
-	n := (a.spanStart/graph.SpanTokens*a.op.Cache.Heads+a.head)*b.rows*a.group + q
-	return b.partials[n*(a.dim+2):][:a.dim+2]
+// partialRows returns where a block's queries leave their results for the current span.
+func (a *attend) partialRows(b block) kernel.Rows {
+	first := (a.spanStart/graph.SpanTokens*a.op.Cache.Heads + a.head) * b.rows * a.group
+	return kernel.Rows{Data: b.partials[first*(a.dim+2):], Stride: a.dim + 2, N: b.rows * a.group}
 }

@@ -83,3 +83,27 @@ func TestMaxSkipsEveryNaNAndDropsTheSignOfZero(t *testing.T) {
 		}
 	}
 }
+
+func TestMergeMatchesItsTwin(t *testing.T) {
+	rng := rand.New(rand.NewPCG(15, 16))
+	draw := func(n int) (all []arith.Softmax) {
+		for _, v := range normal(rng, n, 60) {
+			tops := []float32{v, v, v, 0, 1, arith.NegInf, -arith.NegInf, float32(math.NaN())}
+			all = append(all, arith.Softmax{Max: tops[rng.IntN(len(tops))], Sum: 1 + rng.Float32()})
+		}
+		return all
+	}
+	for trial := range 300 {
+		before, parts := draw(1+trial%TileRows), draw(1+trial%TileRows)
+		for _, isa := range Available() {
+			totals, factors := slices.Clone(before), [Width]float32(normal(rng, Width, 1))
+			isa.Merge(&factors, totals, parts, 0.7)
+			for i, want := range before {
+				a, b := want.Merge(parts[i], 0.7)
+				if !sameBits([]float32{factors[2*i], factors[2*i+1], totals[i].Max, totals[i].Sum}, []float32{a, b, want.Max, want.Sum}) {
+					t.Fatalf("%v: %v and %v gave %v, want %v", isa, before[i], parts[i], totals[i], want)
+				}
+			}
+		}
+	}
+}

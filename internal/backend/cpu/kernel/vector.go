@@ -153,3 +153,16 @@ func (isa ISA) ExpSum(dst, x []float32, shift, scale float32) float32 {
 	lanes.AddExps(dst[n:], x[n:], shift, scale)
 	return lanes.Sum()
 }
+
+// Merge is arith.Softmax's for up to TileRows totals, with all their exponentials in one vector. It leaves each
+// total's pair of factors in turn.
+func (isa ISA) Merge(factors *[Width]float32, totals, parts []arith.Softmax, scale float32) {
+	for i, part := range parts {
+		top := max(totals[i].Max, part.Max)
+		factors[2*i], factors[2*i+1], totals[i].Max = totals[i].Max-top, part.Max-top, top
+	}
+	isa.ExpSum(factors[:], factors[:], 0, scale)
+	for i, part := range parts {
+		totals[i].Sum = arith.Blend(totals[i].Sum, factors[2*i], part.Sum, factors[2*i+1])
+	}
+}

@@ -43,7 +43,7 @@ func vectors() {
 		v := YMM()
 		VMULPS(m[1], scale, v)
 		VXORPS(splatBits(1<<31), v, v)
-		v = avx2.exp(v)
+		v = avx2.exponential()(v)
 		VADDPS(splat(1), v, v)
 		VDIVPS(v, times, v)
 		VMOVUPS(v, m[0])
@@ -54,7 +54,7 @@ func vectors() {
 	avx2.each([]string{"dst", "gate", "up"}, func(_ int, m []Mem) {
 		gate, v := load(m[1]), YMM()
 		VXORPS(splatBits(1<<31), gate, v)
-		v = avx2.exp(v)
+		v = avx2.exponential()(v)
 		VADDPS(splat(1), v, v)
 		VDIVPS(v, gate, v)
 		VMULPS(m[2], v, v)
@@ -158,44 +158,65 @@ func reductions() {
 func addExps(s isa) {
 	function("addExps"+s.name, "func(dst, x []float32, shift, scale float32, lanes *[16]float32)")
 	shift, scale := s.broadcast("shift"), s.broadcast("scale")
+	exp := s.exponential()
 	s.sum([]string{"dst", "x"}, func(lanes reg.VecVirtual, m []Mem) {
 		v := s.load(m[1])
 		VSUBPS(shift, v, v)
 		VMULPS(scale, v, v)
-		v = s.exp(v)
+		v = exp(v)
 		VMOVUPS(v, m[0])
 		VADDPS(v, lanes, lanes)
 	})
 }
 
-// exp is arith.Exp. It overwrites x.
-func (s isa) exp(x reg.VecVirtual) reg.VecVirtual {
+// exponential returns what emits arith.Exp, which overwrites x. AVX-512 first loads the constants, since in memory
+// each may straddle two cache lines.
+func (s isa) exponential() func(x reg.VecVirtual) reg.VecVirtual {
 	const notLess = 5 // true for NaN, which must pass through
-	var keep reg.Register = YMM()
-	if s.wide() {
-		keep = K()
+	constant := func(m Mem) Op {
+		if s.wide() {
+			return s.load(m)
+		}
+		return m
 	}
-	VCMPPS(Imm(notLess), splat(arith.ExpMin), x, keep)
-	VMINPS(x, s.load(splat(arith.ExpMax)), x)
+	fresh := func(from Op) reg.VecVirtual {
+		v := s.register()
+		VMOVUPS(from, v)
+		return v
+	}
+	least, most, rounder := constant(splat(arith.ExpMin)), constant(splat(arith.ExpMax)), constant(splat(arith.ExpRounder))
+	log2E, ln2High, ln2Low, bias := constant(splat(math.Log2E)), constant(splat(-arith.Ln2High)), constant(splat(-arith.Ln2Low)), constant(splatBits(127))
+	var series []Op
+	for _, c := range arith.ExpSeries {
+		series = append(series, constant(splat(c)))
+	}
+	return func(x reg.VecVirtual) reg.VecVirtual {
+		var keep reg.Register = YMM()
+		if s.wide() {
+			keep = K()
+		}
+		VCMPPS(Imm(notLess), least, x, keep)
+		VMINPS(x, fresh(most), x)
 
-	rounded, n := s.load(splat(arith.ExpRounder)), s.register()
-	VFMADD231PS(splat(math.Log2E), x, rounded)
-	VSUBPS(splat(arith.ExpRounder), rounded, n)
-	VFMADD231PS(splat(-arith.Ln2High), n, x)
-	VFMADD231PS(splat(-arith.Ln2Low), n, x)
-	p := s.load(splat(arith.ExpSeries[0]))
-	for _, c := range arith.ExpSeries[1:] {
-		VFMADD213PS(splat(c), x, p)
-	}
-	VPADDD(splatBits(127), rounded, rounded)
-	VPSLLD(Imm(23), rounded, rounded)
-	if s.wide() {
-		VMULPS_Z(rounded, p, keep, p)
+		rounded, n := fresh(rounder), s.register()
+		VFMADD231PS(log2E, x, rounded)
+		VSUBPS(rounder, rounded, n)
+		VFMADD231PS(ln2High, n, x)
+		VFMADD231PS(ln2Low, n, x)
+		p := fresh(series[0])
+		for _, c := range series[1:] {
+			VFMADD213PS(c, x, p)
+		}
+		VPADDD(bias, rounded, rounded)
+		VPSLLD(Imm(23), rounded, rounded)
+		if s.wide() {
+			VMULPS_Z(rounded, p, keep, p)
+			return p
+		}
+		VMULPS(rounded, p, p)
+		VANDPS(keep, p, p)
 		return p
 	}
-	VMULPS(rounded, p, p)
-	VANDPS(keep, p, p)
-	return p
 }
 
 // sum emits a function body that adds to the 16 lanes of its last argument.
