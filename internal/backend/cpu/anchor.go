@@ -11,10 +11,18 @@ import (
 // went in, and the same sum of those that came out. Neighbouring tokens have much in common. So a rounded copy of
 // the matrix takes what a row shares with the anchor from there, and multiplies only the rest.
 //
-// All sequences feed the same anchors. Nothing but guesses depends on them.
+// Nothing but guesses depends on anchors.
 type anchor struct {
 	in, out []float32
 	squares float32 // of in
+}
+
+// anchors serve one sequence, in the steps that it has to itself. If two shared them, the speed of one would tell
+// something of the other's text.
+type anchors struct {
+	of     map[*graph.Linear]*anchor // by the trunk's operation
+	slot   int                       // whose rows they hold, or -1
+	active bool                      // in this step
 }
 
 // anchorRows is about how many rows an anchor remembers. From 8 to 32 guess alike.
@@ -31,10 +39,27 @@ func anchored(p *graph.Program) (ops map[*graph.Linear]*anchor, floats int) {
 	return ops, floats
 }
 
-func (e *executor) allocateAnchors(p *graph.Program) {
-	e.anchors, _ = anchored(p)
-	for op, a := range e.anchors {
+func newAnchors(p *graph.Program) anchors {
+	of, _ := anchored(p)
+	for op, a := range of {
 		a.in, a.out = make([]float32, op.In.Width), make([]float32, kernel.Pad(op.Out.Width))
+	}
+	return anchors{of: of, slot: -1}
+}
+
+// begin takes the sequences of a step.
+func (s *anchors) begin(seqs []graph.Seq) {
+	for i := range seqs {
+		if seqs[i].Open != nil && seqs[i].Slot == s.slot {
+			s.slot = -1
+		}
+	}
+	if s.active = len(seqs) == 1; !s.active || seqs[0].Slot == s.slot {
+		return
+	}
+	s.slot = seqs[0].Slot
+	for _, a := range s.of {
+		a.reset()
 	}
 }
 
@@ -56,10 +81,14 @@ func (a *anchor) take(isa kernel.ISA, x, products kernel.Rows, first, outputs in
 // mend starts afresh after a row that was not finite, which would never fade.
 func (a *anchor) mend() {
 	if !(a.squares <= math.MaxFloat32) {
-		clear(a.in)
-		clear(a.out)
-		a.squares = 0
+		a.reset()
 	}
+}
+
+func (a *anchor) reset() {
+	clear(a.in)
+	clear(a.out)
+	a.squares = 0
 }
 
 // split sets rest to a row less the multiple of the anchor that leaves least, and returns that multiple.

@@ -39,9 +39,9 @@ type executor struct {
 	mappings [][]byte
 	matrices map[*graph.Weight]kernel.Panels
 	vectors  map[*graph.Weight][]float32
-	values   []kernel.Rows             // by value; N is not set
-	partials []float32                 // of spans
-	anchors  map[*graph.Linear]*anchor // by the trunk's operation
+	values   []kernel.Rows // by value; N is not set
+	partials []float32     // of spans
+	anchors  anchors
 	logs     map[*graph.State]kernel.Rows
 	angles   map[*graph.Rope]kernel.Rows // of the pass being bound
 
@@ -131,7 +131,7 @@ func (e *executor) allocate(p *graph.Program) error {
 	for _, v := range p.Values {
 		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
 	}
-	e.allocateAnchors(p)
+	e.anchors = newAnchors(p)
 	if err := e.allocateLogs(p); err != nil {
 		return err
 	}
@@ -157,6 +157,7 @@ func (e *executor) Wait() error {
 		copy(e.page(c.To), e.hostPage(c.From))
 	}
 	if len(b.Seqs) > 0 {
+		e.anchors.begin(b.Seqs)
 		e.slots.Step(b, e)
 	}
 	return nil

@@ -90,7 +90,7 @@ func (s *groupedStage) prepare() int {
 			return int(s.e.row(op.Choice.Out, u.row)[op.Choice.Top+u.choice])
 		})
 	}
-	// One row streams best through four panels at once.
+	// One row needs at least four panels at once to stream well.
 	s.strips = min(ceilDiv(8*len(s.e.pool.workers), max(len(s.batches), 1)), ceilDiv(s.ops[0].Matrix.Shape[1], 4*kernel.Width))
 	return s.strips * len(s.batches)
 }

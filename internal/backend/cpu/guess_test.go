@@ -29,7 +29,7 @@ func newGuesser(t *testing.T, change func(*graph.Program), widths ...int) guesse
 	root.Randomize(arith.BF16)
 	root.DraftItself()
 	change(root.Program)
-	e, err := Compile(root.Program, backend.Limits{Rows: 300, Outputs: 2, Tentative: 2, Slots: 1, Pages: 20}, Options{Threads: 3, ISA: kernel.Available()[0]})
+	e, err := Compile(root.Program, backend.Limits{Rows: 300, Outputs: 4, Tentative: 4, Slots: 2, Pages: 300}, Options{Threads: 3, ISA: kernel.Available()[0]})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -53,20 +53,33 @@ func (g guesser) run(b *graph.Batch) {
 	_ = g.Wait() // the CPU cannot fail
 }
 
-// read computes a prompt that repeats a token, or else an embedding.
-func (g guesser) read(rows int, token int32, embedding []float32) {
-	b := stepAt(1, rows, 0, 0)
-	b.Seqs[0].Open.Tokens, b.Seqs[0].Embeddings = slices.Repeat([]int32{token}, rows), slices.Repeat([][]float32{embedding}, rows)
+// read opens a sequence in slot 0. It has three rows of an embedding, 15 steps that repeat a token, and then a token 0
+// that is left to compute.
+func (g guesser) read(embedding float32, token int32, rows int) {
+	b := stepAt(1, 3+15*rows+4, 0, 0)
+	seq := &b.Seqs[0]
+	seq.Open.Tokens = append(slices.Repeat([]int32{token}, 3+15*rows), 0)
+	seq.Rows, seq.Embeddings = 3, slices.Repeat([][]float32{slices.Repeat([]float32{embedding}, guessHidden)}, 3)
 	g.run(b)
+	for range 15 {
+		*seq = graph.Seq{Rows: rows, Outputs: 1}
+		g.run(b)
+	}
 }
 
-func (g guesser) guess(token int32, skip graph.Bands) graph.Guessed {
-	b := stepAt(1, 1, 0, 0)
-	seq := &b.Seqs[0]
-	seq.Open.Tokens[0], seq.Open.Limit, seq.Guesses = token, 3, make([]graph.Guessed, 1)
-	b.Results, b.Skip = make([]graph.Result, 2), skip
-	g.run(b)
-	return seq.Guesses[0]
+// fresh is a new sequence of one token.
+func fresh(slot int, token int32) graph.Seq {
+	return graph.Seq{Slot: slot, Open: &graph.Open{Tokens: []int32{token}, Limit: 3}, Pages: []int32{int32(298 + slot)}}
+}
+
+// guess has each sequence make one in the same step.
+func (g guesser) guess(skip graph.Bands, seqs ...graph.Seq) []graph.Guessed {
+	guesses := make([]graph.Guessed, len(seqs))
+	for i := range seqs {
+		seqs[i].Rows, seqs[i].Outputs, seqs[i].Guesses = 1, 1, guesses[i:i+1]
+	}
+	g.run(&graph.Batch{Seqs: seqs, Results: make([]graph.Result, 4), Skip: skip})
+	return guesses
 }
 
 func near(a, b graph.Guessed) bool {
@@ -78,16 +91,36 @@ func TestRoundingCostsNothingForARowLikeTheLatest(t *testing.T) {
 	exact, aided, plain := newGuesser(t, unrounded, widths...), newGuesser(t, quant.Drafter, widths...), newGuesser(t, unaided, widths...)
 	for i, before := range []float32{0, 1, float32(math.NaN()), float32(math.Inf(1)), 1e30} {
 		token := int32(7 + i)
-		aided.read(3, token, slices.Repeat([]float32{before}, guessHidden))
-		for range 15 {
-			aided.read([]int{anchorRows, 2*blockRows + 1}[i%2], token, nil)
-		}
-		want := exact.guess(token, 0)
-		if got := aided.guess(token, 0); !near(got, want) {
+		aided.read(before, token, []int{anchorRows, 2*blockRows + 1}[i%2])
+		want := exact.guess(0, fresh(0, token))[0]
+		// As a draft, the token is the second of two rows that differ.
+		if got := aided.guess(0, graph.Seq{Drafts: []int32{token}})[0]; !near(got, want) {
 			t.Errorf("after rows of %v, the guess is %v, want %v", before, got, want)
 		}
-		if near(plain.guess(token, 0), want) {
+		if near(plain.guess(0, fresh(0, token))[0], want) {
 			t.Errorf("token %d shows no rounding error to begin with", token)
+		}
+	}
+}
+
+func TestAGuessOwesNothingToAnotherSequence(t *testing.T) {
+	const token = 7
+	g := newGuesser(t, quant.Drafter, 1500, guessHidden)
+	want := g.guess(0, fresh(0, token))[0]
+	for name, guess := range map[string]func() []graph.Guessed{
+		"in its slot":     func() []graph.Guessed { return g.guess(0, fresh(0, token)) },
+		"in another slot": func() []graph.Guessed { return g.guess(0, fresh(1, token)) },
+		"beside it":       func() []graph.Guessed { return g.guess(0, fresh(1, token), graph.Seq{}) },
+		"in its slot, after a step beside a third": func() []graph.Guessed {
+			b := stepAt(2, 1, 0, 0)
+			b.Seqs[0].Open.Tokens, b.Seqs[0].Open.Limit = []int32{1, token}, 4
+			g.run(b)
+			return g.guess(0, graph.Seq{})
+		},
+	} {
+		g.read(0, token, anchorRows)
+		if got := guess()[0]; got != want {
+			t.Errorf("%s, the guess is %v, want %v", name, got, want)
 		}
 	}
 }
@@ -97,11 +130,12 @@ func TestTheBestLogitsOfAGuessAreExact(t *testing.T) {
 	wrong := 0
 	for token := range int32(100) {
 		skip := []graph.Bands{0, 0x555555, 0x7fffff}[token%3] // the last leaves only a band that is cut short
-		want := exact.guess(token, skip)
-		if got := aided.guess(token, skip); got != want {
-			t.Errorf("the guess after %d is %v, want %v", token, got, want)
+		pair := func(g guesser) []graph.Guessed { return g.guess(skip, fresh(0, token), fresh(1, 100+token)) }
+		want := pair(exact)
+		if got := pair(aided); !slices.Equal(got, want) {
+			t.Errorf("the guesses after %d and %d are %v, want %v", token, 100+token, got, want)
 		}
-		if plain.guess(token, skip).Token != want.Token {
+		if pair(plain)[0].Token != want[0].Token {
 			wrong++
 		}
 	}

@@ -44,7 +44,7 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 	for _, op := range ops {
 		op := op.(*graph.Linear)
 		s.in = op.In
-		matrix, bias, anchor := e.matrices[op.Matrix], e.vectors[op.Bias], e.anchors[cmp.Or(op.Exact, op)]
+		matrix, bias, anchor := e.matrices[op.Matrix], e.vectors[op.Bias], e.anchors.of[cmp.Or(op.Exact, op)]
 		band := graph.BandTokens(op.Out.Width) / kernel.Width
 		if e.needRounded(op.Matrix); anchor != nil {
 			s.anchors = append(s.anchors, anchor)
@@ -93,17 +93,21 @@ func (s *linearStage) run(w *worker, task int) {
 	}
 	from, to := block*rows/s.blocks, (block+1)*rows/s.blocks
 	isa, out, x, outputs := s.e.isa, strip.out.Slice(from, to), s.e.values[s.in.ID].Slice(from, to), strip.weights.Len()*kernel.Width
+	var anchor *anchor
+	if s.e.anchors.active {
+		anchor = strip.anchor
+	}
 	if strip.weights.Format == arith.Q4 {
 		// A thread's next strip is usually of the same matrix, and needs the same inputs.
-		if key := (roundedKey{s, strip.anchor, s.runs, block}); w.rounded.key != key {
+		if key := (roundedKey{s, anchor, s.runs, block}); w.rounded.key != key {
 			w.round(isa, x, s.in.Width, key)
 		}
 		isa.LinearQ4(out, w.rounded.data, strip.weights)
-		for r := 0; strip.anchor != nil && r < out.N; r++ {
-			isa.Blend(out.Row(r, outputs), 1, strip.anchor.out[strip.first:], w.rounded.shares[r])
+		for r := 0; anchor != nil && r < out.N; r++ {
+			isa.Blend(out.Row(r, outputs), 1, anchor.out[strip.first:], w.rounded.shares[r])
 		}
-	} else if isa.Linear(out, x, strip.weights); strip.anchor != nil && to == rows {
-		strip.anchor.take(isa, x, out, strip.first, outputs)
+	} else if isa.Linear(out, x, strip.weights); anchor != nil && to == rows {
+		anchor.take(isa, x, out, strip.first, outputs)
 	}
 	for r := 0; len(strip.bias) > 0 && r < out.N; r++ {
 		biased := out.Row(r, len(strip.bias))

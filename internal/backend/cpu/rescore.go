@@ -11,7 +11,7 @@ const rescoredPanels = 8
 // rescore returns the task that gives the best of an output row's rounded logits their exact weights. Rounding the
 // output head alone causes a quarter of SmolLM2's wrong guesses.
 func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
-	matrix, bias, band := e.matrices[op.Exact.Matrix], e.vectors[op.Bias], graph.BandTokens(op.Out.Width)
+	matrix, band := e.matrices[op.Exact.Matrix], graph.BandTokens(op.Out.Width)
 	return func(_ *worker, o int) {
 		logits := e.row(op.Out, o)
 		var best leaders
@@ -21,12 +21,8 @@ func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
 			}
 		}
 		for _, panel := range best.panels[:best.n] {
-			first := panel * kernel.Width
-			out := e.values[op.Out.ID].Slice(o, o+1).Right(first)
-			if e.isa.Linear(out, e.values[op.In.ID].Slice(o, o+1), matrix.Slice(panel, panel+1)); len(bias) > 0 {
-				biased := logits[first:min(first+kernel.Width, len(logits))]
-				e.isa.Add(biased, biased, bias[first:])
-			}
+			out := e.values[op.Out.ID].Slice(o, o+1).Right(panel * kernel.Width)
+			e.isa.Linear(out, e.values[op.In.ID].Slice(o, o+1), matrix.Slice(panel, panel+1))
 		}
 	}
 }

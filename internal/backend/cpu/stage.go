@@ -44,7 +44,7 @@ func (e *executor) bind(ops []graph.Op) {
 	var s stage
 	switch op := ops[0].(type) {
 	case *graph.Linear:
-		if s = e.newLinear(ops); op.Trimmed && op.Exact != nil {
+		if s = e.newLinear(ops); op.Trimmed && op.Exact != nil && op.Bias == nil {
 			e.stages, s = append(e.stages, s), &outputStage{e, e.rescore(op)}
 		}
 	case *graph.Grouped:
