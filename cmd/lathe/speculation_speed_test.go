@@ -54,7 +54,7 @@ func BenchmarkSpeculation(b *testing.B) {
 		b.Run(c.name, func(b *testing.B) {
 			start := func(name, config string, flags ...string) *contender {
 				began := time.Now()
-				p := serve(b, dir, append(flags, "--served-model-name", "model", "--kv-cache-memory-bytes", "4G", "--speculative-config", config)...)
+				p := serve(b, dir, append(flags, "--served-model-name", "model", "--kv-cache-memory-bytes", "2G", "--speculative-config", config)...)
 				b.Logf("%s started in %.2f s", name, time.Since(began).Seconds())
 				return &contender{process: p, name: name}
 			}
