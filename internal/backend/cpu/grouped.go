@@ -108,7 +108,7 @@ func (s *groupedStage) run(w *worker, task int) {
 	fours := ceilDiv(panels, 4)
 	end := min((strip+1)*fours/s.strips*4, panels)
 	for n, op := range s.ops {
-		rounded := op.Matrix.Format == arith.Q4
+		rounded := s.stacks[n].Format == arith.Q4
 		if rounded {
 			w.round(s.e.isa, x, inputs, roundedKey{})
 		}
