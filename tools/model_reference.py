@@ -247,12 +247,27 @@ def write_stretched(name: str, out: Path) -> None:
     write_json(out / f"{name}-yarn.json", {**found, "overrides": overrides})
 
 
+def write_bf16_errors(out: Path) -> None:
+    """Record the mean error of transformers in BF16, against the FP32 reference of each BF16 model."""
+    sources: dict[str, tuple[Any, str | Path]] = {"smollm2": (AutoModelForCausalLM, REAL_MODEL)}
+    for name, tiny in TINY.items():
+        if not tiny.fp8 and AutoConfig.from_pretrained(out / name).dtype == torch.bfloat16:
+            sources[name] = (loader(tiny), out / name)
+    errors = {}
+    for name, (auto, source) in sources.items():
+        reference = json.loads((out / f"{name}.json").read_text())
+        found = scores(auto.from_pretrained(source, dtype=torch.bfloat16), reference["tokens"])
+        distances = torch.tensor(found["logprobs"]) - torch.tensor(reference["logprobs"])
+        errors[name] = round(distances.abs().mean().item(), 6)
+    write_json(out / "bf16-errors.json", {"transformers": transformers.__version__, "mean": errors})
+
+
 def load(auto: Any, source: str | Path, **options: Any) -> Any:
     return auto.from_pretrained(source, dtype=torch.float32, attn_implementation="eager", **options)
 
 
 def scores(model: Any, tokens: list[int], **inputs: Any) -> dict[str, Any]:
-    logprobs = model(torch.tensor([tokens]), use_cache=False, **inputs).logits[0, :-1].log_softmax(-1)
+    logprobs = model(torch.tensor([tokens]), use_cache=False, **inputs).logits[0, :-1].float().log_softmax(-1)
     return {
         "transformers": transformers.__version__,
         "tokens": tokens,
@@ -285,6 +300,8 @@ def main(out: Path, names: list[str]) -> None:
             write_stretched(name, out)
     if not names:
         write_reference(AutoModelForCausalLM, REAL_MODEL, real_prompt(), out / "smollm2.json")
+    if not names or "bf16-errors" in names:
+        write_bf16_errors(out)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ type cpuDevice struct {
 func (d cpuDevice) String() string {
 	return fmt.Sprintf("%s, %d threads", d.ISA, d.Threads*d.devices())
 }
-func (cpuDevice) identity() string   { return "cpu " + runtime.GOARCH } // a rare rotary angle differs
+func (cpuDevice) identity() string   { return "cpu" }
 func (cpuDevice) defaults() defaults { return cpuDefaults }
 func (cpuDevice) close(*slog.Logger) {}
 

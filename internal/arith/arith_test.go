@@ -123,3 +123,45 @@ func TestGELUsAreClose(t *testing.T) {
 		}
 	}
 }
+
+func TestSincos(t *testing.T) {
+	rng := rand.New(rand.NewPCG(3, 3))
+	for range 100_000 {
+		angle := math.Ldexp(rng.NormFloat64(), rng.IntN(40)-16)
+		sin, cos := Sincos(angle)
+		// Each side may be off by 3e-16.
+		if wantSin, wantCos := math.Sincos(angle); math.Abs(sin-wantSin) > 6e-16 || math.Abs(cos-wantCos) > 6e-16 {
+			t.Fatalf("Sincos(%v) = %v, %v, want %v, %v", angle, sin, cos, wantSin, wantCos)
+		}
+	}
+	if sin, cos := Sincos(0); sin != 0 || cos != 1 {
+		t.Errorf("Sincos(0) = %v, %v", sin, cos)
+	}
+}
+
+// Square roots in many digits give the powers that a rotary embedding takes.
+func TestPow(t *testing.T) {
+	for _, base := range []float64{1, 1.5, 100, 1e4, 5e5, 1e7, 1e12} {
+		step := new(big.Float).SetPrec(200).SetFloat64(base)
+		for range 6 {
+			step.Sqrt(step)
+		}
+		power := new(big.Float).SetPrec(200).SetInt64(1)
+		for j := range 65 {
+			want, _ := power.Float64()
+			if got := Pow(base, -float64(j)/64); math.Abs(got/want-1) > 4e-16*(1-math.Log(want)) {
+				t.Errorf("Pow(%v, -%d/64) = %v, want %v", base, j, got, want)
+			}
+			power.Quo(power, step)
+		}
+	}
+}
+
+// The expected bits are those that VDPBF16PS gave on Zen 5.
+func TestFlushedFMARoundsBeforeItFlushes(t *testing.T) {
+	for less, want := range map[float32]float32{0x1p-74: 0, 0x1p-75: 0, 0x1.8p-76: 0, 0x1p-76: 0x1p-126, 0x1.8p-77: 0x1p-126} {
+		if got := FlushedFMA(-0x1p-75, less, 0x1p-126); got != want {
+			t.Errorf("2**-126 - 2**-75 * %x = %x, want %x", less, got, want)
+		}
+	}
+}

@@ -66,17 +66,18 @@ func Exp(x float32) float32 {
 
 // Log returns the natural logarithm of a positive x, with a relative error below 1e-10. It works
 // in float64 because sampling noise needs the logarithm of numbers very close to one.
-func Log(x float64) float64 {
+func Log(x float64) float64 { return logBy(logSeries[len(logSeries)-6:], x) }
+
+// logSeries is the Taylor series of 2 atanh(s)/s in powers of s*s, highest power first.
+var logSeries = [...]float64{2. / 21, 2. / 19, 2. / 17, 2. / 15, 2. / 13, 2. / 11, 2. / 9, 2. / 7, 2. / 5, 2. / 3, 2}
+
+func logBy(series []float64, x float64) float64 {
 	m, e := math.Frexp(x)
 	if m < math.Sqrt2/2 {
 		m, e = m+m, e-1
 	}
 	s := (m - 1) / (m + 1) // log m = 2 atanh s
-	p := 2. / 11
-	for _, c := range [...]float64{2. / 9, 2. / 7, 2. / 5, 2. / 3, 2} {
-		p = math.FMA(p, s*s, c)
-	}
-	return math.FMA(float64(e), math.Ln2, p*s)
+	return math.FMA(float64(e), math.Ln2, polynomial(series, s*s)*s)
 }
 
 // SwiGLU returns SiLU(gate) * up.

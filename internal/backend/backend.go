@@ -29,6 +29,12 @@ type Limits struct {
 // Longest returns the most tokens in a sequence.
 func (l Limits) Longest() int { return cmp.Or(l.Context, l.Pages*graph.PageTokens) }
 
+// RoundsInputs reports whether a matmul rounds its activations to BF16, given the format of the weights or the KV
+// cache that it multiplies them by. An F32 cache stands for --dtype float32, which rounds nothing.
+func (l Limits) RoundsInputs(by arith.Format) bool {
+	return l.Cache != arith.F32 && (by == arith.BF16 || by == arith.FP8)
+}
+
 // Footprint is the bytes that compiling a program takes.
 type Footprint struct {
 	// Weights and Working are on the device, and Host is for the weights that a GPU leaves on the host.

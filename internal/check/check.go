@@ -137,7 +137,7 @@ func Target(g *cuda.GPU) conformance.Target {
 		return conformance.Target{Compile: onCPU, Reference: ref.Compile, CompileTower: towerOnCPU, ReferenceTower: ref.CompileTower}
 	}
 	o := cuda.Options{Shuffle: rand.New(rand.NewPCG(1, 2))}
-	return conformance.Target{Reference: onCPU, ReferenceTower: towerOnCPU, Rounds: true, Compile: onGPU(g, o),
+	return conformance.Target{Reference: onCPU, ReferenceTower: towerOnCPU, TensorCores: true, Compile: onGPU(g, o),
 		CompileTower: func(p *graph.Program, limits backend.Limits) (backend.Encoder, error) {
 			return g.CompileTower(p, limits, o)
 		}}

@@ -66,7 +66,7 @@ func ranks(first *cuda.GPU, c conformance.Case, r *Result) error {
 	}
 	defer gpus.Close()
 	shuffle := rand.New(rand.NewPCG(1, 2))
-	return conformance.Target{Rounds: true,
+	return conformance.Target{TensorCores: true,
 		Compile: OnRanks(l, func(ranks []*graph.Program, limits backend.Limits) (backend.Executor, error) {
 			return gpus.Compile(ranks, limits, cuda.Options{Shuffle: shuffle}, stepTimeout)
 		}),

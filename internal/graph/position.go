@@ -1,8 +1,9 @@
 package graph
 
 import (
-	"math"
 	"sort"
+
+	"lathe/internal/arith"
 )
 
 // Position locates a row for rotary embeddings: in time, height and width.
@@ -77,7 +78,7 @@ func (r *Rope) Angles(cos, sin []float32, pictures Pictures, index int) {
 		if r.Axes != nil {
 			position = at[r.Axes[j]]
 		}
-		s, c := math.Sincos(float64(float64(position) * freq))
+		s, c := arith.Sincos(float64(float64(position) * freq))
 		cos[j], sin[j] = float32(c*(1+r.Stretch)), float32(s*(1+r.Stretch))
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"path"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -169,10 +170,23 @@ func (e errorsIn) String() string {
 // rounded reports whether the errors are those of rounding to BF16. Where a model chooses experts or
 // tokens, rounding flips a close choice now and then, and that moves a few results a long way.
 func (e errorsIn) rounded(m *model.Model) bool {
-	if w := m.Program.Work(); w.ExpertShare > 0 || w.Sparse > 0 {
+	switch w := m.Program.Work(); {
+	case w.ExpertShare > 0 || w.Sparse > 0:
 		return e.median <= 0.1 && e.mean <= 0.2
+	case w.SequenceState > 0:
+		return e.mean <= 3e-2 // recurrent layers carry each rounding forward
 	}
 	return e.mean <= 1e-2
+}
+
+// transformersBF16Error returns the mean error of transformers in BF16, if the model of a subtest has BF16 weights.
+func transformersBF16Error(t *testing.T) (mean float64, known bool) {
+	var recorded struct{ Mean map[string]float64 }
+	if err := json.Unmarshal(must(os.ReadFile("testdata/bf16-errors.json")), &recorded); err != nil {
+		t.Fatal(err)
+	}
+	mean, known = recorded.Mean[path.Base(t.Name())]
+	return mean, known
 }
 
 func compare(t *testing.T, e *engine.Engine, want reference) (found errorsIn) {
@@ -203,9 +217,14 @@ func TestLogprobsMatchTransformers(t *testing.T) {
 			s.rows, s.pages = 256, 200
 			found := compare(t, s.start(t, m), want)
 			t.Logf("%d tokens, %v cache, %d threads: %v", len(want.Tokens), s.cache, s.threads, found)
-			// Rounding transformers' own keys and values to BF16 moves the real model's mean by 8e-3.
-			if s.cache == arith.F32 && !(found.worst <= 1e-3) || !found.rounded(m) {
+			theirs, known := transformersBF16Error(t)
+			switch {
+			case s.cache == arith.F32 && !(found.worst <= 1e-3), tiny && !found.rounded(m):
 				t.Error("the error is too large")
+			case known && !(found.mean <= theirs):
+				t.Errorf("the mean error is above that of transformers in BF16, %.1e", theirs)
+			case !tiny && !(found.mean <= theirs/2):
+				t.Errorf("the mean error is above half that of transformers in BF16, %.1e", theirs)
 			}
 		}
 	})
@@ -254,10 +273,7 @@ func TestTheEmulatedGPUMatchesTransformers(t *testing.T) {
 		for _, cache := range []arith.Format{arith.F32, arith.BF16} {
 			found := compare(t, setup{gpu: gpu, rows: 64, pages: 20, cache: cache}.start(t, m), want)
 			t.Logf("%v cache: %v", cache, found)
-			// The GPU rounds activations too, and recurrent layers carry that forward. transformers' own
-			// BF16 moves the mean of qwen3_5 by 3.7e-2.
-			carried := m.Program.Work().SequenceState > 0 && found.mean <= 3e-2
-			if cache == arith.F32 && !(found.worst <= 1e-4) || !found.rounded(m) && !carried {
+			if cache == arith.F32 && !(found.worst <= 1e-4) || !found.rounded(m) {
 				t.Error("the error is too large")
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"strconv"
 
+	"lathe/internal/arith"
 	"lathe/internal/graph"
 )
 
@@ -84,7 +85,7 @@ func readRope(config []byte, headDim, maxLen int, usualPartial float64) (*rotary
 
 	freqs := make([]float64, turned/2)
 	for j := range freqs {
-		freqs[j] = math.Pow(theta, -float64(2*j)/float64(turned))
+		freqs[j] = arith.Pow(theta, -float64(2*j)/float64(turned))
 	}
 	rope := &rotary{Rope: &graph.Rope{HeadDim: headDim, Freqs: freqs}, maxLen: maxLen, sharpen: 1}
 	originalLen := *cmp.Or(top.OriginalLen, c.OriginalLen, new(float64(maxLen)))
@@ -144,7 +145,7 @@ func (c *ropeConfig) scaleYaRN(rope *rotary, theta, originalLen float64) error {
 		return errors.New("yarn needs a rope_theta above 1, and attention_factor, beta_fast, beta_slow, mscale and mscale_all_dim must be positive")
 	}
 	pairs := float64(len(rope.Freqs))
-	making := func(turns float64) float64 { return pairs * math.Log(originalLen/(2*math.Pi*turns)) / math.Log(theta) }
+	making := func(turns float64) float64 { return pairs * arith.PreciseLog(originalLen/(2*math.Pi*turns)) / arith.PreciseLog(theta) }
 	first, last := making(cmp.Or(c.Fast, 32)), making(cmp.Or(c.Slow, 1))
 	if *cmp.Or(c.Truncate, new(true)) {
 		first, last = math.Floor(first), math.Ceil(last)
@@ -155,7 +156,7 @@ func (c *ropeConfig) scaleYaRN(rope *rotary, theta, originalLen float64) error {
 		rope.Freqs[j] = slowed*freq/factor + float64((1-slowed)*freq)
 	}
 
-	gain := func(strength float64) float64 { return 1 + float64(0.1*strength*math.Log(factor)) }
+	gain := func(strength float64) float64 { return 1 + float64(0.1*strength*arith.PreciseLog(factor)) }
 	usual := gain(1)
 	if c.MScale != 0 && c.MScaleAll != 0 {
 		usual = gain(c.MScale) / gain(c.MScaleAll)

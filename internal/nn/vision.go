@@ -1,9 +1,9 @@
 package nn
 
 import (
-	"math"
 	"strconv"
 
+	"lathe/internal/arith"
 	"lathe/internal/graph"
 )
 
@@ -48,7 +48,7 @@ func (v ViT) Embed(s Scope) *graph.Value {
 func (v ViT) Forward(s Scope, x *graph.Value) *graph.Value {
 	rope := &graph.Rope{HeadDim: v.Hidden / v.Heads}
 	for j, each := 0, rope.HeadDim/4; j < 2*each; j++ {
-		rope.Freqs, rope.Axes = append(rope.Freqs, math.Pow(v.Theta, -float64(j%each)/float64(each))), append(rope.Axes, uint8(1+j/each))
+		rope.Freqs, rope.Axes = append(rope.Freqs, arith.Pow(v.Theta, -float64(j%each)/float64(each))), append(rope.Axes, uint8(1+j/each))
 	}
 	s.Keep(x)
 	for i := range v.Layers {

@@ -16,7 +16,7 @@ const (
 	meanError    = 0.004
 )
 
-func (s *suite) exact() bool { return !s.Rounds || s.Cache == arith.F32 }
+func (s *suite) exact() bool { return !s.TensorCores || s.Cache == arith.F32 }
 
 func (s *suite) matchesReference() {
 	d := s.device(s.Reference)

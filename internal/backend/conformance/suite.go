@@ -24,9 +24,9 @@ type Target struct {
 	Reference Compile
 	// Only CheckTower needs these.
 	CompileTower, ReferenceTower CompileTower
-	// Rounds says that, unless the cache is F32, the back end rounds other operands to 16 bits too. Its
+	// TensorCores says that, unless the cache is F32, the back end sums its matmuls in an order of its own. Its
 	// plain run then need only be close to the reference's.
-	Rounds bool
+	TensorCores bool
 }
 
 // Case is one program, and the seed of the sequences that it runs.

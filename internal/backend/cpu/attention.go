@@ -8,16 +8,16 @@ import (
 	"lathe/internal/graph"
 )
 
-// Within a page a head has its keys as one panel, [dim][token], then its values as panels of
-// [token][16 dims]. This relies on a page having as many tokens as a panel has outputs.
+// Within a page a head has its keys as one panel with the tokens as outputs, and then its values as panels with the
+// tokens as inputs. This relies on a page having as many tokens as a panel has outputs.
 var _ [0]struct{} = [graph.PageTokens - kernel.Width]struct{}{}
 
 // blockQueries is about how many queries pass over a span while it is in the core's cache.
-const blockQueries = 8 * kernel.TileRows
+const blockQueries = 8 * kernel.MostTileRows
 
-func keyBytes(dim int, f arith.Format) int { return dim * graph.PageTokens * f.Size() }
-
-func headBytes(dim int, f arith.Format) int { return keyBytes(dim, f) + keyBytes(kernel.Pad(dim), f) }
+func headBytes(dim int, f arith.Format) int {
+	return kernel.KeyBytes(f, dim) + kernel.ValueBytes(f, dim)
+}
 
 // cacheWrite returns the function that rounds one row's keys and values into its page.
 func (e *executor) cacheWrite(cache *graph.State, keys, values *graph.Value) func(r int) {
@@ -28,8 +28,8 @@ func (e *executor) cacheWrite(cache *graph.State, keys, values *graph.Value) fun
 		k, v, token := e.row(keys, r), e.row(values, r), row.Index%graph.PageTokens
 		for h := range cache.Heads {
 			head := state[h*headBytes(dim, format):]
-			kernel.StoreKey(head, format, token, k[h*dim:][:dim])
-			kernel.StoreValue(head[keyBytes(dim, format):], format, token, v[h*dim:][:dim])
+			e.isa.StoreKey(head, format, token, k[h*dim:][:dim])
+			e.isa.StoreValue(head[kernel.KeyBytes(format, dim):], format, token, v[h*dim:][:dim])
 		}
 	}
 }
@@ -63,7 +63,7 @@ func (e *executor) newAttention(op *graph.Attention) *attentionStage {
 	s := &attentionStage{e: e, op: op, blockRows: max(1, blockQueries/op.Group())}
 	s.blocks = make([]block, 0, e.limits.Rows/s.blockRows+e.limits.Slots)
 	queries, dim := s.blockRows*op.Group(), stride(op.Dim())
-	e.needScratch((2*queries+kernel.TileRows)*dim+kernel.TileRows*stride(graph.SpanTokens), queries)
+	e.needScratch((2*queries+kernel.MostTileRows)*dim+kernel.MostTileRows*stride(graph.SpanTokens), queries)
 	return s
 }
 
@@ -75,18 +75,21 @@ type attend struct {
 	block
 	head, dim, group int
 	index, rise      int // the first row sees the tokens up to index, and each later one so many more
-	queries          kernel.Rows
+	queries          kernel.Inputs
 	keys, values     kernel.Paged
 	spanStart        int
 	// These are one tile's, over one span.
-	weights, mixed kernel.Rows
-	parts          [kernel.TileRows]arith.Softmax
+	weights kernel.Inputs
+	mixed   kernel.Rows
+	parts   [kernel.MostTileRows]arith.Softmax
 }
 
 func (s *attentionStage) attend(scratch *carver, b block, head int) attend {
 	e, op, dim := s.e, s.op, s.op.Dim()
 	a := attend{attentionStage: s, block: b, head: head, dim: dim, group: op.Group(), index: e.slots.Rows[b.first].Seen(op) - 1,
-		queries: scratch.rows(s.blockRows*op.Group(), dim), weights: scratch.rows(kernel.TileRows, graph.SpanTokens), mixed: scratch.rows(kernel.TileRows, dim)}
+		queries: e.inputs(scratch, s.blockRows*op.Group(), dim, e.limits.Cache),
+		weights: e.inputs(scratch, kernel.MostTileRows, graph.SpanTokens, e.limits.Cache),
+		mixed:   scratch.rows(kernel.MostTileRows, dim)}
 	if !op.Whole {
 		a.rise = 1
 	}
@@ -94,7 +97,8 @@ func (s *attentionStage) attend(scratch *carver, b block, head int) attend {
 		Data: e.cache[e.stateAt[op.Cache.ID]+head*headBytes(dim, e.limits.Cache):]}
 	a.values = a.keys
 	// A head's values follow its keys, and are needed next.
-	a.values.Data, a.keys.Ahead = a.keys.Data[keyBytes(dim, e.limits.Cache):], keyBytes(dim, e.limits.Cache)
+	a.keys.Ahead = kernel.KeyBytes(e.limits.Cache, dim)
+	a.values.Data = a.keys.Data[a.keys.Ahead:]
 	a.queries.N = 0
 	a.add(b)
 	return a
@@ -103,7 +107,7 @@ func (s *attentionStage) attend(scratch *carver, b block, head int) attend {
 // add appends a block's queries. Another block than a's own may join only for spans that both see whole, in the same pages.
 func (a *attend) add(b block) {
 	for q := range b.rows * a.group {
-		copy(a.queries.Row(a.queries.N, a.dim), a.headOf(a.op.Q, b, q))
+		a.e.isa.SetInputs(a.queries, a.queries.N, a.headOf(a.op.Q, b, q))
 		a.queries.N++
 	}
 }
@@ -123,19 +127,15 @@ func (s *attentionStage) run(w *worker, task int) {
 		totals[q] = arith.Softmax{Max: arith.NegInf}
 	}
 	merge := func(first int, mixed kernel.Rows) {
-		var factors [kernel.Width]float32
-		s.e.isa.Merge(&factors, totals[first:], a.parts[:mixed.N], s.op.Scale)
-		for r := range mixed.N {
-			s.e.isa.Blend(out.Row(first+r, a.dim), factors[2*r], mixed.Row(r, a.dim), factors[2*r+1])
-		}
+		s.e.isa.Merge(out.Slice(first, n), mixed, a.dim, s.op.Scale, totals[first:], a.parts[:])
 	}
 	for ; a.visible(n-1) > 0; a.spanStart += graph.SpanTokens {
 		if a.partials == nil {
 			a.span(merge)
 			continue
 		}
-		for q := a.firstSeeing(); q < n; q += kernel.TileRows {
-			mixed := a.partialRows(a.block).Slice(q, min(q+kernel.TileRows, n))
+		for q := a.firstSeeing(); q < n; q += kernel.MostTileRows {
+			mixed := a.partialRows(a.block).Slice(q, min(q+kernel.MostTileRows, n))
 			for r := range mixed.N {
 				partial := mixed.Row(r, a.dim+2)
 				a.parts[r] = arith.Softmax{Max: partial[a.dim], Sum: partial[a.dim+1]}
@@ -144,10 +144,7 @@ func (s *attentionStage) run(w *worker, task int) {
 		}
 	}
 	for q := range n {
-		dst, factor := a.headOf(s.op.Out, a.block, q), 1/totals[q].Sum
-		for d, v := range out.Row(q, a.dim) {
-			dst[d] = v * factor
-		}
+		s.e.isa.Times(a.headOf(s.op.Out, a.block, q), out.Row(q, a.dim), 1/totals[q].Sum)
 	}
 }
 
@@ -162,7 +159,7 @@ func (a *attend) firstSeeing() int { return max(0, a.spanStart-a.index) * a.grou
 // span gives each tile's results over the current one. Their normalisers are in parts.
 func (a *attend) span(result func(first int, mixed kernel.Rows)) {
 	for q, tile := a.firstSeeing(), 0; q < a.queries.N; q += tile {
-		tile = kernel.NextTile(a.queries.N - q)
+		tile = a.e.isa.NextTile(a.queries.N - q)
 		a.tile(q, tile)
 		result(q, a.mixed.Slice(0, tile))
 	}
@@ -174,16 +171,15 @@ func (a *attend) tile(first, n int) {
 	isa, tokens, pages := a.e.isa, a.visible(first+n-1), a.e.slots.Rows[a.first].Pages[a.spanStart/graph.PageTokens:]
 	padded := kernel.Pad(tokens)
 	a.keys.Pages, a.values.Pages = pages[:padded/graph.PageTokens], pages
-	isa.Scores(a.weights, a.queries.Slice(first, first+n), a.keys)
+	isa.Scores(a.weights.Rows, a.queries.Slice(first, first+n), a.keys)
 
-	for r := range n {
+	for r := 0; r < n && a.visible(first+r) < padded; r++ {
 		weights := a.weights.Row(r, padded)
 		for t := a.visible(first + r); t < padded; t++ {
 			weights[t] = arith.NegInf
 		}
-		a.parts[r].Max = isa.Max(weights)
-		a.parts[r].Sum = isa.ExpSum(weights, weights, a.parts[r].Max, a.op.Scale)
 	}
+	isa.Softmax(a.weights.Slice(0, n), padded, a.op.Scale, a.parts[:])
 	isa.Mix(a.mixed, a.weights.Slice(0, n), a.values, tokens)
 	if a.visible(first) < tokens && !finite(a.mixed.Row(0, a.dim)) {
 		// Zero times a later token's infinity or NaN is NaN, which must not reach back.

@@ -40,6 +40,7 @@ type executor struct {
 	matrices map[*graph.Weight]kernel.Panels
 	vectors  map[*graph.Weight][]float32
 	values   []kernel.Rows // by value; N is not set
+	rounded  []float32     // the BF16 inputs of the next linear stage
 	partials []float32     // of spans
 	anchors  anchors
 	logs     map[*graph.State]kernel.Rows
@@ -57,7 +58,7 @@ type worker struct {
 	scratch []float32
 	totals  []arith.Softmax
 	ranks   []uint32 // of an Index's pools
-	rounded roundedRows
+	int8    int8Rows
 }
 
 // needScratch makes sure that each worker has so many floats, and normalisers for so many queries.
@@ -122,12 +123,14 @@ func (e *executor) bindAll(ops []graph.Op) []stage {
 
 func (e *executor) allocate(p *graph.Program) error {
 	offsets, floats := planActivations(p, e.limits)
-	kept := keptFloats(p, e.limits)
-	memory, err := e.reserve(4 * (floats + kept + partialFloats(p, e.limits)))
+	rounded, kept := roundedFloats(p, e.limits), keptFloats(p, e.limits)
+	memory, err := e.reserve(4 * (floats + rounded + kept + partialFloats(p, e.limits)))
 	if err != nil {
 		return err
 	}
-	e.kept, e.partials = asFloats(memory)[floats:], asFloats(memory)[floats+kept:]
+	e.rounded = asFloats(memory)[floats:]
+	e.kept = e.rounded[rounded:]
+	e.partials = e.kept[kept:]
 	for _, v := range p.Values {
 		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
 	}

@@ -50,7 +50,7 @@ func (g *grouping) sort(rows, choices int, matrixOf func(use) int) {
 	slices.SortFunc(g.batches, func(a, b batch) int { return len(b.uses) - len(a.uses) })
 }
 
-// A groupedStage multiplies one input by several stacks of one shape. A task is a strip of one batch's
+// A groupedStage multiplies one input by several stacks of one shape and format. A task is a strip of one batch's
 // matrix, in each stack.
 type groupedStage struct {
 	e      *executor
@@ -68,7 +68,7 @@ func (e *executor) newGrouped(ops []graph.Op) *groupedStage {
 	s := &groupedStage{e: e}
 	for _, op := range ops {
 		s.ops, s.stacks = append(s.ops, op.(*graph.Grouped)), append(s.stacks, e.matrices[op.(*graph.Grouped).Matrix])
-		e.needRounded(op.(*graph.Grouped).Matrix)
+		e.needInt8(op.(*graph.Grouped).Matrix)
 	}
 	op := s.ops[0]
 	matrices, _, inputs := op.Matrix.Matrices()
@@ -99,23 +99,25 @@ func (s *groupedStage) run(w *worker, task int) {
 	b, strip, first := s.batches[task/s.strips], task%s.strips, s.ops[0]
 	_, outputs, inputs := first.Matrix.Matrices()
 	scratch := carver(w.scratch)
-	x, out := scratch.rows(len(b.uses), inputs), scratch.rows(len(b.uses), groupedPanels*kernel.Width)
+	x := s.e.inputs(&scratch, len(b.uses), inputs, first.Matrix.Format)
+	out := scratch.rows(len(b.uses), groupedPanels*kernel.Width)
 	for i, u := range b.uses {
-		copy(x.Row(i, inputs), s.e.row(first.In, u.row)[u.choice*first.InputStride():])
+		s.e.isa.SetInputs(x, i, s.e.row(first.In, u.row)[u.choice*first.InputStride():][:inputs])
+	}
+	q4 := first.Matrix.Format == arith.Q4
+	if q4 {
+		w.roundInt8(s.e.isa, x.Rows, inputs, int8Key{})
 	}
 
 	panels := ceilDiv(outputs, kernel.Width)
 	fours := ceilDiv(panels, 4)
 	end := min((strip+1)*fours/s.strips*4, panels)
 	for n, op := range s.ops {
-		rounded := s.stacks[n].Format == arith.Q4
-		if rounded {
-			w.round(s.e.isa, x, inputs, roundedKey{})
-		}
 		for from := strip * fours / s.strips * 4; from < end; from += groupedPanels {
 			to := min(from+groupedPanels, end)
-			if weights := s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to); rounded {
-				s.e.isa.LinearQ4(out, w.rounded.data, weights)
+			weights := s.stacks[n].Slice(b.matrix*panels+from, b.matrix*panels+to)
+			if q4 {
+				s.e.isa.LinearQ4(out, w.int8.data, weights)
 			} else {
 				s.e.isa.Linear(out, x, weights)
 			}

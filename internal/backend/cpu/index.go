@@ -127,7 +127,7 @@ func (s *indexStage) rank(w, holder *worker, b block, share, shares int) {
 		return
 	}
 	heads, row, kept := op.Q.Width/op.K.Width, &e.slots.Rows[last], len(s.ranks(holder, b, b.rows-1))
-	scorer := newScorer(&scratch, e.values[op.Q.ID].Slice(b.first, last+1), heads, op.K.Width)
+	scorer := e.newScorer(&scratch, e.values[op.Q.ID].Slice(b.first, last+1), heads, op.K.Width)
 	for first, end := kept*share/shares, kept*(share+1)/shares; first < end; first += scoredKeys {
 		n := min(scoredKeys, end-first)
 		e.score(&scorer, n, func(i int) []byte { return e.entry(op.Cache, row, (first+i)*op.Cache.Ways+op.Cache.Part, 0) })

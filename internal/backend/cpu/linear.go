@@ -12,13 +12,14 @@ const (
 	// leastStripBytes is the size of the last strips, which bounds how long one thread waits for another.
 	leastStripBytes = 128 << 10
 	// blockRows is the most rows in a task. From 66 to 258 measure alike.
-	blockRows = 22 * kernel.TileRows
+	blockRows = 11 * kernel.MostTileRows
 )
 
 // A linearStage multiplies one input by several matrices. A task is one strip by one block of rows.
 type linearStage struct {
 	e            *executor
 	in           *graph.Value
+	rounded      kernel.Inputs // unset if no matrix takes BF16 inputs
 	strips       []strip
 	anchors      []*anchor
 	blocks, runs int
@@ -44,9 +45,12 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 	for _, op := range ops {
 		op := op.(*graph.Linear)
 		s.in = op.In
+		if e.limits.RoundsInputs(op.Matrix.Format) && !s.rounded.BF16 {
+			s.rounded = e.addRounding(op.In)
+		}
 		matrix, bias, anchor := e.matrices[op.Matrix], e.vectors[op.Bias], e.anchors.of[cmp.Or(op.Exact, op)]
 		band := graph.BandTokens(op.Out.Width) / kernel.Width
-		if e.needRounded(op.Matrix); anchor != nil {
+		if e.needInt8(op.Matrix); anchor != nil {
 			s.anchors = append(s.anchors, anchor)
 			e.needScratch(op.In.Width, 0)
 		}
@@ -99,15 +103,22 @@ func (s *linearStage) run(w *worker, task int) {
 	}
 	if strip.weights.Format == arith.Q4 {
 		// A thread's next strip is usually of the same matrix, and needs the same inputs.
-		if key := (roundedKey{s, anchor, s.runs, block}); w.rounded.key != key {
-			w.round(isa, x, s.in.Width, key)
+		if key := (int8Key{s, anchor, s.runs, block}); w.int8.key != key {
+			w.roundInt8(isa, x, s.in.Width, key)
 		}
-		isa.LinearQ4(out, w.rounded.data, strip.weights)
+		isa.LinearQ4(out, w.int8.data, strip.weights)
 		for r := 0; anchor != nil && r < out.N; r++ {
-			isa.Blend(out.Row(r, outputs), 1, anchor.out[strip.first:], w.rounded.shares[r])
+			isa.Blend(out.Row(r, outputs), 1, anchor.out[strip.first:], w.int8.shares[r])
 		}
-	} else if isa.Linear(out, x, strip.weights); anchor != nil && to == rows {
-		anchor.take(isa, x, out, strip.first, outputs)
+	} else {
+		inputs := kernel.Inputs{Rows: x}
+		if s.e.limits.RoundsInputs(strip.weights.Format) {
+			inputs = s.rounded.Slice(from, to)
+		}
+		isa.Linear(out, inputs, strip.weights)
+		if anchor != nil && to == rows {
+			anchor.take(isa, x, out, strip.first, outputs)
+		}
 	}
 	for r := 0; len(strip.bias) > 0 && r < out.N; r++ {
 		biased := out.Row(r, len(strip.bias))

@@ -23,8 +23,8 @@ func Footprint(p *graph.Program, limits backend.Limits, threads int) backend.Foo
 			ranks = max(ranks, rankCount(op, limits))
 		}
 	}
-	return backend.Footprint{Weights: packedBytes(p), Working: 4*(floats+anchors+keptFloats(p, limits)+partialFloats(p, limits)+postedFloats(p, limits)+limits.Tentative*logged) +
-		threads*(p.Vocab()*sample.BytesPerToken+4*ranks),
+	floats += roundedFloats(p, limits) + anchors + keptFloats(p, limits) + partialFloats(p, limits) + postedFloats(p, limits) + limits.Tentative*logged
+	return backend.Footprint{Weights: packedBytes(p), Working: 4*floats + threads*(p.Vocab()*sample.BytesPerToken+4*ranks),
 		Page: page.pageBytes, StatePages: page.StatePages()}
 }
 
@@ -43,13 +43,17 @@ func asFloats(b []byte) []float32 {
 	return unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4)
 }
 
-func asBytes(f []float32) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(f))), 4*len(f))
-}
-
 // stride returns the distance between a value's rows. The extra cache line keeps the rows of a tile
 // from competing for one cache set when the width is a power of two.
 func stride(width int) int { return kernel.Pad(width) + kernel.Width }
+
+// valueFloats returns the room that a value takes.
+func valueFloats(v *graph.Value, limits backend.Limits) int {
+	if v.Selected {
+		return limits.Outputs * stride(v.Width)
+	}
+	return limits.Rows * stride(v.Width)
+}
 
 // planActivations gives each value an offset, in floats. A buffer is reused from the stage after the
 // one that last reads it, since within a stage threads are at different operations.
@@ -57,12 +61,6 @@ func planActivations(p *graph.Program, limits backend.Limits) (offsets []int, to
 	var stages [][]graph.Op
 	for _, ops := range p.Segments() {
 		stages = append(stages, split(ops)...)
-	}
-	size := func(v *graph.Value) int {
-		if v.Selected {
-			return limits.Outputs * stride(v.Width)
-		}
-		return limits.Rows * stride(v.Width)
 	}
 	lastUse := make([]int, len(p.Values))
 	for i, ops := range stages {
@@ -85,10 +83,11 @@ func planActivations(p *graph.Program, limits backend.Limits) (offsets []int, to
 			if out == nil {
 				continue
 			}
-			at := slices.IndexFunc(buffers, func(b buffer) bool { return b.size == size(out) && b.busyUntil < i })
+			size := valueFloats(out, limits)
+			at := slices.IndexFunc(buffers, func(b buffer) bool { return b.size == size && b.busyUntil < i })
 			if at < 0 {
-				at, buffers = len(buffers), append(buffers, buffer{offset: total, size: size(out)})
-				total += size(out)
+				at, buffers = len(buffers), append(buffers, buffer{offset: total, size: size})
+				total += size
 			}
 			offsets[out.ID], buffers[at].busyUntil = buffers[at].offset, lastUse[out.ID]
 		}

@@ -12,7 +12,11 @@ const rescoredPanels = 8
 // output head alone causes a quarter of SmolLM2's wrong guesses.
 func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
 	matrix, band := e.matrices[op.Exact.Matrix], graph.BandTokens(op.Out.Width)
-	return func(_ *worker, o int) {
+	e.needScratch(stride(op.In.Width), 0)
+	return func(w *worker, o int) {
+		scratch := carver(w.scratch)
+		x := e.inputs(&scratch, 1, op.In.Width, matrix.Format)
+		e.isa.SetInputs(x, 0, e.row(op.In, o))
 		logits := e.row(op.Out, o)
 		var best leaders
 		for first := 0; first < len(logits); first += kernel.Width {
@@ -22,7 +26,7 @@ func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
 		}
 		for _, panel := range best.panels[:best.n] {
 			out := e.values[op.Out.ID].Slice(o, o+1).Right(panel * kernel.Width)
-			e.isa.Linear(out, e.values[op.In.ID].Slice(o, o+1), matrix.Slice(panel, panel+1))
+			e.isa.Linear(out, x, matrix.Slice(panel, panel+1))
 		}
 	}
 }

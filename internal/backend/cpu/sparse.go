@@ -33,13 +33,14 @@ func (e *executor) entryWrite(s *graph.State, k, v *graph.Value) func(r int) {
 	}
 }
 
-// scoredKeys is how many keys are widened at once.
-const scoredKeys = 8 * kernel.TileRows
+// scoredKeys is how many keys are gathered at once.
+const scoredKeys = 4 * kernel.MostTileRows
 
 // A scorer multiplies some queries with the keys of any entries.
 type scorer struct {
-	queries      kernel.Panels
-	keys, scores kernel.Rows // scores is [key][query]
+	queries kernel.Panels
+	keys    kernel.Inputs
+	scores  kernel.Rows // [key][query]
 }
 
 func scorerFloats(queries, dim int) int {
@@ -47,23 +48,26 @@ func scorerFloats(queries, dim int) int {
 }
 
 // newScorer takes rows that have so many queries each.
-func newScorer(scratch *carver, queries kernel.Rows, each, dim int) scorer {
+func (e *executor) newScorer(scratch *carver, queries kernel.Rows, each, dim int) scorer {
 	n := queries.N * each
-	panels := scratch.rows(kernel.Pad(n), dim).Data[:kernel.Pad(n)*dim]
-	clear(panels[(kernel.Pad(n)-kernel.Width)*dim:])
-	for q := range n {
-		column := panels[q/kernel.Width*kernel.Width*dim+q%kernel.Width:]
-		for d, x := range queries.Right(q%each*dim).Row(q/each, dim) {
-			column[d*kernel.Width] = x
-		}
+	panels := kernel.Panels{Format: arith.F32, Inputs: dim}
+	if e.limits.RoundsInputs(e.limits.Cache) {
+		panels.Format = arith.BF16
 	}
-	return scorer{kernel.Panels{Data: asBytes(panels), Format: arith.F32, Inputs: dim}, scratch.rows(scoredKeys, dim), scratch.rows(scoredKeys, n)}
+	size := panels.PanelBytes()
+	panels.Data = kernel.Bytes(scratch.rows(kernel.Pad(n), dim).Data)[:ceilDiv(n, kernel.Width)*size]
+	clear(panels.Data[len(panels.Data)-size:])
+	for q := range n {
+		query := queries.Right(q%each*dim).Row(q/each, dim)
+		e.isa.StoreKey(panels.Data[q/kernel.Width*size:], panels.Format, q%kernel.Width, query) // a panel has the layout of a page of keys
+	}
+	return scorer{panels, e.inputs(scratch, scoredKeys, dim, e.limits.Cache), scratch.rows(scoredKeys, n)}
 }
 
 // score takes up to scoredKeys entries.
 func (e *executor) score(s *scorer, n int, entry func(i int) []byte) {
 	for i := range n {
-		e.isa.Widen(s.keys.Row(i, s.queries.Inputs), kernel.Width, entry(i), e.limits.Cache, s.queries.Inputs)
+		e.isa.LoadInputs(s.keys, i, entry(i), e.limits.Cache, s.queries.Inputs)
 	}
 	e.isa.Linear(s.scores, s.keys.Slice(0, n), s.queries)
 }
@@ -76,7 +80,7 @@ type sparseStage struct {
 	shares  int
 }
 
-// mixedColumns is how many columns of a span's values are widened at once.
+// mixedColumns is how many columns of a span's values are gathered at once.
 const mixedColumns = 8 * kernel.Width
 
 func (e *executor) newSparse(op *graph.Attention) *sparseStage {
@@ -97,8 +101,13 @@ func (s *sparseStage) run(w *worker, task int) {
 	r, head, share := task/s.shares/op.Cache.Heads, task/s.shares%op.Cache.Heads, task%s.shares
 	first, n, row := head*op.Group()+share*s.queries, min(s.queries, op.Group()-share*s.queries), &e.slots.Rows[r]
 	scratch := carver(w.scratch)
-	scorer := newScorer(&scratch, e.values[op.Q.ID].Slice(r, r+1).Right(first*dim), n, dim)
-	weights, mixed, blends := scratch.rows(n, graph.SpanTokens), scratch.rows(n, mixedColumns), scratch.rows(n, 2)
+	scorer := e.newScorer(&scratch, e.values[op.Q.ID].Slice(r, r+1).Right(first*dim), n, dim)
+	weights := e.inputs(&scratch, n, graph.SpanTokens, e.limits.Cache)
+	mixed, blends := scratch.rows(n, mixedColumns), scratch.rows(n, 2)
+	firstValue := 0 // a latent entry is its own value
+	if op.V != nil {
+		firstValue = dim
+	}
 	out := kernel.Rows{Data: e.row(op.Out, r)[first*op.OutDim():][:n*op.OutDim()], Stride: op.OutDim()}
 	clear(out.Data)
 	for q := range n {
@@ -122,14 +131,14 @@ func (s *sparseStage) run(w *worker, task int) {
 			}
 		}
 		for q := range n {
-			own, blend := weights.Row(q, len(span)), blends.Row(q, 2)
-			part := arith.Softmax{Max: e.isa.Max(own)}
-			part.Sum = e.isa.ExpSum(own, own, part.Max, op.Scale)
-			blend[0], blend[1] = w.totals[q].Merge(part, op.Scale)
+			var part [1]arith.Softmax
+			e.isa.Softmax(weights.Slice(q, q+1), len(span), op.Scale, part[:])
+			blend := blends.Row(q, 2)
+			blend[0], blend[1] = w.totals[q].Merge(part[0], op.Scale)
 		}
 		for from := 0; from < valueDim; from += mixedColumns {
 			columns := min(mixedColumns, valueDim-from)
-			e.isa.Linear(mixed, weights, s.values(scratch, entries[:len(span)], from, columns))
+			e.isa.Linear(mixed, weights, e.isa.Gather(scratch, e.limits.Cache, entries[:len(span)], firstValue+from, columns))
 			for q := range n {
 				e.isa.Blend(out.Row(q, valueDim)[from:][:columns], blends.Row(q, 2)[0], mixed.Row(q, columns), blends.Row(q, 2)[1])
 			}
@@ -138,16 +147,4 @@ func (s *sparseStage) run(w *worker, task int) {
 	for q := range n {
 		op.Finish(out.Row(q, out.Stride), w.totals[q])
 	}
-}
-
-// values widens some columns of the entries' values into panels.
-func (s *sparseStage) values(room []float32, entries [][]byte, from, columns int) kernel.Panels {
-	if s.op.V != nil {
-		from += s.op.Dim()
-	}
-	format := s.e.limits.Cache
-	for t, entry := range entries {
-		s.e.isa.Widen(room[t*kernel.Width:], len(entries)*kernel.Width, entry[from*format.Size():], format, columns)
-	}
-	return kernel.Panels{Data: asBytes(room[:len(entries)*kernel.Pad(columns)]), Format: arith.F32, Inputs: len(entries)}
 }

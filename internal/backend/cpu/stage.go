@@ -33,7 +33,7 @@ func fuses(group []graph.Op, op graph.Op) bool {
 		return ok && a.In == b.In
 	case *graph.Grouped:
 		b, ok := op.(*graph.Grouped)
-		return ok && a.In == b.In && a.Choice == b.Choice && slices.Equal(a.Matrix.Shape, b.Matrix.Shape)
+		return ok && a.In == b.In && a.Choice == b.Choice && slices.Equal(a.Matrix.Shape, b.Matrix.Shape) && a.Matrix.Format == b.Matrix.Format
 	}
 	return graph.Rowwise(group[0]) && graph.Rowwise(op) && graph.Rows(group[0]).Selected == graph.Rows(op).Selected && !graph.Awaits(op, group)
 }

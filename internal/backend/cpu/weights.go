@@ -91,7 +91,7 @@ func (e *executor) pack(w *graph.Weight) (err error) {
 				continue
 			}
 			down, across := w.Blocks()
-			part.PackFP8(buffer, func(output int) []float32 {
+			e.isa.PackFP8(part, buffer, func(output int) []float32 {
 				return scales[(group*down+min(first+output, outputs-1)/w.Block[0])*across:]
 			})
 		}

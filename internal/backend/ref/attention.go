@@ -24,8 +24,8 @@ func (e *executor) store(s *graph.State, row host.Row, values []float32) {
 	entry := e.entry(s, row, row.Index/s.Every)
 	var rounded [4]byte
 	for i, v := range values {
-		e.format.Store(rounded[:], 0, v)
-		arith.F32.Store(entry, i, e.format.Load(rounded[:], 0))
+		e.limits.Cache.Store(rounded[:], 0, v)
+		arith.F32.Store(entry, i, e.limits.Cache.Load(rounded[:], 0))
 	}
 }
 
@@ -43,12 +43,14 @@ func (e *executor) index(op *graph.Index, r int) (tokens []float32) {
 		e.store(op.Cache, row, e.in(op.K, r))
 	}
 	complete := (row.Index + 1) / pool
+	m := e.matmulBy(e.limits.Cache)
+	queries := m.inputs(e.in(op.Q, r))
 	var pools []int
 	scores := make([]float32, complete)
 	for p := op.Cache.Part; p < complete; p += op.Cache.Ways {
 		key := floats(e.entry(op.Cache, row, p))
 		for h := 0; h < op.Q.Width/dim && complete > op.Top; h++ {
-			score := arith.Positive(dot(e.in(op.Q, r)[h*dim:][:dim], key))
+			score := arith.Positive(m.dot(queries[h*dim:][:dim], key))
 			if op.Weights != nil {
 				score *= e.in(op.Weights, r)[h]
 			}
@@ -88,15 +90,15 @@ func (e *executor) attention(op *graph.Attention, r int) []float32 {
 			context = append(context, floats(e.entry(op.Cache, row, int(token))))
 		}
 	}
-	return attend(op, e.in(op.Q, r), context)
+	return attend(op, e.matmulBy(e.limits.Cache), e.in(op.Q, r), context)
 }
 
 // attend takes one row's queries, and the keys and values of each token in its context.
-func attend(op *graph.Attention, queries []float32, context [][]float32) []float32 {
+func attend(op *graph.Attention, m matmul, queries []float32, context [][]float32) []float32 {
 	dim, valueDim := op.Dim(), op.ValueDim()
 	result := make([]float32, op.Out.Width)
 	for h := range len(queries) / dim {
-		query, out := queries[h*dim:][:dim], result[h*op.OutDim():][:valueDim]
+		query, out := m.inputs(queries[h*dim:][:dim]), result[h*op.OutDim():][:valueDim]
 		keyAt := h / op.Group() * dim
 		valueAt := keyAt
 		if op.V != nil {
@@ -107,17 +109,17 @@ func attend(op *graph.Attention, queries []float32, context [][]float32) []float
 		for span := range slices.Chunk(context, graph.SpanTokens) {
 			weights := make([]float32, len(span))
 			for t, entry := range span {
-				weights[t] = dot(query, entry[keyAt:])
+				weights[t] = m.dot(query, entry[keyAt:])
 			}
 			part := arith.Softmax{Max: arith.Vector{}.Max(weights)}
 			part.Sum = arith.Vector{}.ExpSum(weights, weights, part.Max, op.Scale)
 			a, b := total.Merge(part, op.Scale)
+			probabilities, values := m.inputs(weights), make([]float32, len(span))
 			for d := range out {
-				var mixed float32
 				for t, entry := range span {
-					mixed = arith.FMA(weights[t], entry[valueAt+d], mixed)
+					values[t] = entry[valueAt+d]
 				}
-				out[d] = arith.Blend(out[d], a, mixed, b)
+				out[d] = arith.Blend(out[d], a, m.dot(probabilities, values), b)
 			}
 		}
 		op.Finish(result[h*op.OutDim():], total)

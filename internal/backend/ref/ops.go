@@ -37,60 +37,6 @@ func norm(op *graph.Norm, x, scale, bias []float32) []float32 {
 	return out
 }
 
-// product multiplies by one matrix of a weight.
-func (e *executor) product(x []float32, w *graph.Weight, group int) []float32 {
-	_, outputs, inputs := w.Matrices()
-	out := make([]float32, outputs)
-	for o := range out {
-		if w.Format == arith.Q4 {
-			out[o] = dotQ4(x, e.coded[w][(group*outputs+o)*w.RowBytes():])
-			continue
-		}
-		weights := e.weights[w][(group*outputs+o)*inputs:]
-		if w.Scales == nil {
-			out[o] = dot(x, weights)
-			continue
-		}
-		down, across := w.Blocks()
-		for block, scale := range e.weights[w.Scales][(group*down+o/w.Block[0])*across:][:across] {
-			var sum float32
-			for i := block * w.Block[1]; i < min((block+1)*w.Block[1], inputs); i++ {
-				sum = arith.FMA(x[i], weights[i]/arith.FP8Unit, sum)
-			}
-			out[o] = arith.FMA(sum, scale*arith.FP8Unit, out[o])
-		}
-	}
-	return out
-}
-
-func dotQ4(x []float32, row arith.Q4Row) (total float32) {
-	for first := 0; first < len(x); first += arith.Q4Group {
-		var rounded [arith.Q4Group]int8
-		var sum int32
-		unit := arith.RoundInt8(&rounded, x[first:min(first+arith.Q4Group, len(x))])
-		for i, v := range rounded {
-			sum += int32(v) * row.Code(first+i)
-		}
-		total = arith.FMA(float32(sum), arith.BF16.Load(row.Scales(len(x)), first/arith.Q4Group)*unit, total)
-	}
-	return total
-}
-
-func (e *executor) grouped(op *graph.Grouped, r int) (out []float32) {
-	for use := range op.Uses() {
-		group := use
-		if op.Choice != nil {
-			group = int(e.in(op.Choice.Out, r)[op.Choice.Top+use])
-		}
-		if group < 0 {
-			out = append(out, make([]float32, op.Matrix.Shape[1])...)
-			continue
-		}
-		out = append(out, e.product(e.in(op.In, r)[use*op.InputStride():][:op.Matrix.Shape[2]], op.Matrix, group)...)
-	}
-	return out
-}
-
 func swiGLU(gate, up []float32, limit float32) []float32 {
 	if limit == 0 {
 		return zip(gate, up, arith.SwiGLU)
@@ -144,14 +90,6 @@ func rotary(x []float32, rope *graph.Rope, row host.Row) []float32 {
 		}
 	}
 	return out
-}
-
-// dot is one chain of fused multiply-adds, in order.
-func dot(x, y []float32) (sum float32) {
-	for i := range x {
-		sum = arith.FMA(x[i], y[i], sum)
-	}
-	return sum
 }
 
 func add(a, b float32) float32 { return a + b }

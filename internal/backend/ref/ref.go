@@ -16,7 +16,7 @@ import (
 type executor struct {
 	host.Queue
 	program *graph.Program
-	format  arith.Format // of the cache
+	limits  backend.Limits
 	weights map[*graph.Weight][]float32
 	coded   map[*graph.Weight][]byte // those of Q4
 	logs    map[logKey][]float32
@@ -42,7 +42,7 @@ func CompileRank(p *graph.Program, limits backend.Limits, link *host.Link) (back
 	e := &executor{
 		program: p,
 		link:    link,
-		format:  limits.Cache,
+		limits:  limits,
 		weights: map[*graph.Weight][]float32{},
 		coded:   map[*graph.Weight][]byte{},
 		logs:    map[logKey][]float32{},

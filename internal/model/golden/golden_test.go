@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -18,19 +19,20 @@ import (
 	"lathe/internal/checkpoint"
 	"lathe/internal/engine"
 	"lathe/internal/engine/enginetest"
+	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/sample"
 )
 
 // golden has hashes of what amd64 computes. They change only with the arithmetic, or with the test data.
 var golden = map[string]string{
-	"llama":            "4c8d8576c1a1c508",
-	"llama-odd":        "0d001f891a89d9cc",
-	"qwen3-yarn":       "b29952d6651ecb79",
-	"qwen3_5_moe":      "ee0885fe9ef5cbeb",
-	"qwen4_exp-fp8":    "6eff2fb3ab2d154b",
-	"glm_moe_dsa-yarn": "7d8d89491df982e1",
-	"glm5_next-images": "f557ce8971eeae38",
+	"llama":            "53b3aa964019dc01",
+	"llama-odd":        "cef787ba49f694c1",
+	"qwen3-yarn":       "1d7aa153b058fa6a",
+	"qwen3_5_moe":      "2e18ab6b2450d9de",
+	"qwen4_exp-fp8":    "7584d40e4e795ba4",
+	"glm_moe_dsa-yarn": "de7578c0f51be0ae",
+	"glm5_next-images": "9c3800812b72f682",
 }
 
 func must[T any](v T, err error) T {
@@ -100,5 +102,37 @@ func TestEveryProcessorGivesTheGoldenBits(t *testing.T) {
 				t.Errorf("the hash is %s, want %s", got, want)
 			}
 		})
+	}
+}
+
+// rotaryTables has hashes of the frequencies, and of the sines and cosines at positions up to 16 million.
+var rotaryTables = map[string]string{
+	`{"rope_theta": 1e4}`: "16294c3ecfa6a100",
+	`{"rope_theta": 1e5}`: "490b5b4bfc97589d",
+	`{"rope_theta": 1e7}`: "efd6549466494c24",
+
+	`{"rope_theta": 1e6, "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768, "truncate": false}`: "38b5e7a579b4de1e",
+
+	`{"rope_theta": 5e5, "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}`: "97ead37a13a2bed0",
+}
+
+func TestEveryProcessorGivesTheGoldenRotaryTables(t *testing.T) {
+	for parameters, want := range rotaryTables {
+		m := must(model.Build(fmt.Appendf(nil, `{"model_type": "llama", "num_hidden_layers": 1, "rope_parameters": %s}`, parameters)))
+		first := slices.IndexFunc(m.Program.Ops, func(op graph.Op) bool { _, ok := op.(*graph.Rotary); return ok })
+		rope, hash := m.Program.Ops[first].(*graph.Rotary).Rope, sha256.New()
+		fmt.Fprint(hash, rope.Freqs, rope.Stretch)
+		n := len(rope.Freqs)
+		angles := make([]float32, 2*n)
+		for position := 0; position < 1<<24; position += 1 + position/256 {
+			rope.Angles(angles[:n], angles[n:], nil, position)
+			hash.Write(kernel.Bytes(angles))
+			// Rounding to FP32 would hide nearly every difference in the last place.
+			sin, cos := arith.Sincos(float64(position) * rope.Freqs[position%n])
+			fmt.Fprint(hash, sin, cos)
+		}
+		if got := fmt.Sprintf("%x", hash.Sum(nil)[:8]); got != want {
+			t.Errorf("%s: the hash is %s, want %s", parameters, got, want)
+		}
 	}
 }

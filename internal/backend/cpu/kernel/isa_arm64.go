@@ -8,7 +8,3 @@ func supported() []ISA { return []ISA{NEON} }
 var tiles = [...]*tileTable{NEON: &tilesNEON}
 
 var q4Kernels = [...][]q4Kernel{NEON: {{4, q4x4NEON}, {1, q4x1NEON}}}
-
-func (ISA) addExps(dst, x []float32, shift, scale float32, lanes *[Width]float32) {
-	addExpsNEON(dst, x, shift, scale, lanes)
-}

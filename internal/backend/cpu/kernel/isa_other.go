@@ -13,11 +13,12 @@ var (
 	q4Kernels [][]q4Kernel
 )
 
-func (ISA) addExps(_, _ []float32, _, _ float32, _ *[16]float32) { panic(noAssembly) }
+func addExpsSIMD(_, _ []float32, _, _ float32, _ *[16]float32) { panic(noAssembly) }
 
 func addSIMD(_, _, _ []float32)                { panic(noAssembly) }
 func swigluSIMD(_, _, _ []float32)             { panic(noAssembly) }
 func scaleSIMD(_, _, _ []float32, _ float32)   { panic(noAssembly) }
+func timesSIMD(_, _ []float32, _ float32)      { panic(noAssembly) }
 func blendSIMD(_, _ []float32, _, _ float32)   { panic(noAssembly) }
 func rotateSIMD(_, _, _, _ []float32)          { panic(noAssembly) }
 func maxSIMD([]float32) float32                { panic(noAssembly) }
@@ -29,8 +30,14 @@ func widenBF16SIMD(*float32, int, *byte, int)  { panic(noAssembly) }
 func widenF32SIMD(*float32, int, *byte, int)   { panic(noAssembly) }
 func widenFP8SIMD(*float32, int, *byte, int)   { panic(noAssembly) }
 
-func packSIMD(_, _ *byte, _, _, _ int)          { panic(noAssembly) }
+func roundBF16SIMD(_, _ []float32)                       { panic(noAssembly) }
+func narrowSIMD(*byte, []float32)                        { panic(noAssembly) }
+func interleave8SIMD(_ *byte, _ int, _, _ *byte, _ int)  { panic(noAssembly) }
+func interleave16SIMD(_ *byte, _ int, _, _ *byte, _ int) { panic(noAssembly) }
+
+func transpose16SIMD(_, _ *byte, _, _ int)      { panic(noAssembly) }
+func transpose32SIMD(_, _ *byte, _, _ int)      { panic(noAssembly) }
 func quantizeSIMD(*byte, *int32, *float32, int) { panic(noAssembly) }
-func roundSIMD(*byte, *float32, int)            { panic(noAssembly) }
+func roundInt8SIMD(*byte, *float32, int)        { panic(noAssembly) }
 
 func deltaSIMD(_ *float32, _ *[16]float32, _, _, _ *float32, _, _ int, _ float32) { panic(noAssembly) }

@@ -5,604 +5,1114 @@
 package kernel
 
 //go:noescape
-func tileBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByScaledFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF32_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByF32_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func fp32ByScaledFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panel1 int, panel2 int, panel3 int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int)
+func bf16ByBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByBF16_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
 
 //go:noescape
 func addSIMD(dst []float32, a []float32, b []float32)
@@ -623,6 +1133,9 @@ func swigluSIMD(dst []float32, gate []float32, up []float32)
 func scaleSIMD(dst []float32, x []float32, scale []float32, factor float32)
 
 //go:noescape
+func timesSIMD(dst []float32, x []float32, factor float32)
+
+//go:noescape
 func blendSIMD(x []float32, y []float32, a float32, b float32)
 
 //go:noescape
@@ -635,10 +1148,7 @@ func maxSIMD(x []float32) float32
 func dotSIMD(x []float32, y []float32, lanes *[16]float32)
 
 //go:noescape
-func addExpsAVX2(dst []float32, x []float32, shift float32, scale float32, lanes *[16]float32)
-
-//go:noescape
-func addExpsAVX512(dst []float32, x []float32, shift float32, scale float32, lanes *[16]float32)
+func addExpsSIMD(dst []float32, x []float32, shift float32, scale float32, lanes *[16]float32)
 
 //go:noescape
 func widenBF16SIMD(dst *float32, stride int, src *byte, n int)
@@ -650,16 +1160,49 @@ func widenF32SIMD(dst *float32, stride int, src *byte, n int)
 func widenFP8SIMD(dst *float32, stride int, src *byte, n int)
 
 //go:noescape
+func addExpsAVX512(dst []float32, x []float32, shift float32, scale float32, lanes *[16]float32)
+
+//go:noescape
+func swigluAVX512(dst []float32, gate []float32, up []float32)
+
+//go:noescape
+func softmaxAVX512(scores *float32, stride int, rows int, n int, scale float32, parts *[2]float32)
+
+//go:noescape
+func softmaxAVX512BF16(scores *float32, stride int, rows int, n int, scale float32, parts *[2]float32)
+
+//go:noescape
+func mergeAVX512(out *float32, outStride int, mixed *float32, mixedStride int, rows int, width int, scale float32, totals *[2]float32, parts *[2]float32)
+
+//go:noescape
+func roundBF16SIMD(dst []float32, x []float32)
+
+//go:noescape
+func narrowSIMD(dst *byte, x []float32)
+
+//go:noescape
+func narrowAVX512(dst *byte, x []float32)
+
+//go:noescape
+func interleave8SIMD(dst *byte, stride int, even *byte, odd *byte, n int)
+
+//go:noescape
+func interleave16SIMD(dst *byte, stride int, even *byte, odd *byte, n int)
+
+//go:noescape
 func deltaSIMD(state *float32, values *[16]float32, q *float32, k *float32, decay *float32, decayStride int, n int, beta float32)
 
 //go:noescape
-func packSIMD(dst *byte, src *byte, odd int, pair int, turns int)
+func transpose16SIMD(dst *byte, src *byte, stride int, turns int)
+
+//go:noescape
+func transpose32SIMD(dst *byte, src *byte, stride int, turns int)
 
 //go:noescape
 func quantizeSIMD(codes *byte, fits *int32, x *float32, groups int)
 
 //go:noescape
-func roundSIMD(dst *byte, x *float32, groups int)
+func roundInt8SIMD(dst *byte, x *float32, groups int)
 
 //go:noescape
 func q4x1AVX2(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)

@@ -5,154 +5,214 @@
 package kernel
 
 //go:noescape
-func tileBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF32_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByF32_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func scaledF8_E4M3_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func fp32ByScaledFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
-func tileF8_E4M3_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int, pages *int32, pageStride, perPage, inputs, ahead, drift int)
+func bf16ByBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
 //go:noescape
 func addSIMD(dst, a, b []float32)
@@ -173,6 +233,9 @@ func swigluSIMD(dst, gate, up []float32)
 func scaleSIMD(dst, x, scale []float32, factor float32)
 
 //go:noescape
+func timesSIMD(dst, x []float32, factor float32)
+
+//go:noescape
 func blendSIMD(x, y []float32, a, b float32)
 
 //go:noescape
@@ -185,7 +248,7 @@ func maxSIMD(x []float32) float32
 func dotSIMD(x, y []float32, lanes *[16]float32)
 
 //go:noescape
-func addExpsNEON(dst, x []float32, shift, scale float32, lanes *[16]float32)
+func addExpsSIMD(dst, x []float32, shift, scale float32, lanes *[16]float32)
 
 //go:noescape
 func widenBF16SIMD(dst *float32, stride int, src *byte, n int)
@@ -200,13 +263,28 @@ func widenFP8SIMD(dst *float32, stride int, src *byte, n int)
 func deltaSIMD(state *float32, values *[16]float32, q, k, decay *float32, decayStride, n int, beta float32)
 
 //go:noescape
-func packSIMD(dst, src *byte, odd, pair, turns int)
+func roundBF16SIMD(dst, x []float32)
+
+//go:noescape
+func narrowSIMD(dst *byte, x []float32)
+
+//go:noescape
+func interleave8SIMD(dst *byte, stride int, even, odd *byte, n int)
+
+//go:noescape
+func interleave16SIMD(dst *byte, stride int, even, odd *byte, n int)
+
+//go:noescape
+func transpose16SIMD(dst, src *byte, stride, turns int)
+
+//go:noescape
+func transpose32SIMD(dst, src *byte, stride, turns int)
 
 //go:noescape
 func quantizeSIMD(codes *byte, fits *int32, x *float32, groups int)
 
 //go:noescape
-func roundSIMD(dst *byte, x *float32, groups int)
+func roundInt8SIMD(dst *byte, x *float32, groups int)
 
 //go:noescape
 func q4x1NEON(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
@@ -215,44 +293,60 @@ func q4x1NEON(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
 func q4x4NEON(dst *float32, x, w *byte, groups, panels, streamBytes, ahead int)
 
 var tilesNEON = tileTable{
-	{
-		1: {1: tileBF16_1x1NEON, 2: tileBF16_1x2NEON, 4: tileBF16_1x4NEON},
-		2: {1: tileBF16_2x1NEON, 2: tileBF16_2x2NEON},
-		3: {1: tileBF16_3x1NEON, 2: tileBF16_3x2NEON},
-		4: {1: tileBF16_4x1NEON},
-		5: {1: tileBF16_5x1NEON},
-		6: {1: tileBF16_6x1NEON},
+	fp32ByBF16: {
+		1: {1: fp32ByBF16_1x1NEON, 2: fp32ByBF16_1x2NEON, 4: fp32ByBF16_1x4NEON},
+		2: {1: fp32ByBF16_2x1NEON, 2: fp32ByBF16_2x2NEON},
+		3: {1: fp32ByBF16_3x1NEON, 2: fp32ByBF16_3x2NEON},
+		4: {1: fp32ByBF16_4x1NEON},
+		5: {1: fp32ByBF16_5x1NEON},
+		6: {1: fp32ByBF16_6x1NEON},
 	},
-	{
-		1: {1: tileF16_1x1NEON, 2: tileF16_1x2NEON, 4: tileF16_1x4NEON},
-		2: {1: tileF16_2x1NEON, 2: tileF16_2x2NEON},
-		3: {1: tileF16_3x1NEON, 2: tileF16_3x2NEON},
-		4: {1: tileF16_4x1NEON},
-		5: {1: tileF16_5x1NEON},
-		6: {1: tileF16_6x1NEON},
+	fp32ByF16: {
+		1: {1: fp32ByF16_1x1NEON, 2: fp32ByF16_1x2NEON, 4: fp32ByF16_1x4NEON},
+		2: {1: fp32ByF16_2x1NEON, 2: fp32ByF16_2x2NEON},
+		3: {1: fp32ByF16_3x1NEON, 2: fp32ByF16_3x2NEON},
+		4: {1: fp32ByF16_4x1NEON},
+		5: {1: fp32ByF16_5x1NEON},
+		6: {1: fp32ByF16_6x1NEON},
 	},
-	{
-		1: {1: tileF32_1x1NEON, 2: tileF32_1x2NEON, 4: tileF32_1x4NEON},
-		2: {1: tileF32_2x1NEON, 2: tileF32_2x2NEON},
-		3: {1: tileF32_3x1NEON, 2: tileF32_3x2NEON},
-		4: {1: tileF32_4x1NEON},
-		5: {1: tileF32_5x1NEON},
-		6: {1: tileF32_6x1NEON},
+	fp32ByF32: {
+		1: {1: fp32ByF32_1x1NEON, 2: fp32ByF32_1x2NEON, 4: fp32ByF32_1x4NEON},
+		2: {1: fp32ByF32_2x1NEON, 2: fp32ByF32_2x2NEON},
+		3: {1: fp32ByF32_3x1NEON, 2: fp32ByF32_3x2NEON},
+		4: {1: fp32ByF32_4x1NEON},
+		5: {1: fp32ByF32_5x1NEON},
+		6: {1: fp32ByF32_6x1NEON},
 	},
-	{
-		1: {1: scaledF8_E4M3_1x1NEON, 2: scaledF8_E4M3_1x2NEON, 4: scaledF8_E4M3_1x4NEON},
-		2: {1: scaledF8_E4M3_2x1NEON, 2: scaledF8_E4M3_2x2NEON},
-		3: {1: scaledF8_E4M3_3x1NEON, 2: scaledF8_E4M3_3x2NEON},
-		4: {1: scaledF8_E4M3_4x1NEON},
-		5: {1: scaledF8_E4M3_5x1NEON},
-		6: {1: scaledF8_E4M3_6x1NEON},
+	fp32ByScaledFP8: {
+		1: {1: fp32ByScaledFP8_1x1NEON, 2: fp32ByScaledFP8_1x2NEON, 4: fp32ByScaledFP8_1x4NEON},
+		2: {1: fp32ByScaledFP8_2x1NEON, 2: fp32ByScaledFP8_2x2NEON},
+		3: {1: fp32ByScaledFP8_3x1NEON, 2: fp32ByScaledFP8_3x2NEON},
+		4: {1: fp32ByScaledFP8_4x1NEON},
+		5: {1: fp32ByScaledFP8_5x1NEON},
+		6: {1: fp32ByScaledFP8_6x1NEON},
 	},
-	{
-		1: {1: tileF8_E4M3_1x1NEON, 2: tileF8_E4M3_1x2NEON, 4: tileF8_E4M3_1x4NEON},
-		2: {1: tileF8_E4M3_2x1NEON, 2: tileF8_E4M3_2x2NEON},
-		3: {1: tileF8_E4M3_3x1NEON, 2: tileF8_E4M3_3x2NEON},
-		4: {1: tileF8_E4M3_4x1NEON},
-		5: {1: tileF8_E4M3_5x1NEON},
-		6: {1: tileF8_E4M3_6x1NEON},
+	bf16ByBF16: {
+		1: {1: bf16ByBF16_1x1NEON, 2: bf16ByBF16_1x2NEON, 4: bf16ByBF16_1x4NEON},
+		2: {1: bf16ByBF16_2x1NEON, 2: bf16ByBF16_2x2NEON},
+		3: {1: bf16ByBF16_3x1NEON, 2: bf16ByBF16_3x2NEON},
+		4: {1: bf16ByBF16_4x1NEON},
+		5: {1: bf16ByBF16_5x1NEON},
+		6: {1: bf16ByBF16_6x1NEON},
+	},
+	bf16ByScaledFP8: {
+		1: {1: bf16ByScaledFP8_1x1NEON, 2: bf16ByScaledFP8_1x2NEON, 4: bf16ByScaledFP8_1x4NEON},
+		2: {1: bf16ByScaledFP8_2x1NEON, 2: bf16ByScaledFP8_2x2NEON},
+		3: {1: bf16ByScaledFP8_3x1NEON, 2: bf16ByScaledFP8_3x2NEON},
+		4: {1: bf16ByScaledFP8_4x1NEON},
+		5: {1: bf16ByScaledFP8_5x1NEON},
+		6: {1: bf16ByScaledFP8_6x1NEON},
+	},
+	bf16ByFP8: {
+		1: {1: bf16ByFP8_1x1NEON, 2: bf16ByFP8_1x2NEON, 4: bf16ByFP8_1x4NEON},
+		2: {1: bf16ByFP8_2x1NEON, 2: bf16ByFP8_2x2NEON},
+		3: {1: bf16ByFP8_3x1NEON, 2: bf16ByFP8_3x2NEON},
+		4: {1: bf16ByFP8_4x1NEON},
+		5: {1: bf16ByFP8_5x1NEON},
+		6: {1: bf16ByFP8_6x1NEON},
 	},
 }

@@ -19,30 +19,79 @@ type Paged struct {
 	Ahead int
 }
 
+// KeyBytes returns the size of one head's keys in a page.
+func KeyBytes(f arith.Format, dim int) int { return weightBytes(f, dim) }
+
+// ValueBytes returns the size of one head's values in a page.
+func ValueBytes(f arith.Format, dim int) int { return Pad(dim) / Width * weightBytes(f, Width) }
+
+// narrowedAtOnce is how many numbers of a key or value are rounded in one call.
+const narrowedAtOnce = 4 * Width
+
 // StoreKey rounds a token's key into a page of keys.
-func StoreKey(page []byte, f arith.Format, token int, key []float32) {
-	lane := Lane(f, token)
-	if f == arith.BF16 {
-		for d, v := range key {
-			binary.LittleEndian.PutUint16(page[2*(d*Width+lane):], arith.RoundBF16(v))
+func (isa ISA) StoreKey(page []byte, f arith.Format, token int, key []float32) {
+	d := 0
+	for ; f == arith.BF16 && d+narrowedAtOnce <= len(key); d += narrowedAtOnce {
+		var rounded [2 * narrowedAtOnce]byte
+		isa.narrow(rounded[:], key[d:][:narrowedAtOnce])
+		pairs := (*[(narrowedAtOnce/2-1)*4*Width + 4]byte)(page[2*place(f, d, token):])
+		for i := range narrowedAtOnce / 2 {
+			binary.LittleEndian.PutUint32(pairs[4*Width*i:], binary.LittleEndian.Uint32(rounded[4*i:]))
 		}
-		return
 	}
-	for d, v := range key {
-		f.Store(page, d*Width+lane, v)
+	for ; d < len(key); d++ {
+		f.Store(page, place(f, d, token), key[d])
 	}
 }
 
-// StoreValue rounds a token's value into a page of values.
-func StoreValue(page []byte, f arith.Format, token int, value []float32) {
+// StoreValue rounds a token's value into a page of values. It leaves alone the other token of the pair, which another
+// thread may be storing.
+func (isa ISA) StoreValue(page []byte, f arith.Format, token int, value []float32) {
 	d := 0
-	for ; f == arith.BF16 && d+Width <= len(value); d += Width {
-		row, v := (*[2 * Width]byte)(page[2*Width*(d+token):]), (*[Width]float32)(value[d:])
-		for j := range Width / 2 {
-			binary.LittleEndian.PutUint32(row[4*j:], uint32(arith.RoundBF16(v[j]))|uint32(arith.RoundBF16(v[j+8]))<<16)
+	for ; f == arith.BF16 && d+narrowedAtOnce <= len(value); d += narrowedAtOnce {
+		var rounded [2 * narrowedAtOnce]byte
+		isa.narrow(rounded[:], value[d:][:narrowedAtOnce])
+		for first := 0; first < narrowedAtOnce; first += Width {
+			from, to := (*[2 * Width]byte)(rounded[2*first:]), (*[4*Width - 2]byte)(page[2*((d+first)*Width+place(f, token, 0)):])
+			for j := range Width {
+				binary.LittleEndian.PutUint16(to[4*j:], binary.LittleEndian.Uint16(from[2*j:]))
+			}
 		}
 	}
 	for ; d < len(value); d++ {
-		f.Store(page, (d-d%Width+token)*Width+Lane(f, d%Width), value[d])
+		f.Store(page, (d-d%Width)*Width+place(f, token, d%Width), value[d])
 	}
+}
+
+// Gather makes panels of scattered tokens' values, with the tokens as inputs. It takes some columns of each entry, from
+// the given one on. Outputs past those columns are undefined.
+func (isa ISA) Gather(room []float32, f arith.Format, entries [][]byte, from, columns int) Panels {
+	p := Panels{Format: f, Inputs: len(entries)}
+	panelBytes, size := p.PanelBytes(), f.Size()
+	p.Data = Bytes(room)[:Pad(columns)/Width*panelBytes]
+	if !paired(f) {
+		for t, entry := range entries {
+			isa.Widen(room[t*Width:], panelBytes/4, entry[from*size:], f, columns)
+		}
+		return p
+	}
+	head := isa.head(columns)
+	for t := 0; t < len(entries); t += 2 {
+		dst := p.Data[place(f, t, 0)*size:]
+		even := entries[t][from*size:][:columns*size]
+		odd := entries[min(t+1, len(entries)-1)][from*size:][:columns*size] // a matmul ignores one past the last
+		switch {
+		case head == 0:
+		case f == arith.BF16:
+			interleave16SIMD(&dst[0], panelBytes, &even[0], &odd[0], head)
+		default:
+			interleave8SIMD(&dst[0], panelBytes, &even[0], &odd[0], head)
+		}
+		for c := head; c < columns; c++ {
+			pair := dst[c/Width*panelBytes+place(f, 0, c%Width)*size:]
+			copy(pair[:size], even[c*size:])
+			copy(pair[size:2*size], odd[c*size:])
+		}
+	}
+	return p
 }

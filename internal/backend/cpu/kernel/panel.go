@@ -8,13 +8,24 @@ const Width = 16
 // Pad rounds n up to whole panels.
 func Pad(n int) int { return (n + Width - 1) / Width * Width }
 
-// Lane returns where in a panel's row output j is stored. BF16 keeps outputs j and j+8 in one
-// 32-bit word, so that a shift widens the first eight and a mask the rest. FP8 pairs them likewise.
-func Lane(f arith.Format, j int) int {
-	if f == arith.BF16 || f == arith.FP8 {
-		return j%8*2 + j/8
+// paired reports whether a panel keeps each output's weights two inputs at a time, as [inputs/2][16 outputs][2].
+// That is how VDPBF16PS takes them. Other formats are [inputs][16 outputs].
+func paired(f arith.Format) bool { return f == arith.BF16 || f == arith.FP8 }
+
+// place returns the index in a panel of the weight for one input and one output.
+func place(f arith.Format, input, output int) int {
+	if paired(f) {
+		return input&^1*Width + 2*output + input&1
 	}
-	return j
+	return input*Width + output
+}
+
+// weightBytes returns the size of a panel's weights for so many inputs. The last of an odd number still takes a pair.
+func weightBytes(f arith.Format, inputs int) int {
+	if paired(f) {
+		inputs += inputs & 1
+	}
+	return inputs * Width * f.Size()
 }
 
 // Panels is a matrix as consecutive panels. Outputs past the last real one are zero.
@@ -22,21 +33,28 @@ type Panels struct {
 	Data   []byte
 	Format arith.Format
 	Inputs int
-	// Block is how many FP8 inputs share a scale. Each block's rows are followed by one row of F32 scales.
+	// Block is how many FP8 inputs share a scale. Each block's weights are followed by 16 F32 scales. It is zero
+	// for a matrix without scales.
 	Block int
 }
 
 const scaleBytes = 4 * Width
 
+func (p Panels) scaled() bool { return p.Format == arith.FP8 && p.Block > 0 }
+
 // PanelBytes returns the size of one panel.
 func (p Panels) PanelBytes() int {
-	switch p.Format {
-	case arith.FP8:
-		return p.Inputs*Width + (p.Inputs+p.Block-1)/p.Block*scaleBytes
-	case arith.Q4:
+	switch {
+	case p.scaled():
+		size := p.Inputs / p.Block * (weightBytes(p.Format, p.Block) + scaleBytes)
+		if rest := p.Inputs % p.Block; rest > 0 {
+			size += weightBytes(p.Format, rest) + scaleBytes
+		}
+		return size
+	case p.Format == arith.Q4:
 		return q4Groups(p.Inputs) * q4GroupBytes
 	}
-	return p.Inputs * Width * p.Format.Size()
+	return weightBytes(p.Format, p.Inputs)
 }
 
 // Len returns the number of panels.
@@ -44,14 +62,15 @@ func (p Panels) Len() int { return len(p.Data) / p.PanelBytes() }
 
 // Slice returns panels [from, to).
 func (p Panels) Slice(from, to int) Panels {
-	p.Data = p.Data[from*p.PanelBytes() : to*p.PanelBytes()]
+	size := p.PanelBytes()
+	p.Data = p.Data[from*size : to*size]
 	return p
 }
 
 // Output widens the weights of one output, as an embedding lookup needs.
 func (p Panels) Output(dst []float32, output int) {
-	panel, lane := p.Data[output/Width*p.PanelBytes():], Lane(p.Format, output%Width)
+	panel := p.Data[output/Width*p.PanelBytes():]
 	for i := range dst[:p.Inputs] {
-		dst[i] = p.Format.Load(panel, i*Width+lane)
+		dst[i] = p.Format.Load(panel, place(p.Format, i, output%Width))
 	}
 }

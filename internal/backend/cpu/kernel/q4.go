@@ -17,8 +17,8 @@ const (
 
 func q4Groups(inputs int) int { return (inputs + arith.Q4Group - 1) / arith.Q4Group }
 
-// RoundedBytes returns the size of a row that Round makes.
-func RoundedBytes(inputs int) int { return q4Groups(inputs) * roundedGroupBytes }
+// Int8Bytes returns the size of a row that RoundInt8 makes.
+func Int8Bytes(inputs int) int { return q4Groups(inputs) * roundedGroupBytes }
 
 // roundedAt returns where input i lies: four face the low halves of a word's bytes, and four the high.
 func roundedAt(i int) int {
@@ -30,7 +30,7 @@ func (p Panels) packQ4(src []byte) {
 	size, le := arith.Q4RowBytes(p.Inputs), binary.LittleEndian
 	for output := range p.Len() * Width {
 		row, panel, j := arith.Q4Row(src[output*size:]), p.Data[output/Width*p.PanelBytes():], output%Width
-		scales, lane := row.Scales(p.Inputs), Lane(arith.BF16, j)
+		scales := row.Scales(p.Inputs)
 		for g := range q4Groups(p.Inputs) {
 			group := (*[q4GroupBytes]byte)(panel[g*q4GroupBytes:])
 			codes, words := (*[16]byte)(row[16*g:]), (*[196]byte)(group[4*j:])
@@ -38,7 +38,7 @@ func (p Panels) packQ4(src []byte) {
 			le.PutUint32(words[64:], le.Uint32(codes[4:]))
 			le.PutUint32(words[128:], le.Uint32(codes[8:]))
 			le.PutUint32(words[192:], le.Uint32(codes[12:]))
-			le.PutUint16(group[q4CodeBytes+2*lane:], le.Uint16(scales[2*g:]))
+			le.PutUint16(group[q4CodeBytes+2*j:], le.Uint16(scales[2*g:]))
 		}
 	}
 }
@@ -58,9 +58,9 @@ func (isa ISA) Q4Streams() int {
 	return q4Kernels[isa][0].streams
 }
 
-// LinearQ4 is Linear for Q4. Its inputs are consecutive rows from Round.
+// LinearQ4 is Linear for Q4. Its inputs are consecutive rows from RoundInt8.
 func (isa ISA) LinearQ4(dst Rows, x []byte, w Panels) {
-	size, panelBytes, groups := RoundedBytes(w.Inputs), w.PanelBytes(), q4Groups(w.Inputs)
+	size, panelBytes, groups := Int8Bytes(w.Inputs), w.PanelBytes(), q4Groups(w.Inputs)
 	// Several rows take turns at what stays in the core's cache.
 	each := w.Len()
 	if dst.N > 1 {
@@ -84,12 +84,12 @@ func (isa ISA) LinearQ4(dst Rows, x []byte, w Panels) {
 	}
 }
 
-// Round prepares a row of inputs for LinearQ4.
-func (isa ISA) Round(dst []byte, x []float32) {
-	dst = dst[:RoundedBytes(len(x))]
+// RoundInt8 prepares a row of inputs for LinearQ4.
+func (isa ISA) RoundInt8(dst []byte, x []float32) {
+	dst = dst[:Int8Bytes(len(x))]
 	done := isa.head(len(x)) / arith.Q4Group
 	if done > 0 {
-		roundSIMD(&dst[0], &x[0], done)
+		roundInt8SIMD(&dst[0], &x[0], done)
 	}
 	for g := done; g*arith.Q4Group < len(x); g++ {
 		var numbers [arith.Q4Group]int8
@@ -114,7 +114,7 @@ func plainQ4(dst []float32, rounded, panels []byte) {
 			for i := range arith.Q4Group {
 				sum += int32(int8(x[roundedAt(i)])) * int32(binary.LittleEndian.Uint32(w[4*(i/8*Width+j):])>>arith.Q4Shift(i)&15)
 			}
-			scale := arith.BF16.Load(w[q4CodeBytes:], Lane(arith.BF16, j)) * arith.F32.Load(x[arith.Q4Group:], 0)
+			scale := arith.BF16.Load(w[q4CodeBytes:], j) * arith.F32.Load(x[arith.Q4Group:], 0)
 			dst[output] = arith.FMA(float32(sum), scale, dst[output])
 		}
 	}

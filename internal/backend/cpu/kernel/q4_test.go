@@ -51,9 +51,9 @@ func TestQ4MatchesItsTwin(t *testing.T) {
 		Plain.Pack(w, stored)
 		run := func(isa ISA) []float32 {
 			dst := Rows{make([]float32, rows*(panels*Width+1)), panels*Width + 1, rows}
-			rounded := make([]byte, rows*RoundedBytes(inputs))
+			rounded := make([]byte, rows*Int8Bytes(inputs))
 			for r := range rows {
-				isa.Round(rounded[r*RoundedBytes(inputs):], x[r*inputs:][:inputs])
+				isa.RoundInt8(rounded[r*Int8Bytes(inputs):], x[r*inputs:][:inputs])
 			}
 			isa.LinearQ4(dst, rounded, w)
 			return dst.Data

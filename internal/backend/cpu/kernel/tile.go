@@ -6,108 +6,208 @@ import (
 	"lathe/internal/arith"
 )
 
-// TileRows is the most rows that a tile of any instruction set can multiply: twelve accumulators of AVX2's
-// 16 registers, or 24 of the 32 that AVX-512 and NEON have.
-const TileRows = 6
+// shortRows is the most rows in a tile of AVX2 or NEON: twelve accumulators of AVX2's 16 registers, or 24 of NEON's 32.
+const shortRows = 6
 
-// tallRows is the most for AVX-512. Twelve rows by two panels widen half as many weights as six by four: on Zen 5,
-// steps of 7 to 12 rows are 7 to 14% faster for it, and larger ones 3 to 5%.
-const tallRows = 2 * TileRows
+// tallRows is the most for AVX-512. Twelve rows by two panels load half as many weights as six by four.
+const tallRows = 2 * shortRows
+
+// MostTileRows is the most rows in a tile of any instruction set.
+const MostTileRows = tallRows
 
 // tilePanels is the most panels that one tile multiplies.
 const tilePanels = 4
 
-// tileUnroll is how many inputs one turn of a tile's loop takes. It affects only prefetching.
-const tileUnroll = 4
+// driftInputs is how many inputs pass between changes of the prefetch distance.
+const driftInputs = 4
 
-// A tile multiplies a few rows by a few panels. The inputs come perPage at a time: panel p's rows
-// for page i start at w[pages[i]*pageStride + panelAt[p]], and panelAt[0] is zero. Scaled FP8 has only one page, in which
-// perPage is the Panels' Block.
-type tile struct {
-	dst, x                      Rows
-	format                      arith.Format
-	scaled                      bool
-	w                           []byte
-	panels                      int
-	panelAt                     [tilePanels]int
-	pages                       []int32
-	pageStride, perPage, inputs int
-	dstPanelStride              int
-	// The prefetch distance starts at ahead bytes, and changes by drift every tileUnroll inputs.
+// TileRows returns the most rows in a tile.
+func (isa ISA) TileRows() int {
+	if isa.hasAVX512() {
+		return tallRows
+	}
+	return shortRows
+}
+
+// NextTile returns how many of n remaining rows to take, so that all tiles are about equal: fewer
+// than four rows leave the multipliers waiting on their own results.
+func (isa ISA) NextTile(n int) int {
+	tiles := (n + isa.TileRows() - 1) / isa.TileRows()
+	return (n + tiles - 1) / tiles
+}
+
+// widest returns how many of the remaining panels a tile takes: enough for at least eight accumulators with
+// AVX2, and sixteen with NEON.
+func (isa ISA) widest(rows, remaining int) int {
+	switch {
+	case (rows == 1 || isa.hasAVX512() && rows <= shortRows) && remaining >= 4:
+		return 4
+	case (rows <= 3 || isa.hasAVX512()) && remaining >= 2:
+		return 2
+	default:
+		return 1
+	}
+}
+
+// A tileRow multiplies one tile's rows by a list of panels, as many panels at a time as the registers hold.
+//
+// A panel's inputs come perPage at a time. Those of page i of panel p start at
+// w[panels[p]*panelStride + pages[i]*pageStride]. Scaled FP8 has only one page, and perPage is then its Block.
+type tileRow struct {
+	dst                     Rows
+	dstPanelStride          int
+	x                       Inputs
+	format                  arith.Format
+	scaled                  bool
+	w                       []byte
+	panels, pages           []int32
+	panelStride, pageStride int
+	perPage, inputs         int
+	// The prefetch distance starts each tile at ahead bytes, and changes by drift every driftInputs inputs.
 	ahead, drift int
 }
 
-// tileFunc is a tile in assembly, for one format and shape. Strides are in bytes.
-type tileFunc func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panel1, panel2, panel3 int,
-	pages *int32, pageStride, perPage, inputs, ahead, drift int)
+// tileFunc is the assembly for one kind and shape of tile. It computes so many tiles, each on the next panels of the
+// list. Strides are in bytes. It reports false if its results may differ from the twin's.
+//
+// That happens only on Arm, which flushes a sum to zero if it is subnormal before rounding, where x86 does so if it is
+// subnormal after rounding. So NEON gives up whenever it has flushed a sum, which real models hardly ever cause.
+type tileFunc func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int,
+	pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
 
-// A tileTable is indexed by format, rows and panels. The last format is FP8 without scales.
-type tileTable [len(arith.Formats) + 1][tallRows + 1][tilePanels + 1]tileFunc
+// A tileKind is the format of a tile's inputs, and that of its weights.
+type tileKind uint8
 
-// space puts the panels a stride apart.
-func (t *tile) space(stride int) { t.panelAt = [tilePanels]int{0, stride, 2 * stride, 3 * stride} }
+const (
+	fp32ByBF16 tileKind = iota
+	fp32ByF16
+	fp32ByF32
+	fp32ByScaledFP8
+	bf16ByBF16
+	bf16ByScaledFP8
+	bf16ByFP8
+	tileKinds
+)
 
-func (isa ISA) run(t *tile) {
+// A tileTable is indexed by kind, rows and panels.
+type tileTable [tileKinds][tallRows + 1][tilePanels + 1]tileFunc
+
+func (t *tileRow) kind() tileKind {
 	switch {
-	case isa == Plain && t.scaled:
-		t.plainFP8()
-		return
-	case isa == Plain:
+	case t.scaled && t.x.BF16:
+		return bf16ByScaledFP8
+	case t.scaled:
+		return fp32ByScaledFP8
+	case t.x.BF16 && t.format == arith.BF16:
+		return bf16ByBF16
+	case t.x.BF16 && t.format == arith.FP8:
+		return bf16ByFP8
+	case t.x.BF16 || t.format == arith.FP8:
+		panic("kernel: no tile multiplies these inputs by " + t.format.String())
+	}
+	return [...]tileKind{arith.BF16: fp32ByBF16, arith.F16: fp32ByF16, arith.F32: fp32ByF32}[t.format]
+}
+
+// counting is the list of panels or pages that lie one stride apart.
+var counting = func() (list [64]int32) {
+	for i := range list {
+		list[i] = int32(i)
+	}
+	return list
+}()
+
+func (isa ISA) run(t *tileRow) {
+	if isa == Plain {
 		t.plain()
 		return
 	}
-	// Assembly checks no bounds.
-	_ = t.dst.Data[(t.x.N-1)*t.dst.Stride+(t.panels-1)*t.dstPanelStride+Width-1]
+	t.checkBounds()
+	shapes := &tiles[isa][t.kind()][t.x.N]
+	for done := 0; done < len(t.panels); {
+		panels := isa.widest(t.x.N, len(t.panels)-done)
+		count := (len(t.panels) - done) / panels
+		exact := shapes[panels](&t.dst.Data[done*t.dstPanelStride], 4*t.dst.Stride, 4*t.dstPanelStride, &t.x.Data[0], 4*t.x.Stride,
+			&t.w[0], &t.panels[done], t.panelStride, count, &t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead, t.drift)
+		if !exact {
+			t.plain()
+			return
+		}
+		done += count * panels
+	}
+}
+
+// checkBounds panics where the assembly, which checks nothing, would leave its slices.
+func (t *tileRow) checkBounds() {
+	_ = t.dst.Data[(t.x.N-1)*t.dst.Stride+(len(t.panels)-1)*t.dstPanelStride+Width-1]
 	_ = t.x.Data[(t.x.N-1)*t.x.Stride+t.inputs-1]
-	first, last, size := slices.Min(t.panelAt[:t.panels]), slices.Max(t.panelAt[:t.panels]), t.perPage*Width*t.format.Size()
-	kind := int(t.format)
+	size := weightBytes(t.format, t.perPage)
 	if t.scaled {
 		size = Panels{Format: t.format, Inputs: t.inputs, Block: t.perPage}.PanelBytes()
-	} else if t.format == arith.FP8 {
-		kind = len(arith.Formats)
+	} else if len(t.pages)*t.perPage < t.inputs {
+		panic("kernel: too few pages")
 	}
-	for _, page := range t.pages {
-		at := int(page) * t.pageStride
-		_, _ = t.w[at+first], t.w[at+last+size-1]
-	}
-	tiles[isa][kind][t.x.N][t.panels](&t.dst.Data[0], 4*t.dst.Stride, 4*t.dstPanelStride, &t.x.Data[0], 4*t.x.Stride,
-		&t.w[0], t.panelAt[1], t.panelAt[2], t.panelAt[3], &t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead, t.drift)
+	_ = t.w[int(slices.Min(t.panels))*t.panelStride+int(slices.Min(t.pages))*t.pageStride]
+	_ = t.w[int(slices.Max(t.panels))*t.panelStride+int(slices.Max(t.pages))*t.pageStride+size-1]
 }
 
-func (t *tile) plain() {
-	for p := range t.panels {
-		var sums [tallRows][Width]float32
-		for i := range t.inputs {
-			panel := t.w[int(t.pages[i/t.perPage])*t.pageStride+t.panelAt[p]:]
-			for j := range Width {
-				w := t.format.Load(panel, i%t.perPage*Width+Lane(t.format, j))
-				for r := range t.x.N {
-					sums[r][j] = arith.FMA(t.x.Data[r*t.x.Stride+i], w, sums[r][j])
-				}
-			}
+// plain is the twin of every tile.
+func (t *tileRow) plain() {
+	for p, number := range t.panels {
+		panel, dst := t.w[int(number)*t.panelStride:], t.dst.Right(p*t.dstPanelStride)
+		if t.scaled {
+			t.plainScaled(dst, panel)
+			continue
+		}
+		var sums tileSums
+		for first := 0; first < t.inputs; first += t.perPage {
+			t.addProducts(&sums, panel[int(t.pages[first/t.perPage])*t.pageStride:], first, 1)
 		}
 		for r := range t.x.N {
-			copy(t.dst.Right(p*t.dstPanelStride).Row(r, Width), sums[r][:])
+			copy(dst.Row(r, Width), sums[r][:])
 		}
 	}
 }
 
-func (t *tile) plainFP8() {
-	for p := range t.panels {
+type tileSums [tallRows][Width]float32
+
+func (t *tileRow) plainScaled(dst Rows, panel []byte) {
+	for r := range t.x.N {
+		clear(dst.Row(r, Width))
+	}
+	for first := 0; first < t.inputs; first += t.perPage {
+		var sums tileSums
+		t.addProducts(&sums, panel, first, 1./arith.FP8Unit)
+		scales := panel[weightBytes(t.format, min(t.perPage, t.inputs-first)):]
 		for r := range t.x.N {
-			x, out, panel := t.x.Row(r, t.inputs), t.dst.Right(p*t.dstPanelStride).Row(r, Width), t.w[t.panelAt[p]:]
-			clear(out)
-			for block := range slices.Chunk(x, t.perPage) {
-				scales := panel[len(block)*Width:]
-				for j := range out {
-					var sum float32
-					for i, v := range block {
-						sum = arith.FMA(v, arith.FP8.Load(panel, i*Width+Lane(arith.FP8, j))/arith.FP8Unit, sum)
-					}
-					out[j] = arith.FMA(sum, arith.F32.Load(scales, j), out[j])
-				}
-				panel = scales[scaleBytes:]
+			out := dst.Row(r, Width)
+			for j := range out {
+				out[j] = t.fma(sums[r][j], arith.F32.Load(scales, j), out[j])
+			}
+		}
+		panel = scales[scaleBytes:]
+	}
+}
+
+// addProducts takes the page or block that starts at the given input. factor multiplies each weight.
+func (t *tileRow) addProducts(sums *tileSums, weights []byte, first int, factor float32) {
+	inputs := min(t.perPage, t.inputs-first)
+	for turn := range inputs {
+		i := turn
+		if t.x.BF16 && turn^1 < inputs {
+			i = turn ^ 1 // the second of each pair goes first
+		}
+		for j := range Width {
+			w := t.format.Load(weights, place(t.format, i, j)) * factor
+			for r := range t.x.N {
+				sums[r][j] = t.fma(t.x.Data[r*t.x.Stride+first+i], w, sums[r][j])
 			}
 		}
 	}
+}
+
+func (t *tileRow) fma(a, b, c float32) float32 {
+	if t.x.BF16 {
+		return arith.FlushedFMA(a, b, c)
+	}
+	return arith.FMA(a, b, c)
 }

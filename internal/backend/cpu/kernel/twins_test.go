@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"encoding/binary"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -8,30 +9,6 @@ import (
 
 	"lathe/internal/arith"
 )
-
-func TestEveryTileMatchesItsTwin(t *testing.T) {
-	rng := rand.New(rand.NewPCG(9, 10))
-	for trial := range len(arith.Formats) * tallRows * tilePanels {
-		format, rows, panels := arith.Formats[trial%4], 1+trial/4%tallRows, 1+trial/4/tallRows%tilePanels
-		const perPage, inputs = 7, 19
-		size := perPage * Width * format.Size()
-		for _, isa := range Available() {
-			if rows > isa.tallest() {
-				continue
-			}
-			shape := tile{format: format, x: Rows{normal(rng, rows*inputs, 1), inputs, rows}, w: stored(rng, format, 3*tilePanels*perPage*Width),
-				panels: isa.widest(rows, panels), pages: []int32{2, 0, 1}, pageStride: tilePanels * size, perPage: perPage, inputs: inputs,
-				dstPanelStride: Width + 1, ahead: 1 << 40}
-			shape.space(size)
-			got, want, before := shape, shape, normal(rng, rows*100, 1)
-			got.dst, want.dst = Rows{before, 100, rows}, Rows{slices.Clone(before), 100, rows}
-			isa.run(&got)
-			if Plain.run(&want); !sameBits(got.dst.Data, want.dst.Data) {
-				t.Fatalf("%v, %v: %d rows by %d panels differ", isa, format, rows, shape.panels)
-			}
-		}
-	}
-}
 
 func TestDeltaMatchesItsTwin(t *testing.T) {
 	rng := rand.New(rand.NewPCG(11, 12))
@@ -43,7 +20,7 @@ func TestDeltaMatchesItsTwin(t *testing.T) {
 			isa.Delta(x[Width:], (*[Width]float32)(x), q, k, decay, 0.3)
 			return x
 		}
-		for _, isa := range Available() {
+		for _, isa := range everySet() {
 			if !sameBits(run(isa), run(Plain)) {
 				t.Fatalf("%v: %d rows with %d decays differ", isa, n, len(decay))
 			}
@@ -59,7 +36,7 @@ func TestWidenMatchesItsTwin(t *testing.T) {
 		for i := range src {
 			src[i] = byte(rng.Uint32())
 		}
-		for _, isa := range Available() {
+		for _, isa := range everySet() {
 			got, want := make([]float32, 2*Pad(n)), make([]float32, 2*Pad(n))
 			isa.Widen(got, Width+3, src, format, n)
 			if Plain.Widen(want, Width+3, src, format, n); !sameBits(got, want) {
@@ -75,7 +52,7 @@ func TestMaxSkipsEveryNaNAndDropsTheSignOfZero(t *testing.T) {
 		for at := range 3 * Width {
 			x := slices.Repeat([]float32{-1}, 3*Width)
 			x[at], x[(at+Width)%len(x)] = math.Float32frombits(1<<31), math.Float32frombits(odd)
-			for _, isa := range Available() {
+			for _, isa := range everySet() {
 				if got := isa.Max(x); math.Float32bits(got) != 0 {
 					t.Fatalf("%v: with %#x, the maximum of %v is %v", isa, odd, x, got)
 				}
@@ -94,15 +71,79 @@ func TestMergeMatchesItsTwin(t *testing.T) {
 		return all
 	}
 	for trial := range 300 {
-		before, parts := draw(1+trial%TileRows), draw(1+trial%TileRows)
-		for _, isa := range Available() {
-			totals, factors := slices.Clone(before), [Width]float32(normal(rng, Width, 1))
-			isa.Merge(&factors, totals, parts, 0.7)
-			for i, want := range before {
-				a, b := want.Merge(parts[i], 0.7)
-				if !sameBits([]float32{factors[2*i], factors[2*i+1], totals[i].Max, totals[i].Sum}, []float32{a, b, want.Max, want.Sum}) {
-					t.Fatalf("%v: %v and %v gave %v, want %v", isa, before[i], parts[i], totals[i], want)
+		rows, width := 1+trial%MostTileRows, []int{5, Width, 5 * Width}[trial/MostTileRows%3]
+		before, parts := draw(rows), draw(rows)
+		start, mixed := normal(rng, rows*(width+1), 1), Rows{normal(rng, rows*width, 1), width, rows}
+		for _, isa := range everySet() {
+			totals, out := append(slices.Clone(before), arith.Softmax{}), Rows{slices.Clone(start), width + 1, rows}
+			isa.Merge(out, mixed, width, 0.7, totals, parts)
+			wantOut := Rows{slices.Clone(start), width + 1, rows}
+			for r, want := range before {
+				a, b := want.Merge(parts[r], 0.7)
+				Plain.Blend(wantOut.Row(r, width), a, mixed.Row(r, width), b)
+				if !sameBits([]float32{totals[r].Max, totals[r].Sum}, []float32{want.Max, want.Sum}) {
+					t.Fatalf("%v: %v and %v gave %v, want %v", isa, before[r], parts[r], totals[r], want)
 				}
+			}
+			if !sameBits(out.Data, wantOut.Data) || totals[rows] != (arith.Softmax{}) {
+				t.Fatalf("%v: %d rows of %d differ", isa, rows, width)
+			}
+		}
+	}
+}
+
+// widened returns the values in a row of inputs.
+func (isa ISA) widened(x Inputs, r, n int) []float32 {
+	values := slices.Clone(x.Row(r, n))
+	if isa.inputBytes(x) == 2 {
+		Plain.Widen(values, Width, Bytes(x.Row(r, n)), arith.BF16, n)
+	}
+	return values
+}
+
+func TestSoftmaxMatchesItsTwin(t *testing.T) {
+	rng := rand.New(rand.NewPCG(17, 18))
+	odd := []float32{float32(math.Copysign(0, -1)), arith.NegInf, -arith.NegInf, float32(math.NaN())}
+	for trial := range 300 {
+		rows, n := 1+rng.IntN(MostTileRows), Width*(1+rng.IntN(10))-trial%5/4*rng.IntN(Width)
+		scores := normal(rng, rows*(n+1), []float64{1, 40}[trial%2])
+		scores[rng.IntN(len(scores))] = odd[rng.IntN(len(odd))]
+		run := func(isa ISA) (all []float32) {
+			x, parts := Inputs{Rows{slices.Clone(scores), n + 1, rows}, trial%7 > 0}, make([]arith.Softmax, rows)
+			isa.Softmax(x, n, 0.9, parts)
+			for r, part := range parts {
+				all = append(append(all, isa.widened(x, r, n)...), part.Max, part.Sum, x.Row(r, n+1)[n])
+			}
+			return all
+		}
+		for _, isa := range everySet() {
+			if !sameBits(run(isa), run(Plain)) {
+				t.Fatalf("%v: %d rows of %d scores differ", isa, rows, n)
+			}
+		}
+	}
+}
+
+// Every BF16 number, with each kind of remainder: none, under half, a tie, and over half.
+func TestInputsRoundToNearestEven(t *testing.T) {
+	var x, want []float32
+	for high := range uint32(1 << 16) {
+		for _, low := range []uint32{0, 1, 0x7fff, 0x8000, 0x8001, 0xffff} {
+			v := math.Float32frombits(high<<16 | low)
+			x, want = append(x, v), append(want, arith.NearestBF16(v))
+		}
+	}
+	x, want = x[3:], want[3:] // which leaves a tail
+	for _, isa := range everySet() {
+		inPlace, narrowed := Inputs{Rows{slices.Clone(x), 0, 1}, true}, make([]byte, 2*len(x))
+		isa.RoundInputs(inPlace.Data, inPlace.Data)
+		if !sameBits(isa.widened(inPlace, 0, len(x)), want) {
+			t.Errorf("%v: inputs differ", isa)
+		}
+		isa.narrow(narrowed, x)
+		for i, v := range x {
+			if got := binary.LittleEndian.Uint16(narrowed[2*i:]); got != arith.RoundBF16(v) {
+				t.Fatalf("%v: %#x is stored as %#x", isa, math.Float32bits(v), got)
 			}
 		}
 	}

@@ -35,6 +35,17 @@ func (isa ISA) Multiply(dst, a, b []float32) {
 	}
 }
 
+// Times sets dst to x * factor.
+func (isa ISA) Times(dst, x []float32, factor float32) {
+	n := isa.head(len(dst))
+	if n > 0 {
+		timesSIMD(dst[:n], x[:n], factor)
+	}
+	for i := n; i < len(dst); i++ {
+		dst[i] = x[i] * factor
+	}
+}
+
 // AddProduct adds a * b to dst.
 func (isa ISA) AddProduct(dst, a, b []float32) {
 	n := isa.head(len(dst))
@@ -81,7 +92,11 @@ func (isa ISA) Widen(dst []float32, stride int, src []byte, f arith.Format, n in
 // SwiGLU sets dst to SiLU(gate) * up.
 func (isa ISA) SwiGLU(dst, gate, up []float32) {
 	n := isa.head(len(dst))
-	if n > 0 {
+	switch {
+	case n == 0:
+	case isa.hasAVX512():
+		swigluAVX512(dst[:n], gate[:n], up[:n])
+	default:
 		swigluSIMD(dst[:n], gate[:n], up[:n])
 	}
 	for i := n; i < len(dst); i++ {
@@ -147,22 +162,13 @@ func (isa ISA) Max(x []float32) float32 {
 func (isa ISA) ExpSum(dst, x []float32, shift, scale float32) float32 {
 	var lanes arith.Lanes
 	n := isa.head(len(x))
-	if n > 0 {
-		isa.addExps(dst[:n], x[:n], shift, scale, (*[Width]float32)(&lanes))
+	switch {
+	case n == 0:
+	case isa.hasAVX512():
+		addExpsAVX512(dst[:n], x[:n], shift, scale, (*[Width]float32)(&lanes))
+	default:
+		addExpsSIMD(dst[:n], x[:n], shift, scale, (*[Width]float32)(&lanes))
 	}
 	lanes.AddExps(dst[n:], x[n:], shift, scale)
 	return lanes.Sum()
-}
-
-// Merge is arith.Softmax's for up to TileRows totals, with all their exponentials in one vector. It leaves each
-// total's pair of factors in turn.
-func (isa ISA) Merge(factors *[Width]float32, totals, parts []arith.Softmax, scale float32) {
-	for i, part := range parts {
-		top := max(totals[i].Max, part.Max)
-		factors[2*i], factors[2*i+1], totals[i].Max = totals[i].Max-top, part.Max-top, top
-	}
-	isa.ExpSum(factors[:], factors[:], 0, scale)
-	for i, part := range parts {
-		totals[i].Sum = arith.Blend(totals[i].Sum, factors[2*i], part.Sum, factors[2*i+1])
-	}
 }

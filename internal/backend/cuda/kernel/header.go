@@ -27,6 +27,8 @@ func hostHeader() string {
 		{"EXP_SERIES", floats(arith.ExpSeries[:]...)}, {"FP8_UNIT", arith.FP8Unit}, {"FORMAT_F32", int(arith.F32)}, {"FORMAT_BF16", int(arith.BF16)},
 		{"FORMAT_FP8", int(arith.FP8)}, {"GELU_CUBE", floats(arith.GELUCube)}, {"GELU_SCALE", floats(arith.GELUScale)},
 		{"TAIL_STEP", floats(arith.TailStep)}, {"TAIL_SERIES", floats(arith.TailSeries[:]...)},
+		{"HALF_PI_HIGH", doubles(arith.HalfPiHigh)}, {"HALF_PI_LOW", doubles(arith.HalfPiLow)}, {"TWO_OVER_PI", doubles(2 / math.Pi)},
+		{"ROUNDER_64", doubles(arith.Rounder64)}, {"SIN_SERIES", doubles(arith.SinSeries...)}, {"COS_SERIES", doubles(arith.CosSeries...)},
 		{"DELTA_CHAINS", graph.DeltaChains}, {"DELTA_COLUMNS", graph.DeltaColumns}, {"MOST_ROW_STEPS", MostRowSteps},
 		{"Q4_GROUP", arith.Q4Group}, {"INT8_FLOOR", floats(arith.Int8Floor)}, {"GUESS_FLOOR", floats(sample.GuessFloor)},
 	} {
@@ -42,12 +44,16 @@ func hostHeader() string {
 	return h.String()
 }
 
-func floats(values ...float32) string {
-	var literals []string
+func floats(values ...float32) string { return literals("%xf", values) }
+
+func doubles(values ...float64) string { return literals("%x", values) }
+
+func literals[T any](format string, values []T) string {
+	var all []string
 	for _, v := range values {
-		literals = append(literals, fmt.Sprintf("%xf", v))
+		all = append(all, fmt.Sprintf(format, v))
 	}
-	return strings.Join(literals, ", ")
+	return strings.Join(all, ", ")
 }
 
 type header struct {

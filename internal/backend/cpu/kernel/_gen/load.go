@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
 
 	. "github.com/mmcloughlin/avo/build"
@@ -14,8 +15,8 @@ import (
 // These kernels run while weights load, and follow pack.go and quantize.go in the package.
 
 const (
-	packSignature     = "func(dst, src *byte, odd, pair, turns int)"
-	quantizeSignature = "func(codes *byte, fits *int32, x *float32, groups int)"
+	transposeSignature = "func(dst, src *byte, stride, turns int)"
+	quantizeSignature  = "func(codes *byte, fits *int32, x *float32, groups int)"
 
 	q4Fraction, q4FitBytes = 12, 12
 	// Adding q4Biases to a word of signed codes leaves each stored plus eight.
@@ -24,52 +25,54 @@ const (
 
 var leastLargest = math.Float32bits(arith.Int8Floor) << 1
 
-// transpose turns eight registers of eight 16-bit numbers about the diagonal, by three perfect shuffles.
-func transpose[V any](rows [8]V, zip func(a, b V) (low, high V)) [8]V {
-	for range 3 {
-		var next [8]V
-		for i := range 4 {
-			next[2*i], next[2*i+1] = zip(rows[i], rows[i+4])
+// transpose turns a square of numbers about the diagonal, by perfect shuffles. Each register holds one of its rows.
+func transpose[V any](rows []V, zip func(a, b V) (low, high V)) []V {
+	for done := 1; done < len(rows); done *= 2 {
+		next := make([]V, len(rows))
+		for i := range len(rows) / 2 {
+			next[2*i], next[2*i+1] = zip(rows[i], rows[i+len(rows)/2])
 		}
 		rows = next
 	}
 	return rows
 }
 
-// pack transposes lanes 0 to 7 in the lower half of its registers, and the others in the upper.
-func pack() {
-	function("packSIMD", packSignature)
-	dst, src, odd, pair := Load(Param("dst"), GP64()), Load(Param("src"), GP64()), Load(Param("odd"), GP64()), Load(Param("pair"), GP64())
-	turns := Load(Param("turns"), GP64())
+// transposePanel takes 16 bytes of each of 16 rows in a turn, as units of so many bits. Each half of the registers
+// transposes a square of its own.
+func transposePanel(bits int) {
+	function(fmt.Sprintf("transpose%dSIMD", bits), transposeSignature)
+	dst, src := Load(Param("dst"), GP64()), Load(Param("src"), GP64())
+	stride, turns := Load(Param("stride"), GP64()), Load(Param("turns"), GP64())
+	zipLow, zipHigh := VPUNPCKLWD, VPUNPCKHWD
+	if bits == 32 {
+		zipLow, zipHigh = VPUNPCKLDQ, VPUNPCKHDQ
+	}
+	side, rowBytes := 128/bits, 16*bits/8
 	Label("turn")
-	var rows [8]reg.VecVirtual
 	at := GP64()
 	MOVQ(src, at)
-	for lane := range 16 {
-		from := Mem{Base: at}
-		if lane%2 == 1 {
-			from = from.Idx(odd, 1)
+	for column := 0; column < rowBytes; column += 32 {
+		rows := make([]reg.VecVirtual, side)
+		for i := range rows {
+			rows[i] = YMM()
+			VBROADCASTI128(Mem{Base: at}, rows[i])
+			ADDQ(stride, at)
 		}
-		if lane < 8 {
-			rows[lane] = YMM()
-			VBROADCASTI128(from, rows[lane])
-		} else {
-			VINSERTI128(Imm(1), from, rows[lane-8], rows[lane-8])
+		for _, row := range rows {
+			VINSERTI128(Imm(1), Mem{Base: at}, row, row)
+			ADDQ(stride, at)
 		}
-		if lane%2 == 1 {
-			ADDQ(pair, at)
+		for i, row := range transpose(rows, func(a, b reg.VecVirtual) (low, high reg.VecVirtual) {
+			low, high = YMM(), YMM()
+			zipLow(b, a, low)
+			zipHigh(b, a, high)
+			return low, high
+		}) {
+			VMOVDQU(row, Mem{Base: dst, Disp: i*rowBytes + column})
 		}
-	}
-	for i, row := range transpose(rows, func(a, b reg.VecVirtual) (low, high reg.VecVirtual) {
-		low, high = YMM(), YMM()
-		VPUNPCKLWD(b, a, low)
-		VPUNPCKHWD(b, a, high)
-		return low, high
-	}) {
-		VMOVDQU(row, Mem{Base: dst, Disp: 32 * i})
 	}
 	ADDQ(Imm(16), src)
-	ADDQ(U32(8*32), dst)
+	ADDQ(U32(16*16), dst)
 	DECQ(turns)
 	JNZ(LabelRef("turn"))
 	end()

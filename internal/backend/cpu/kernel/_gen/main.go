@@ -4,7 +4,7 @@ package main
 import (
 	"errors"
 	"flag"
-	"fmt"
+	"go/format"
 	"log"
 	"os"
 
@@ -21,17 +21,40 @@ func main() {
 	flag.Parse()
 
 	ConstraintExpr(buildTag)
-	source := fmt.Appendf(nil, "%spackage kernel\n%s%s", header, tiles(avx2), tiles(avx512))
+	source := []byte(header + "package kernel\n")
+	for _, s := range []isa{avx2, avx512, avx512BF16} {
+		source = append(source, tileTable(s, emitTile)...)
+	}
 	vectors()
+	addExpsAVX512()
+	swigluAVX512()
+	softmax(avx512)
+	softmax(avx512BF16)
+	merge()
+	roundBF16()
+	narrow(avx2, "narrowSIMD")
+	narrow(avx512, "narrowAVX512")
+	interleave(8)
+	interleave(16)
 	delta()
-	pack()
+	transposePanel(16)
+	transposePanel(32)
 	quantize()
-	round()
+	roundInt8()
 	q4(avx2, 1)
 	q4(avx2, 4)
 	q4(avx512, 8)
 	Generate()
-	if err := errors.Join(os.WriteFile(*tilesFile, source, 0o644), writeNEON(*neonFiles)); err != nil {
+	assemblyFile := flag.Lookup("out").Value.String() // avo's flag
+	if err := errors.Join(encodeBF16(assemblyFile), writeGo(*tilesFile, source), writeNEON(*neonFiles)); err != nil {
 		log.Fatal(err)
 	}
+}
+
+func writeGo(path string, source []byte) error {
+	formatted, err := format.Source(source)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, formatted, 0o644)
 }

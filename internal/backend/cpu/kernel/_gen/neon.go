@@ -20,14 +20,16 @@ func writeNEON(name string) error {
 	table := tileTable(neon, f.tile)
 	f.vectors()
 	f.delta()
-	f.pack()
+	f.bf16()
+	f.transposePanel(16)
+	f.transposePanel(32)
 	f.quantize()
-	f.round()
+	f.roundInt8()
 	f.q4(1)
 	f.q4(4)
 	return errors.Join(
 		os.WriteFile(name+".s", fmt.Appendf(nil, "%s#include \"textflag.h\"\n%s", header, f.assembly), 0o644),
-		os.WriteFile(name+".go", fmt.Appendf(nil, "%spackage kernel\n%s%s", header, f.stubs, table), 0o644))
+		writeGo(name+".go", fmt.Appendf(nil, "%spackage kernel\n%s%s", header, f.stubs, table)))
 }
 
 type armFile struct{ assembly, stubs []byte }
@@ -40,8 +42,8 @@ type (
 
 func (r gpr) String() string { return fmt.Sprint("R", int(r)) }
 
-// Constants pass through scratch. The registers above it belong to the platform.
-const scratch gpr = 17
+// Constants pass through scratch. The register after it belongs to the platform, and those after lastGPR to Go.
+const scratch, lastGPR gpr = 17, 25
 
 // arm is a function being written. Vector registers are handed out from the bottom, and to constants from the top.
 type arm struct {
@@ -58,7 +60,7 @@ func (f *armFile) function(name, signature string, body func(a *arm)) {
 		panic(err)
 	}
 	a := arm{signature: parsed, constants: map[uint32]vec{}}
-	if body(&a); a.gprs > scratch || int(a.peak)+len(a.constants) > 32 {
+	if body(&a); a.gprs > lastGPR+1 || int(a.peak)+len(a.constants) > 32 {
 		panic(name + " needs too many registers")
 	}
 	f.stubs = fmt.Appendf(f.stubs, "\n//go:noescape\nfunc %s%s\n", name, strings.TrimPrefix(signature, "func"))
@@ -80,6 +82,9 @@ func (a *arm) countDown(counter gpr, n int, label string) {
 func (a *arm) advance(r gpr, bytes int) { a.line("ADD $%d, %v", bytes, r) }
 
 func (a *arm) gpr() gpr {
+	if a.gprs == scratch {
+		a.gprs += 2
+	}
 	a.gprs++
 	return a.gprs - 1
 }

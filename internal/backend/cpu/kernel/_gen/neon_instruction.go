@@ -18,6 +18,7 @@ var (
 	and      = instruction{text: "VAND V{m}.B16, V{n}.B16, V{d}.B16"}
 	eor      = instruction{text: "VEOR V{m}.B16, V{n}.B16, V{d}.B16"}
 	bit      = instruction{text: "VBIT V{m}.B16, V{n}.B16, V{d}.B16"} // n where m is set
+	bsl      = instruction{text: "VBSL V{m}.B16, V{n}.B16, V{d}.B16"} // n where d is set, and m elsewhere
 	add32    = instruction{text: "VADD V{m}.S4, V{n}.S4, V{d}.S4"}
 	sub32    = instruction{text: "VSUB V{m}.S4, V{n}.S4, V{d}.S4"}
 	addp16   = instruction{text: "VADDP V{m}.H8, V{n}.H8, V{d}.H8"}
@@ -25,8 +26,7 @@ var (
 	umax32   = instruction{text: "VUMAX V{m}.S4, V{n}.S4, V{d}.S4"}
 	addv32   = instruction{text: "VADDV V{n}.S4, V{d}"}
 	trn1of16 = instruction{text: "VTRN1 V{m}.H8, V{n}.H8, V{d}.H8"}
-	zip1of16 = instruction{text: "VZIP1 V{m}.H8, V{n}.H8, V{d}.H8"}
-	zip2of16 = instruction{text: "VZIP2 V{m}.H8, V{n}.H8, V{d}.H8"}
+	uzp2of16 = instruction{text: "VUZP2 V{m}.H8, V{n}.H8, V{d}.H8"}
 	uzp1of8  = instruction{text: "VUZP1 V{m}.B16, V{n}.B16, V{d}.B16"}
 	fmla     = instruction{text: "VFMLA V{m}.S4, V{n}.S4, V{d}.S4"}
 
@@ -38,6 +38,7 @@ var (
 	fmax     = instruction{"fmax v{d}.4s, v{n}.4s, v{m}.4s", 0x4e20f400}
 	fmin     = instruction{"fmin v{d}.4s, v{n}.4s, v{m}.4s", 0x4ea0f400}
 	fcmgt    = instruction{"fcmgt v{d}.4s, v{n}.4s, v{m}.4s", 0x6ea0e400}
+	fcmeq    = instruction{"fcmeq v{d}.4s, v{n}.4s, v{m}.4s", 0x4e20e400}
 	fneg     = instruction{"fneg v{d}.4s, v{n}.4s", 0x6ea0f800}
 	fabs     = instruction{"fabs v{d}.4s, v{n}.4s", 0x4ea0f800}
 	fmaxv    = instruction{"fmaxv s{d}, v{n}.4s", 0x6e30f800}
@@ -62,6 +63,13 @@ var (
 
 func shift(name, lanes string, bits int) instruction {
 	return instruction{text: name + " $" + strconv.Itoa(bits) + ", V{n}." + lanes + ", V{d}." + lanes}
+}
+
+// zips returns the instructions that interleave the lower halves of two registers, and the upper, in units of so many bits.
+func zips(bits int) [2]instruction {
+	lanes := map[int]string{8: "B16", 16: "H8", 32: "S4"}[bits]
+	operands := strings.ReplaceAll("V{m}.*, V{n}.*, V{d}.*", "*", lanes)
+	return [2]instruction{{text: "VZIP1 " + operands}, {text: "VZIP2 " + operands}}
 }
 
 // do emits an instruction on the registers d, n and perhaps m, and returns d.

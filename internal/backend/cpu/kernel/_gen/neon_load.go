@@ -1,39 +1,38 @@
 package main
 
 import (
+	"fmt"
 	"slices"
 
 	"lathe/internal/arith"
 )
 
-// pack transposes lanes 0 to 7, and then the others.
-func (f *armFile) pack() {
-	f.function("packSIMD", packSignature, func(a *arm) {
-		dst, src, odd, pair, turns, at := a.argument("dst"), a.argument("src"), a.argument("odd"), a.argument("pair"), a.argument("turns"), a.gpr()
-		var rows [8]vec
+// transposePanel takes one square at a time.
+func (f *armFile) transposePanel(bits int) {
+	f.function(fmt.Sprintf("transpose%dSIMD", bits), transposeSignature, func(a *arm) {
+		dst, src, stride, turns, at := a.argument("dst"), a.argument("src"), a.argument("stride"), a.argument("turns"), a.gpr()
+		rows, rowBytes, zip := make([]vec, 128/bits), 16*bits/8, zips(bits)
 		for i := range rows {
 			rows[i] = a.vec()
 		}
 		spare := a.vec()
 		a.label("turn")
 		a.line("MOVD %v, %v", src, at)
-		for half := range 2 {
-			for lane := 0; lane < len(rows); lane += 2 {
-				a.load(rows[lane], at, 0)
-				a.line("ADD %v, %v, %v", odd, at, scratch)
-				a.load(rows[lane+1], scratch, 0)
-				a.line("ADD %v, %v", pair, at)
+		for column := 0; column < rowBytes; column += 16 {
+			for _, row := range rows {
+				a.load(row, at, 0)
+				a.line("ADD %v, %v", stride, at)
 			}
 			rows = transpose(rows, func(first, second vec) (low, high vec) {
-				low, spare = a.do(zip1of16, spare, first, second), first
-				return low, a.do(zip2of16, second, first, second)
+				low, spare = a.do(zip[0], spare, first, second), first
+				return low, a.do(zip[1], second, first, second)
 			})
 			for i, row := range rows {
-				a.store(row, dst, 32*i+16*half)
+				a.store(row, dst, i*rowBytes+column)
 			}
 		}
 		a.advance(src, 16)
-		a.advance(dst, 8*32)
+		a.advance(dst, 16*16)
 		a.countDown(turns, 1, "turn")
 	})
 }

@@ -6,9 +6,9 @@ import (
 	"lathe/internal/arith"
 )
 
-// round emits ISA.round for whole groups.
-func (f *armFile) round() {
-	f.function("roundSIMD", "func(dst *byte, x *float32, groups int)", func(a *arm) {
+// roundInt8 emits ISA.round for whole groups.
+func (f *armFile) roundInt8() {
+	f.function("roundInt8SIMD", "func(dst *byte, x *float32, groups int)", func(a *arm) {
 		dst, x, groups := a.argument("dst"), a.argument("x"), a.argument("groups")
 		a.label("group")
 		halves := [2]quad{a.loadQuad(a.quad(), x, 0), a.loadQuad(a.quad(), x, 64)}
@@ -90,11 +90,6 @@ func (a *arm) q4Group(total vec, x []vec, w gpr, part int) {
 	unit, offset := x[8], x[9]
 	sum := a.do(saddlp, sums[0], a.apply(addp16, sums[0], sums[1]))
 	a.do(scvtf, sum, a.apply(sub32, sum, offset))
-	scales := a.load(low, w, q4CodeBytes+part%2*16)
-	if part < 2 {
-		a.do(shift("VSHL", "S4", 16), scales, scales)
-	} else {
-		a.apply(and, scales, a.splatBits(0xffff0000))
-	}
+	scales := a.do(zips(16)[part%2], low, a.splatBits(0), a.load(low, w, q4CodeBytes+part/2*16))
 	a.do(fmla, total, sum, a.apply(fmul, scales, unit))
 }

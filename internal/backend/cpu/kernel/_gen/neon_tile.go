@@ -9,27 +9,57 @@ import (
 // neonTile has the shapes of AVX2's: twice the registers, each half as wide.
 type neonTile struct {
 	*arm
-	format arith.Format
-	scaled bool
+	tileKind
 
-	x, w              []gpr // each row's next input, and each panel's current row
+	x, w, starts      []gpr // each row's next input, each panel's current row, and its place in page zero
 	ahead, drift      gpr
+	dst               gpr
 	dstRow, dstColumn gpr
 	sums              [][]quad // [row][panel]
 	weights           quad
 	inputs            [2]vec
 }
 
-func (f *armFile) tile(shape *tile) {
+const (
+	flushToZero  = 1 << 24 // in FPCR
+	underflowBit = 3       // in FPSR, set by any result that is flushed
+)
+
+func (f *armFile) tile(shape tileShape) {
 	f.function(shape.symbol(), tileSignature, func(a *arm) {
-		t := neonTile{arm: a, format: shape.format, scaled: shape.scaled}
-		t.begin(shape.rows, shape.panels)
-		t.emit()
+		t := neonTile{arm: a, tileKind: shape.tileKind}
+		savedModes := a.gpr()
+		if t.bf16 {
+			a.line("MRS FPCR, %v", savedModes)
+			a.line("ORR $%#x, %v, %v", flushToZero, savedModes, scratch)
+			a.line("MSR %v, FPCR", scratch)
+			a.line("MSR ZR, FPSR")
+		}
+		t.dst, t.drift = a.argument("dst"), a.argument("drift")
+		panels, tiles := a.argument("panels"), a.argument("tiles")
+		a.label("tile")
+		t.begin(shape.rows, shape.panels, panels)
+		t.multiply()
+		for range shape.panels {
+			a.line("ADD %v, %v", a.peek("dstPanelStride"), t.dst)
+		}
+		a.countDown(tiles, 1, "tile")
+
+		if t.bf16 {
+			a.line("MSR %v, FPCR", savedModes)
+			a.line("MRS FPSR, %v", scratch)
+			a.line("UBFX $%d, %v, $1, %[2]v", underflowBit, scratch)
+			a.line("EOR $1, %v", scratch)
+		} else {
+			a.line("MOVD $1, %v", scratch)
+		}
+		a.line("MOVB %v, %s", scratch, address(a.signature.Results().At(0)))
 	})
 }
 
-func (t *neonTile) begin(rows, panels int) {
-	t.ahead, t.drift, t.dstRow, t.dstColumn = t.argument("ahead"), t.argument("drift"), t.gpr(), t.gpr()
+// begin takes the next panels from the list.
+func (t *neonTile) begin(rows, panels int, list gpr) {
+	t.ahead, t.dstRow, t.dstColumn = t.argument("ahead"), t.gpr(), t.gpr()
 	t.x = []gpr{t.argument("x")}
 	for r := 1; r < rows; r++ {
 		t.x = append(t.x, t.gpr())
@@ -37,7 +67,11 @@ func (t *neonTile) begin(rows, panels int) {
 	}
 	t.sums = make([][]quad, rows)
 	for range panels {
-		t.w = append(t.w, t.gpr())
+		start := t.gpr()
+		t.line("MOVW.P 4(%v), %v", list, start)
+		t.line("MUL %v, %v", t.peek("panelStride"), start)
+		t.line("ADD %v, %v", t.peek("w"), start)
+		t.starts, t.w = append(t.starts, start), append(t.w, t.gpr())
 		for r := range t.sums {
 			t.sums[r] = append(t.sums[r], t.clear(t.quad()))
 		}
@@ -45,7 +79,8 @@ func (t *neonTile) begin(rows, panels int) {
 	t.weights, t.inputs = t.quad(), [2]vec{t.vec(), t.vec()}
 }
 
-func (t *neonTile) emit() {
+// multiply computes one tile.
+func (t *neonTile) multiply() {
 	pages, left, count := t.argument("pages"), t.argument("inputs"), t.gpr()
 	save := func(_ int, sums quad, at gpr) { t.storeQuad(sums, at, 0) }
 	if t.scaled {
@@ -53,11 +88,10 @@ func (t *neonTile) emit() {
 	} else {
 		t.label("page")
 	}
-	t.line("MOVW.P 4(%v), %v", pages, t.w[0])
-	t.line("MUL %v, %v", t.peek("pageStride"), t.w[0])
-	t.line("ADD %v, %v", t.peek("w"), t.w[0])
-	for p := 1; p < len(t.w); p++ {
-		t.line("ADD %v, %v, %v", t.peek(fmt.Sprint("panel", p)), t.w[0], t.w[p])
+	t.line("MOVW.P 4(%v), %v", pages, count)
+	t.line("MUL %v, %v", t.peek("pageStride"), count)
+	for p, w := range t.w {
+		t.line("ADD %v, %v, %v", count, t.starts[p], w)
 	}
 	if t.scaled {
 		t.label("page")
@@ -66,8 +100,9 @@ func (t *neonTile) emit() {
 	t.line("CSEL LT, %v, %v, %[2]v", left, count)
 	t.line("SUB %v, %v", count, left)
 
-	t.loop("many", count, unroll)
-	t.loop("one", count, 1)
+	for _, n := range t.turns(driftInputs) {
+		t.loop(count, n)
+	}
 	if t.scaled {
 		t.addScaled()
 	}
@@ -78,27 +113,27 @@ func (t *neonTile) emit() {
 }
 
 // loop consumes inputs n at a time, while count has that many.
-func (t *neonTile) loop(label string, count gpr, n int) {
-	rowBytes := 16 * t.format.Size()
+func (t *neonTile) loop(count gpr, n int) {
+	label := fmt.Sprint("take", n)
 	t.line("CMP $%d, %v", n, count)
 	t.line("BLT %s_done", label)
 	t.label(label)
 	for _, w := range t.w {
-		t.prefetch(w, t.ahead, n*rowBytes)
+		t.prefetch(w, t.ahead, t.bytesOf(n))
 	}
-	for i := range n {
+	for _, i := range t.order(n) {
 		for p, w := range t.w {
-			t.widen(w, i*rowBytes)
-			t.multiply(i, p)
+			t.widen(w, i)
+			t.multiplyAdd(i, p)
 		}
 	}
 	for _, x := range t.x {
 		t.advance(x, 4*n)
 	}
 	for _, w := range t.w {
-		t.advance(w, n*rowBytes)
+		t.advance(w, t.bytesOf(n))
 	}
-	if n == unroll {
+	if n == driftInputs {
 		t.line("ADD %v, %v", t.drift, t.ahead)
 	}
 	t.line("SUB $%d, %v", n, count)
@@ -107,9 +142,9 @@ func (t *neonTile) loop(label string, count gpr, n int) {
 	t.label(label + "_done")
 }
 
-// multiply adds the products of input i with a panel's weights. Two registers serve the inputs, so
+// multiplyAdd adds the products of input i with a panel's weights. Two registers serve the inputs, so
 // more rows are loaded again for each panel.
-func (t *neonTile) multiply(i, panel int) {
+func (t *neonTile) multiplyAdd(i, panel int) {
 	for r, row := range t.x {
 		x := t.inputs[r%2]
 		if panel == 0 || len(t.x) > len(t.inputs) {
@@ -121,23 +156,29 @@ func (t *neonTile) multiply(i, panel int) {
 	}
 }
 
-// widen loads a panel's row, with its outputs in order.
-func (t *neonTile) widen(base gpr, offset int) {
-	w := t.weights
+// widen loads a panel's weights for input i.
+func (t *neonTile) widen(base gpr, i int) {
+	w, offset, odd := t.weights, t.rowOf(i), i%2 == 1
 	switch t.format {
 	case arith.BF16:
-		t.loadPair(w[2], w[3], base, offset)
-		for i, pairs := range w[2:] {
-			t.do(shift("VSHL", "S4", 16), w[i], pairs)
-			t.do(and, pairs, pairs, t.splatBits(0xffff0000))
+		for _, pairs := range t.loadQuad(w, base, offset) {
+			if odd {
+				t.apply(and, pairs, t.splatBits(0xffff0000))
+			} else {
+				t.do(shift("VSHL", "S4", 16), pairs, pairs)
+			}
 		}
 	case arith.F16:
 		t.loadPair(w[1], w[3], base, offset)
 		t.widenF16(w)
 	case arith.FP8:
-		t.do(shift("VSHL", "H8", 8), w[1], t.load(w[3], base, offset))
-		t.do(halve16, w[1], w[1])
-		t.do(halve16, w[3], w[3])
+		t.loadPair(w[1], w[3], base, offset)
+		for _, pairs := range []vec{w[1], w[3]} {
+			if !odd {
+				t.do(shift("VSHL", "H8", 8), pairs, pairs)
+			}
+			t.do(halve16, pairs, pairs)
+		}
 		t.widenFP8(w, !t.scaled)
 	case arith.F32:
 		t.loadQuad(w, base, offset)
@@ -177,7 +218,7 @@ func (t *neonTile) addScaled() {
 
 // eachSum visits the sums, each with its place in dst.
 func (t *neonTile) eachSum(visit func(panel int, sums quad, at gpr)) {
-	t.fetch(t.param("dst"), t.dstRow)
+	t.line("MOVD %v, %v", t.dst, t.dstRow)
 	for r, row := range t.sums {
 		if r > 0 {
 			t.line("ADD %v, %v", t.peek("dstStride"), t.dstRow)

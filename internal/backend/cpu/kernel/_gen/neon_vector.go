@@ -25,7 +25,7 @@ func (f *armFile) vectors() {
 		a.each([]string{"dst", "x"}, func(s cursor) { s.set(0, a.logistic(times, a.apply(fmul, s.get(1), scale))) })
 	})
 
-	f.function("swigluSIMD", "func(dst, gate, up []float32)", func(a *arm) {
+	f.function("swigluSIMD", swigluSignature, func(a *arm) {
 		a.each([]string{"dst", "gate", "up"}, func(s cursor) {
 			gate := s.get(1)
 			s.set(0, a.apply(fmul, a.logistic(gate, gate), s.get(2)))
@@ -35,6 +35,11 @@ func (f *armFile) vectors() {
 	f.function("scaleSIMD", "func(dst, x, scale []float32, factor float32)", func(a *arm) {
 		factor := a.broadcast("factor")
 		a.each([]string{"dst", "x", "scale"}, func(s cursor) { s.set(0, a.apply(fmul, a.apply(fmul, s.get(1), factor), s.get(2))) })
+	})
+
+	f.function("timesSIMD", "func(dst, x []float32, factor float32)", func(a *arm) {
+		factor := a.broadcast("factor")
+		a.each([]string{"dst", "x"}, func(s cursor) { s.set(0, a.apply(fmul, s.get(1), factor)) })
 	})
 
 	f.function("blendSIMD", "func(x, y []float32, a, b float32)", func(a *arm) {
@@ -65,7 +70,7 @@ func (f *armFile) widen(name string, format arith.Format) {
 		case arith.BF16:
 			a.loadPair(q[1], q[3], src, 0)
 			for i, v := range q {
-				a.do([...]instruction{zip1of16, zip2of16}[i%2], v, a.splatBits(0), q[i|1])
+				a.do(zips(16)[i%2], v, a.splatBits(0), q[i|1])
 			}
 		case arith.FP8:
 			a.do(sshll7[0], q[1], a.load(q[3], src, 0))
@@ -101,7 +106,7 @@ func (f *armFile) reductions() {
 		a.sum([]string{"x", "y"}, func(lanes vec, s cursor) { a.do(fmla, lanes, s.get(0), s.get(1)) })
 	})
 
-	f.function("addExpsNEON", "func(dst, x []float32, shift, scale float32, lanes *[16]float32)", func(a *arm) {
+	f.function("addExpsSIMD", addExpsSignature, func(a *arm) {
 		by, scale := a.broadcast("shift"), a.broadcast("scale")
 		a.sum([]string{"dst", "x"}, func(lanes vec, s cursor) {
 			v := a.exp(a.apply(fmul, a.apply(fsub, s.get(1), by), scale))

@@ -13,9 +13,9 @@ import (
 // These follow q4.go in the package.
 const q4CodeBytes, q4GroupBytes, roundedGroupBytes = 256, 288, 40
 
-// round emits ISA.Round for whole groups.
-func round() {
-	function("roundSIMD", "func(dst *byte, x *float32, groups int)")
+// roundInt8 emits ISA.RoundInt8 for whole groups.
+func roundInt8() {
+	function("roundInt8SIMD", "func(dst *byte, x *float32, groups int)")
 	dst, x, groups := Mem{Base: Load(Param("dst"), GP64())}, Mem{Base: Load(Param("x"), GP64())}, Load(Param("groups"), GP64())
 	// Packing works within each half of a register, and leaves runs of four inputs to be put in order.
 	runs := load(table("runOrder", 0, 0, 0, 0, 4, 0, 0, 0, 1, 0, 0, 0, 5, 0, 0, 0, 2, 0, 0, 0, 6, 0, 0, 0, 3, 0, 0, 0, 7, 0, 0, 0))
@@ -75,8 +75,7 @@ func q4(s isa, streams int) {
 		w = append(w, Load(Param("streamBytes"), GP64()))
 		ADDQ(w[i-1], w[i])
 	}
-	k := q4Kernel{isa: s, ahead: ahead, nibbles: s.load(splatBits(0x0f0f0f0f)), scales: tile{isa: s, format: arith.BF16}}
-	k.scales.beginWidening()
+	k := q4Kernel{isa: s, ahead: ahead, nibbles: s.load(splatBits(0x0f0f0f0f))}
 
 	Label("panel")
 	x, groups, totals := Load(Param("x"), GP64()), Load(Param("groups"), GP64()), make([][]reg.VecVirtual, streams)
@@ -113,7 +112,6 @@ type q4Kernel struct {
 	x       Mem
 	ahead   reg.Register
 	nibbles reg.VecVirtual
-	scales  tile // only widens them
 	words   [roundedGroupBytes / 4]reg.VecVirtual
 }
 
@@ -150,12 +148,15 @@ func (k *q4Kernel) group(totals []reg.VecVirtual, w Mem) {
 		}
 	}
 	PREFETCHT0(w.Offset(q4CodeBytes).Idx(k.ahead, 1))
-	unit, offset, scales := k.word(8), k.word(9), k.scales.widen(w.Offset(q4CodeBytes))
+	unit, offset := k.word(8), k.word(9)
 	for part, sum := range sums {
+		scales := k.register()
+		VPMOVZXWD(w.Offset(q4CodeBytes+16*part), scales)
+		VPSLLD(Imm(16), scales, scales)
 		VPMADDWD(splatBits(0x00010001), sum, sum)
 		VPSUBD(offset, sum, sum)
 		VCVTDQ2PS(sum, sum)
-		VMULPS(unit, scales[part], scales[part])
-		VFMADD231PS(scales[part], sum, totals[part])
+		VMULPS(unit, scales, scales)
+		VFMADD231PS(scales, sum, totals[part])
 	}
 }

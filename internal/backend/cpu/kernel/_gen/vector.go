@@ -1,8 +1,6 @@
 package main
 
 import (
-	"math"
-
 	. "github.com/mmcloughlin/avo/build"
 	. "github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -10,11 +8,16 @@ import (
 	"lathe/internal/arith"
 )
 
+const (
+	addExpsSignature = "func(dst, x []float32, shift, scale float32, lanes *[16]float32)"
+	swigluSignature  = "func(dst, gate, up []float32)"
+)
+
 // vectors emits the elementwise kernels and reductions. Their slices have one length, a positive
 // multiple of 16, and their arithmetic follows package arith step by step.
 func vectors() {
 	function("addSIMD", "func(dst, a, b []float32)")
-	avx2.each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
+	each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
 		v := load(m[1])
 		VADDPS(m[2], v, v)
 		VMOVUPS(v, m[0])
@@ -22,7 +25,7 @@ func vectors() {
 	end()
 
 	function("multiplySIMD", "func(dst, a, b []float32)")
-	avx2.each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
+	each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
 		v := load(m[1])
 		VMULPS(m[2], v, v)
 		VMOVUPS(v, m[0])
@@ -30,7 +33,7 @@ func vectors() {
 	end()
 
 	function("addProductSIMD", "func(dst, a, b []float32)")
-	avx2.each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
+	each([]string{"dst", "a", "b"}, func(_ int, m []Mem) {
 		v := load(m[0])
 		VFMADD231PS(m[2], load(m[1]), v)
 		VMOVUPS(v, m[0])
@@ -39,22 +42,22 @@ func vectors() {
 
 	function("sigmoidSIMD", "func(dst, x []float32, scale, times float32)")
 	scale, times := avx2.broadcast("scale"), avx2.broadcast("times")
-	avx2.each([]string{"dst", "x"}, func(_ int, m []Mem) {
+	each([]string{"dst", "x"}, func(_ int, m []Mem) {
 		v := YMM()
 		VMULPS(m[1], scale, v)
 		VXORPS(splatBits(1<<31), v, v)
-		v = avx2.exponential()(v)
+		v = expAVX2(v)
 		VADDPS(splat(1), v, v)
 		VDIVPS(v, times, v)
 		VMOVUPS(v, m[0])
 	})
 	end()
 
-	function("swigluSIMD", "func(dst, gate, up []float32)")
-	avx2.each([]string{"dst", "gate", "up"}, func(_ int, m []Mem) {
+	function("swigluSIMD", swigluSignature)
+	each([]string{"dst", "gate", "up"}, func(_ int, m []Mem) {
 		gate, v := load(m[1]), YMM()
 		VXORPS(splatBits(1<<31), gate, v)
-		v = avx2.exponential()(v)
+		v = expAVX2(v)
 		VADDPS(splat(1), v, v)
 		VDIVPS(v, gate, v)
 		VMULPS(m[2], v, v)
@@ -64,7 +67,7 @@ func vectors() {
 
 	function("scaleSIMD", "func(dst, x, scale []float32, factor float32)")
 	factor := avx2.broadcast("factor")
-	avx2.each([]string{"dst", "x", "scale"}, func(_ int, m []Mem) {
+	each([]string{"dst", "x", "scale"}, func(_ int, m []Mem) {
 		v := YMM()
 		VMULPS(m[1], factor, v)
 		VMULPS(m[2], v, v)
@@ -72,9 +75,18 @@ func vectors() {
 	})
 	end()
 
+	function("timesSIMD", "func(dst, x []float32, factor float32)")
+	factor = avx2.broadcast("factor")
+	each([]string{"dst", "x"}, func(_ int, m []Mem) {
+		v := YMM()
+		VMULPS(m[1], factor, v)
+		VMOVUPS(v, m[0])
+	})
+	end()
+
 	function("blendSIMD", "func(x, y []float32, a, b float32)")
 	a, b := avx2.broadcast("a"), avx2.broadcast("b")
-	avx2.each([]string{"x", "y"}, func(_ int, m []Mem) {
+	each([]string{"x", "y"}, func(_ int, m []Mem) {
 		v := YMM()
 		VMULPS(m[0], a, v)
 		VFMADD231PS(m[1], b, v)
@@ -83,7 +95,7 @@ func vectors() {
 	end()
 
 	function("rotateSIMD", "func(x, y, cos, sin []float32)")
-	avx2.each([]string{"x", "y", "cos", "sin"}, func(_ int, m []Mem) {
+	each([]string{"x", "y", "cos", "sin"}, func(_ int, m []Mem) {
 		x, y, newX, newY := load(m[0]), load(m[1]), YMM(), YMM()
 		VMULPS(m[3], y, newX)
 		VFMSUB231PS(m[2], x, newX)
@@ -95,8 +107,7 @@ func vectors() {
 	end()
 
 	reductions()
-	addExps(avx2)
-	addExps(avx512)
+	addExps()
 	widen("BF16", arith.BF16)
 	widen("F32", arith.F32)
 	widen("FP8", arith.FP8)
@@ -133,7 +144,7 @@ func widen(name string, f arith.Format) {
 func reductions() {
 	function("maxSIMD", "func(x []float32) float32")
 	tops := [2]reg.VecVirtual{load(splat(arith.NegInf)), load(splat(arith.NegInf))}
-	avx2.each([]string{"x"}, func(half int, m []Mem) {
+	each([]string{"x"}, func(half int, m []Mem) {
 		VMAXPS(tops[half], load(m[0]), tops[half]) // on NaN, keeps the operand written first
 	})
 	top, other := tops[0].AsX(), XMM()
@@ -144,89 +155,34 @@ func reductions() {
 		VPERMILPS(Imm(swap), top, other)
 		VMAXPS(other, top, top)
 	}
-	result, err := ReturnIndex(0).Resolve()
-	if err != nil {
-		panic(err)
-	}
-	VMOVSS(top, result.Addr)
+	VMOVSS(top, memory(ReturnIndex(0)))
 	end()
 
 	function("dotSIMD", "func(x, y []float32, lanes *[16]float32)")
-	avx2.sum([]string{"x", "y"}, func(lanes reg.VecVirtual, m []Mem) { VFMADD231PS(m[1], load(m[0]), lanes) })
+	sum([]string{"x", "y"}, func(lanes reg.VecVirtual, m []Mem) { VFMADD231PS(m[1], load(m[0]), lanes) })
 }
 
-func addExps(s isa) {
-	function("addExps"+s.name, "func(dst, x []float32, shift, scale float32, lanes *[16]float32)")
-	shift, scale := s.broadcast("shift"), s.broadcast("scale")
-	exp := s.exponential()
-	s.sum([]string{"dst", "x"}, func(lanes reg.VecVirtual, m []Mem) {
-		v := s.load(m[1])
+func addExps() {
+	function("addExpsSIMD", addExpsSignature)
+	shift, scale := avx2.broadcast("shift"), avx2.broadcast("scale")
+	sum([]string{"dst", "x"}, func(lanes reg.VecVirtual, m []Mem) {
+		v := load(m[1])
 		VSUBPS(shift, v, v)
 		VMULPS(scale, v, v)
-		v = exp(v)
+		v = expAVX2(v)
 		VMOVUPS(v, m[0])
 		VADDPS(v, lanes, lanes)
 	})
 }
 
-// exponential returns what emits arith.Exp, which overwrites x. AVX-512 first loads the constants, since in memory
-// each may straddle two cache lines.
-func (s isa) exponential() func(x reg.VecVirtual) reg.VecVirtual {
-	const notLess = 5 // true for NaN, which must pass through
-	constant := func(m Mem) Op {
-		if s.wide() {
-			return s.load(m)
-		}
-		return m
-	}
-	fresh := func(from Op) reg.VecVirtual {
-		v := s.register()
-		VMOVUPS(from, v)
-		return v
-	}
-	least, most, rounder := constant(splat(arith.ExpMin)), constant(splat(arith.ExpMax)), constant(splat(arith.ExpRounder))
-	log2E, ln2High, ln2Low, bias := constant(splat(math.Log2E)), constant(splat(-arith.Ln2High)), constant(splat(-arith.Ln2Low)), constant(splatBits(127))
-	var series []Op
-	for _, c := range arith.ExpSeries {
-		series = append(series, constant(splat(c)))
-	}
-	return func(x reg.VecVirtual) reg.VecVirtual {
-		var keep reg.Register = YMM()
-		if s.wide() {
-			keep = K()
-		}
-		VCMPPS(Imm(notLess), least, x, keep)
-		VMINPS(x, fresh(most), x)
-
-		rounded, n := fresh(rounder), s.register()
-		VFMADD231PS(log2E, x, rounded)
-		VSUBPS(rounder, rounded, n)
-		VFMADD231PS(ln2High, n, x)
-		VFMADD231PS(ln2Low, n, x)
-		p := fresh(series[0])
-		for _, c := range series[1:] {
-			VFMADD213PS(c, x, p)
-		}
-		VPADDD(bias, rounded, rounded)
-		VPSLLD(Imm(23), rounded, rounded)
-		if s.wide() {
-			VMULPS_Z(rounded, p, keep, p)
-			return p
-		}
-		VMULPS(rounded, p, p)
-		VANDPS(keep, p, p)
-		return p
-	}
-}
-
 // sum emits a function body that adds to the 16 lanes of its last argument.
-func (s isa) sum(slices []string, body func(lanes reg.VecVirtual, m []Mem)) {
+func sum(slices []string, body func(lanes reg.VecVirtual, m []Mem)) {
 	at := Mem{Base: Load(Param("lanes"), GP64())}
 	var lanes []reg.VecVirtual
-	for part := range s.parts {
-		lanes = append(lanes, s.load(at.Offset(32*part)))
+	for part := range avx2.parts {
+		lanes = append(lanes, load(at.Offset(32*part)))
 	}
-	s.each(slices, func(part int, m []Mem) { body(lanes[part], m) })
+	each(slices, func(part int, m []Mem) { body(lanes[part], m) })
 	for part, v := range lanes {
 		VMOVUPS(v, at.Offset(32*part))
 	}
@@ -234,7 +190,7 @@ func (s isa) sum(slices []string, body func(lanes reg.VecVirtual, m []Mem)) {
 }
 
 // each emits a loop over the named slices, 16 elements a turn, with body run for each register of them.
-func (s isa) each(slices []string, body func(half int, m []Mem)) {
+func each(slices []string, body func(half int, m []Mem)) {
 	n, i := Load(Param(slices[0]).Len(), GP64()), GP64()
 	var bases []reg.Register
 	for _, name := range slices {
@@ -242,7 +198,7 @@ func (s isa) each(slices []string, body func(half int, m []Mem)) {
 	}
 	XORQ(i, i)
 	Label("loop")
-	for half := range s.parts {
+	for half := range avx2.parts {
 		var m []Mem
 		for _, base := range bases {
 			m = append(m, Mem{Base: base, Index: i, Scale: 4, Disp: 32 * half})

@@ -24,7 +24,6 @@
 #define fmaxf __builtin_fmaxf
 #define sqrtf __builtin_sqrtf
 #define frexp __builtin_frexp
-#define sincos __builtin_sincos
 #define fast_exp2 __builtin_exp2f
 
 #define KERNEL(name, threads, Shared)               \

@@ -10,7 +10,7 @@ KERNEL(angles, THREADS, Nothing)(const Step* step, const Frequency* frequencies,
   const Row& row = step->row[blockIdx.x];
   for (int j = threadIdx.x; j < count; j += THREADS) {
     double sine, cosine;
-    sincos(position_of(row, index_of(step, row) - back, frequencies[j].axis) * frequencies[j].radians, &sine, &cosine);
+    exact_sincos(position_of(row, index_of(step, row) - back, frequencies[j].axis) * frequencies[j].radians, sine, cosine);
     out[blockIdx.x][j] = float(cosine * length);
     out[blockIdx.x][count + j] = float(sine * length);
   }

@@ -68,6 +68,24 @@ DEVICE double exact_log(double x) {
   return fma(double(e), 0.69314718055994530942, p * s);
 }
 
+DEVICE void exact_sincos(double angle, double& sine, double& cosine) {
+  const double quarters = fma(angle, TWO_OVER_PI, ROUNDER_64) - ROUNDER_64;
+  const double r = fma(quarters, -HALF_PI_LOW, fma(quarters, -HALF_PI_HIGH, angle));
+  const double sin_series[] = {SIN_SERIES}, cos_series[] = {COS_SERIES};
+  static_assert(sizeof sin_series == sizeof cos_series);
+  double s = sin_series[0], c = cos_series[0];
+#pragma unroll
+  for (int i = 1; i < int(sizeof sin_series / sizeof s); i++) {
+    s = fma(s, r * r, sin_series[i]);
+    c = fma(c, r * r, cos_series[i]);
+  }
+  s *= r;
+  const int quadrant = i64(quarters) & 3;
+  sine = quadrant & 1 ? c : s;
+  cosine = quadrant & 1 ? -s : c;
+  if (quadrant & 2) sine = -sine, cosine = -cosine;
+}
+
 DEVICE float gated(float gate, float up) { return gate / (1 + exact_exp(-gate)) * up; }
 
 // A limit of zero is none.

@@ -1,0 +1,76 @@
+package arith
+
+import "math"
+
+// The float64 functions here make rotary tables. Those of package math differ in the last place between processors,
+// which a position of a million magnifies until it shows in FP32.
+
+// The constants of Sincos, which the CUDA kernels share.
+const (
+	// HalfPiHigh is the float64 nearest to π/2, and HalfPiLow is the rest.
+	HalfPiHigh = 0x1.921fb54442d18p0
+	HalfPiLow  = math.Pi/2 - HalfPiHigh
+	// Rounder64 rounds a float64 to an integer when it is added.
+	Rounder64 = 3 << 51
+)
+
+// SinSeries and CosSeries are the Taylor series of sin(r)/r and cos(r) in powers of r*r, highest power first.
+var (
+	SinSeries = taylor(17, 2, -1)
+	CosSeries = taylor(16, 2, -1)
+)
+
+var preciseExpSeries = taylor(14, 1, 1)
+
+// taylor returns 1/n! for n from the highest down to 0 or 1, in steps. Each term has the next one's sign times a factor.
+func taylor(highest, step int, factor float64) []float64 {
+	series := make([]float64, highest/step+1)
+	factorial, sign := 1., 1. // float64 holds these factorials exactly
+	for n := range highest + 1 {
+		factorial *= float64(max(n, 1))
+		if (highest-n)%step == 0 {
+			series[(highest-n)/step] = sign / factorial
+			sign *= factor
+		}
+	}
+	return series
+}
+
+// polynomial takes the highest power first.
+func polynomial(series []float64, x float64) float64 {
+	p := series[0]
+	for _, c := range series[1:] {
+		p = math.FMA(p, x, c)
+	}
+	return p
+}
+
+// Sincos returns the sine and cosine of an angle of up to 2**25, to within 3e-16.
+func Sincos(angle float64) (sin, cos float64) {
+	quarters := math.FMA(angle, 2/math.Pi, Rounder64) - Rounder64
+	r := math.FMA(quarters, -HalfPiHigh, angle)
+	r = math.FMA(quarters, -HalfPiLow, r)
+	sin, cos = float64(r*polynomial(SinSeries, r*r)), polynomial(CosSeries, r*r)
+	switch int64(quarters) & 3 {
+	case 1:
+		return cos, -sin
+	case 2:
+		return -sin, -cos
+	case 3:
+		return -cos, sin
+	}
+	return sin, cos
+}
+
+// Pow returns a positive base to the power of an exponent. Its relative error is below 4e-16 * (1 + |log result|).
+func Pow(base, exponent float64) float64 {
+	const ln2High = 0x1.62e42fefa39efp-1 // the float64 nearest to it
+	x := float64(exponent * PreciseLog(base))
+	n := math.FMA(x, math.Log2E, Rounder64) - Rounder64
+	r := math.FMA(n, -ln2High, x)
+	r = math.FMA(n, ln2High-math.Ln2, r)
+	return math.Ldexp(polynomial(preciseExpSeries, r), int(n))
+}
+
+// PreciseLog is Log with a relative error below 1e-15.
+func PreciseLog(x float64) float64 { return logBy(logSeries[:], x) }

@@ -1,0 +1,53 @@
+package main
+
+import (
+	. "github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/gotypes"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// With AVX-512 a panel's row, and the 16 lanes of a sum, are one register. Only the kernels that gain
+// by it have this form. Each of their instructions needs an EVEX encoding, since avo may choose any of the 32 registers.
+
+// isa is what a kernel is emitted for.
+type isa struct {
+	name string
+	// parts is how many registers hold 16 numbers.
+	parts    int
+	register func() reg.VecVirtual
+	// dot says that it has AVX-512 BF16.
+	dot bool
+}
+
+var (
+	avx2       = isa{name: "AVX2", parts: 2, register: YMM}
+	avx512     = isa{name: "AVX512", parts: 1, register: ZMM}
+	avx512BF16 = isa{name: "AVX512BF16", parts: 1, register: ZMM, dot: true}
+)
+
+func (s isa) wide() bool { return s.parts == 1 }
+
+func (s isa) load(from Op) reg.VecVirtual {
+	v := s.register()
+	VMOVUPS(from, v)
+	return v
+}
+
+func (s isa) zero() reg.VecVirtual {
+	v := s.register()
+	VXORPS(v, v, v)
+	return v
+}
+
+func memory(c gotypes.Component) Mem {
+	basic, err := c.Resolve()
+	if err != nil {
+		panic(err)
+	}
+	return basic.Addr
+}
+
+func argument(name string) Mem { return memory(Param(name)) }
+
+func result(name string) Mem { return memory(Return(name)) }

@@ -1,0 +1,113 @@
+package main
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+
+	"lathe/internal/arith"
+)
+
+// dotProducts adds the products of n BF16 inputs with VDPBF16PS, a pair at a time.
+func (t *tile) dotProducts(n int) {
+	if t.staged() {
+		t.stageBF16(n)
+	}
+	for i := 0; i < n; i += 2 {
+		x, weights := make([]reg.VecVirtual, t.rows), make([]reg.VecVirtual, t.panels)
+		t.eachProduct(func(r, p int) {
+			if r == 0 {
+				weights[p] = t.loadPairs(p, i, n == 1)
+			}
+			if p == 0 {
+				x[r] = ZMM()
+				VPBROADCASTD(t.input(r, i), x[r])
+				if n == 1 {
+					VPANDD(splatBits(0x0000ffff), x[r], x[r])
+				}
+			}
+			vdpbf16ps(weights[p], x[r], t.sums[r][p][0])
+		})
+	}
+}
+
+// loadPairs loads a panel's weights for inputs i and i+1. If input i is the last, the other may be anything, even NaN.
+// Its weight is then replaced by -0 and its input by 0, a product that changes no sum.
+func (t *tile) loadPairs(panel, i int, last bool) reg.VecVirtual {
+	from := t.weights(panel, i)
+	if t.staged() {
+		from = t.stagedBF16(panel, i)
+	} else {
+		t.prefetch(from)
+	}
+	v := t.load(from)
+	if last {
+		VPANDD(splatBits(0x0000ffff), v, v)
+		VPORD(splatBits(0x80000000), v, v)
+	}
+	return v
+}
+
+// stageBF16 turns n inputs of FP8 into BF16, in memory, four inputs at a time. Two tables give the low and the high
+// byte for each of the 128 magnitudes.
+func (t *tile) stageBF16(n int) {
+	const orMasked = 0xf8 // VPTERNLOG's code for a | b&c
+	lowBytes, highBytes := fp8Tables(t.scaled)
+	firstLow, firstHigh := t.load(lowBytes[0]), t.load(highBytes[0])
+	// Unpacking works within each 16 bytes, so those first get eight codes of the first pair and eight of the second.
+	order := t.load(table("unpackOrder", littleEndian[uint64](0, 4, 1, 5, 2, 6, 3, 7)...))
+	for i := 0; i < n; i += 4 {
+		for p := range t.panels {
+			codes, low, high := ZMM(), ZMM(), ZMM()
+			t.prefetch(t.weights(p, i))
+			if n >= 4 {
+				VPERMQ(t.weights(p, i), order, codes)
+			} else {
+				VBROADCASTI64X4(t.weights(p, i), codes)
+				VPERMQ(codes, order, codes)
+			}
+			VMOVDQA64(codes, low)
+			VMOVDQA64(codes, high)
+			VPERMI2B(lowBytes[1], firstLow, low)
+			VPERMI2B(highBytes[1], firstHigh, high)
+			VPTERNLOGD(Imm(orMasked), splatBits(0x80808080), codes, high)
+			VPUNPCKLBW(high, low, codes)
+			VPUNPCKHBW(high, low, high)
+			VMOVDQA64(codes, t.stagedBF16(p, i))
+			VMOVDQA64(high, t.stagedBF16(p, i+2))
+		}
+	}
+}
+
+func (t *tile) stagedBF16(panel, i int) Mem {
+	return Mem{Base: t.staging, Disp: (i/2*t.panels + panel) * 64}
+}
+
+// fp8Tables returns each table in two halves. The scales of weights supply arith.FP8Unit.
+func fp8Tables(scaled bool) (low, high [2]Mem) {
+	for half := range 2 {
+		var lows, highs []byte
+		for code := range 64 {
+			v := arith.FP8.Load([]byte{byte(64*half + code)}, 0)
+			if scaled {
+				v /= arith.FP8Unit
+			}
+			bits := arith.RoundBF16(v) // which is exact
+			lows, highs = append(lows, byte(bits)), append(highs, byte(bits>>8))
+		}
+		name := fmt.Sprintf("fp8Scaled%tHalf%d", scaled, half)
+		low[half], high[half] = table(name+"Low", lows...), table(name+"High", highs...)
+	}
+	return low, high
+}
+
+func littleEndian[T uint16 | uint32 | uint64](values ...T) []byte {
+	bytes, err := binary.Append(nil, binary.LittleEndian, values)
+	if err != nil {
+		panic(err)
+	}
+	return bytes
+}

@@ -1,0 +1,18 @@
+//go:build !amd64 || purego
+
+package kernel
+
+// These let the dispatching code compile. Available never offers the sets that would reach them.
+
+const noAVX512 = "kernel: this build has no AVX-512"
+
+func addExpsAVX512(_, _ []float32, _, _ float32, _ *[16]float32) { panic(noAVX512) }
+func swigluAVX512(_, _, _ []float32)                             { panic(noAVX512) }
+func narrowAVX512(*byte, []float32)                              { panic(noAVX512) }
+
+func softmaxAVX512(_ *float32, _, _, _ int, _ float32, _ *[2]float32)     { panic(noAVX512) }
+func softmaxAVX512BF16(_ *float32, _, _, _ int, _ float32, _ *[2]float32) { panic(noAVX512) }
+
+func mergeAVX512(_ *float32, _ int, _ *float32, _, _, _ int, _ float32, _, _ *[2]float32) {
+	panic(noAVX512)
+}

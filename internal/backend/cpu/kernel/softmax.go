@@ -1,0 +1,61 @@
+package kernel
+
+import (
+	"unsafe"
+
+	"lathe/internal/arith"
+)
+
+// Softmax turns rows of n attention scores into unnormalised probabilities, in place, and rounds them if the rows are
+// to be BF16 inputs. It sets each row's part to its largest score, and the sum of its probabilities before rounding.
+func (isa ISA) Softmax(scores Inputs, n int, scale float32, parts []arith.Softmax) {
+	if scores.BF16 && isa.hasAVX512() && n%Width == 0 {
+		_, _ = scores.Row(scores.N-1, n), parts[scores.N-1]
+		if isa == AVX512BF16 {
+			softmaxAVX512BF16(&scores.Data[0], 4*scores.Stride, scores.N, n, scale, asPairs(parts))
+		} else {
+			softmaxAVX512(&scores.Data[0], 4*scores.Stride, scores.N, n, scale, asPairs(parts))
+		}
+		return
+	}
+	for r := range scores.N {
+		row := scores.Row(r, n)
+		parts[r].Max = isa.Max(row)
+		parts[r].Sum = isa.ExpSum(row, row, parts[r].Max, scale)
+		if scores.BF16 {
+			isa.RoundInputs(row, row)
+		}
+	}
+}
+
+// mergedRows is how many rows' pairs of factors fill one vector.
+const mergedRows = Width / 2
+
+// Merge adds attention's results over the next part of a context to those so far, as arith.Softmax's Merge defines.
+// out and totals are so far, and mixed and parts are next. Each row has width columns.
+func (isa ISA) Merge(out, mixed Rows, width int, scale float32, totals, parts []arith.Softmax) {
+	for first := 0; first < mixed.N; first += mergedRows {
+		last := min(first+mergedRows, mixed.N)
+		out, mixed := out.Slice(first, last), mixed.Slice(first, last)
+		totals, parts := totals[first:last], parts[first:last]
+		if isa.hasAVX512() && width%Width == 0 {
+			_, _ = out.Row(out.N-1, width), mixed.Row(out.N-1, width)
+			mergeAVX512(&out.Data[0], 4*out.Stride, &mixed.Data[0], 4*mixed.Stride, out.N, width, scale, asPairs(totals), asPairs(parts))
+			continue
+		}
+		var factors [Width]float32
+		for r, part := range parts {
+			top := max(totals[r].Max, part.Max)
+			factors[2*r], factors[2*r+1] = totals[r].Max-top, part.Max-top
+			totals[r].Max = top
+		}
+		isa.ExpSum(factors[:], factors[:], 0, scale)
+		for r, part := range parts {
+			totals[r].Sum = arith.Blend(totals[r].Sum, factors[2*r], part.Sum, factors[2*r+1])
+			isa.Blend(out.Row(r, width), factors[2*r], mixed.Row(r, width), factors[2*r+1])
+		}
+	}
+}
+
+// asPairs returns normalisers as the assembly takes them.
+func asPairs(s []arith.Softmax) *[2]float32 { return (*[2]float32)(unsafe.Pointer(&s[0])) }

@@ -1,0 +1,88 @@
+package ref
+
+import (
+	"slices"
+
+	"lathe/internal/arith"
+	"lathe/internal/graph"
+)
+
+// A matmul is the arithmetic of multiplying activations by weights, or by the KV cache.
+type matmul struct {
+	round func(float32) float32
+	dot   func(x, w []float32) float32
+	fma   func(a, b, c float32) float32
+}
+
+// matmulBy returns the arithmetic for weights or a cache in the given format.
+func (e *executor) matmulBy(f arith.Format) matmul {
+	if e.limits.RoundsInputs(f) {
+		return matmul{arith.NearestBF16, arith.DotBF16, arith.FlushedFMA}
+	}
+	return matmul{func(v float32) float32 { return v }, arith.Dot, arith.FMA}
+}
+
+// inputs returns a copy of some activations, rounded as the matmul takes them.
+func (m matmul) inputs(x []float32) []float32 {
+	rounded := make([]float32, len(x))
+	for i, v := range x {
+		rounded[i] = m.round(v)
+	}
+	return rounded
+}
+
+// product multiplies by one matrix of a weight.
+func (e *executor) product(x []float32, w *graph.Weight, group int) []float32 {
+	_, outputs, inputs := w.Matrices()
+	out, m := make([]float32, outputs), e.matmulBy(w.Format)
+	x = m.inputs(x)
+	for o := range out {
+		if w.Format == arith.Q4 {
+			out[o] = dotQ4(x, e.coded[w][(group*outputs+o)*w.RowBytes():])
+			continue
+		}
+		weights := e.weights[w][(group*outputs+o)*inputs:]
+		if w.Scales == nil {
+			out[o] = m.dot(x, weights)
+			continue
+		}
+		down, across := w.Blocks()
+		for block, scale := range e.weights[w.Scales][(group*down+o/w.Block[0])*across:][:across] {
+			from, to := block*w.Block[1], min((block+1)*w.Block[1], inputs)
+			codes := slices.Clone(weights[from:to])
+			for i := range codes {
+				codes[i] /= arith.FP8Unit
+			}
+			out[o] = m.fma(m.dot(x[from:to], codes), scale*arith.FP8Unit, out[o])
+		}
+	}
+	return out
+}
+
+func dotQ4(x []float32, row arith.Q4Row) (total float32) {
+	for first := 0; first < len(x); first += arith.Q4Group {
+		var rounded [arith.Q4Group]int8
+		var sum int32
+		unit := arith.RoundInt8(&rounded, x[first:min(first+arith.Q4Group, len(x))])
+		for i, v := range rounded {
+			sum += int32(v) * row.Code(first+i)
+		}
+		total = arith.FMA(float32(sum), arith.BF16.Load(row.Scales(len(x)), first/arith.Q4Group)*unit, total)
+	}
+	return total
+}
+
+func (e *executor) grouped(op *graph.Grouped, r int) (out []float32) {
+	for use := range op.Uses() {
+		group := use
+		if op.Choice != nil {
+			group = int(e.in(op.Choice.Out, r)[op.Choice.Top+use])
+		}
+		if group < 0 {
+			out = append(out, make([]float32, op.Matrix.Shape[1])...)
+			continue
+		}
+		out = append(out, e.product(e.in(op.In, r)[use*op.InputStride():][:op.Matrix.Shape[2]], op.Matrix, group)...)
+	}
+	return out
+}
