@@ -145,7 +145,9 @@ func (c *ropeConfig) scaleYaRN(rope *rotary, theta, originalLen float64) error {
 		return errors.New("yarn needs a rope_theta above 1, and attention_factor, beta_fast, beta_slow, mscale and mscale_all_dim must be positive")
 	}
 	pairs := float64(len(rope.Freqs))
-	making := func(turns float64) float64 { return pairs * arith.PreciseLog(originalLen/(2*math.Pi*turns)) / arith.PreciseLog(theta) }
+	making := func(turns float64) float64 {
+		return pairs * arith.PreciseLog(originalLen/(2*math.Pi*turns)) / arith.PreciseLog(theta)
+	}
 	first, last := making(cmp.Or(c.Fast, 32)), making(cmp.Or(c.Slow, 1))
 	if *cmp.Or(c.Truncate, new(true)) {
 		first, last = math.Floor(first), math.Ceil(last)
