@@ -129,6 +129,7 @@ func (d cpuDevice) compile(engine int, ranks []*graph.Program, limits backend.Li
 	}
 	// Compute threads never yield, so HTTP needs processors of its own.
 	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), d.Threads*d.devices()+2))
+	d.LazyDrafter = len(ranks) == 1 // a group of ranks is no backend.DrafterLoader
 	return cpu.CompileRanks(ranks, limits, d.Options, d.timeout)
 }
 

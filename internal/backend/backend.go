@@ -63,6 +63,13 @@ type Executor interface {
 	Close()
 }
 
+// A DrafterLoader is an Executor that may start serving before its drafter is ready. No batch may ask for guesses
+// until LoadDrafter has reported that it is done.
+type DrafterLoader interface {
+	// LoadDrafter does a few milliseconds of the work, between two batches.
+	LoadDrafter() (done bool)
+}
+
 // An Encoder runs a compiled tower, on one image at a time. One goroutine uses it.
 type Encoder interface {
 	// Encode returns when the slice is done. After an error only Close is valid.

@@ -82,6 +82,10 @@ type Engine struct {
 	streams  map[*sched.Seq]*stream
 	steps    []*sched.Step // those in flight, oldest first, then the spare ones
 	inFlight int
+	// drafterLoader is nil once the drafter is ready.
+	drafterLoader backend.DrafterLoader
+	// prefilled says that the last step computed part of a prompt.
+	prefilled bool
 }
 
 // errNoToken ends a request whose logits allow no choice.
@@ -101,6 +105,10 @@ func New(executor backend.Executor, c Config) *Engine {
 		config: c, chooser: chooser, executor: executor, wake: make(chan struct{}, 1), streams: map[*sched.Seq]*stream{},
 		born: time.Now(), sched: sched.New(policy),
 		stats: Stats{Pages: c.Limits.Pages}, watchdog: watchdog{alarm: make(chan struct{})},
+	}
+	if loader, ok := executor.(backend.DrafterLoader); ok && chooser != nil {
+		e.drafterLoader = loader
+		e.loadDrafter(0) // most often it has nothing to load
 	}
 	if c.Vision != nil {
 		e.images = newImages(*c.Vision)
@@ -259,7 +267,7 @@ func (e *Engine) flush() error {
 	return nil
 }
 
-// stepAndEncode runs a step, and then gives as long to any images. It reports whether there was work.
+// stepAndEncode runs a step, and then gives as long to any images, or to loading the drafter. It reports whether there was work.
 func (e *Engine) stepAndEncode() (bool, error) {
 	began := time.Now()
 	stepped, err := e.step()
@@ -267,8 +275,27 @@ func (e *Engine) stepAndEncode() (bool, error) {
 		return false, err
 	}
 	e.watchdog.beats.Add(2)
-	encoded, err := e.encode(max(min(cmp.Or(e.config.Goal, usualTurn), usualTurn), time.Since(began)))
-	return stepped || encoded, err
+	took := time.Since(began)
+	encoded, err := e.encode(max(min(cmp.Or(e.config.Goal, usualTurn), usualTurn), took))
+	loading := e.drafterLoader != nil
+	if loading && !encoded && !e.prefilled {
+		e.loadDrafter(took)
+	}
+	return stepped || encoded || loading, err
+}
+
+// loadDrafter works on the drafter for about the given time. It is called only while no first token is being computed,
+// and for as long as the last step took, so streams keep at least half their speed.
+func (e *Engine) loadDrafter(limit time.Duration) {
+	began := time.Now()
+	done := e.drafterLoader.LoadDrafter()
+	for !done && time.Since(began) < limit {
+		done = e.drafterLoader.LoadDrafter()
+	}
+	e.chooser.DrafterLoading = !done
+	if done {
+		e.drafterLoader = nil
+	}
 }
 
 // step fills the device's queue and takes in its oldest batch. It reports whether there was one.
@@ -282,6 +309,7 @@ func (e *Engine) step() (bool, error) {
 		e.inFlight++
 	}
 	e.updateStats()
+	e.prefilled = false
 	if e.inFlight == 0 {
 		return false, nil
 	}
@@ -293,6 +321,7 @@ func (e *Engine) step() (bool, error) {
 	e.steps, e.inFlight = append(slices.Delete(e.steps, 0, 1), step), e.inFlight-1
 	e.sched.Commit(step, e.now())
 	e.countStep(&step.Batch)
+	e.prefilled = step.HasPrefill()
 	e.updateStats()
 	for _, p := range step.Progress {
 		e.emit(p)

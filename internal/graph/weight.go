@@ -37,6 +37,8 @@ type Weight struct {
 	Host bool
 	// Draft says that only the drafter uses it.
 	Draft bool
+	// QuantizedFrom, for a drafter's 4-bit copy of one of the model's own matrices, is that matrix.
+	QuantizedFrom *Weight
 
 	Format arith.Format
 	Data   io.ReaderAt // row-major; read only while a back end compiles

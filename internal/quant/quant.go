@@ -1,6 +1,7 @@
 // Package quant makes the 4-bit matrices with which a drafter guesses. Nothing else is ever rounded.
 //
-// The rounding happens on the host as a back end reads the weights, so it never holds a whole matrix.
+// The rounding happens on the host as a back end reads the weights, so it never holds a whole matrix. The CPU back end
+// can get the same result later, from the weights that it has already loaded.
 package quant
 
 import (
@@ -20,6 +21,9 @@ func Drafter(p *graph.Program) {
 		if copies[*matrix] == nil {
 			copies[*matrix] = Rounded(**matrix)
 			p.Weights = append(p.Weights, copies[*matrix])
+		}
+		if !(*matrix).Draft {
+			copies[*matrix].QuantizedFrom = *matrix
 		}
 		*matrix = copies[*matrix]
 	}
@@ -54,7 +58,7 @@ func Source(w *graph.Weight) *graph.Weight {
 
 // Rounded returns a Q4 copy of a matrix.
 func Rounded(source graph.Weight) *graph.Weight {
-	r := &reader{source: source, scales: func() ([]float32, error) { return nil, nil }}
+	r := &reader{isa: kernel.Available()[0], source: source, scales: func() ([]float32, error) { return nil, nil }}
 	if source.Scales != nil {
 		r.scales = sync.OnceValues(source.Scales.Floats)
 	}
@@ -63,11 +67,10 @@ func Rounded(source graph.Weight) *graph.Weight {
 
 // A reader gives whole rows of Q4.
 type reader struct {
+	isa    kernel.ISA
 	source graph.Weight
 	scales func() ([]float32, error)
 }
-
-var isa = kernel.Available()[0]
 
 // readBytes is how much of the source is read at once.
 const readBytes = 128 << 10
@@ -94,14 +97,14 @@ func (r *reader) ReadAt(dst []byte, offset int64) (int, error) {
 			}
 		}
 		r.widen(row[:inputs], stored[i%step*w.RowBytes():], scales, number)
-		isa.Quantize(dst[i*size:], row, inputs)
+		r.isa.Quantize(dst[i*size:], row, inputs)
 	}
 	return len(dst), nil
 }
 
 func (r *reader) widen(row []float32, stored []byte, scales []float32, number int) {
 	w := &r.source
-	isa.Widen(row, kernel.Width, stored, w.Format, len(row))
+	r.isa.Widen(row, kernel.Width, stored, w.Format, len(row))
 	if scales != nil {
 		_, outputs, _ := w.Matrices()
 		down, across := w.Blocks()

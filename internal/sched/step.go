@@ -103,6 +103,9 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 	return true
 }
 
+// HasPrefill reports whether the step computes part of a prompt.
+func (step *Step) HasPrefill() bool { return step.promptUnits > 0 }
+
 func (step *Step) hasRoom() bool { return step.rows > 0 && step.outputs > 0 }
 
 // decode plans a sequence's latest token, which a step in flight may have yet to sample.

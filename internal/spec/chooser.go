@@ -41,6 +41,8 @@ type Ask struct {
 // Chooser decides each step's drafts.
 type Chooser struct {
 	Counts
+	// DrafterLoading keeps the device's drafter from being asked for guesses.
+	DrafterLoading bool
 
 	config  Config
 	text    Drafter // may be nil
@@ -136,7 +138,7 @@ func (c *Chooser) collect(asks []Ask) (l load) {
 		}
 		c.force(first, a.Forced[:max(0, min(len(a.Forced), a.Room))])
 		a.text, first = c.offers[first:], len(c.offers)
-		if c.guesser != nil && a.Room > 0 {
+		if c.guesser != nil && !c.DrafterLoading && a.Room > 0 {
 			c.offers = c.guesser.Offer(c.offers, a.Stream, min(a.Room, max(c.config.Depth, mostGuesses)))
 		}
 		a.guesses = c.offers[first:]

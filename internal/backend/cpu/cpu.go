@@ -20,6 +20,8 @@ type Options struct {
 	ISA     kernel.ISA
 	// Link leads to the other ranks, if there are any.
 	Link *host.Link
+	// LazyDrafter leaves a self-drafter's matrices to LoadDrafter.
+	LazyDrafter bool
 }
 
 type executor struct {
@@ -39,6 +41,7 @@ type executor struct {
 	mappings [][]byte
 	matrices map[*graph.Weight]kernel.Panels
 	vectors  map[*graph.Weight][]float32
+	pending  []pendingMatrix
 	values   []kernel.Rows // by value; N is not set
 	rounded  []float32     // the BF16 inputs of the next linear stage
 	partials []float32     // of spans
@@ -104,7 +107,7 @@ func newExecutor(p *graph.Program, limits backend.Limits, o Options) (*executor,
 
 	err := e.allocate(p)
 	if err == nil {
-		err = e.load(p, o.Threads)
+		err = e.load(p, o)
 	}
 	if err != nil {
 		e.Close()

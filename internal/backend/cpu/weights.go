@@ -31,7 +31,7 @@ func packedBytes(p *graph.Program) (total int) {
 }
 
 // load packs matrices into panels, in their stored format, and widens vectors.
-func (e *executor) load(p *graph.Program, threads int) error {
+func (e *executor) load(p *graph.Program, o Options) error {
 	memory, err := e.reserve(packedBytes(p))
 	if err != nil {
 		return err
@@ -54,13 +54,18 @@ func (e *executor) load(p *graph.Program, threads int) error {
 		e.matrices[w] = panels.Slice(0, count)
 	}
 
+	// An MTP head must see every prompt, so it cannot be loaded later.
+	lazy := o.LazyDrafter && p.Drafter != nil && p.Drafter.Lead() == 0
 	var group errgroup.Group
-	group.SetLimit(threads)
+	group.SetLimit(o.Threads)
 	// The largest go first, so that the threads finish together.
 	for _, w := range slices.SortedFunc(slices.Values(p.Weights), func(a, b *graph.Weight) int { return b.Len() - a.Len() }) {
-		if w.Host {
+		switch {
+		case lazy && w.QuantizedFrom != nil:
+			e.pending = append(e.pending, pendingMatrix{source: e.matrices[w.QuantizedFrom], q4: e.matrices[w]})
+		case w.Host:
 			group.Go(func() error { return w.Read(e.matrices[w].Data[:w.Bytes()], 0) })
-		} else if len(w.Shape) > 1 {
+		case len(w.Shape) > 1:
 			group.Go(func() error { return e.pack(w) })
 		}
 	}

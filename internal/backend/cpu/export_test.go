@@ -1,0 +1,31 @@
+package cpu
+
+import (
+	"math"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/graph"
+)
+
+// DrafterProducts multiplies each 4-bit matrix by one fixed row, and returns all the outputs.
+func DrafterProducts(compiled backend.Executor, p *graph.Program) (all []float32) {
+	e := compiled.(*executor)
+	for _, w := range p.Weights {
+		if w.Format != arith.Q4 {
+			continue
+		}
+		matrix := e.matrices[w]
+		x := make([]float32, matrix.Inputs)
+		for i := range x {
+			x[i] = float32(math.Cos(float64(i)))
+		}
+		rounded := make([]byte, kernel.Int8Bytes(len(x)))
+		e.isa.RoundInt8(rounded, x)
+		out := make([]float32, matrix.Len()*kernel.Width)
+		e.isa.LinearQ4(kernel.Rows{Data: out, N: 1}, rounded, matrix)
+		all = append(all, out...)
+	}
+	return all
+}

@@ -1,0 +1,66 @@
+package kernel
+
+import "lathe/internal/arith"
+
+// QuantizeFloats returns the size of the scratch that QuantizePanel needs.
+func QuantizeFloats(inputs int) int { return 3 * Width * unpackedStride(inputs) }
+
+// unpackedStride leaves room for whole groups, and keeps a panel's rows in different cache sets.
+func unpackedStride(inputs int) int { return q4Groups(inputs)*arith.Q4Group + Width }
+
+// QuantizePanel sets one panel of Q4 to the rounded weights of one panel in another format.
+func (isa ISA) QuantizePanel(dst, src Panels, scratch []float32) {
+	stride := unpackedStride(src.Inputs)
+	rows := Rows{Data: scratch[:Width*stride], Stride: stride, N: Width}
+	rest := scratch[Width*stride:]
+	isa.unpack(rows, src, rest)
+
+	size := arith.Q4RowBytes(src.Inputs)
+	quantized := Bytes(rest)[:Width*size]
+	for output := range Width {
+		row := rows.Row(output, stride)
+		clear(row[src.Inputs:])
+		isa.Quantize(quantized[output*size:], row, src.Inputs)
+	}
+	dst.packQ4(quantized)
+}
+
+// unpack widens one panel into a row for each output, and applies its scales. It may write one number past a row.
+func (isa ISA) unpack(dst Rows, src Panels, scratch []float32) {
+	block := src.Inputs
+	if src.scaled() {
+		block = src.Block
+	}
+	data := src.Data
+	for first := 0; first < src.Inputs; first += block {
+		inputs := min(block, src.Inputs-first)
+		size := weightBytes(src.Format, inputs)
+		widened := scratch[:size/src.Format.Size()]
+		isa.Widen(widened, Width, data, src.Format, len(widened))
+		transposePanel(dst.Right(first), widened, src.Format)
+		if !src.scaled() {
+			return
+		}
+		for output := range Width {
+			weights := dst.Right(first).Row(output, inputs)
+			isa.Times(weights, weights, arith.F32.Load(data[size:], output)/arith.FP8Unit)
+		}
+		data = data[size+scaleBytes:]
+	}
+}
+
+// transposePanel copies numbers that are in a format's panel order into a row for each output.
+func transposePanel(dst Rows, panel []float32, f arith.Format) {
+	for output := range Width {
+		row := dst.Row(output, len(panel)/Width)
+		if !paired(f) {
+			for i := range row {
+				row[i] = panel[i*Width+output]
+			}
+			continue
+		}
+		for i := 0; i < len(row); i += 2 {
+			*(*[2]float32)(row[i:]) = [2]float32(panel[i*Width+2*output:])
+		}
+	}
+}

@@ -1,0 +1,48 @@
+package engine_test
+
+import (
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"lathe/internal/backend"
+	"lathe/internal/engine"
+	"lathe/internal/engine/enginetest"
+	"lathe/internal/spec"
+)
+
+// A slowDrafter is still loading until the test says otherwise.
+type slowDrafter struct {
+	backend.Executor
+	mayFinish, finished atomic.Bool
+}
+
+func (d *slowDrafter) LoadDrafter() bool {
+	d.finished.Store(d.mayFinish.Load())
+	return d.finished.Load()
+}
+
+func TestRequestsAreServedWhileTheDrafterLoads(t *testing.T) {
+	executor, c := compileProgram(t, shape.WithDrafter(false), 4, 1)
+	c.Speculation = &spec.Config{Depth: 2, Balance: 100}
+	drafter := &slowDrafter{Executor: executor}
+	e := enginetest.Start(t, drafter, c)
+	r := engine.Request{Prompt: []int32{5, 6, 7}, MaxTokens: 12}
+
+	plain := ids(enginetest.Generate(t, e, r)[0].Tokens)
+	if drafts := e.Stats().Drafts.Tokens; len(plain) != 12 || drafts != 0 {
+		t.Fatalf("while loading, there were %d tokens and %d drafts", len(plain), drafts)
+	}
+
+	drafter.mayFinish.Store(true)
+	for deadline := time.Now().Add(time.Minute); !drafter.finished.Load(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("an idle engine does not load its drafter")
+		}
+	}
+	drafted := ids(enginetest.Generate(t, e, r)[0].Tokens)
+	if drafts := e.Stats().Drafts.Tokens; !slices.Equal(drafted, plain) || drafts == 0 {
+		t.Errorf("after loading, got %v with %d drafts, want %v", drafted, drafts, plain)
+	}
+}
