@@ -79,7 +79,7 @@ var mayImport = map[string]string{
 // onlyIn lists the packages that may import certain others from outside.
 var onlyIn = map[string]string{
 	"net/http": "server media checkpoint/hub bench/client talk",
-	"unsafe":   "backend/cpu backend/cuda backend/cuda/driver tokenizer",
+	"unsafe":   "backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver tokenizer",
 	"testing":  "backend/cuda/cudatest engine/enginetest testenv",
 	"os/exec":  "backend/cuda/driver backend/cuda/cudatest testenv",
 	"C":        "",

@@ -89,7 +89,7 @@ func TestSixteenConversationsThroughTheOfficialSDKs(t *testing.T) {
 	_, err := hub.Resolve(t.Context(), testenv.ChatModelName, hub.Options{SkipWeights: true})
 	testenv.Need(t, "the Hugging Face Hub", err)
 	p := serve(t, testenv.ChatModelName)
-	if runtime.GOARCH == "amd64" && !strings.Contains(p.log, "AVX2") {
+	if runtime.GOARCH == "amd64" && !strings.Contains(p.log, "AVX") {
 		testenv.Need(t, "a processor with AVX2", errors.New(p.log))
 	}
 

@@ -29,9 +29,9 @@ type Norm struct {
 	Out         *Value
 }
 
-// Linear multiplies by Matrix, [outputs, inputs], then adds Bias if there is one. With FP8, each block
-// of inputs is summed on its own, and that sum is scaled. So it is with each group of Q4, whose inputs are
-// first rounded by arith.RoundInt8.
+// Linear multiplies by Matrix, [outputs, inputs], then adds Bias if there is one. In is first rounded to BF16 where
+// backend.Limits.RoundsInputs says so. With FP8, each block of inputs is summed on its own, and that sum is scaled.
+// So it is with each group of Q4, whose inputs are first rounded by arith.RoundInt8.
 type Linear struct {
 	In           *Value
 	Matrix, Bias *Weight
