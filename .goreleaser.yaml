@@ -15,7 +15,7 @@ builds:
 
 archives:
   - wrap_in_directory: true
-    files: [LICENSE, README.md, docs, deploy, {src: .tools/NOTICES.txt, strip_parent: true}]
+    files: [LICENSE, README.md, CHANGELOG.md, docs, deploy, {src: .tools/NOTICES.txt, strip_parent: true}]
     format_overrides:
       - goos: windows
         formats: [zip]

@@ -20,7 +20,7 @@ import (
 type sizeFlags struct {
 	layoutFlags `embed:""`
 
-	Dtype                string           `default:"auto" enum:"auto,float32,float,bfloat16,bf16,float16,half" help:"Attention cache, and on a GPU the products' inputs, in 16 bits (auto) or FP32 (float32). Weights are never rounded, so bfloat16 or float16 must be the checkpoint's own."`
+	Dtype                string           `default:"auto" enum:"auto,float32,float,bfloat16,bf16,float16,half" help:"KV cache and matmul inputs in 16 bits (auto) or FP32 (float32). Weights are never rounded, so bfloat16 or float16 must be the checkpoint's own."`
 	KVCacheDtype         string           `default:"auto" enum:"auto,bfloat16,bf16,fp8,fp8_e4m3" help:"fp8 halves the attention cache, and loses precision; auto follows --dtype."`
 	MaxModelLen          contextLength    `placeholder:"N" help:"Longest prompt plus reply (default, auto or -1: the model's, or the most that fits)."`
 	MaxNumSeqs           count            `placeholder:"N" help:"Most replies in progress at once (default: 256 on a GPU, 128 on the CPU)."`
