@@ -164,12 +164,18 @@ type draw struct {
 
 func (d *draw) score(logit float32) float32 { return float32((logit - d.best) * d.scale) }
 
-// contenders appends the tokens above a floor that could beat the likeliest. No noise is below leastNoise.
+// contenders appends the tokens above a floor that could win.
 func (d *draw) contenders(field []rank, floor float32) []rank {
+	const usefulScore = leastNoise - CommonNoise // a lower one seldom raises toBeat, and is not worth the logarithms
+	toBeat := float32(leastNoise)                // the likeliest token has at least this score plus noise
 	for token, logit := range d.logits {
-		score := d.score(logit)
-		if (score+CommonNoise >= leastNoise || d.noise.bits(uint64(token)) >= RareBits) && score >= floor {
-			field = append(field, newRank(token, logit))
+		score, uniform := d.score(logit), d.noise.bits(uint64(token))
+		if uniform < RareBits && score+CommonNoise < toBeat || !(score >= floor) {
+			continue
+		}
+		field = append(field, newRank(token, logit))
+		if uniform >= RareBits && score > usefulScore {
+			toBeat = max(toBeat, score+gumbel(uniform))
 		}
 	}
 	return field
