@@ -114,8 +114,18 @@ func (d cpuDevice) String() string {
 	return fmt.Sprintf("%s, %d threads", d.ISA, d.Threads*d.devices())
 }
 func (cpuDevice) identity() string   { return "cpu" }
-func (cpuDevice) defaults() defaults { return cpuDefaults }
 func (cpuDevice) close(*slog.Logger) {}
+
+func (d cpuDevice) defaults() defaults {
+	usual := cpuDefaults
+	switch d.ISA {
+	case kernel.AVX512:
+		usual.balance *= 2
+	case kernel.AVX512BF16:
+		usual.balance *= 4 // on Zen 5, a step of 48 rows takes as long as three of one row
+	}
+	return usual
+}
 
 func (d cpuDevice) measure(p *graph.Program, limits backend.Limits, demand *capacity.Demand) (int, error) {
 	demand.Footprint = cpu.Footprint(p, limits, d.Threads)
