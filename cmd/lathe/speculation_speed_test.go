@@ -53,10 +53,10 @@ func BenchmarkSpeculation(b *testing.B) {
 	for _, c := range cases {
 		b.Run(c.name, func(b *testing.B) {
 			start := func(name, config string, flags ...string) *contender {
-				began := time.Now()
-				p := serve(b, dir, append(flags, "--served-model-name", "model", "--kv-cache-memory-bytes", "2G", "--speculative-config", config)...)
-				b.Logf("%s started in %.2f s", name, time.Since(began).Seconds())
-				return &contender{process: p, name: name}
+				// Without prefix caching, the timed rounds reuse the pages that the warm-up touched. Page faults took a
+				// tenth of the time at 64 requests, and one server's may cost more than another's.
+				flags = append(flags, "--served-model-name", "model", "--kv-cache-memory-bytes", "2G", "--no-enable-prefix-caching")
+				return &contender{process: serve(b, dir, append(flags, "--speculative-config", config)...), name: name}
 			}
 			all := []*contender{start("plain", `{"method": "none"}`)}
 			if c.name == "unrounded" {
@@ -70,6 +70,11 @@ func BenchmarkSpeculation(b *testing.B) {
 				all = append(all, &contender{process: &process{url: url}, name: name})
 			}
 
+			for _, each := range all {
+				warmUp := *each
+				warmUp.race(b, slices.Repeat([]string{"Tell a long story about a lighthouse."}, c.together), c.settings, c.maxTokens, 0)
+			}
+			time.Sleep(3 * time.Second) // the servers finish what they do when idle
 			for round := 0; b.Loop(); {
 				for group := range slices.Chunk(c.prompts, c.together) {
 					round++
