@@ -70,6 +70,12 @@ type DrafterLoader interface {
 	LoadDrafter() (done bool)
 }
 
+// A Prefaulter is an Executor whose KV cache takes memory only as it is used.
+type Prefaulter interface {
+	// Prefault makes a little more of the cache resident ahead of its use, while no batch is queued.
+	Prefault() (done bool)
+}
+
 // An Encoder runs a compiled tower, on one image at a time. One goroutine uses it.
 type Encoder interface {
 	// Encode returns when the slice is done. After an error only Close is valid.

@@ -35,6 +35,7 @@ func TestRequestsAreServedWhileTheDrafterLoads(t *testing.T) {
 		t.Fatalf("while loading, there were %d tokens and %d drafts", len(plain), drafts)
 	}
 
+	time.Sleep(50 * time.Millisecond) // so that only an idle engine can finish the loading
 	drafter.mayFinish.Store(true)
 	for deadline := time.Now().Add(time.Minute); !drafter.finished.Load(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {

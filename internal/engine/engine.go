@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"math"
 	"math/bits"
 	"slices"
 	"sync"
@@ -224,24 +223,6 @@ func (e *Engine) Run(ctx context.Context) error {
 
 func (e *Engine) now() float64 { return time.Since(e.born).Seconds() }
 
-// sleep waits for whatever could give the scheduler work.
-func (e *Engine) sleep(ctx context.Context) {
-	var timer <-chan time.Time
-	if at := e.sched.Wake(); !math.IsInf(at, 1) {
-		timer = time.After(time.Duration((at-e.now())*float64(time.Second)) + time.Millisecond)
-	}
-	var disk <-chan struct{}
-	if e.config.Disk != nil {
-		disk = e.config.Disk.Ready()
-	}
-	select {
-	case <-e.wake:
-	case <-timer:
-	case <-disk:
-	case <-ctx.Done():
-	}
-}
-
 // FlushTime bounds how long a shutdown spends writing the cache to the disk.
 const FlushTime = 10 * time.Second
 
@@ -277,25 +258,11 @@ func (e *Engine) stepAndEncode() (bool, error) {
 	e.watchdog.beats.Add(2)
 	took := time.Since(began)
 	encoded, err := e.encode(max(min(cmp.Or(e.config.Goal, usualTurn), usualTurn), took))
-	loading := e.drafterLoader != nil
-	if loading && !encoded && !e.prefilled {
+	// A first token never waits for the drafter, and streams keep half their speed while it loads.
+	if e.drafterLoader != nil && stepped && !e.prefilled && !encoded {
 		e.loadDrafter(took)
 	}
-	return stepped || encoded || loading, err
-}
-
-// loadDrafter works on the drafter for about the given time. It is called only while no first token is being computed,
-// and for as long as the last step took, so streams keep at least half their speed.
-func (e *Engine) loadDrafter(limit time.Duration) {
-	began := time.Now()
-	done := e.drafterLoader.LoadDrafter()
-	for !done && time.Since(began) < limit {
-		done = e.drafterLoader.LoadDrafter()
-	}
-	e.chooser.DrafterLoading = !done
-	if done {
-		e.drafterLoader = nil
-	}
+	return stepped || encoded, err
 }
 
 // step fills the device's queue and takes in its oldest batch. It reports whether there was one.
@@ -309,7 +276,6 @@ func (e *Engine) step() (bool, error) {
 		e.inFlight++
 	}
 	e.updateStats()
-	e.prefilled = false
 	if e.inFlight == 0 {
 		return false, nil
 	}

@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"math"
+	"sort"
 
 	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
@@ -69,6 +70,28 @@ func (e *executor) newAttention(op *graph.Attention) *attentionStage {
 
 func (s *attentionStage) prepare() int { return len(s.blocks) * s.op.Cache.Heads }
 
+func (s *attentionStage) affine() bool { return s.e.ownsRows(len(s.e.slots.Rows)) }
+
+func (s *attentionStage) firstTask(thread int) int { return s.firstBlock(thread) * s.op.Cache.Heads }
+
+// firstBlock returns the first block that lies mostly in a thread's own rows, or past them.
+func (s *attentionStage) firstBlock(thread int) int {
+	firstRow := thread * len(s.e.slots.Rows) / len(s.e.pool.workers)
+	return sort.Search(len(s.blocks), func(i int) bool { return s.blocks[i].first+s.blocks[i].rows/2 >= firstRow })
+}
+
+// locate returns a task's block and key head. Consecutive tasks take one head through all the blocks of one owner.
+// A chunk's last blocks see the longest context, so they start first.
+func (s *attentionStage) locate(task int) (block, int) {
+	first, end := 0, len(s.blocks)
+	if s.affine() {
+		owner := sort.Search(len(s.e.pool.workers), func(thread int) bool { return s.firstTask(thread+1) > task })
+		first, end = s.firstBlock(owner), s.firstBlock(owner+1)
+	}
+	own := task - first*s.op.Cache.Heads
+	return s.blocks[end-1-own%(end-first)], own / (end - first)
+}
+
 // attend is a block's work on one key head. Its queries are ordered by row, then by head within the group.
 type attend struct {
 	*attentionStage
@@ -117,9 +140,9 @@ func (a *attend) headOf(v *graph.Value, b block, q int) []float32 {
 }
 
 func (s *attentionStage) run(w *worker, task int) {
-	// A chunk's last blocks see the longest context, so they start first.
 	scratch := carver(w.scratch)
-	a := s.attend(&scratch, s.blocks[len(s.blocks)-1-task%len(s.blocks)], task/len(s.blocks))
+	b, head := s.locate(task)
+	a := s.attend(&scratch, b, head)
 	n := a.queries.N
 	out, totals := scratch.rows(n, a.dim), w.totals[:n]
 	for q := range n {

@@ -26,14 +26,15 @@ type Options struct {
 
 type executor struct {
 	host.Queue
-	isa    kernel.ISA
-	limits backend.Limits
-	slots  *host.Slots
-	link   *host.Link
-	passes [graph.Passes][]stage
-	replay []stage
-	stages []stage // of the pass being bound
-	pool   *pool
+	isa        kernel.ISA
+	limits     backend.Limits
+	slots      *host.Slots
+	link       *host.Link
+	passes     [graph.Passes][]stage
+	replay     []stage
+	stages     []stage      // of the pass being bound
+	lastLinear *linearStage // of the pass being bound
+	pool       *pool
 	// These are a tower's.
 	segments [][]stage
 	kept     []float32
@@ -43,7 +44,7 @@ type executor struct {
 	vectors  map[*graph.Weight][]float32
 	pending  []pendingMatrix
 	values   []kernel.Rows // by value; N is not set
-	rounded  []float32     // the BF16 inputs of the next linear stage
+	rounded  kernel.Rows   // the BF16 inputs of the next linear stage
 	partials []float32     // of spans
 	anchors  anchors
 	logs     map[*graph.State]kernel.Rows
@@ -51,12 +52,14 @@ type executor struct {
 
 	pageLayout
 	cache, hostTier []byte
+	prefaulter      prefaulter
 	groupings       map[*graph.Route]*grouping
 }
 
 // A worker is one thread's private memory.
 type worker struct {
 	sleeper
+	thread  int
 	sampler *sample.Sampler
 	scratch []float32
 	totals  []arith.Softmax
@@ -117,6 +120,7 @@ func newExecutor(p *graph.Program, limits backend.Limits, o Options) (*executor,
 }
 
 func (e *executor) bindAll(ops []graph.Op) []stage {
+	e.lastLinear = nil
 	e.stages, e.angles = nil, map[*graph.Rope]kernel.Rows{}
 	for _, group := range split(ops) {
 		e.bind(group)
@@ -131,8 +135,8 @@ func (e *executor) allocate(p *graph.Program) error {
 	if err != nil {
 		return err
 	}
-	e.rounded = asFloats(memory)[floats:]
-	e.kept = e.rounded[rounded:]
+	e.rounded = kernel.Rows{Data: asFloats(memory)[floats:], Stride: roundedStride(p, e.limits)}
+	e.kept = e.rounded.Data[rounded:]
 	e.partials = e.kept[kept:]
 	for _, v := range p.Values {
 		e.values = append(e.values, kernel.Rows{Data: asFloats(memory)[offsets[v.ID]:], Stride: stride(v.Width)})
@@ -164,6 +168,7 @@ func (e *executor) Wait() error {
 	}
 	if len(b.Seqs) > 0 {
 		e.anchors.begin(b.Seqs)
+		e.prefaulter.note(b.Seqs, e.pageBytes)
 		e.slots.Step(b, e)
 	}
 	return nil

@@ -3,6 +3,7 @@ package cpu
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -80,13 +81,29 @@ func (j countingJob) run(_ *worker, task int) {
 	}
 }
 
+// An ownedJob gives its threads ranges of any size, even empty ones.
+type ownedJob struct {
+	countingJob
+	firstTasks []int
+}
+
+func (ownedJob) affine() bool { return true }
+
+func (j ownedJob) firstTask(thread int) int { return j.firstTasks[thread] }
+
 func TestPoolRunsEveryTaskOnce(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 1))
 	p := newPool([]*worker{{}, {}, {}})
 	defer p.close()
 	for range 3000 {
 		job := make(countingJob, 1+rng.IntN(42))
-		p.run(job, len(job))
+		firstTasks := []int{0, rng.IntN(len(job) + 1), rng.IntN(len(job) + 1)}
+		slices.Sort(firstTasks)
+		if rng.IntN(2) == 0 {
+			p.run(job, len(job))
+		} else {
+			p.run(ownedJob{job, firstTasks}, len(job))
+		}
 		for task := range job {
 			if n := job[task].Load(); n != 1 {
 				t.Fatalf("task %d of %d ran %d times", task, len(job), n)

@@ -8,77 +8,52 @@ import (
 	"lathe/internal/graph"
 )
 
-const (
-	// leastStripBytes is the size of the last strips, which bounds how long one thread waits for another.
-	leastStripBytes = 128 << 10
-	// blockRows is the most rows in a task. From 66 to 258 measure alike.
-	blockRows = 11 * kernel.MostTileRows
-)
+// blockRows is the most rows in a task. From 66 to 258 measure alike.
+const blockRows = 11 * kernel.MostTileRows
 
 // A linearStage multiplies one input by several matrices. A task is one strip by one block of rows.
+//
+// With many rows, each thread owns some rows and takes them through all the strips. With few, it owns some strips.
 type linearStage struct {
-	e            *executor
-	in           *graph.Value
-	rounded      kernel.Inputs // unset if no matrix takes BF16 inputs
-	strips       []strip
-	anchors      []*anchor
+	e           *executor
+	in          *graph.Value
+	rounded     kernel.Inputs // unset if no matrix takes BF16 inputs
+	strips      []strip
+	firstStrips []int // by thread
+	anchors     []*anchor
+	next        *linearStage // in its pass; may be nil
+
 	blocks, runs int
+	ownsRows     bool
 }
 
-// A strip is a few consecutive panels of a matrix.
-type strip struct {
-	weights kernel.Panels
-	bias    []float32
-	first   int         // column
-	out     kernel.Rows // from that column
-	band    graph.Bands // that it lies in, if it is trimmed
-	anchor  *anchor     // may be nil
-}
-
-// newLinear cuts long strips first, since those stream best, and ever shorter ones after them, so
-// that the threads finish together.
 func (e *executor) newLinear(ops []graph.Op) *linearStage {
-	s, left := &linearStage{e: e}, 0
-	for _, op := range ops {
-		left += len(e.matrices[op.(*graph.Linear).Matrix].Data)
-	}
+	s := &linearStage{e: e}
+	var matrices []strip
 	for _, op := range ops {
 		op := op.(*graph.Linear)
 		s.in = op.In
 		if e.limits.RoundsInputs(op.Matrix.Format) && !s.rounded.BF16 {
 			s.rounded = e.addRounding(op.In)
 		}
-		matrix, bias, anchor := e.matrices[op.Matrix], e.vectors[op.Bias], e.anchors.of[cmp.Or(op.Exact, op)]
-		band := graph.BandTokens(op.Out.Width) / kernel.Width
-		if e.needInt8(op.Matrix); anchor != nil {
+		e.needInt8(op.Matrix)
+		anchor := e.anchors.of[cmp.Or(op.Exact, op)]
+		if anchor != nil {
 			s.anchors = append(s.anchors, anchor)
 			e.needScratch(op.In.Width, 0)
 		}
-		for from, to := 0, 0; from < matrix.Len(); from = to {
-			bytes := left / (2 * len(e.pool.workers))
-			panels, streams := max(1, max(leastStripBytes, bytes)/matrix.PanelBytes()), 4
-			if matrix.Format == arith.Q4 {
-				streams = e.isa.Q4Streams()
-				panels = max(streams, max(leastStripBytes/4, bytes)/matrix.PanelBytes())
-			}
-			if panels > streams {
-				panels -= panels % streams // one row takes so many at once
-			}
-			var in graph.Bands
-			if to = min(from+panels, matrix.Len()); op.Trimmed {
-				to, in = min(to, (from/band+1)*band), 1<<(from/band)
-			}
-			left -= (to - from) * matrix.PanelBytes()
-			s.strips = append(s.strips, strip{
-				weights: matrix.Slice(from, to),
-				bias:    bias[min(from*kernel.Width, len(bias)):min(to*kernel.Width, len(bias))],
-				first:   from * kernel.Width,
-				out:     e.values[op.Out.ID].Right(from * kernel.Width),
-				band:    in,
-				anchor:  anchor,
-			})
+		whole := strip{weights: e.matrices[op.Matrix], bias: e.vectors[op.Bias], out: e.values[op.Out.ID], anchor: anchor}
+		if op.Trimmed {
+			matrices = append(matrices, whole.cutBands(graph.BandTokens(op.Out.Width)/kernel.Width)...)
+		} else {
+			matrices = append(matrices, whole)
 		}
 	}
+	s.strips, s.firstStrips = e.cutStrips(matrices)
+	if e.lastLinear != nil {
+		e.lastLinear.next = s
+	}
+	e.lastLinear = s
 	return s
 }
 
@@ -86,12 +61,50 @@ func (s *linearStage) prepare() int {
 	for _, a := range s.anchors {
 		a.mend()
 	}
-	s.blocks, s.runs = ceilDiv(s.e.rows(s.in), blockRows), s.runs+1
+	rows, threads := s.e.rows(s.in), len(s.e.pool.workers)
+	s.runs++
+	s.blocks = ceilDiv(rows, blockRows)
+	s.ownsRows = s.e.ownsRows(rows)
+	if s.ownsRows {
+		s.blocks = ceilDiv(s.blocks, threads) * threads
+	}
 	return s.blocks * len(s.strips)
 }
 
+func (s *linearStage) affine() bool { return true }
+
+func (s *linearStage) firstTask(thread int) int {
+	if s.ownsRows {
+		return thread * s.blocks / len(s.e.pool.workers) * len(s.strips)
+	}
+	return s.firstStrips[thread] * s.blocks
+}
+
+// locate returns a task's strip and block. Consecutive tasks take one strip through all the blocks of one owner, so
+// that its weights are read from memory once.
+func (s *linearStage) locate(task int) (*strip, int) {
+	ownBlocks := s.blocks
+	if s.ownsRows {
+		ownBlocks /= len(s.e.pool.workers)
+	}
+	ownTasks := ownBlocks * len(s.strips)
+	owner, own := task/ownTasks, task%ownTasks
+	return &s.strips[own/ownBlocks], owner*ownBlocks + own%ownBlocks
+}
+
+// upcoming returns the weights that a thread will read first in the next linear stage, if it owns strips there.
+func (s *linearStage) upcoming(thread int) []byte {
+	if s.ownsRows || s.next == nil || s.next.firstStrips[thread] == len(s.next.strips) {
+		return nil
+	}
+	weights := s.next.strips[s.next.firstStrips[thread]].weights.Data
+	return weights[:min(len(weights), upcomingBytes)]
+}
+
 func (s *linearStage) run(w *worker, task int) {
-	strip, block, rows := &s.strips[task/s.blocks], task%s.blocks, s.e.rows(s.in)
+	strip, block := s.locate(task)
+	rows := s.e.rows(s.in)
+	w.upcoming = s.upcoming(w.thread)
 	if strip.band&s.e.slots.Skip != 0 {
 		return
 	}

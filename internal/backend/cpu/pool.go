@@ -3,16 +3,28 @@ package cpu
 import (
 	"sync"
 	"sync/atomic"
-	"time"
 )
-
-// spinTime is how long an idle thread polls before it sleeps: enough to last from one decode step
-// to the next, since a core that went idle is slow to come back.
-const spinTime = 3 * time.Millisecond
 
 // A job is work in independent tasks.
 type job interface {
 	run(w *worker, task int)
+}
+
+// An affineJob has tasks that are faster on a certain thread, because that thread's core has their rows in its cache.
+// Each thread does its own tasks first, and then helps the others.
+type affineJob interface {
+	job
+	// affine reports whether this step's tasks have owners.
+	affine() bool
+	// firstTask returns where a thread's own tasks start. They end where those of the next thread start.
+	firstTask(thread int) int
+}
+
+// A taskRange is the unclaimed tasks that one thread owns.
+type taskRange struct {
+	next atomic.Int64
+	end  int
+	_    [48]byte // fills a cache line
 }
 
 // pool runs one job at a time on all threads, the caller's included. Threads claim tasks as they
@@ -21,6 +33,7 @@ type job interface {
 type pool struct {
 	job       job
 	tasks     int
+	owned     []taskRange // by thread; empty unless the job is affine
 	unclaimed atomic.Int64
 	_         [64]byte // keeps the counters on separate cache lines
 	pending   atomic.Int64
@@ -31,8 +44,9 @@ type pool struct {
 }
 
 func newPool(workers []*worker) *pool {
-	p := &pool{workers: workers}
-	for _, w := range workers {
+	p := &pool{workers: workers, owned: make([]taskRange, 0, len(workers))}
+	for thread, w := range workers {
+		w.thread = thread
 		w.wake = make(chan struct{}, 1)
 	}
 	for _, w := range workers[1:] {
@@ -53,6 +67,10 @@ func (p *pool) run(j job, tasks int) {
 		return
 	}
 	p.job, p.tasks = j, tasks
+	p.owned = p.owned[:0]
+	if j, ok := j.(affineJob); ok && j.affine() {
+		p.assignOwners(j)
+	}
 	p.pending.Store(int64(tasks))
 	p.unclaimed.Store(int64(tasks))
 	p.wake()
@@ -60,11 +78,39 @@ func (p *pool) run(j job, tasks int) {
 	caller.await(func() bool { return p.pending.Load() == 0 })
 }
 
-// drain runs tasks until none is unclaimed. Only the holder of a task may read p.job and p.tasks.
+func (p *pool) assignOwners(j affineJob) {
+	p.owned = p.owned[:len(p.workers)]
+	end := p.tasks
+	for thread := len(p.owned) - 1; thread >= 0; thread-- {
+		first := j.firstTask(thread)
+		p.owned[thread].next.Store(int64(first))
+		p.owned[thread].end = end
+		end = first
+	}
+}
+
+// claimOwned returns a task of the thread's own, or else another thread's. The caller has been promised one.
+func (p *pool) claimOwned(thread int) int {
+	for ; ; thread = (thread + 1) % len(p.owned) {
+		r := &p.owned[thread]
+		if int(r.next.Load()) >= r.end {
+			continue // and leaves the cache line shared
+		}
+		if task := int(r.next.Add(1)) - 1; task < r.end {
+			return task
+		}
+	}
+}
+
+// drain runs tasks until none is unclaimed. Only the holder of a task may read p.job, p.tasks and p.owned.
 func (p *pool) drain(w *worker) {
 	var done int64
 	for left := p.unclaimed.Add(-1); left >= 0; left = p.unclaimed.Add(-1) {
-		p.job.run(w, p.tasks-1-int(left))
+		task := p.tasks - 1 - int(left)
+		if len(p.owned) > 0 {
+			task = p.claimOwned(w.thread)
+		}
+		p.job.run(w, task)
 		done++
 	}
 	if done > 0 && p.pending.Add(-done) == 0 {
@@ -82,35 +128,4 @@ func (p *pool) close() {
 	p.closed.Store(true)
 	p.wake()
 	p.threads.Wait()
-}
-
-// sleeper lets one thread wait for a condition that others bring about.
-type sleeper struct {
-	asleep atomic.Bool
-	wake   chan struct{}
-}
-
-func (s *sleeper) await(ready func() bool) {
-	for start := time.Now(); time.Since(start) < spinTime; yieldCore() {
-		for range 4096 {
-			if ready() {
-				return
-			}
-		}
-	}
-	s.asleep.Store(true)
-	for !ready() {
-		<-s.wake
-	}
-	s.asleep.Store(false)
-}
-
-// notify must follow any change that may make the sleeper's condition true.
-func (s *sleeper) notify() {
-	if s.asleep.Load() {
-		select {
-		case s.wake <- struct{}{}:
-		default:
-		}
-	}
 }

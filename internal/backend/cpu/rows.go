@@ -33,6 +33,13 @@ func (s *rowStage) prepare() int {
 	return ceilDiv(rows, s.rowsPerTask)
 }
 
+func (s *rowStage) affine() bool { return s.e.ownsRows(s.e.rows(s.like)) }
+
+func (s *rowStage) firstTask(thread int) int {
+	firstRow := thread * s.e.rows(s.like) / len(s.e.pool.workers)
+	return (firstRow + s.rowsPerTask/2) / s.rowsPerTask
+}
+
 func (s *rowStage) run(_ *worker, task int) {
 	for r := task * s.rowsPerTask; r < min((task+1)*s.rowsPerTask, s.e.rows(s.like)); r++ {
 		for _, step := range s.steps {
