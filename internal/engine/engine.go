@@ -214,7 +214,7 @@ func (e *Engine) Run(ctx context.Context) error {
 			return err
 		}
 		if !busy {
-			e.sleep(ctx)
+			e.sleep(ctx, e.idleWork)
 		}
 	}
 	e.stop(ErrStopped)
@@ -242,7 +242,7 @@ func (e *Engine) flush() error {
 		case !busy && !e.sched.Copying():
 			return nil
 		case !busy:
-			e.sleep(ctx)
+			e.sleep(ctx, noIdleWork)
 		}
 	}
 	return nil
@@ -258,7 +258,7 @@ func (e *Engine) stepAndEncode() (bool, error) {
 	e.watchdog.beats.Add(2)
 	took := time.Since(began)
 	encoded, err := e.encode(max(min(cmp.Or(e.config.Goal, usualTurn), usualTurn), took))
-	// A first token never waits for the drafter, and streams keep half their speed while it loads.
+	// Loading the drafter pauses during a prefill, and leaves streams half their speed.
 	if e.drafterLoader != nil && stepped && !e.prefilled && !encoded {
 		e.loadDrafter(took)
 	}

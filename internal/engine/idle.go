@@ -11,8 +11,8 @@ import (
 // idleDelay keeps idle work out of the way of a client that sends its next request at once.
 const idleDelay = 20 * time.Millisecond
 
-// sleep waits for whatever could give the scheduler work, and meanwhile does the executor's idle work.
-func (e *Engine) sleep(ctx context.Context) {
+// sleep waits for whatever could give the scheduler work. After idleDelay it calls idleWork until that is done.
+func (e *Engine) sleep(ctx context.Context, idleWork func() (done bool)) {
 	var timer <-chan time.Time
 	if at := e.sched.Wake(); !math.IsInf(at, 1) {
 		timer = time.After(time.Duration((at-e.now())*float64(time.Second)) + time.Millisecond)
@@ -25,7 +25,8 @@ func (e *Engine) sleep(ctx context.Context) {
 	for {
 		select {
 		case <-idle:
-			if done := e.idleWork(); !done {
+			// A request that has just arrived must not lose the draw against this case.
+			if len(e.wake) == 0 && !idleWork() {
 				idle = time.After(0)
 			}
 			continue
@@ -37,6 +38,8 @@ func (e *Engine) sleep(ctx context.Context) {
 		return
 	}
 }
+
+func noIdleWork() (done bool) { return true }
 
 // idleWork takes a few milliseconds at most, and reports whether nothing is left to do.
 func (e *Engine) idleWork() (done bool) {

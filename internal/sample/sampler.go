@@ -166,8 +166,9 @@ func (d *draw) score(logit float32) float32 { return float32((logit - d.best) * 
 
 // contenders appends the tokens above a floor that could win.
 func (d *draw) contenders(field []rank, floor float32) []rank {
-	const usefulScore = leastNoise - CommonNoise // a lower one seldom raises toBeat, and is not worth the logarithms
-	toBeat := float32(leastNoise)                // the likeliest token has at least this score plus noise
+	// A token with a lower score needs far more than rare noise to raise toBeat, so its logarithms are not worth taking.
+	const usefulScore = leastNoise - CommonNoise
+	toBeat := float32(leastNoise) // the likeliest token has at least this score plus noise
 	for token, logit := range d.logits {
 		score, uniform := d.score(logit), d.noise.bits(uint64(token))
 		if uniform < RareBits && score+CommonNoise < toBeat || !(score >= floor) {

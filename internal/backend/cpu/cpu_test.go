@@ -15,6 +15,7 @@ import (
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/backend/ref"
 	"lathe/internal/graph"
+	"lathe/internal/nn"
 	"lathe/internal/testenv"
 )
 
@@ -35,6 +36,42 @@ func TestConformance(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+// Random cases are too narrow for a matrix to be cut into several strips.
+func TestWideMatricesOnManyThreads(t *testing.T) {
+	onSevenThreads := func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
+		return Compile(p, limits, Options{Threads: 7, ISA: kernel.Available()[0]})
+	}
+	root, vocabulary := nn.Root(), nn.Vocabulary{Size: 50, Hidden: 200}
+	x := nn.Linear(root, vocabulary.Embed(root), 1500, graph.Replicated, true)
+	x = nn.Linear(root, x, 200, graph.Replicated, true)
+	vocabulary.Sample(root, root.Select(x))
+	root.Randomize(arith.BF16)
+	for _, rows := range []int{1, 2 * ownedRows * 7} {
+		var logprobs [2]float32
+		for i, compile := range []func(*graph.Program, backend.Limits) (backend.Executor, error){ref.Compile, onSevenThreads} {
+			e, err := compile(root.Program, backend.Limits{Rows: rows, Outputs: 1, Slots: 1, Pages: rows})
+			if err != nil {
+				t.Fatal(err)
+			}
+			batch := stepAt(1, rows, 0, 0)
+			tokens := batch.Seqs[0].Open.Tokens
+			for r := range tokens {
+				tokens[r] %= 50
+			}
+			batch.Seqs[0].Open.Logprobs = true
+			e.Submit(batch)
+			if err := e.Wait(); err != nil {
+				t.Fatal(err)
+			}
+			e.Close()
+			logprobs[i] = batch.Results[0].Logprob
+		}
+		if logprobs[0] != logprobs[1] || logprobs[0] == 0 {
+			t.Errorf("with %d rows, the log-probability is %v, want %v", rows, logprobs[1], logprobs[0])
+		}
 	}
 }
 

@@ -102,39 +102,41 @@ func (s *linearStage) upcoming(thread int) []byte {
 }
 
 func (s *linearStage) run(w *worker, task int) {
-	strip, block := s.locate(task)
-	rows := s.e.rows(s.in)
+	part, block := s.locate(task)
 	w.upcoming = s.upcoming(w.thread)
-	if strip.band&s.e.slots.Skip != 0 {
+	if part.band&s.e.slots.Skip != 0 {
 		return
 	}
+	isa, rows := s.e.isa, s.e.rows(s.in)
 	from, to := block*rows/s.blocks, (block+1)*rows/s.blocks
-	isa, out, x, outputs := s.e.isa, strip.out.Slice(from, to), s.e.values[s.in.ID].Slice(from, to), strip.weights.Len()*kernel.Width
-	var anchor *anchor
+	x := s.e.values[s.in.ID].Slice(from, to)
+	out := part.out.Slice(from, to)
+	outputs := part.weights.Len() * kernel.Width
+	var active *anchor
 	if s.e.anchors.active {
-		anchor = strip.anchor
+		active = part.anchor
 	}
-	if strip.weights.Format == arith.Q4 {
+	if part.weights.Format == arith.Q4 {
 		// A thread's next strip is usually of the same matrix, and needs the same inputs.
-		if key := (int8Key{s, anchor, s.runs, block}); w.int8.key != key {
+		if key := (int8Key{s, active, s.runs, block}); w.int8.key != key {
 			w.roundInt8(isa, x, s.in.Width, key)
 		}
-		isa.LinearQ4(out, w.int8.data, strip.weights)
-		for r := 0; anchor != nil && r < out.N; r++ {
-			isa.Blend(out.Row(r, outputs), 1, anchor.out[strip.first:], w.int8.shares[r])
+		isa.LinearQ4(out, w.int8.data, part.weights)
+		for r := 0; active != nil && r < out.N; r++ {
+			isa.Blend(out.Row(r, outputs), 1, active.out[part.first:], w.int8.shares[r])
 		}
 	} else {
 		inputs := kernel.Inputs{Rows: x}
-		if s.e.limits.RoundsInputs(strip.weights.Format) {
+		if s.e.limits.RoundsInputs(part.weights.Format) {
 			inputs = s.rounded.Slice(from, to)
 		}
-		isa.Linear(out, inputs, strip.weights)
-		if anchor != nil && to == rows {
-			anchor.take(isa, x, out, strip.first, outputs)
+		isa.Linear(out, inputs, part.weights)
+		if active != nil && to == rows {
+			active.take(isa, x, out, part.first, outputs)
 		}
 	}
-	for r := 0; len(strip.bias) > 0 && r < out.N; r++ {
-		biased := out.Row(r, len(strip.bias))
-		isa.Add(biased, biased, strip.bias)
+	for r := 0; len(part.bias) > 0 && r < out.N; r++ {
+		biased := out.Row(r, len(part.bias))
+		isa.Add(biased, biased, part.bias)
 	}
 }

@@ -12,7 +12,7 @@ import (
 	"lathe/internal/sample"
 )
 
-// Footprint returns the bytes that Compile reserves. Only the parts that have been used become resident.
+// Footprint returns the bytes that Compile reserves. The KV cache becomes resident only as it is used or prefaulted.
 func Footprint(p *graph.Program, limits backend.Limits, threads int) backend.Footprint {
 	_, floats := planActivations(p, limits)
 	_, logged := p.Logged()

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"lathe/internal/backend"
 	"lathe/internal/graph"
 )
 
@@ -21,6 +22,7 @@ const (
 // A prefaulter has two offsets in the KV cache: the end of the highest page used, and the end of the resident memory.
 type prefaulter struct{ used, resident int }
 
+// note takes the pages of keys and values that a batch adds.
 func (p *prefaulter) note(seqs []graph.Seq, pageBytes int) {
 	for i := range seqs {
 		for _, page := range seqs[i].Pages {
@@ -29,6 +31,8 @@ func (p *prefaulter) note(seqs []graph.Seq, pageBytes int) {
 	}
 	p.resident = max(p.resident, p.used)
 }
+
+var _ backend.Prefaulter = (*executor)(nil)
 
 // Prefault implements backend.Prefaulter.
 func (e *executor) Prefault() (done bool) {

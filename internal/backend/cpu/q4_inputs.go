@@ -14,7 +14,7 @@ type int8Rows struct {
 	shares [blockRows]float32
 }
 
-// A int8Key tells a worker whether it already has the rows that it needs. Any of it may be unset.
+// An int8Key tells a worker whether it already has the rows that it needs. Any of it may be unset.
 type int8Key struct {
 	stage      *linearStage
 	anchor     *anchor

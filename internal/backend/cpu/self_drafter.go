@@ -1,6 +1,9 @@
 package cpu
 
-import "lathe/internal/backend/cpu/kernel"
+import (
+	"lathe/internal/backend"
+	"lathe/internal/backend/cpu/kernel"
+)
 
 // A drafter that is a 4-bit copy of the model can be quantized while the server already runs. Its matrices then come
 // from the model's own packed panels, so the checkpoint is read only once.
@@ -11,6 +14,8 @@ const sliceWeights = 1 << 20
 // A pendingMatrix is the part of one of the drafter's matrices that is still to be quantized, and the same part of the
 // model's.
 type pendingMatrix struct{ source, q4 kernel.Panels }
+
+var _ backend.DrafterLoader = (*executor)(nil)
 
 // LoadDrafter implements backend.DrafterLoader.
 func (e *executor) LoadDrafter() (done bool) {

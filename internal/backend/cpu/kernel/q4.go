@@ -11,17 +11,17 @@ import (
 const (
 	q4CodeBytes  = Width * arith.Q4Group / 2
 	q4GroupBytes = q4CodeBytes + 2*Width
-	// A rounded group is its numbers in the order of roundedAt, its unit, and eight times their sum.
-	roundedGroupBytes = arith.Q4Group + 8
+	// A group of int8 inputs is its numbers in the order of int8At, its unit, and eight times their sum.
+	int8GroupBytes = arith.Q4Group + 8
 )
 
 func q4Groups(inputs int) int { return (inputs + arith.Q4Group - 1) / arith.Q4Group }
 
 // Int8Bytes returns the size of a row that RoundInt8 makes.
-func Int8Bytes(inputs int) int { return q4Groups(inputs) * roundedGroupBytes }
+func Int8Bytes(inputs int) int { return q4Groups(inputs) * int8GroupBytes }
 
-// roundedAt returns where input i lies: four face the low halves of a word's bytes, and four the high.
-func roundedAt(i int) int {
+// int8At returns where input i lies: four face the low halves of a word's bytes, and four the high.
+func int8At(i int) int {
 	nibble := arith.Q4Shift(i) / 4
 	return i&^7 + nibble%2*4 + nibble/2
 }
@@ -69,14 +69,14 @@ func (isa ISA) LinearQ4(dst Rows, x []byte, w Panels) {
 	for first := 0; first < w.Len(); first += each {
 		panels := min(each, w.Len()-first)
 		for r := range dst.N {
-			out, rounded, weights := dst.Right(first*Width).Row(r, panels*Width), x[r*size:][:size], w.Data[first*panelBytes:][:panels*panelBytes]
+			out, int8s, weights := dst.Right(first*Width).Row(r, panels*Width), x[r*size:][:size], w.Data[first*panelBytes:][:panels*panelBytes]
 			if isa == Plain {
-				plainQ4(out, rounded, weights)
+				plainQ4(out, int8s, weights)
 				continue
 			}
 			for _, k := range q4Kernels[isa] {
 				if n := len(out) / Width / k.streams; n > 0 {
-					k.run(&out[0], &rounded[0], &weights[0], groups, n, n*panelBytes, prefetchBytes/4)
+					k.run(&out[0], &int8s[0], &weights[0], groups, n, n*panelBytes, prefetchBytes/4)
 					out, weights = out[n*k.streams*Width:], weights[n*k.streams*panelBytes:]
 				}
 			}
@@ -94,25 +94,25 @@ func (isa ISA) RoundInt8(dst []byte, x []float32) {
 	for g := done; g*arith.Q4Group < len(x); g++ {
 		var numbers [arith.Q4Group]int8
 		var sum int32
-		group := dst[g*roundedGroupBytes:]
+		group := dst[g*int8GroupBytes:]
 		unit := arith.RoundInt8(&numbers, x[g*arith.Q4Group:min((g+1)*arith.Q4Group, len(x))])
 		for i, v := range numbers {
-			group[roundedAt(i)], sum = byte(v), sum+int32(v)
+			group[int8At(i)], sum = byte(v), sum+int32(v)
 		}
 		arith.F32.Store(group[arith.Q4Group:], 0, unit)
 		binary.LittleEndian.PutUint32(group[arith.Q4Group+4:], uint32(8*sum))
 	}
 }
 
-func plainQ4(dst []float32, rounded, panels []byte) {
-	groups := len(rounded) / roundedGroupBytes
+func plainQ4(dst []float32, int8s, panels []byte) {
+	groups := len(int8s) / int8GroupBytes
 	for output := range dst {
 		dst[output] = 0
 		for g := range groups {
-			x, w, j := rounded[g*roundedGroupBytes:], panels[(output/Width*groups+g)*q4GroupBytes:], output%Width
+			x, w, j := int8s[g*int8GroupBytes:], panels[(output/Width*groups+g)*q4GroupBytes:], output%Width
 			sum := -int32(binary.LittleEndian.Uint32(x[arith.Q4Group+4:]))
 			for i := range arith.Q4Group {
-				sum += int32(int8(x[roundedAt(i)])) * int32(binary.LittleEndian.Uint32(w[4*(i/8*Width+j):])>>arith.Q4Shift(i)&15)
+				sum += int32(int8(x[int8At(i)])) * int32(binary.LittleEndian.Uint32(w[4*(i/8*Width+j):])>>arith.Q4Shift(i)&15)
 			}
 			scale := arith.BF16.Load(w[q4CodeBytes:], j) * arith.F32.Load(x[arith.Q4Group:], 0)
 			dst[output] = arith.FMA(float32(sum), scale, dst[output])

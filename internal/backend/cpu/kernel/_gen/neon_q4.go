@@ -23,11 +23,11 @@ func (f *armFile) roundInt8() {
 			for _, v := range q {
 				a.apply(add32, sum, a.do(fcvtns, v, a.apply(fmul, v, factor)))
 			}
-			// The order of roundedAt interleaves two runs of four inputs.
+			// The order of int8At interleaves two runs of four inputs.
 			a.store(a.apply(uzp1of8, a.apply(trn1of16, q[0], q[1]), a.apply(trn1of16, q[2], q[3])), dst, 16*half)
 		}
 		a.line("FMOVS F%d, 36(%v)", a.do(shift("VSHL", "S4", 3), sum, a.do(addv32, sum, sum)), dst)
-		a.advance(dst, roundedGroupBytes)
+		a.advance(dst, int8GroupBytes)
 		a.advance(x, 4*arith.Q4Group)
 		a.countDown(groups, 1, "group")
 	})
@@ -50,7 +50,7 @@ func (f *armFile) q4(streams int) {
 			totals[i] = a.clear(a.quad())
 		}
 		a.label("group")
-		var rounded [roundedGroupBytes / 4]vec
+		var rounded [int8GroupBytes / 4]vec
 		for i := range rounded {
 			rounded[i] = a.loadEach(a.vec(), x)
 		}

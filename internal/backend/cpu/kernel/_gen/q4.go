@@ -11,7 +11,7 @@ import (
 )
 
 // These follow q4.go in the package.
-const q4CodeBytes, q4GroupBytes, roundedGroupBytes = 256, 288, 40
+const q4CodeBytes, q4GroupBytes, int8GroupBytes = 256, 288, 40
 
 // roundInt8 emits ISA.RoundInt8 for whole groups.
 func roundInt8() {
@@ -48,7 +48,7 @@ func roundInt8() {
 	VPERMD(v[0], runs, v[0])
 	VPSHUFB(order, v[0], v[0])
 	VMOVDQU(v[0], dst)
-	ADDQ(Imm(roundedGroupBytes), dst.Base)
+	ADDQ(Imm(int8GroupBytes), dst.Base)
 	ADDQ(U32(4*arith.Q4Group), x.Base)
 	DECQ(groups)
 	JNZ(LabelRef("group"))
@@ -88,7 +88,7 @@ func q4(s isa, streams int) {
 		k.group(totals[i], Mem{Base: w[i]})
 		ADDQ(U32(q4GroupBytes), w[i])
 	}
-	ADDQ(Imm(roundedGroupBytes), x)
+	ADDQ(Imm(int8GroupBytes), x)
 	DECQ(groups)
 	JNZ(LabelRef("group"))
 
@@ -112,7 +112,7 @@ type q4Kernel struct {
 	x       Mem
 	ahead   reg.Register
 	nibbles reg.VecVirtual
-	words   [roundedGroupBytes / 4]reg.VecVirtual
+	words   [int8GroupBytes / 4]reg.VecVirtual
 }
 
 // word spreads one of the rounded group's. AVX-512 has the registers to keep them for all streams.

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"lathe/internal/backend"
@@ -46,4 +47,27 @@ func TestRequestsAreServedWhileTheDrafterLoads(t *testing.T) {
 	if drafts := e.Stats().Drafts.Tokens; !slices.Equal(drafted, plain) || drafts == 0 {
 		t.Errorf("after loading, got %v with %d drafts, want %v", drafted, drafts, plain)
 	}
+}
+
+// A prefaulter reports each call, and has work for two.
+type prefaulter struct {
+	backend.Executor
+	calls chan struct{}
+}
+
+func (p prefaulter) Prefault() bool {
+	p.calls <- struct{}{}
+	return len(p.calls) == 2
+}
+
+func TestAnIdleEnginePrefaultsUntilItIsDone(t *testing.T) {
+	executor, c := compile(t, 4, 1)
+	synctest.Test(t, func(t *testing.T) {
+		p := prefaulter{executor, make(chan struct{}, 10)}
+		enginetest.Start(t, p, c)
+		time.Sleep(time.Minute)
+		if len(p.calls) != 2 {
+			t.Errorf("Prefault was called %d times", len(p.calls))
+		}
+	})
 }
