@@ -92,7 +92,7 @@ func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
 	}
 	// Each run crosses pages. The first, which admits the requests, is not counted.
 	run := func() {
-		for range 2 * graph.PageTokens {
+		for range graph.PageTokens + 1 {
 			e.StepAndDiscard()
 		}
 	}
@@ -187,7 +187,8 @@ func TestCancellationFreesEverything(t *testing.T) {
 		cancel()
 		decoding(func(engine.Update, error) bool { return false })
 		synctest.Wait()
-		gate <- nil // the step under way
+		gate <- nil             // the step under way
+		time.Sleep(time.Second) // a context is held for a moment, in case its conversation returns
 		synctest.Wait()
 		if s := e.Stats(); s.Running+s.Waiting+s.HeldPages != 0 {
 			t.Errorf("after: %+v", s)

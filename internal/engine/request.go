@@ -96,7 +96,7 @@ type Update struct {
 // Stats is a snapshot of the engine. Counters cover its whole life.
 type Stats struct {
 	Running, Waiting int
-	// Pages is the size of the cache, and HeldPages the part that running requests hold.
+	// Pages is the size of the cache, and HeldPages the part that a new request could not have.
 	Pages, HeldPages int
 	// PrefixQueries counts the prompt tokens looked up in the cache, and PrefixHits those found.
 	PrefixQueries, PrefixHits int64

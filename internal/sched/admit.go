@@ -9,42 +9,55 @@ import (
 	"lathe/internal/graph"
 )
 
-// admit gives slots to the waiting, in order of rank, for as long as they fit.
+// admit gives slots to the waiting, in order of rank, for as long as they fit. Smaller ones may then pass.
 func (s *Scheduler) admit() {
-	if q := s.waiting.age(s.now); q != nil {
-		if s.stuck = nil; q.pin.listed {
-			s.pinPrefix(q, s.match(q, anywhere)) // at its new rank
-			s.listPin(&q.pin)
+	for s.waiting.Len() > 0 && len(s.freeSlots) > 0 {
+		q := s.waiting.head()
+		if q != s.stuck {
+			s.shortfall = s.makeRoom(q)
+			if s.shortfall <= 0 {
+				s.seat(q)
+				continue
+			}
+			s.stuck, s.stuckUrgent, s.backfilled = q, false, false
 		}
-	}
-	for s.waiting.Len() > 0 && len(s.freeSlots) > 0 && s.waiting.heap[0] != s.stuck {
-		q := s.waiting.heap[0]
-		if !s.makeRoom(q) {
-			s.stuck = q
-			return
-		}
-		s.waiting.remove(q, s.now)
-		if leader := q.leader.seq; leader != nil && s.config.StatePages > 0 {
-			leader.stopAt(stop{tokens: q.common})
-			q.awaited++ // the state is saved as the leader goes on
-		}
-		last := len(s.freeSlots) - 1
-		q.admitted, q.since, q.slot, s.freeSlots = true, s.now, s.freeSlots[last], s.freeSlots[:last]
-		i, _ := slices.BinarySearchFunc(s.running, q, bySeqRank)
-		s.running, s.prompts = slices.Insert(s.running, i, q), append(s.prompts, q)
+		s.backfill(q)
+		return
 	}
 }
 
-// makeRoom pins a sequence's prefix if the rest fits. It breaks pins of worse rank, if that is enough.
-func (s *Scheduler) makeRoom(q *Seq) bool {
+// seat moves a sequence from the queue to a slot.
+func (s *Scheduler) seat(q *Seq) {
+	s.waiting.remove(q, s.now)
+	if leader := q.leader.seq; leader != nil && s.config.StatePages > 0 {
+		leader.stopAt(stop{tokens: q.common})
+		q.awaited++ // the state is saved as the leader goes on
+	}
+	last := len(s.freeSlots) - 1
+	q.admitted, q.since = true, s.now
+	q.slot, s.freeSlots = s.freeSlots[last], s.freeSlots[:last]
+	i, _ := slices.BinarySearchFunc(s.running, q, bySeqRank)
+	s.running = slices.Insert(s.running, i, q)
+	s.prompts = append(s.prompts, q)
+}
+
+// promptPages returns the pages that q's prompt needs beyond a prefix, and that the admitted prompts still need.
+func (s *Scheduler) promptPages(q *Seq, p prefix) int {
+	need := min(p.usable().Cost(q.known()), cache.PagesFor(q.known())-q.common/graph.PageTokens)
+	need += s.usualStates(q)*s.config.StatePages + s.snapshotCost(p.snapshot)
+	for _, other := range s.prompts {
+		need += s.owed(other)
+	}
+	return need
+}
+
+// makeRoom pins a sequence's prefix if the rest fits. It breaks pins of worse rank, if that is enough. Otherwise it
+// returns how many pages are lacking.
+func (s *Scheduler) makeRoom(q *Seq) (lacking int) {
 	for {
 		p := s.match(q, anywhere)
 		s.findLeader(q, p.reach)
-		need := min(p.usable().Cost(q.known()), cache.PagesFor(q.known())-q.common/graph.PageTokens)
-		need += s.usualStates(q)*s.config.StatePages + s.snapshotCost(p.snapshot)
-		for _, other := range s.prompts {
-			need += s.owed(other)
-		}
+		need := s.promptPages(q, p)
 
 		// Only pins of better rank are sure to stay, so only they are allowed room to grow.
 		first, _ := slices.BinarySearchFunc(s.pins.all, q.rank, byPinRank)
@@ -54,21 +67,27 @@ func (s *Scheduler) makeRoom(q *Seq) bool {
 		need += s.allowance(q, max(p.reach, q.common), s.pins.all[:first])
 		need += s.growth(q, s.cache.Unheld()-need)
 		short, breakable := need-s.cache.Unheld(), 0
+		unbreakable := true
 		for _, worse := range s.pins.all[first:] {
-			breakable += worse.own
+			if !worse.opening() {
+				breakable, unbreakable = breakable+worse.own, false
+			}
 		}
 		// With nothing running, waiting helps only if some conversation is still to return or expire.
 		alone := len(s.running) == 0 && !slices.ContainsFunc(s.pins.all[:first], func(p *pin) bool { return !math.IsInf(p.until, 1) })
-		if short <= 0 || alone && first == len(s.pins.all) {
+		if short <= 0 || alone && unbreakable {
 			s.pinPrefix(q, p)
 			s.listPin(&q.pin)
-			return true
+			return 0
 		}
 		if short > breakable && !alone {
-			return false
+			return short - breakable
 		}
-		for ; short > 0 && len(s.pins.all) > first; s.breakWorst() {
-			short -= s.pins.all[len(s.pins.all)-1].own
+		for i := len(s.pins.all) - 1; short > 0 && i >= first; i-- {
+			if worse := s.pins.all[i]; !worse.opening() {
+				short -= worse.own
+				s.breakPin(worse)
+			}
 		}
 	}
 }

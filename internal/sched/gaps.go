@@ -6,13 +6,12 @@ import (
 	"slices"
 )
 
-// A gap falls in one of these buckets. The first ends at a quarter of a second, and each later one is
-// 30% further out.
-const buckets = 38
+// A gap falls in one of these buckets. The first ends at firstEdge, and each later one is 30% further out.
+const buckets, firstEdge = 52, 0.00635
 
 var edges = func() (e [buckets + 1]float64) {
 	for b := 1; b <= buckets; b++ {
-		e[b] = 0.25 * math.Pow(1.3, float64(b-1))
+		e[b] = firstEdge * math.Pow(1.3, float64(b-1))
 	}
 	return e
 }()
@@ -47,6 +46,9 @@ const (
 	pooledWeight = 20
 	// The evidence is halved when it has this many absences, so that it follows a change of work.
 	mostEvidence = 8192
+	// briefSeconds is a wait that nobody minds. Holding a context is worth at least that, however fast the device,
+	// and every context is held for that long until leastEvidence absences have ended or outlasted it.
+	briefSeconds, leastEvidence = 0.25, 8
 )
 
 func (g *gaps) observe(class int, gap float64, returned bool) {
@@ -55,7 +57,11 @@ func (g *gaps) observe(class int, gap float64, returned bool) {
 	} else {
 		g.forgotten[class][bucket(gap)]++
 	}
-	if g.ended++; g.ended >= mostEvidence {
+	g.ended++
+	if g.ended <= 8*leastEvidence {
+		g.next = 0 // each of the first absences changes the estimate
+	}
+	if g.ended >= mostEvidence {
 		g.ended /= 2
 		for c := range wanted {
 			for b := range buckets {
@@ -74,19 +80,26 @@ func (g *gaps) observe(class int, gap float64, returned bool) {
 func (g *gaps) estimate(now float64, away *list.List, refill float64) {
 	g.next = now + max(0.25, float64(away.Len())/2000) // much evidence changes slowly, and takes long to go through
 	absent, b := g.forgotten, buckets-1
+	evidence := g.ended
 	for e := away.Front(); e != nil; e = e.Next() {
 		flow := e.Value.(*workflow)
 		for b > 0 && now-flow.left < edges[b] {
 			b--
 		}
 		absent[flow.class()][b]++
+		if now-flow.left > briefSeconds {
+			evidence++
+		}
 	}
 
 	var hazard table // the share of those who enter a bucket that return in it
 	var later [wanted]float64
 	for b := buckets - 1; b >= 0; b-- {
 		var entered [wanted]float64
-		returned, all := priorHazard*priorWeight, float64(priorWeight)
+		returned, all := 0., float64(priorWeight)
+		if edges[b+1] >= briefSeconds {
+			returned = priorHazard * priorWeight
+		}
 		for c := range wanted {
 			entered[c] = later[c] + g.returned[c][b] + absent[c][b]/2
 			later[c] += g.returned[c][b] + absent[c][b]
@@ -110,6 +123,9 @@ func (g *gaps) estimate(now float64, away *list.List, refill float64) {
 					g.hold[c], g.gain[c] = edges[b+1], gain
 				}
 			}
+		}
+		if evidence < leastEvidence && refill > 0 {
+			g.hold[c], g.gain[c] = max(g.hold[c], briefSeconds), 1
 		}
 		// Few absences have been long, so a rise after the peak is noise.
 		rates := g.rate[c][:]

@@ -17,8 +17,13 @@ type pin struct {
 	reach, own int
 	until      float64   // infinite for a sequence's
 	flow       *workflow // nil without reuse
+	seq        *Seq      // nil for a conversation that is away
 	listed     bool
 }
+
+// opening reports whether the pin holds the prefix of a sequence that has been admitted, and is yet to start on it.
+// Admitting another sequence must not break it: those pages were promised, and may be half restored.
+func (p *pin) opening() bool { return p.seq != nil && p.seq.admitted && !p.seq.opened }
 
 type pins struct {
 	all    []*pin  // by rank
@@ -30,7 +35,7 @@ func byPinRank(p *pin, r rank) int { return p.rank.compare(r) }
 // pinPrefix moves a sequence's pin to a prefix. The caller lists it, once it has let go of any other
 // lease on the same pages.
 func (s *Scheduler) pinPrefix(q *Seq, p prefix) {
-	next := pin{snapshots: s.pinSnapshots(p.snapshot), rank: q.rank, reach: p.reach, until: math.Inf(1), flow: q.flow}
+	next := pin{snapshots: s.pinSnapshots(p.snapshot), rank: q.rank, reach: p.reach, until: math.Inf(1), flow: q.flow, seq: q}
 	s.cache.Pin(&next.lease, p.Match)
 	s.unpin(&q.pin, s.use(q.flow))
 	q.pin = next

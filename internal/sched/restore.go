@@ -12,6 +12,8 @@ const (
 	readAhead = 32
 	// diskPatience is how long a sequence waits for its next page before it computes the rest.
 	diskPatience = 2
+	// mostRestores is how many times over a sequence may restore its context and snapshot before it starts.
+	mostRestores = 2
 )
 
 // A load brings back a stretch of a context or of a snapshot, from one token to another, in one step.
@@ -27,6 +29,10 @@ type load struct {
 // cheaper than computing them. It reports whether the sequence should wait for them.
 func (s *Scheduler) restore(step *Step, q *Seq) bool {
 	q.load.snapshot = false
+	// Running sequences may take back what it has restored. It then computes the rest, or it might never start.
+	if q.restoredPages > mostRestores*(cache.PagesFor(q.known())+s.config.StatePages+1) {
+		return false
+	}
 	if wait := s.bringBack(step, q, q.Salt, q.reusable(), graph.PageTokens); wait || s.config.StatePages == 0 {
 		return wait
 	}
@@ -116,6 +122,7 @@ func (s *Scheduler) awaitDisk(l *load) bool {
 func (s *Scheduler) settle(q *Seq) {
 	l := &q.load
 	loaded := max(l.from, l.to)
+	q.restoredPages += max(1, (loaded-l.from)/graph.PageTokens)
 	if s.cache.Keep(&l.lease, l.tokens[:loaded]); !l.snapshot {
 		s.Restored += int64(loaded - l.from)
 		s.cache.Restored(&l.lease, l.tokens, l.from)

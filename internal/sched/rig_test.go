@@ -189,11 +189,12 @@ type rig struct {
 	results   map[*Seq][]int32
 	clock     float64
 	encodings int
-	longest   int // the most tokens sampled for one sequence in one step
+	speed     float64 // of the device; one is usual
+	longest   int     // the most tokens sampled for one sequence in one step
 }
 
 func newRig(t *testing.T, c Config, depth int) *rig {
-	return &rig{Scheduler: New(c), device: newFake(t, c.Limits), depth: depth, results: map[*Seq][]int32{}}
+	return &rig{Scheduler: New(c), device: newFake(t, c.Limits), depth: depth, speed: 1, results: map[*Seq][]int32{}}
 }
 
 // newDraftingRig has the device guess as an oracle does.
@@ -244,7 +245,7 @@ func (r *rig) tick() bool {
 	r.inFlight = r.inFlight[1:]
 	before := r.device.rows
 	r.device.run(&step.Batch)
-	r.clock += stepSeconds + rowSeconds*float64(r.device.rows-before)
+	r.clock += (stepSeconds + rowSeconds*float64(r.device.rows-before)) / r.speed
 	r.Commit(step, r.clock)
 	for _, p := range step.Progress {
 		for _, result := range p.Results {

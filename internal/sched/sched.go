@@ -48,6 +48,10 @@ type Scheduler struct {
 	saving int  // snapshots in the steps in flight
 	// stuck is the head of the queue if it did not fit, until something changes that could help it.
 	stuck *Seq
+	// These describe stuck: the pages that it lacks, whether preempting cannot help it, and whether backfill has
+	// tried every sequence that waits behind it.
+	shortfall               int
+	stuckUrgent, backfilled bool
 	// diskDeadline is the first of those of the sequences that the last Plan left waiting.
 	diskDeadline float64
 
@@ -58,7 +62,7 @@ type Scheduler struct {
 
 // New returns a scheduler with an empty cache.
 func New(c Config) *Scheduler {
-	s := &Scheduler{config: c, diskDeadline: math.Inf(1), workflows: newWorkflows(), pace: pace{fixed: math.Inf(1)}, replies: replies{usual: 256}}
+	s := &Scheduler{config: c, waiting: newQueue(), diskDeadline: math.Inf(1), workflows: newWorkflows(), pace: pace{fixed: math.Inf(1)}, replies: replies{usual: 256}}
 	pool := cache.Config{Pages: c.Limits.Pages, StatePages: c.StatePages, Reuse: c.Reuse, WholePages: !s.uses(TokenReuse)}
 	if s.uses(Worth) {
 		pool.Worth = s.worth
@@ -75,10 +79,18 @@ func New(c Config) *Scheduler {
 	return s
 }
 
-// Load returns the number of running and waiting sequences, and of pages that the running use.
+// Load returns the number of running and waiting sequences, and of pages that a new sequence could not have. Those
+// include the contexts held for conversations, and are all the pages while a sequence waits for memory.
 func (s *Scheduler) Load() (running, waiting, pages int) {
-	return len(s.running), s.waiting.Len(), s.cache.Used()
+	pages = s.cache.Size() - s.cache.Unheld()
+	if s.waiting.Len() > 0 && s.waiting.head() == s.stuck {
+		pages = s.cache.Size()
+	}
+	return len(s.running), s.waiting.Len(), pages
 }
+
+// NextRelease returns when a Plan may next let go of a held context, which changes the Load.
+func (s *Scheduler) NextRelease() float64 { return s.pins.expiry }
 
 // Wake returns when a Plan that found no work could find some, though nothing arrives and the disk
 // finishes nothing. It is infinite if there is no such time.
@@ -109,7 +121,12 @@ func (s *Scheduler) Add(q *Seq, now float64) {
 	if s.holdImages(q); s.config.Reuse {
 		s.arrive(q)
 	}
-	s.waiting.add(q, now)
+	s.enqueue(q)
+}
+
+func (s *Scheduler) enqueue(q *Seq) {
+	s.waiting.add(q, q.Prompt+s.replies.expect(q), s.now)
+	s.backfilled = false
 }
 
 // Cancel ends a sequence wherever it is. What it computed stays in the cache.
@@ -130,7 +147,7 @@ func (s *Scheduler) Cancel(q *Seq) {
 func (s *Scheduler) preempt() *Seq {
 	q := s.running[len(s.running)-1]
 	s.vacate(q)
-	s.waiting.add(q, s.now)
+	s.enqueue(q)
 	s.Preemptions++
 	return q
 }

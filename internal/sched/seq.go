@@ -91,6 +91,12 @@ type stay struct {
 	lease, state cache.Lease
 
 	since float64 // when it was admitted
+	// backfilled says that it was admitted past the head of the queue.
+	backfilled bool
+	// promotedUntil is when a promotion will end, once the sequence is decoding.
+	promotedUntil float64
+	// restoredPages counts those that it has brought back from the tiers.
+	restoredPages int
 	// Before it opens, it may wait for pages to load, or for a leader that has tokens in common with it to
 	// have computed so many.
 	leader          member
@@ -120,6 +126,9 @@ func (q *Seq) known() int { return min(len(q.Tokens), q.limit()-1) }
 func (q *Seq) decoding() bool {
 	return q.opened && q.planned >= max(q.Prompt, len(q.Tokens)-1) && q.planned < q.limit()-1
 }
+
+// prefilling reports whether an admitted sequence has known tokens to compute before it can decode.
+func (q *Seq) prefilling() bool { return !q.opened || !q.decoding() && q.planned < q.known() }
 
 // reusable returns the tokens whose state may come from the cache.
 func (q *Seq) reusable() []int32 { return q.keys()[:q.reported-1] }

@@ -75,12 +75,14 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 	s.diskDeadline = math.Inf(1)
 	s.learn()
 	s.expirePins()
+	s.admitUrgent()
 
 	// Preemption shortens s.running from the end, never past the sequence in hand.
 	s.prompts, s.replies.longest = s.prompts[:0], 0
 	for i := 0; i < len(s.running); i++ { //nolint:intrange // the length changes
 		q := s.running[i]
-		if s.replies.longest = max(s.replies.longest, len(q.Tokens)-q.Prompt); !q.opened || !q.decoding() && q.planned < q.known() {
+		s.replies.longest = max(s.replies.longest, len(q.Tokens)-q.Prompt)
+		if q.prefilling() {
 			s.prompts = append(s.prompts, q)
 		} else if q.decoding() && step.hasRoom() && q.ready() {
 			s.decode(step, q)

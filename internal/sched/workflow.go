@@ -188,6 +188,7 @@ func (s *Scheduler) learn() {
 	// on the host, a context comes back beside other work, and holding it saves nothing.
 	const marginal = 0.6
 	refill := marginal * s.pace.unit * s.units(int(w.usual), 1) * float64(s.cache.Size()*graph.PageTokens)
+	refill = max(refill, briefSeconds)
 	if s.tiers != nil && s.config.Limits.HostPages >= s.cache.Size() {
 		refill = 0
 	}

@@ -162,7 +162,7 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	report(gauge, "vllm:num_requests_waiting", "Requests in the queue.", float64(s.Waiting))
 	// production-stack still reads the former names.
 	for _, name := range []string{"vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"} {
-		report(gauge, name, "Share of the cache that running requests hold, from 0 to 1.", float64(s.HeldPages)/float64(max(s.Pages, 1)))
+		report(gauge, name, "Share of the KV cache that a new request could not have, from 0 to 1.", float64(s.HeldPages)/float64(max(s.Pages, 1)))
 	}
 	for _, prefix := range []string{"vllm:", "vllm:gpu_"} {
 		report(counter, prefix+"prefix_cache_queries_total", "Prompt tokens looked up in the cache.", float64(s.PrefixQueries))

@@ -1,0 +1,58 @@
+package sched
+
+import "lathe/internal/cache"
+
+// backfill admits the smallest waiting sequences past a head of the queue that does not fit. It stops as soon as they
+// hold what the head lacks, so the head waits at most for those already admitted to end.
+func (s *Scheduler) backfill(head *Seq) {
+	if !s.uses(ShortFirst) || s.backfilled {
+		return
+	}
+	s.backfilled = true
+	taken, others := 0, 0
+	for _, q := range s.running {
+		if q.backfilled {
+			taken += s.expectedPages(q)
+		} else {
+			others++
+		}
+	}
+	// With only backfilled sequences running, the head may be waiting to have the whole cache.
+	if taken > 0 && others == 0 {
+		return
+	}
+	for len(s.freeSlots) > 0 && taken < s.shortfall {
+		q := s.waiting.smallest()
+		// A sequence that was preempted would only be preempted again.
+		if q == head || q.started || q.Priority > head.rank.priority {
+			return
+		}
+		if s.holdTime(q.flow) > 0 && !s.small(q, taken) {
+			return
+		}
+		p := s.match(q, anywhere)
+		s.findLeader(q, p.reach)
+		need := s.promptPages(q, p)
+		need += s.growth(q, s.cache.Unheld()-need)
+		if need > s.cache.Unheld() {
+			return
+		}
+		s.pinPrefix(q, p)
+		s.listPin(&q.pin)
+		s.seat(q)
+		q.backfilled = true
+		taken += s.expectedPages(q)
+	}
+}
+
+// small reports whether a sequence may take the room that is kept for held conversations to grow into. A larger one
+// may well start a conversation of its own, whose context would be evicted: that cost 5% of the output in simulations.
+func (s *Scheduler) small(q *Seq, taken int) bool {
+	const promptShare, totalShare = 64, 16 // of the cache: for one prompt, and for all backfilled sequences
+	return cache.PagesFor(q.Prompt) <= max(1, s.cache.Size()/promptShare) && taken <= s.cache.Size()/totalShare
+}
+
+// expectedPages returns how many pages a sequence is expected to have when it ends, shared ones included.
+func (s *Scheduler) expectedPages(q *Seq) int {
+	return cache.PagesFor(q.Prompt+s.replies.expect(q)) + s.usualStates(q)*s.config.StatePages
+}

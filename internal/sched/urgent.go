@@ -1,0 +1,91 @@
+package sched
+
+import (
+	"math"
+	"slices"
+)
+
+// promotedSeconds is how long a promoted sequence may decode before it has its own priority again.
+const promotedSeconds = patience / 4
+
+// admitUrgent preempts running sequences for waiting ones of a better priority. It comes first in a step, because what
+// the step uses cannot be given to another sequence before the next.
+func (s *Scheduler) admitUrgent() {
+	s.promoteOverdue()
+	s.endPromotions()
+	for s.waiting.Len() > 0 && len(s.running) > 0 {
+		q := s.waiting.head()
+		if worst := s.running[len(s.running)-1]; worst.rank.priority <= q.rank.priority {
+			return
+		}
+		if q == s.stuck && s.stuckUrgent {
+			return
+		}
+		s.listPrompts()
+		short := 0
+		if len(s.freeSlots) > 0 {
+			if short = s.makeRoom(q); short <= 0 {
+				s.seat(q)
+				continue
+			}
+		}
+		if short > s.lessUrgentPages(q) {
+			s.stuck, s.shortfall = q, short
+			s.stuckUrgent, s.backfilled = true, false
+			return
+		}
+		s.preempt()
+	}
+}
+
+func (s *Scheduler) listPrompts() {
+	s.prompts = s.prompts[:0]
+	for _, q := range s.running {
+		if q.prefilling() {
+			s.prompts = append(s.prompts, q)
+		}
+	}
+}
+
+// lessUrgentPages returns the most that preempting every sequence of a worse priority than q's could give it.
+func (s *Scheduler) lessUrgentPages(q *Seq) (pages int) {
+	if s.running[0].rank.priority > q.rank.priority {
+		return math.MaxInt // with nothing else running, it is admitted whatever it is expected to need
+	}
+	for _, other := range slices.Backward(s.running) {
+		if other.rank.priority <= q.rank.priority {
+			break
+		}
+		pages += s.expectedPages(other)
+	}
+	return pages
+}
+
+func (s *Scheduler) promoteOverdue() {
+	q := s.waiting.age(s.now)
+	if q == nil {
+		return
+	}
+	s.stuck = nil
+	if q.pin.listed {
+		s.pinPrefix(q, s.match(q, anywhere)) // at its new rank
+		s.listPin(&q.pin)
+	}
+}
+
+// endPromotions lets the promoted be preempted again once they have had their turn.
+func (s *Scheduler) endPromotions() {
+	for i := 0; i < len(s.running) && s.running[i].rank.priority == promoted; i++ {
+		q := s.running[i]
+		switch {
+		case q.Priority == promoted || !q.decoding():
+		case q.promotedUntil == 0:
+			q.promotedUntil = s.now + promotedSeconds
+		case s.now >= q.promotedUntil:
+			q.rank.priority = q.Priority
+			slices.SortFunc(s.running, bySeqRank)
+			s.stuck = nil
+			return
+		}
+	}
+}
