@@ -28,6 +28,8 @@ type client struct {
 	model string
 	http  *http.Client
 	out   *console
+	// hasFallback says that a cached copy can be served, so an update is not worth a long wait.
+	hasFallback bool
 }
 
 // remoteFile is a file of one commit. Its etag is safe to use as a file name.
@@ -123,7 +125,7 @@ func (c *client) ask(ctx context.Context, method, address string, hurry bool, re
 		_, err := try()
 		return err
 	}
-	return retry(ctx, c.out, try)
+	return c.retry(ctx, try)
 }
 
 // list returns the commit that revision stands for, and the names of its files.

@@ -69,7 +69,7 @@ func (d *download) writeBlob(ctx context.Context) error {
 
 	// The first mismatch may come from bytes that a crash left behind, so it earns a fresh start.
 	for range 2 {
-		err := retry(ctx, d.client.out, func() (bool, error) {
+		err := d.client.retry(ctx, func() (bool, error) {
 			before := d.reached
 			err := d.transfer(ctx, p)
 			return d.reached > before, err

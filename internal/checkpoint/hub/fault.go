@@ -19,6 +19,7 @@ type fault struct {
 	cause, remedy string
 	transient     bool          // another attempt may succeed
 	wait          time.Duration // how long the server asked us to stay away
+	window        bool          // wait is the rest of a rate limit's window
 	unknownRepo   bool
 }
 
@@ -58,7 +59,11 @@ func (c *client) statusFault(resp *http.Response) *fault {
 	}
 	switch {
 	case status == http.StatusTooManyRequests:
-		f.transient, f.wait = true, requestedWait(resp.Header)
+		f.transient = true
+		f.wait, f.window = exhaustedWindow(resp.Header)
+		if !f.window {
+			f.wait = retryAfter(resp.Header)
+		}
 		f.cause, f.remedy = host+" is limiting the rate of your requests", "try again later"
 		if f.wait > 0 {
 			f.remedy = fmt.Sprintf("try again in %v", f.wait)
@@ -67,7 +72,7 @@ func (c *client) statusFault(resp *http.Response) *fault {
 			f.remedy += ", or set HF_TOKEN for a higher limit"
 		}
 	case status >= http.StatusInternalServerError || status == http.StatusRequestTimeout:
-		f.transient, f.wait, f.remedy = true, requestedWait(resp.Header), "try again later; a download resumes"
+		f.transient, f.wait, f.remedy = true, retryAfter(resp.Header), "try again later; a download resumes"
 	case code == "GatedRepo":
 		f.cause = c.model + " is gated"
 		f.remedy = fmt.Sprintf("request access at https://huggingface.co/%s, then %s", c.model, c.tokenAdvice())
@@ -112,17 +117,28 @@ func (c *client) redact(text string) string {
 	return strings.ReplaceAll(text, c.env.token, "[token]")
 }
 
-// The Hub's RateLimit header reads "api";r=0;t=55, where t is the seconds until the limit resets.
-var rateLimitReset = regexp.MustCompile(`;\s*t\s*=\s*(\d+)`)
+// The Hub's RateLimit header reads "api";r=489;t=189, where r is the requests left in the window and t
+// the seconds until the next window. Any answer may carry it, so only r=0 on a 429 asks for a wait.
+var noRequestsLeft = regexp.MustCompile(`;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)`)
 
-func requestedWait(h http.Header) time.Duration {
+// exhaustedWindow returns the time until the next window, if this one has no requests left.
+func exhaustedWindow(h http.Header) (left time.Duration, exhausted bool) {
+	m := noRequestsLeft.FindStringSubmatch(h.Get("RateLimit"))
+	if m == nil {
+		return 0, false
+	}
+	return parseSeconds(m[1]), true
+}
+
+func retryAfter(h http.Header) time.Duration {
 	value := h.Get("Retry-After")
 	if date, err := http.ParseTime(value); err == nil {
 		return max(time.Until(date).Round(time.Second), 0)
 	}
-	if m := rateLimitReset.FindStringSubmatch(h.Get("RateLimit")); value == "" && m != nil {
-		value = m[1]
-	}
-	seconds, _ := strconv.ParseUint(value, 10, 31)
+	return parseSeconds(value)
+}
+
+func parseSeconds(text string) time.Duration {
+	seconds, _ := strconv.ParseUint(text, 10, 31)
 	return time.Duration(seconds) * time.Second
 }

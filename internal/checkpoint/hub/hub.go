@@ -85,6 +85,7 @@ func (r *resolver) resolve(ctx context.Context, offline bool) (string, error) {
 			"to download it, or set HF_HUB_CACHE to the cache that has it", r.describeGap(cached, missing))
 	}
 
+	r.client.hasFallback = usable
 	commit, files, err := r.client.list(ctx, r.Revision, usable)
 	if err == nil {
 		// A newer commit can wait for the next start; a file that the cached one lacks is worth patience.

@@ -96,6 +96,9 @@ func TestACachedModelStartsWhateverTheHubDoes(t *testing.T) {
 		"refuses":        func(w http.ResponseWriter, _ *http.Request) bool { return refuse(w, 401) },
 		"store fails":    func(w http.ResponseWriter, r *http.Request) bool { return fromStore(r) && refuse(w, 500) },
 		"is unreachable": nil,
+		"limits downloads": func(w http.ResponseWriter, r *http.Request) bool {
+			return fromStore(r) && refuse(w, 429, "RateLimit", `"resolvers";r=0;t=90`)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := newHub(t, tinyModel())
@@ -234,7 +237,7 @@ func TestRefusals(t *testing.T) {
 		"not yet granted": {403, []string{"X-Error-Code", "GatedRepo"}, 1, "is gated", "the token in HF_TOKEN may read it"},
 		"private":         {404, []string{"X-Error-Code", "RepoNotFound"}, 1, "neither a folder nor a model", "if it is private"},
 		"token echoed":    {403, []string{"X-Error-Message", "no access for " + token}, 1, "no access for [token]", "may read it"},
-		"rate limit":      {429, []string{"RateLimit", `"api";r=0;t=240`}, 1, "limiting the rate", "try again in 4m0s"},
+		"rate limit":      {429, []string{"RateLimit", `"api";r=0;t=3600`}, 1, "limiting the rate", "try again in 1h0m0s"},
 		"told to wait":    {429, []string{"Retry-After", "600"}, 1, "limiting the rate", "try again in 10m0s"},
 		"down":            {502, nil, 5, "502 Bad Gateway", "try again later"},
 		"not a Hub":       {200, nil, 1, "no commit and file list", "HF_ENDPOINT"},
