@@ -30,12 +30,9 @@ const (
 	warmUpWork = 50 * hurriedWork
 )
 
-var errCompileTime = fmt.Errorf("compiling takes more than the limit of %v", maxCompileTime)
-
 // Compile prepares e and the masks that it is likely to need. It fails if e holds no text or is past a limit.
+// Only ctx limits the time that it takes.
 func (v *Vocabulary) Compile(ctx context.Context, e Expr) (*Grammar, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, maxCompileTime, errCompileTime)
-	defer cancel()
 	g, err := attempt(func() *Grammar {
 		checkContext(ctx)
 		code, entry, restart := assemble(ctx, e)

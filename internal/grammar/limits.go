@@ -3,7 +3,6 @@ package grammar
 import (
 	"fmt"
 	"math"
-	"time"
 )
 
 // Limits on what a request may ask for. docs/reference/structured-output.md lists them.
@@ -22,7 +21,6 @@ const (
 	maxSharedEffort = 3 * maxEffort // for all of one Reader's
 	maxInstructions = 1 << 20
 	maxGrammarBytes = 128 << 20
-	maxCompileTime  = 10 * time.Second
 
 	maxParserSteps = 20_000 // for one token
 	maxMaskWork    = 100 * hurriedWork

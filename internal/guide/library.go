@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
-	"fmt"
 	"runtime"
 	"slices"
 	"sync"
@@ -28,6 +27,7 @@ type Library struct {
 	compilers, maskers, costlyMaskers *semaphore.Weighted
 
 	grammars *lru.Cache[Key, *grammar.Grammar]
+	limits   timeLimits // on compiling one grammar
 }
 
 // Key names a grammar.
@@ -35,7 +35,6 @@ type Key = [sha256.Size]byte
 
 const (
 	keptBytes   = 512 << 20
-	compileTime = 10 * time.Second
 	compileWait = time.Minute
 	// slowMask is what a mask may cost a step. Work past fairWork is followed by a rest, which leaves
 	// the processor to others four fifths of the time.
@@ -43,14 +42,14 @@ const (
 	fairWork = 20 * time.Millisecond
 )
 
-// ErrBusy says that a grammar did not get its turn to be compiled.
-var ErrBusy = errors.New("too many grammars are waiting to be compiled; try again")
+// ErrBusy says that a grammar did not get its turn to be compiled, or got too little of a processor to finish.
+var ErrBusy = errors.New("the server is too busy to compile this grammar; try again")
 
 // NewLibrary takes the model's vocabulary size, and the special tokens that may stand in a grammar's text.
 func NewLibrary(t *tokenizer.Tokenizer, vocab int, markers []int32) *Library {
 	workers := int64(max(1, runtime.GOMAXPROCS(0)/4))
 	l := &Library{tokenizer: t, vocab: vocab, grammars: lru.New[Key, *grammar.Grammar](keptBytes), compilers: semaphore.NewWeighted(workers),
-		maskers: semaphore.NewWeighted(workers), costlyMaskers: semaphore.NewWeighted(workers)}
+		maskers: semaphore.NewWeighted(workers), costlyMaskers: semaphore.NewWeighted(workers), limits: compileLimits}
 	l.vocabulary = sync.OnceValue(func() *grammar.Vocabulary {
 		return grammar.NewVocabulary(vocab, func(id int32) []byte {
 			if t.Special(id) && !slices.Contains(markers, id) {
@@ -79,16 +78,14 @@ func (l *Library) Grammar(ctx context.Context, key Key, describe func(context.Co
 	}
 	vocabulary := l.vocabulary()
 	began = time.Now()
-	ctx, cancel := context.WithTimeout(ctx, compileTime)
-	defer cancel()
 	var g *grammar.Grammar
-	e, err := describe(ctx)
-	if err == nil {
-		g, err = vocabulary.Compile(ctx, e)
-	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("it takes more than %v to compile", compileTime)
-	}
+	err := l.limits.run(ctx, func(ctx context.Context) error {
+		e, err := describe(ctx)
+		if err == nil {
+			g, err = vocabulary.Compile(ctx, e)
+		}
+		return err
+	})
 	if err == nil {
 		l.grammars.Add(key, g, g.Bytes())
 	}
