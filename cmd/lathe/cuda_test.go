@@ -162,3 +162,14 @@ func TestCheckGoesOnAfterAFaultAndAHang(t *testing.T) {
 		t.Errorf("got %s and %s", out, report)
 	}
 }
+
+func TestEnginesOfSeveralRanksStartAlthoughTheirHostTierCannotBePinned(t *testing.T) {
+	cudatest.Emulate(t)
+	t.Setenv("EMULATOR_STUB", "1")
+	t.Setenv("EMULATOR_GPUS", "4")
+	t.Setenv("EMULATOR_PINNED_BYTES", "700000000")
+	p := serve(t, tinyModel(t, "llama"), slices.Concat(smallSteps, []string{"-tp", "2", "-dp", "2", "--kv-offloading-size", "1"})...)
+	if !strings.Contains(p.log, "going on with a smaller host tier") {
+		t.Errorf("the log has %s", p.log)
+	}
+}

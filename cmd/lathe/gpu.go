@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"sync"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -70,6 +71,7 @@ func (d *gpuDevice) measure(p *graph.Program, limits backend.Limits, demand *cap
 }
 
 func (d *gpuDevice) compile(engine int, ranks []*graph.Program, limits backend.Limits, log *slog.Logger) (backend.Executor, error) {
+	options := cuda.Options{Log: log, PinLater: true}
 	if engine > 0 {
 		log = slog.New(slog.DiscardHandler)
 	}
@@ -77,7 +79,7 @@ func (d *gpuDevice) compile(engine int, ranks []*graph.Program, limits backend.L
 	if d.NoBLAS != nil {
 		log.Warn("without cuBLASLt, long prompts may be slower; install the CUDA toolkit, or libcublas from conda-forge", "cause", d.NoBLAS)
 	}
-	executor, err := d.all[engine].Compile(ranks, limits, cuda.Options{}, d.timeout)
+	executor, err := d.all[engine].Compile(ranks, limits, options, d.timeout)
 	if err == nil && d.all[engine].Executors[0].Plain() {
 		log.Warn("--dtype float32, F32 weights and unusual widths do not use the tensor cores; replies will be exact but slow")
 	}
@@ -86,6 +88,15 @@ func (d *gpuDevice) compile(engine int, ranks []*graph.Program, limits backend.L
 
 func (d *gpuDevice) compileTower(engine int, p *graph.Program, limits backend.Limits) (backend.Encoder, error) {
 	return d.all[engine].GPUs[0].CompileTower(p, limits, cuda.Options{})
+}
+
+// pinHostTiers follows the loading of every engine and tower, which could not do without pinned memory.
+func (d *gpuDevice) pinHostTiers() {
+	var engines sync.WaitGroup
+	for _, ranks := range d.all {
+		engines.Go(ranks.PinHostTiers)
+	}
+	engines.Wait()
 }
 
 func (d *gpuDevice) close(log *slog.Logger) {

@@ -148,6 +148,9 @@ func (c *serveCommand) startWorkers(ctx context.Context, d device, program *grap
 	if err != nil {
 		return nil, err
 	}
+	if gpu, ok := d.(*gpuDevice); ok {
+		gpu.pinHostTiers()
+	}
 	for n := range all {
 		w, config := &all[n], config
 		if c.KVDiskCache != "" {

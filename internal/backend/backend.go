@@ -63,6 +63,13 @@ type Executor interface {
 	Close()
 }
 
+// A HostReserver is an Executor that may get memory for fewer host pages than its limits allow.
+type HostReserver interface {
+	// ReserveHostPage reports whether a host page has memory. It is called before a page's first use, in the
+	// order of the pages. After a refusal, neither that page nor any later one may be used.
+	ReserveHostPage(n int32) bool
+}
+
 // A DrafterLoader is an Executor that may start serving before its drafter is ready. No batch may ask for guesses
 // until LoadDrafter has reported that it is done.
 type DrafterLoader interface {

@@ -35,6 +35,10 @@ type Tiers struct {
 	spare list.List // of the pages that nothing is using, the next to be taken first
 	disk  Disk
 
+	// Reserve, if set, is asked before each host page's first use. The tier ends at the first page that it refuses.
+	Reserve  func(hostPage int32) bool
+	reserved int // pages so far
+
 	batch    *graph.Batch // being planned
 	budget   int          // copies that may still run beside it
 	waits    int          // for the disk
@@ -120,6 +124,7 @@ func (t *Tiers) leave(p *hostPage) {
 
 // take returns a page for a key that the host lacks, in use, or nil.
 func (t *Tiers) take(key Key) *hostPage {
+	t.reserveNext()
 	if t.spare.Len() == 0 {
 		return nil
 	}
@@ -163,6 +168,8 @@ func (t *Tiers) save(key Key, page int32, evicted bool) bool {
 // flush reports whether a page is on the disk or on its way there.
 func (t *Tiers) flush(key Key, page int32) bool {
 	switch p := t.index[key]; {
+	case len(t.pages) == 0: // the page can never get there, so nothing should wait for it
+		return true
 	case t.disk.Has(key) || p != nil && p.users > 0:
 		return true
 	case p != nil:
@@ -189,7 +196,7 @@ func (t *Tiers) Find(key Key) Place {
 		return OnHost
 	case p != nil:
 		return Coming
-	case t.disk != nil && t.disk.Has(key):
+	case t.disk != nil && len(t.pages) > 0 && t.disk.Has(key): // reading needs a host page
 		return OnDisk
 	}
 	return Nowhere

@@ -109,6 +109,9 @@ func New(executor backend.Executor, c Config) *Engine {
 		e.drafterLoader = loader
 		e.loadDrafter(0) // most often it has nothing to load
 	}
+	if reserver, ok := executor.(backend.HostReserver); ok {
+		e.sched.ReserveHostPagesWith(reserver.ReserveHostPage)
+	}
 	if c.Vision != nil {
 		e.images = newImages(*c.Vision)
 	}

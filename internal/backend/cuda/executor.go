@@ -3,6 +3,7 @@ package cuda
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -18,6 +19,10 @@ type Options struct {
 	// Shuffle, if set, makes every choice among equivalent kernels at random. That is how checks
 	// show them to be equivalent.
 	Shuffle *rand.Rand
+	// Log, if set, gets a warning when the host tier has to stay smaller than its limit.
+	Log *slog.Logger
+	// PinLater leaves it to the caller of Ranks.Compile to call PinHostTiers, once all else has loaded.
+	PinLater bool
 }
 
 // Executor implements backend.Executor.
@@ -84,7 +89,7 @@ func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) 
 	if err != nil {
 		return nil, err
 	}
-	e := &Executor{plan: p, queue: g.newQueue(), side: g.newQueue(), host: newHostTier(g.Device, limits.HostPages, p.pool.pageBytes()),
+	e := &Executor{plan: p, queue: g.newQueue(), side: g.newQueue(), host: newHostTier(g.Device, limits.HostPages, p.pool.pageBytes(), o.Log),
 		vocab: program.Vocab(), shuffle: o.Shuffle, running: make([]*slot, limits.Slots)}
 	if err := e.prepare(); err != nil {
 		e.Close()
@@ -126,14 +131,11 @@ func (e *Executor) prepare() error {
 	room := chunkBytes + (e.limits.Rows+e.limits.Slots)*ceilDiv(e.limits.Embedding, 4)*16
 	if l := e.limits; q.gpu.link != nil {
 		room += min(mostFrameBytes, l.Slots*4*(l.Longest()+2*e.vocab))
-		for page := 0; page < l.HostPages && e.host.err == nil; page += e.host.blockPages {
-			e.hostPage(int32(page))
-		}
 	}
 	for range e.Depth() + 1 {
 		e.spare = append(e.spare, newFrame(q.Stream, room))
 	}
-	return cmp.Or(q.Finish(), e.host.err)
+	return q.Finish()
 }
 
 func (e *Executor) captureAll() {
@@ -174,6 +176,7 @@ func (e *Executor) StatePages() int { return e.pool.statePages }
 
 // Submit implements backend.Executor.
 func (e *Executor) Submit(b *graph.Batch) {
+	e.host.startPinning()
 	f := e.begin(b)
 	if len(b.Seqs) > 0 {
 		e.queue.Replay(smallest(e.graphs[graph.TrunkPass].trunk, len(e.tables.rows)).graph)

@@ -1,49 +1,98 @@
 package cuda
 
 import (
-	"fmt"
+	"errors"
+	"log/slog"
+	"sync"
+
+	"github.com/dustin/go-humanize"
 
 	"lathe/internal/backend/cuda/driver"
 )
 
-const (
-	// The host tier is pinned in blocks, a few ahead of their use and off the engine's goroutine.
-	// Pinning it all at once would add many seconds to the start.
-	hostBlockBytes = 64 << 20
-	blocksAhead    = 8
-)
+// The host tier is pinned in blocks, a few ahead of their use and off the engine's goroutine.
+// Pinning it all at once would add many seconds to the start.
+const blocksAhead = 8
 
+// hostBlockBytes is a variable so that tests can lower it.
+var hostBlockBytes = 64 << 20
+
+var errNotPinned = errors.New("a host page was used although the driver refused to pin it")
+
+// A hostTier is the pinned memory behind the host pages. If the driver refuses a block, the tier
+// stays at the size that it has reached.
 type hostTier struct {
-	pageBytes, blockPages int
-	blocks                map[int]driver.Pinned
-	err                   error
+	card                         *driver.Device
+	log                          *slog.Logger // may be nil
+	pages, pageBytes, blockPages int
+	blocks                       map[int]driver.Pinned
+	err                          error
 
-	stream *driver.Stream // the pinning goroutine's, until it closes fresh
-	fresh  chan hostBlock
-	stop   chan struct{}
+	started bool
+	fresh   chan driver.Pinned // closed when no more blocks will come
+	stop    chan struct{}
+	stopped sync.Once
 }
 
-type hostBlock struct {
-	memory driver.Pinned
-	err    error
+func newHostTier(card *driver.Device, pages, pageBytes int, log *slog.Logger) *hostTier {
+	return &hostTier{card: card, log: log, pages: pages, pageBytes: pageBytes, blockPages: max(1, min(pages, hostBlockBytes/max(pageBytes, 1))),
+		blocks: map[int]driver.Pinned{}, fresh: make(chan driver.Pinned, blocksAhead), stop: make(chan struct{})}
 }
 
-func newHostTier(card *driver.Device, pages, pageBytes int) *hostTier {
-	each := max(1, min(pages, hostBlockBytes/max(pageBytes, 1)))
-	h := &hostTier{pageBytes: pageBytes, blockPages: each, blocks: map[int]driver.Pinned{},
-		stream: card.NewStream(), fresh: make(chan hostBlock, blocksAhead), stop: make(chan struct{})}
-	go func() {
-		defer close(h.fresh)
-		for range ceilDiv(pages, each) {
-			memory := h.stream.Pin(each * pageBytes)
-			select {
-			case h.fresh <- hostBlock{memory, h.stream.Err()}:
-			case <-h.stop:
-				return
-			}
+// startPinning is first called after the model has loaded, because loading needs pinned memory too
+// and cannot do without it.
+func (h *hostTier) startPinning() {
+	if !h.started {
+		h.started = true
+		go h.pinBlocks()
+	}
+}
+
+func (h *hostTier) pinBlocks() {
+	defer close(h.fresh)
+	if h.pages == 0 {
+		return
+	}
+	blockBytes := h.blockPages * h.pageBytes
+	// One block is held back until the tier has stopped growing. After a refusal, that much is then
+	// free for a step whose input buffers must grow.
+	headroom, err := h.card.Pin(blockBytes)
+	if err != nil {
+		h.warn(0, err)
+		return
+	}
+	defer h.card.Unpin(headroom)
+	for n := range ceilDiv(h.pages, h.blockPages) {
+		block, err := h.card.Pin(blockBytes)
+		if err != nil {
+			h.warn(n*blockBytes, err)
+			return
 		}
-	}()
-	return h
+		select {
+		case h.fresh <- block:
+		case <-h.stop:
+			h.card.Unpin(block)
+			return
+		}
+	}
+}
+
+func (h *hostTier) warn(pinned int, cause error) {
+	if h.log != nil {
+		h.log.Warn("the driver refused to pin more host memory for a GPU; going on with a smaller host tier",
+			"pinned", humanize.IBytes(uint64(pinned)), "wanted", humanize.IBytes(uint64(h.pages*h.pageBytes)), "cause", cause)
+	}
+}
+
+// ReserveHostPage implements backend.HostReserver.
+func (e *Executor) ReserveHostPage(n int32) bool {
+	h := e.host
+	block := int(n) / h.blockPages
+	if h.blocks[block] == nil {
+		h.startPinning()
+		h.blocks[block] = <-h.fresh
+	}
+	return h.blocks[block] != nil
 }
 
 // HostPage implements backend.Executor.
@@ -51,20 +100,29 @@ func (e *Executor) HostPage(n int32) [][]byte { return [][]byte{e.hostPage(n)} }
 
 func (e *Executor) hostPage(n int32) []byte {
 	h := e.host
-	block := int(n) / h.blockPages
-	if h.blocks[block] == nil {
-		next := <-h.fresh
-		if h.blocks[block] = next.memory; next.err != nil {
-			h.err = fmt.Errorf("pinning host memory for the cache: %w; lower --kv-offloading-size", next.err)
-		}
+	if !e.ReserveHostPage(n) {
+		h.err = errNotPinned
+		return make([]byte, h.pageBytes)
 	}
-	return h.blocks[block][int(n)%h.blockPages*h.pageBytes:][:h.pageBytes]
+	return h.blocks[int(n)/h.blockPages][int(n)%h.blockPages*h.pageBytes:][:h.pageBytes]
+}
+
+// stopPinning frees the blocks that were pinned ahead. The tier cannot grow afterwards.
+func (h *hostTier) stopPinning() {
+	h.stopped.Do(func() { close(h.stop) })
+	if !h.started {
+		h.started = true
+		close(h.fresh)
+	}
+	for block := range h.fresh {
+		h.card.Unpin(block)
+	}
 }
 
 func (h *hostTier) close() {
-	close(h.stop)
-	for more := true; more; {
-		_, more = <-h.fresh
+	h.stopPinning()
+	for _, block := range h.blocks {
+		h.card.Unpin(block)
 	}
-	h.stream.Close()
+	clear(h.blocks)
 }

@@ -78,10 +78,34 @@ func (r *Ranks) Compile(programs []*graph.Program, limits backend.Limits, o Opti
 		}
 		return executors[n], nil
 	}})
-	if err == nil {
-		r.Executors = executors
+	if err != nil {
+		return nil, err
 	}
-	return e, err
+	r.Executors = executors
+	if !o.PinLater {
+		r.PinHostTiers()
+	}
+	return e, nil
+}
+
+// PinHostTiers pins the whole host tier of several ranks before their first step: pinning may wait for every GPU
+// to be idle, and a GPU in a collective is not. The ranks grow together, because a host page is of use only if
+// all of them have it. A lone GPU pins its tier as the tier fills.
+func (r *Ranks) PinHostTiers() {
+	if r.mesh == nil {
+		return
+	}
+	for _, e := range r.Executors {
+		e.host.startPinning()
+	}
+	for page := range int32(r.Executors[0].host.pages) {
+		if slices.ContainsFunc(r.Executors, func(e *Executor) bool { return !e.ReserveHostPage(page) }) {
+			break
+		}
+	}
+	for _, e := range r.Executors {
+		e.host.stopPinning()
+	}
 }
 
 // Close must follow that of the executor. After a failure a rank may still be in the driver, so all is left to the

@@ -166,6 +166,16 @@ func (e *Executor) Depth() int { return e.ranks[0].Depth() }
 // StatePages implements backend.Executor.
 func (e *Executor) StatePages() int { return e.ranks[0].StatePages() }
 
+// ReserveHostPage implements backend.HostReserver.
+func (e *Executor) ReserveHostPage(n int32) bool {
+	for _, r := range e.ranks {
+		if reserver, ok := r.Executor.(backend.HostReserver); ok && !reserver.ReserveHostPage(n) {
+			return false
+		}
+	}
+	return true
+}
+
 // HostPage implements backend.Executor.
 func (e *Executor) HostPage(n int32) (pieces [][]byte) {
 	for _, r := range e.ranks {

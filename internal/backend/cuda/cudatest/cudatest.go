@@ -134,7 +134,7 @@ func build(dir string, files fs.FS, includes []string) error {
 
 // Counter returns a function that tells how many of these the emulator has seen in this process:
 // compilations, modules, allocations, graphs, replays, launches (outside graphs), library products,
-// and device bytes (in use).
+// and the device bytes and pinned bytes in use.
 func Counter(t testing.TB) (count func(what string) int32) {
 	t.Helper()
 	handle, err := purego.Dlopen(filepath.Join(Emulate(t), Libraries[0]), purego.RTLD_NOW|purego.RTLD_LOCAL)

@@ -98,6 +98,22 @@ func (s *Stream) TryPin(size int) Pinned {
 	return unsafe.Slice(pointerTo[byte](at), size)
 }
 
+// Pin returns pinned memory that belongs to no stream, so a refusal stops no other work. The caller frees it with Unpin.
+func (d *Device) Pin(size int) (Pinned, error) {
+	var at uintptr
+	if err := d.call("cuMemHostAlloc", uintptr(unsafe.Pointer(&at)), uintptr(size), pinForDevice); err != nil {
+		return nil, err
+	}
+	return unsafe.Slice(pointerTo[byte](at), size), nil
+}
+
+// Unpin frees memory from Device.Pin, which no queued work may still use. It ignores nil.
+func (d *Device) Unpin(p Pinned) {
+	if p != nil {
+		_ = d.call("cuMemFreeHost", uintptr(p.Address())) // fails only once the context is lost
+	}
+}
+
 // Upload queues a copy to the device. The source must not change until it has run.
 func (s *Stream) Upload(to Address, from Pinned) {
 	s.call("cuMemcpyHtoDAsync_v2", uintptr(to), uintptr(from.Address()), uintptr(len(from)), s.handle)

@@ -47,6 +47,8 @@ std::recursive_mutex mutex;
 namespace {
 
 std::map<std::string, int> counts;
+std::map<void*, size_t> pinned;
+size_t pinned_bytes;
 std::string fault;  // it sticks until every context is released
 CUctx_st contexts[MOST_DEVICES];
 int references;
@@ -98,6 +100,7 @@ void count(const char* name) {
 
 EXPORT int emulator_count(const char* name) {
   LOCK;
+  if (name == std::string("pinned bytes")) return pinned_bytes;
   return name == std::string("device bytes") ? device_bytes(0) : counts[name];
 }
 
@@ -142,7 +145,14 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice d) {
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) { ENTER; return give(total, total_bytes()), give(free, total_bytes() - device_bytes(current_device())); }
 CUresult cuMemFree(CUdeviceptr p) { LOCK; return release(host(p), false) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
-CUresult cuMemFreeHost(void* p) { LOCK; return release(p, true) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+
+CUresult cuMemFreeHost(void* p) {
+  LOCK;
+  REQUIRE(release(p, true), INVALID_VALUE);
+  pinned_bytes -= pinned[p];
+  pinned.erase(p);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuMemAlloc(CUdeviceptr* p, size_t size) {
   ENTER_UNCAPTURED;
@@ -154,7 +164,11 @@ CUresult cuMemAlloc(CUdeviceptr* p, size_t size) {
 CUresult cuMemHostAlloc(void** p, size_t size, unsigned) {
   ENTER_UNCAPTURED;
   REQUIRE(size, INVALID_VALUE);
+  const size_t limit = setting("EMULATOR_PINNED_BYTES", 0);
+  REQUIRE(!limit || pinned_bytes + size <= limit, OUT_OF_MEMORY);
   REQUIRE(*p = allocate(size, true, !stubbed()), OUT_OF_MEMORY);
+  pinned[*p] = size;
+  pinned_bytes += size;
   return count("allocations"), CUDA_SUCCESS;
 }
 
