@@ -4,7 +4,6 @@ import (
 	"context"
 	"iter"
 	"log/slog"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -92,22 +91,16 @@ func (all workers) run(ctx context.Context, failed func(error)) error {
 	return group.Wait()
 }
 
-const diskCloseTime = 5 * time.Second
-
 func (all workers) close() {
-	// The disk uses the executor's memory, so a disk that hangs leaves both to the process's end.
-	closed := make(chan struct{})
-	go func() {
-		defer close(closed)
-		for _, w := range all {
-			if w.disk != nil {
-				w.disk.Close()
-			}
+	var disks errgroup.Group
+	for _, w := range all {
+		if w.disk != nil {
+			disks.Go(w.disk.Close)
 		}
-	}()
-	select {
-	case <-closed:
-	case <-time.After(diskCloseTime):
+	}
+	if err := disks.Wait(); err != nil {
+		// The disk uses the executor's memory, so a disk that hangs leaves both to the process's end.
+		slog.Warn("stopping without the disk cache's last writes", "cause", err)
 		return
 	}
 	for _, w := range all {

@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"slices"
@@ -75,4 +76,12 @@ func (f *httpFlags) listen() (net.Listener, string, error) {
 		return tls.NewListener(listener, secure), "https://" + listener.Addr().String(), nil
 	}
 	return listener, "http://" + listener.Addr().String(), nil
+}
+
+// warnIfUnprotected takes the address that was bound, since --host may be a name or empty.
+func (f *httpFlags) warnIfUnprotected(bound net.Addr, log *slog.Logger) {
+	if tcp, ok := bound.(*net.TCPAddr); ok && !tcp.IP.IsLoopback() && len(f.keys()) == 0 {
+		log.Warn("listening beyond loopback without an API key, so anyone who can reach the port can use the server; set --api-key or VLLM_API_KEY",
+			"listening", bound.String())
+	}
 }

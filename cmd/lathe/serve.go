@@ -9,6 +9,7 @@ import (
 
 	"lathe/internal/announce"
 	"lathe/internal/cache"
+	"lathe/internal/disk"
 	"lathe/internal/engine"
 	"lathe/internal/server"
 )
@@ -35,6 +36,7 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	if err != nil {
 		return err
 	}
+	c.warnIfUnprotected(listener.Addr(), log)
 	front := server.New(log, c.serverOptions(c.AccessLog))
 	serving, stopServing := context.WithCancel(ctx)
 	defer stopServing()
@@ -96,7 +98,7 @@ func (c *serveCommand) patience() time.Duration {
 		wait = min(wait, time.Duration(c.StepTimeout)+time.Second)
 	}
 	if c.KVDiskCache != "" {
-		wait += engine.FlushTime + diskCloseTime
+		wait += engine.FlushTime + disk.HangTime
 	}
 	return wait
 }

@@ -6,7 +6,7 @@ import (
 	"container/list"
 	"crypto/sha256"
 	"crypto/subtle"
-	"io"
+	"errors"
 	"log/slog"
 	"math"
 	"os"
@@ -32,7 +32,7 @@ type Options struct {
 // Store implements engine.Disk.
 type Store struct {
 	options       Options
-	lock          io.Closer // on the folder
+	folder        folder
 	reads, writes chan job
 	workers       sync.WaitGroup
 	ready         chan struct{}
@@ -46,6 +46,8 @@ type Store struct {
 	readTime time.Duration
 	lastRead time.Time
 	closed   bool
+	// busySince is when each worker began its current job, or zero if the worker is idle.
+	busySince [readers + writers]time.Time
 }
 
 // A name is a page's key under the store's identity.
@@ -64,6 +66,12 @@ type job struct {
 
 const readers, writers = 4, 2
 
+// HangTime is how long a read or write may take before Close gives up on it.
+const HangTime = 5 * time.Second
+
+// ErrHung says that Close left a read or write running, which may still use its host page.
+var ErrHung = errors.New("the disk cache does not answer")
+
 // Open takes a folder for this process alone, and finds the pages in it.
 func Open(o Options) (*Store, error) {
 	s := &Store{options: o, reads: make(chan job, o.HostPages), writes: make(chan job, o.HostPages),
@@ -72,24 +80,41 @@ func Open(o Options) (*Store, error) {
 		return nil, err
 	}
 	s.makeRoom(0)
-	for range readers {
-		s.workers.Go(func() { s.work(s.reads, s.read) })
+	for n := range readers {
+		s.workers.Go(func() { s.work(n, s.reads, s.read) })
 	}
-	for range writers {
-		s.workers.Go(func() { s.work(s.writes, s.write) })
+	for n := range writers {
+		s.workers.Go(func() { s.work(readers+n, s.writes, s.write) })
 	}
 	return s, nil
 }
 
-// Close drops the work that has not begun, and waits for the rest.
-func (s *Store) Close() {
+// Close drops the work that has not begun, and waits for the rest. It returns ErrHung as soon as a
+// job has taken HangTime, which may be at once.
+func (s *Store) Close() error {
+	oldest := time.Now()
 	s.mu.Lock()
 	s.closed = true
+	for _, began := range s.busySince {
+		if !began.IsZero() && began.Before(oldest) {
+			oldest = began
+		}
+	}
 	s.mu.Unlock()
 	close(s.reads)
 	close(s.writes)
-	s.workers.Wait()
-	s.lock.Close()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		s.workers.Wait()
+		s.folder.release()
+	}()
+	select {
+	case <-done:
+		return nil
+	case <-time.After(HangTime - time.Since(oldest)):
+		return ErrHung
+	}
 }
 
 // Used returns the size of the files.
@@ -152,16 +177,18 @@ func (s *Store) ReadSeconds() float64 {
 	return s.readTime.Seconds() / readers * math.Exp2(-time.Since(s.lastRead).Minutes())
 }
 
-func (s *Store) work(jobs <-chan job, do func(job) (lost bool)) {
+func (s *Store) work(worker int, jobs <-chan job, do func(job) (lost bool)) {
 	for j := range jobs {
 		s.mu.Lock()
 		closed := s.closed
+		s.busySince[worker] = time.Now()
 		s.mu.Unlock()
 		if closed {
 			return
 		}
 		lost := do(j)
 		s.mu.Lock()
+		s.busySince[worker] = time.Time{}
 		s.outcomes = append(s.outcomes, cache.Outcome{HostPage: j.hostPage, Lost: lost})
 		s.mu.Unlock()
 		select {
@@ -180,7 +207,9 @@ func (s *Store) read(j job) (lost bool) {
 		s.forget(j.name)
 	}
 	s.mu.Unlock()
-	if err != nil && !os.IsNotExist(err) {
+	if os.IsNotExist(err) {
+		s.keepFolder() // the other pages may have gone too
+	} else if err != nil {
 		s.warn(err)
 		os.Remove(s.path(j.name))
 	}
@@ -189,7 +218,7 @@ func (s *Store) read(j job) (lost bool) {
 
 func (s *Store) write(j job) (lost bool) {
 	size := onDisk(headerBytes + length(j.data))
-	if !s.makeRoom(size) {
+	if !s.keepFolder() || !s.makeRoom(size) {
 		return false
 	}
 	err := writePage(s.path(j.name), j.name, j.data)

@@ -143,10 +143,36 @@ func TestAFailedWriteIsLoggedOnceAndLeavesNothing(t *testing.T) {
 	r := open(t, dir, 0, 9)
 	defer r.Close()
 	must(t, os.Remove(filepath.Join(dir, folderName)))
+	must(t, os.WriteFile(filepath.Join(dir, folderName), nil, 0o600)) // no folder can be made there
 	r.put(1)
 	r.put(2)
 	if r.holds(1) || r.Used() != 0 || strings.Count(r.log.String(), "\n") != 1 {
 		t.Errorf("%d bytes are used, and the log has %q", r.Used(), r.log)
+	}
+}
+
+func TestADeletedFolderIsMadeAndClaimedAgain(t *testing.T) {
+	for name, notice := range map[string]func(*rig){
+		"by a write": func(r *rig) { r.put(3) },
+		"by a read":  func(r *rig) { r.holds(1) },
+	} {
+		dir := filepath.Join(t.TempDir(), "cache")
+		r := open(t, dir, 0, 9)
+		r.put(1)
+		r.put(2)
+		must(t, os.RemoveAll(dir))
+		notice(r)
+		if r.Has(cache.Key{2}) {
+			t.Errorf("noticed %s: a deleted page is still listed", name)
+		}
+		r.put(3)
+		if !r.holds(3) || r.Used() != 8192 || strings.Count(r.log.String(), "opened anew") != 1 {
+			t.Errorf("noticed %s: %d bytes are used, and the log has %q", name, r.Used(), r.log)
+		}
+		if _, err := Open(Options{Dir: dir}); err == nil {
+			t.Errorf("noticed %s: a second server got the new folder", name)
+		}
+		must(t, r.Close())
 	}
 }
 

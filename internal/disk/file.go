@@ -8,11 +8,8 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 )
 
@@ -87,35 +84,4 @@ func writePage(path string, n name, data [][]byte) error {
 		os.Remove(f.Name())
 	}
 	return err
-}
-
-// openFolder leaves alone any file that is not one of ours.
-func (s *Store) openFolder() (err error) {
-	path := filepath.Join(s.options.Dir, folderName)
-	if err := os.MkdirAll(path, 0o700); err != nil {
-		return err
-	}
-	if s.lock, err = claim(path); err != nil {
-		return err
-	}
-	entries, err := os.ReadDir(path)
-	if err != nil {
-		s.lock.Close()
-		return err
-	}
-	var found []fs.FileInfo
-	for _, entry := range entries {
-		if strings.HasSuffix(entry.Name(), unfinished) {
-			os.Remove(filepath.Join(path, entry.Name()))
-		} else if info, err := entry.Info(); err == nil && info.Mode().IsRegular() {
-			found = append(found, info)
-		}
-	}
-	slices.SortFunc(found, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
-	for _, info := range found {
-		if raw, err := hex.DecodeString(info.Name()); err == nil && len(raw) == len(name{}) {
-			s.remember(file{name(raw), onDisk(int(info.Size()))})
-		}
-	}
-	return nil
 }

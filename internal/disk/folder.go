@@ -1,0 +1,91 @@
+package disk
+
+import (
+	"encoding/hex"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// A folder is the store's claim on the place where its pages are.
+type folder struct {
+	// mu is held across calls to the file system, so only the store's workers may take it.
+	mu   sync.Mutex
+	lock io.Closer   // nil without a claim
+	info fs.FileInfo // of the folder that was claimed
+}
+
+func (f *folder) release() {
+	if f.lock != nil {
+		f.lock.Close()
+	}
+	f.lock, f.info = nil, nil
+}
+
+func (s *Store) folderPath() string { return filepath.Join(s.options.Dir, folderName) }
+
+// keepFolder opens the folder anew if it has been deleted or replaced. It reports whether the store
+// may write there, which it may not if another server has claimed the new folder.
+func (s *Store) keepFolder() bool {
+	s.folder.mu.Lock()
+	defer s.folder.mu.Unlock()
+	if info, err := os.Stat(s.folderPath()); err == nil && os.SameFile(info, s.folder.info) {
+		return true
+	}
+	s.folder.release()
+	s.mu.Lock()
+	for n := range s.files {
+		s.forget(n)
+	}
+	s.mu.Unlock()
+	if err := s.openFolder(); err != nil {
+		s.warn(err)
+		return false
+	}
+	s.options.Log.Warn("the disk cache's folder was deleted or replaced, and has been opened anew", "folder", s.folderPath())
+	return true
+}
+
+// openFolder makes the folder, claims it and finds its pages. It leaves alone any file that is not one of ours.
+func (s *Store) openFolder() error {
+	path := s.folderPath()
+	if err := os.MkdirAll(path, 0o700); err != nil {
+		return err
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return err
+	}
+	lock, err := claim(path)
+	if err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(path)
+	if err != nil {
+		lock.Close()
+		return err
+	}
+	s.folder.lock, s.folder.info = lock, info
+
+	var found []fs.FileInfo
+	for _, entry := range entries {
+		if strings.HasSuffix(entry.Name(), unfinished) {
+			os.Remove(filepath.Join(path, entry.Name()))
+		} else if info, err := entry.Info(); err == nil && info.Mode().IsRegular() {
+			found = append(found, info)
+		}
+	}
+	slices.SortFunc(found, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, info := range found {
+		if raw, err := hex.DecodeString(info.Name()); err == nil && len(raw) == len(name{}) {
+			s.remember(file{name(raw), onDisk(int(info.Size()))})
+		}
+	}
+	return nil
+}
