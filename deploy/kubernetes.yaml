@@ -1,13 +1,12 @@
 # Three replicas of one node's worth. docs/deploying.md says what to change.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: lathe
 spec:
   replicas: 3
-  progressDeadlineSeconds: 7200 # as long as the startup probe allows
-  strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # there are no spare GPUs
+  serviceName: lathe
+  podManagementPolicy: Parallel # replicas start together; an update still replaces one at a time
   selector:
     matchLabels: {app: lathe}
   template:
@@ -19,13 +18,19 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10000
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: lathe
           image: lathe:0
           args: [zai-org/GLM-5.3, --tensor-parallel-size=8, --shutdown-timeout=5m, --log-format=json]
-          envFrom:
-            - secretRef: {name: lathe, optional: true} # VLLM_API_KEY and HF_TOKEN
+          env:
+            - name: VLLM_API_KEY # without it, the container does not start
+              valueFrom:
+                secretKeyRef: {name: lathe, key: VLLM_API_KEY}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: lathe, key: HF_TOKEN, optional: true}
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -54,10 +59,15 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
-        - name: cache # a persistent volume saves each new pod the download
-          emptyDir: {}
         - name: shared-memory # for NCCL
           emptyDir: {medium: Memory, sizeLimit: 4Gi}
+  volumeClaimTemplates:
+    - metadata:
+        name: cache # each replica keeps its download across restarts
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Ti} # one revision of GLM-5.3 takes about 700 GiB
 ---
 apiVersion: v1
 kind: Service
