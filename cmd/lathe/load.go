@@ -15,6 +15,7 @@ import (
 	"lathe/internal/arith"
 	"lathe/internal/backend"
 	"lathe/internal/cache"
+	"lathe/internal/capacity"
 	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
 	"lathe/internal/engine"
@@ -96,6 +97,11 @@ func (c *serveCommand) load(ctx context.Context, d device, watcher cache.Watcher
 	}
 	l := &loaded{Model: server.Model{NoVision: noVision, Names: c.ServedModelName, Root: c.Model, MaxLen: config.MaxLen,
 		Vocab: m.Program.Vocab(), PageTokens: graph.PageTokens, Recurrent: c.EnablePrefixCaching && m.Program.Cells().Count > 0}}
+	available, err := capacity.Memory()
+	if err != nil {
+		return nil, err
+	}
+	l.MemoryBudget = capacity.RequestBudget(available, sized.demand, c.node().devices(), config.Limits.Pages, config.Limits.HostPages)
 	if c.lossyCache() {
 		l.CacheDtype = "fp8"
 	}
@@ -116,6 +122,7 @@ func (c *serveCommand) load(ctx context.Context, d device, watcher cache.Watcher
 	l.Engine = l.workers.front(c.SchedulingPolicy != "fcfs")
 	l.summary = append([]any{"model", l.Names[0], "architecture", m.Type, "weights", c.describeWeights(m.Program), "kernels", d.String()},
 		c.describeMemory(l.workers, config.Limits, sized)...)
+	l.summary = append(l.summary, "request_memory", humanize.IBytes(uint64(l.MemoryBudget)))
 	if v != nil {
 		l.Vision = v.forServer(&c.imageFlags)
 		l.summary = append(l.summary, "images", fmt.Sprintf("up to %d tokens each; tower %s", v.processor.MostTokens(), c.describeWeights(v.Program)))

@@ -35,6 +35,9 @@ type Request struct {
 	Hint     string
 	// Rewrite, if not zero, is how many of the prompt's tokens a later turn's prompt will start with.
 	Rewrite int
+	// Backlog, if set, is told of each change in the bytes of results that the reader has not finished with.
+	// The step loop calls it, so it must not block.
+	Backlog func(bytes int)
 }
 
 // A Picture takes a token of the prompt for each cell of its image's grid, from At on.

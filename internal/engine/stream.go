@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"time"
+	"unsafe"
 
 	"lathe/internal/graph"
 	"lathe/internal/sample"
@@ -20,6 +21,8 @@ type stream struct {
 	delays   int // of its images, by others; belongs to the loop
 	ready    chan struct{}
 	hung     <-chan struct{}
+	backlog  func(bytes int) // never nil
+	taken    int             // the bytes of the reader's last update; belongs to the reader
 
 	mu      sync.Mutex
 	pending Update // without Prompt and Tokens
@@ -28,6 +31,18 @@ type stream struct {
 	results []sample.Scored // each token, followed by its top alternatives
 	err     error
 }
+
+// TokenBytes returns the memory of one Token of an Update, with top alternatives.
+func TokenBytes(top int) int {
+	return int(unsafe.Sizeof(Token{})) + (1+top)*int(unsafe.Sizeof(sample.Scored{}))
+}
+
+// A stream has room for usualBacklog tokens, which is enough while the reader keeps up. It gives back room
+// that has grown past largeBacklog tokens.
+const (
+	usualBacklog = 4
+	largeBacklog = 64
+)
 
 func newStream(r Request, vocab int) *stream {
 	s := &stream{guide: r.Guide, pictures: r.Pictures, ready: make(chan struct{}, 1), seq: sched.Seq{
@@ -47,7 +62,11 @@ func newStream(r Request, vocab int) *stream {
 	if len(r.Allowed) > 0 {
 		s.seq.Mask = sample.NewMask(vocab, r.Allowed)
 	}
-	s.results = make([]sample.Scored, 0, 4*(1+s.top)) // enough while the reader keeps up
+	s.backlog = r.Backlog
+	if s.backlog == nil {
+		s.backlog = func(int) {}
+	}
+	s.results = make([]sample.Scored, 0, usualBacklog*(1+s.top))
 	return s
 }
 
@@ -59,6 +78,7 @@ func (s *stream) start(at time.Time) {
 
 // send appends results and, if finish or err is set, ends the stream.
 func (s *stream) send(results []graph.Result, finish Finish, err error) {
+	s.backlog(len(results) * TokenBytes(s.top))
 	s.mu.Lock()
 	for i := range results {
 		s.results = append(append(s.results, results[i].Scored), results[i].Top[:s.top]...)
@@ -91,7 +111,13 @@ func (s *stream) take() (Update, error) {
 	s.mu.Lock()
 	results, u, err := slices.Clone(s.results), s.pending, s.err
 	s.results = s.results[:0]
+	if cap(s.results) > largeBacklog*(1+s.top) {
+		s.results = make([]sample.Scored, 0, usualBacklog*(1+s.top))
+	}
 	s.mu.Unlock()
+	// A reader that asks for an update has finished with the last one.
+	s.backlog(-s.taken)
+	s.taken = len(results) / (1 + s.top) * TokenBytes(s.top)
 	if len(results) == 0 && err != nil {
 		return Update{}, err
 	}

@@ -36,6 +36,9 @@ func (x *exchange) writeBlocks(j *job, w blockWriter) (last delta, err error) {
 		}
 	}
 	_, err = x.generate(j, func(d *delta) error {
+		if err := j.memory.use(d.textBytes()); err != nil {
+			return err
+		}
 		if last = *d; d.first {
 			w.begin(d.usage)
 		}

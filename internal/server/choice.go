@@ -17,7 +17,7 @@ type usage struct{ prompt, cached, reply, reasoning int }
 type delta struct {
 	choice int  // its prompt's index times n, plus its index among that prompt's replies
 	first  bool // the choice has had no delta before
-	// scores holds, in the first delta, the scores of all prompt tokens but the first.
+	// scores holds, in the first delta, the scores of all prompt tokens but the first. The prompt's choices share it.
 	scores []engine.Token
 
 	// text is the answer's. events, in a job with a plan, have it in order with the reasoning and the calls.
@@ -40,16 +40,18 @@ type choice struct {
 	decoder *tokenizer.Stream
 	parser  *reply.Parser // may be nil
 	filter  stopFilter
-	chars   int   // decoded so far
-	delta   delta // the latest
+	scores  *promptScores // nil unless the job scores its prompts
+	chars   int           // decoded so far
+	delta   delta         // the latest
 	begun   bool
 	text    []byte        // scratch
 	parsed  []reply.Event // scratch
 }
 
-func newChoice(j *job, index int) choice {
+func newChoice(j *job, index int, scores *promptScores) choice {
 	c := choice{
 		job:     j,
+		scores:  scores,
 		decoder: j.model.Tokenizer.NewStream(j.skipSpecial, j.markers...),
 		filter:  newStopFilter(j.stops, j.includeStop),
 		delta:   delta{choice: index, usage: usage{prompt: len(j.prompt(index).ids)}},
@@ -66,15 +68,21 @@ func (c *choice) finished() bool { return c.delta.finish != engine.Unfinished }
 // begun.
 func (c *choice) advance(u engine.Update) *delta {
 	d := &c.delta
-	if c.begun {
-		d.scores = nil
+	if len(u.Prompt) > 0 {
+		c.scores.tokens = append(c.scores.tokens, u.Prompt...)
 	}
-	d.scores = append(d.scores, u.Prompt...)
 	d.usage.cached = max(d.usage.cached, u.Cached)
 	if len(u.Tokens) == 0 && u.Finish == engine.Unfinished {
 		return nil
 	}
 	d.first, c.begun = !c.begun, true
+	d.scores = nil
+	if d.first && c.scores != nil {
+		d.scores = c.scores.tokens
+		if c.job.leads(d.choice) {
+			close(c.scores.complete)
+		}
+	}
 
 	c.text, d.offsets, d.events = c.text[:0], d.offsets[:0], d.events[:0]
 	for i, t := range u.Tokens {

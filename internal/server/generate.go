@@ -22,8 +22,16 @@ func (x *exchange) generate(j *job, emit func(*delta) error) (total usage, err e
 	if err != nil {
 		return usage{}, err
 	}
-	ctx, cancel := context.WithCancel(request)
+	ctx, abort := context.WithCancelCause(request)
+	cancel := func() { abort(nil) }
 	defer cancel()
+	// Tokens pile up in the engine while a client is slow to read them.
+	j.request.Backlog = func(bytes int) {
+		if err := j.memory.use(bytes); err != nil {
+			abort(err)
+		}
+	}
+	scores := newPromptScores(j)
 	type run struct {
 		choice
 		watch  stopwatch
@@ -37,10 +45,14 @@ func (x *exchange) generate(j *job, emit func(*delta) error) (total usage, err e
 		if r.Salt = valueOr(m.epoch.Load(), "") + r.Salt; guided {
 			r.Guide = m.guides.NewGuide(&j.rules)
 		}
+		r.ScorePrompt = r.ScorePrompt && j.leads(i)
 		ctx, cancel := context.WithCancel(ctx)
-		runs[i] = run{newChoice(j, i), m.metrics.start(x.arrived), cancel}
+		runs[i] = run{newChoice(j, i, scores[i/j.n]), m.metrics.start(x.arrived), cancel}
 		if streams[i], err = m.Engine.Submit(ctx, r); err != nil {
 			return usage{}, err
+		}
+		if j.request.ScorePrompt && !j.leads(i) {
+			streams[i] = scores[i/j.n].before(ctx, streams[i])
 		}
 	}
 
@@ -51,7 +63,13 @@ func (x *exchange) generate(j *job, emit func(*delta) error) (total usage, err e
 		if r.finished() {
 			continue // what the engine had made before it heard of a stop string
 		}
+		if errors.Is(err, context.Canceled) && request.Err() == nil {
+			err = cmp.Or(context.Cause(ctx), err) // the backlog has passed the memory budget
+		}
 		if err != nil {
+			return usage{}, err
+		}
+		if err := j.memory.use(len(u.Prompt) * engine.TokenBytes(j.request.Top)); err != nil {
 			return usage{}, err
 		}
 		d := r.advance(u.Update)
@@ -64,7 +82,7 @@ func (x *exchange) generate(j *job, emit func(*delta) error) (total usage, err e
 			open--
 			total.reply, total.reasoning = total.reply+d.usage.reply, total.reasoning+d.usage.reasoning
 			// A prompt counts once, however many replies it has.
-			if d.choice%j.n == 0 {
+			if j.leads(d.choice) {
 				total.prompt += d.usage.prompt
 				total.cached += d.usage.cached
 			}
@@ -85,6 +103,9 @@ func (x *exchange) collect(j *job) ([]delta, usage, error) {
 	whole := make([]delta, j.choices())
 	texts := make([]strings.Builder, len(whole))
 	total, err := x.generate(j, func(d *delta) error {
+		if err := j.memory.use(len(d.tokens)*j.replyTokenBytes() + d.textBytes()); err != nil {
+			return err
+		}
 		w := &whole[d.choice]
 		if d.first {
 			w.choice, w.first, w.scores = d.choice, true, d.scores

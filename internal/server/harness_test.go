@@ -132,6 +132,7 @@ func (e *scripted) token(r engine.Request, id int32) engine.Token {
 		score = func(id int32) float32 { return -float32(id) / 64 }
 	}
 	t.Logprob = score(id)
+	t.Top = slices.Grow(t.Top, r.Top) // as little spare room as the real engine leaves
 	for i := range int32(r.Top) {
 		t.Top = append(t.Top, sample.Scored{Token: 'A' + i, Logprob: score('A' + i)})
 	}

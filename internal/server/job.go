@@ -1,6 +1,8 @@
 package server
 
 import (
+	"slices"
+
 	"lathe/internal/chat/reply"
 	"lathe/internal/engine"
 	"lathe/internal/guide"
@@ -32,11 +34,21 @@ type job struct {
 	// plan, if set, parses the replies. markers are the special tokens that they must keep.
 	plan    *reply.Plan
 	markers []int32
+
+	// echoBytes is the memory that repeating the prompts in the replies takes.
+	echoBytes int
+	// imageBytes is the size of the images' files, which request.Pictures keep.
+	imageBytes int
+	// memory is nil until the job has been admitted to the memory budget.
+	memory *reservation
 }
 
 func (j *job) choices() int { return len(j.prompts) * j.n }
 
 func (j *job) prompt(choice int) prompt { return j.prompts[choice/j.n] }
+
+// leads reports whether a choice is the first of its prompt's.
+func (j *job) leads(choice int) bool { return choice%j.n == 0 }
 
 // addText tokenizes a prompt and adds it.
 func (j *job) addText(param, text string, addSpecial bool, limit replyLimit) error {
@@ -69,6 +81,9 @@ func (j *job) addLayout(param string, l *layout, limit replyLimit) error {
 		return err
 	}
 	j.images = l.images
+	for _, im := range l.images {
+		j.imageBytes += len(im.file)
+	}
 	return nil
 }
 
@@ -77,6 +92,10 @@ func (j *job) addPrompt(param string, ids []int32, limit replyLimit) error {
 	p, err := j.model.fit(param, j.truncation.apply(ids, j.model.MaxLen, limit), limit)
 	if err != nil {
 		return err
+	}
+	// The ids were built by appending, and their spare room would last as long as the request.
+	if cap(p.ids) > len(p.ids)+len(p.ids)/16 {
+		p.ids = slices.Clone(p.ids)
 	}
 	j.prompts = append(j.prompts, p)
 	j.promptTokens += j.n * len(p.ids)

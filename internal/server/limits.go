@@ -49,6 +49,8 @@ const (
 	maxFetchers = 8
 	// memoBytes holds the text and the ids of about 8 million tokens of recent conversations.
 	memoBytes = 128 << 20
+	// defaultMemoryBudget stands in for a Model.MemoryBudget of zero.
+	defaultMemoryBudget = 1 << 30
 )
 
 type timeouts struct {

@@ -12,6 +12,8 @@ type openAICall struct {
 	top, promptTop                   int
 	// announce opens a stream with an empty first delta for each choice, in order.
 	announce bool
+	// encoder is nil until the call runs.
+	encoder *replyEncoder
 }
 
 func (o *sharedOptions) newCall(m *served) (*openAICall, error) {
@@ -49,8 +51,8 @@ type envelope struct {
 }
 
 type promptReport struct {
-	PromptTokenIDs []int32                 `json:"prompt_token_ids,omitempty"`
-	PromptLogprobs []map[int32]rankedScore `json:"prompt_logprobs,omitempty"`
+	PromptTokenIDs []int32 `json:"prompt_token_ids,omitempty"`
+	PromptLogprobs *lazy   `json:"prompt_logprobs,omitempty"`
 }
 
 func (c *openAICall) reportPrompt(d *delta) (r promptReport) {
@@ -113,6 +115,7 @@ func reportUsage(u usage) *usageReport {
 // run runs the job and sends its reply, streamed or whole. add puts a delta into an envelope.
 func (c *openAICall) run(x *exchange, idPrefix, kind string, add func(*envelope, *delta)) error {
 	x.name(c.id)
+	c.encoder = newReplyEncoder(x)
 	e := &envelope{ID: idPrefix + x.id, Object: kind, Created: x.arrived.Unix(), Model: c.model.Names[0]}
 	if !c.stream {
 		whole, total, err := x.collect(c.job)
@@ -121,9 +124,10 @@ func (c *openAICall) run(x *exchange, idPrefix, kind string, add func(*envelope,
 		}
 		for i := range whole {
 			add(e, &whole[i])
+			e.Choices[i] = c.encoder.lazyValue(e.Choices[i])
 		}
 		e.Usage = reportUsage(total)
-		return x.reply(http.StatusOK, e)
+		return c.encoder.reply(e)
 	}
 
 	send := func(d *delta) error {
@@ -131,7 +135,7 @@ func (c *openAICall) run(x *exchange, idPrefix, kind string, add func(*envelope,
 		if c.runningUsage {
 			e.Usage = reportUsage(d.usage)
 		}
-		err := x.event(e)
+		err := c.encoder.event(e)
 		e.Choices, e.promptReport = e.Choices[:0], promptReport{}
 		return err
 	}

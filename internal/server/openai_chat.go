@@ -72,6 +72,7 @@ func prepareChat(x *exchange, body []byte) (*chatCall, error) {
 	case !c.showReasoning && (c.logprobs || c.returnIDs):
 		return nil, invalid("include_reasoning", "cannot be false with logprobs or return_token_ids, which would show the reasoning")
 	}
+	c.echoBytes = c.n * len(c.echo)
 	return c, c.addTurn(x, t, limit)
 }
 

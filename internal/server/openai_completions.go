@@ -7,6 +7,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"lathe/internal/engine"
 	"lathe/internal/sample"
 )
 
@@ -147,6 +148,7 @@ func (c *completionCall) prepareEchoes(texts []string) error {
 			}
 		}
 		c.echoes = append(c.echoes, e)
+		c.echoBytes += (1+c.n)*len(e.text) + 8*cap(e.offsets)
 	}
 	return nil
 }
@@ -171,14 +173,17 @@ func (c *completionCall) add(e *envelope, d *delta) {
 	if !c.logprobs {
 		return
 	}
-	choice.Logprobs = newTextLogprobs()
+	echoed := 0
 	if d.first && c.echoes != nil {
-		choice.Logprobs.add(c.tokenName(c.prompt(d.choice).ids[0]), nil, nil, 0)
-		for i, t := range d.scores {
-			c.addScored(choice.Logprobs, t, before.offsets[i+1])
+		echoed = 1 + len(d.scores)
+	}
+	choice.Logprobs = c.textLogprobs(echoed+len(d.tokens), func(i int) textPosition {
+		switch {
+		case i >= echoed:
+			return textPosition{Token: d.tokens[i-echoed], offset: before.chars + d.offsets[i-echoed]}
+		case i == 0:
+			return textPosition{Token: engine.Token{ID: c.prompt(d.choice).ids[0]}, unscored: true}
 		}
-	}
-	for i, t := range d.tokens {
-		c.addScored(choice.Logprobs, t, before.chars+d.offsets[i])
-	}
+		return textPosition{Token: d.scores[i-1], offset: before.offsets[i]}
+	})
 }

@@ -56,7 +56,7 @@ type chatPosition struct {
 }
 
 type chatLogprobs struct {
-	Content []chatPosition `json:"content"`
+	Content *lazy `json:"content"` // of chatPosition
 }
 
 func (c *openAICall) chatLogprobs(tokens []engine.Token) *chatLogprobs {
@@ -68,44 +68,57 @@ func (c *openAICall) chatLogprobs(tokens []engine.Token) *chatLogprobs {
 		}
 		return s
 	}
-	content := make([]chatPosition, len(tokens))
-	for i, t := range tokens {
-		content[i] = chatPosition{score(t.ID, t.Logprob), make([]chatScore, 0, c.top)}
+	return &chatLogprobs{c.encoder.lazyArray(len(tokens), func(i int) any {
+		t := tokens[i]
+		position := chatPosition{score(t.ID, t.Logprob), make([]chatScore, 0, c.top)}
 		for _, s := range likeliest(t, c.top) {
-			content[i].Top = append(content[i].Top, score(s.Token, s.Logprob))
+			position.Top = append(position.Top, score(s.Token, s.Logprob))
 		}
-	}
-	return &chatLogprobs{content}
+		return position
+	})}
 }
 
 // textLogprobs is the form that plain completions use: parallel arrays, with nulls for the first
 // token of an echoed prompt.
 type textLogprobs struct {
-	Tokens   []string             `json:"tokens"`
-	Logprobs []*float64           `json:"token_logprobs"`
-	Top      []map[string]float64 `json:"top_logprobs"`
-	Offsets  []int                `json:"text_offset"`
+	Tokens   *lazy `json:"tokens"`
+	Logprobs *lazy `json:"token_logprobs"`
+	Top      *lazy `json:"top_logprobs"`
+	Offsets  *lazy `json:"text_offset"`
 }
 
-func newTextLogprobs() *textLogprobs {
-	return &textLogprobs{[]string{}, []*float64{}, []map[string]float64{}, []int{}}
+// A textPosition is the source of one entry in each array of a textLogprobs.
+type textPosition struct {
+	engine.Token
+	offset   int
+	unscored bool // nothing predicts the first token of a prompt
 }
 
-func (l *textLogprobs) add(name string, logprob *float64, top map[string]float64, offset int) {
-	l.Tokens = append(l.Tokens, name)
-	l.Logprobs = append(l.Logprobs, logprob)
-	l.Top = append(l.Top, top)
-	l.Offsets = append(l.Offsets, offset)
+func (c *openAICall) textLogprobs(length int, at func(i int) textPosition) *textLogprobs {
+	scored := func(value func(engine.Token) any) *lazy {
+		return c.encoder.lazyArray(length, func(i int) any {
+			p := at(i)
+			if p.unscored {
+				return nil
+			}
+			return value(p.Token)
+		})
+	}
+	return &textLogprobs{
+		Tokens:   c.encoder.lazyArray(length, func(i int) any { return c.tokenName(at(i).ID) }),
+		Logprobs: scored(func(t engine.Token) any { return wireLogprob(t.Logprob) }),
+		Top:      scored(func(t engine.Token) any { return c.alternatives(t) }),
+		Offsets:  c.encoder.lazyArray(length, func(i int) any { return at(i).offset }),
+	}
 }
 
-// addScored adds t, which stands among its own alternatives whatever its rank.
-func (c *openAICall) addScored(l *textLogprobs, t engine.Token, offset int) {
-	name, logprob := c.tokenName(t.ID), wireLogprob(t.Logprob)
-	top := map[string]float64{name: logprob}
+// alternatives returns t's likeliest alternatives by name, and t itself whatever its rank.
+func (c *openAICall) alternatives(t engine.Token) map[string]float64 {
+	top := map[string]float64{c.tokenName(t.ID): wireLogprob(t.Logprob)}
 	for _, s := range likeliest(t, c.top) {
 		top[c.tokenName(s.Token)] = wireLogprob(s.Logprob)
 	}
-	l.add(name, &logprob, top, offset)
+	return top
 }
 
 // rankedScore is an entry of prompt_logprobs. The engine does not rank a token that is not among
@@ -116,14 +129,18 @@ type rankedScore struct {
 	Token   string  `json:"decoded_token"`
 }
 
-func (c *openAICall) rankedScores(scores []engine.Token) []map[int32]rankedScore {
-	positions := make([]map[int32]rankedScore, 1, 1+len(scores)) // nothing predicts the first token
-	for _, t := range scores {
-		position := map[int32]rankedScore{t.ID: {wireLogprob(t.Logprob), nil, c.tokenName(t.ID)}}
-		for i, s := range likeliest(t, c.promptTop) {
-			position[s.Token] = rankedScore{wireLogprob(s.Logprob), new(i + 1), c.tokenName(s.Token)}
+// rankedScores returns prompt_logprobs: for each prompt token, a map from token id to rankedScore.
+func (c *openAICall) rankedScores(scores []engine.Token) *lazy {
+	return c.encoder.lazyArray(1+len(scores), func(i int) any {
+		if i == 0 {
+			return nil // nothing predicts the first token
 		}
-		positions = append(positions, position)
-	}
-	return positions
+		t := scores[i-1]
+		position := make(map[int32]rankedScore, 1+c.promptTop)
+		position[t.ID] = rankedScore{wireLogprob(t.Logprob), nil, c.tokenName(t.ID)}
+		for k, s := range likeliest(t, c.promptTop) {
+			position[s.Token] = rankedScore{wireLogprob(s.Logprob), new(k + 1), c.tokenName(s.Token)}
+		}
+		return position
+	})
 }

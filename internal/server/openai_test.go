@@ -130,7 +130,9 @@ func TestOptionsReachEngine(t *testing.T) {
 		change(&want)
 		r.ok(textPath, `{"prompt":"x","seed":42,`+fields+`}`)
 		requests := e.submitted()
-		if got := requests[len(requests)-1]; !reflect.DeepEqual(got, want) {
+		got := requests[len(requests)-1]
+		got.Backlog = nil // functions do not compare
+		if !reflect.DeepEqual(got, want) {
 			t.Errorf("%s:\n got %+v\nwant %+v", fields, got, want)
 		}
 	}

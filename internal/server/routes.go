@@ -79,12 +79,15 @@ func (r *route) serve(x *exchange) error {
 // A call is a checked request to generate.
 type call interface {
 	decodeImages(x *exchange) error
+	reserve(bodyBytes int) (*reservation, error)
 	answer(x *exchange) error
 }
 
 func answering[C call](prepare func(*exchange, []byte) (C, error)) func(*exchange) error {
 	return func(x *exchange) error {
+		var bodyBytes int
 		c, err := receive(x, func(x *exchange, body []byte) (C, error) {
+			bodyBytes = len(body)
 			c, err := prepare(x, body)
 			if err != nil {
 				return c, err
@@ -94,6 +97,11 @@ func answering[C call](prepare func(*exchange, []byte) (C, error)) func(*exchang
 		if err != nil {
 			return err
 		}
+		memory, err := c.reserve(bodyBytes)
+		if err != nil {
+			return err
+		}
+		defer memory.release()
 		return c.answer(x)
 	}
 }

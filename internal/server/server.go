@@ -69,6 +69,8 @@ type Model struct {
 	Defaults sample.Params
 	// MaxNewTokens is the checkpoint's default reply limit. Zero means none.
 	MaxNewTokens int
+	// MemoryBudget bounds the bytes of queued requests and unsent replies. Zero means 1 GiB.
+	MemoryBudget int
 }
 
 // served is a Model once it is ready.
@@ -78,6 +80,7 @@ type served struct {
 	metrics *metrics
 	memo    *tokenizer.Memo
 	guides  *guide.Library
+	memory  *memoryBudget
 	// epoch starts every salt, so that a new one finds nothing in the cache.
 	epoch atomic.Pointer[string]
 }
@@ -125,7 +128,8 @@ func New(log *slog.Logger, o Options) *Server {
 func (s *Server) Ready(m Model) {
 	m.CacheDtype = cmp.Or(m.CacheDtype, "auto")
 	s.model.Store(&served{Model: m, since: time.Now(), metrics: newMetrics(m), memo: m.Tokenizer.NewMemo(memoBytes),
-		guides: guide.NewLibrary(m.Tokenizer, m.Vocab, m.markers(m.Format))})
+		guides: guide.NewLibrary(m.Tokenizer, m.Vocab, m.markers(m.Format)),
+		memory: &memoryBudget{limit: cmp.Or(m.MemoryBudget, defaultMemoryBudget)}})
 }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.handler.ServeHTTP(w, r) }

@@ -4,28 +4,35 @@ package server
 // byte of reply however long the string is.
 type stopString struct {
 	text string
-	// border[i] is the length of the longest proper prefix of text[:i+1] that also ends it.
-	border []int
+	// border[i] is the length of the longest proper prefix of text[:i+1] that also ends it. The table
+	// reaches only as far as any reply has matched, so a queued request has none. A job's choices share it.
+	border []uint16
 }
 
-func newStopString(text string) stopString {
-	s := stopString{text, make([]int, len(text))}
-	for i := 1; i < len(text); i++ {
-		s.border[i] = s.advance(s.border[i-1], text[i])
+func newStopString(text string) stopString { return stopString{text: text} }
+
+// extend adds the next entry to the table.
+func (s *stopString) extend() {
+	length := 0
+	if i := len(s.border); i > 0 {
+		length = s.advance(int(s.border[i-1]), s.text[i])
 	}
-	return s
+	s.border = append(s.border, uint16(length))
 }
 
 // advance returns how much of the string is matched once b follows a match of the given length.
 func (s *stopString) advance(matched int, b byte) int {
 	if matched == len(s.text) {
-		matched = s.border[matched-1]
+		matched = int(s.border[matched-1])
 	}
 	for matched > 0 && s.text[matched] != b {
-		matched = s.border[matched-1]
+		matched = int(s.border[matched-1])
 	}
 	if s.text[matched] == b {
 		matched++
+	}
+	if matched > len(s.border) {
+		s.extend()
 	}
 	return matched
 }

@@ -1,0 +1,17 @@
+package capacity
+
+// leastRequestBudget is covered by reserve, even with as much again in garbage.
+const leastRequestBudget = 64 << 20
+
+// RequestBudget returns the bytes that queued requests and unsent replies may hold. available is the host's
+// memory before the model is loaded. Each of the devices has the given demand, pages of cache and hostPages of host tier.
+//
+// The budget is a quarter of what the model leaves. Go lets garbage grow as large as the live heap, so
+// a full budget takes about half.
+func RequestBudget(available int, d Demand, devices, pages, hostPages int) int {
+	perDevice := d.Host + hostPages*d.Page
+	if !d.GPU {
+		perDevice += d.Weights + d.Working + pages*d.Page
+	}
+	return max((available-devices*perDevice)/4, leastRequestBudget)
+}

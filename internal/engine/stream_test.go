@@ -1,0 +1,28 @@
+package engine
+
+import (
+	"testing"
+
+	"lathe/internal/graph"
+)
+
+func TestBacklogCountsResultsUntilTheReaderHasFinishedWithThem(t *testing.T) {
+	held := 0
+	s := newStream(Request{Prompt: []int32{1}, Logprobs: true, Top: 3, Backlog: func(bytes int) { held += bytes }}, 10)
+	expect := func(when string, tokens int) {
+		t.Helper()
+		if held != tokens*TokenBytes(3) {
+			t.Errorf("%s, the backlog is %d bytes, want %d tokens of %d", when, held, tokens, TokenBytes(3))
+		}
+	}
+	s.send(make([]graph.Result, 1000), Unfinished, nil)
+	expect("before a read", 1000)
+	_, _ = s.take()
+	s.send(make([]graph.Result, 2), Unfinished, nil)
+	expect("while the reader has an update", 1002)
+	_, _ = s.take()
+	expect("after the next read", 2)
+	if cap(s.results) > largeBacklog*4 {
+		t.Errorf("the stream keeps room for %d results", cap(s.results))
+	}
+}
