@@ -250,4 +250,7 @@ func TestALongReplyIsWholeJSONWhateverItsText(t *testing.T) {
 		t.Fatalf("%d bytes: %.300s", len(got), got)
 	}
 	expect(t, got, "choices.1.text", toJSON(text+strings.Repeat("a", 500)), "choices.1.logprobs.top_logprobs.#", "508", "usage.completion_tokens", "1000")
+	// A slash is the text that the placeholder decodes to.
+	got = r.ok(textPath, `{"prompt":"/","echo":true,"logprobs":0,"max_tokens":0,"n":2}`)
+	expect(t, got, "choices.1.text", `"/"`, "choices.1.logprobs.tokens", `["<s>","/"]`)
 }
