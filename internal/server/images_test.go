@@ -276,7 +276,7 @@ func TestRemoteImages(t *testing.T) {
 	}
 	conn.Close()
 	eventually(t, "the fetch ends", func() bool { return waiting.Load() == 0 && r.intake.fetchers.TryAcquire(maxFetchers) })
-	eventually(t, "the body is let go", func() bool { return r.intake.bytes.TryAcquire(maxIntakeBytes) })
+	eventually(t, "the body is let go", func() bool { return r.uploaded() == 0 })
 }
 
 func TestBodiesWithImagesMayBeLarger(t *testing.T) {

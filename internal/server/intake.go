@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"runtime"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -16,12 +17,13 @@ import (
 // intake rations the memory and the processors that large requests take on their way to becoming
 // token ids. Small requests wait for it only to fetch images.
 type intake struct {
-	bytes, workers, fetchers *semaphore.Weighted
+	bytes             *uploadBudget
+	workers, fetchers *semaphore.Weighted
 }
 
 func newIntake() *intake {
 	return &intake{
-		bytes:    semaphore.NewWeighted(maxIntakeBytes),
+		bytes:    newUploadBudget(maxIntakeBytes, maxBodyBytes),
 		workers:  semaphore.NewWeighted(intakeWorkers()),
 		fetchers: semaphore.NewWeighted(maxFetchers),
 	}
@@ -53,36 +55,95 @@ func receive[T any](x *exchange, prepare func(x *exchange, body []byte) (T, erro
 		return prepare(x, body.Bytes())
 	}
 
-	size := x.r.ContentLength / scale
-	if x.r.ContentLength < 0 {
-		size = maxBodyBytes
-	}
 	in := x.server.intake
-	if err := x.await(in.bytes, size); err != nil {
+	share := in.bytes.open()
+	defer in.bytes.close(share)
+	pieces, err := x.readLarge(body.Bytes(), source, share, scale)
+	if err != nil {
 		return none, err
-	}
-	defer in.bytes.Release(size)
-	body.Grow(max(0, int(x.r.ContentLength)-body.Len()) + bytes.MinRead)
-	if _, err := body.ReadFrom(source); err != nil {
-		return none, readFailure(err)
 	}
 	// A worker is taken only now, so that a slow upload holds none.
 	if err := x.take(&x.worker, in.workers); err != nil {
 		return none, err
 	}
 	defer x.worker.release()
-	return prepare(x, body.Bytes())
+	return prepare(x, bytes.Join(pieces, nil))
+}
+
+// uploadPiece is how much of a large body is read, and charged, at a time. A piece in each timeouts.stall is
+// 1.6 KiB/s, less than any large body needs to arrive within timeouts.request.
+const uploadPiece = 32 << 10
+
+// readLarge returns head and the rest of a large body, in pieces, because a growing buffer would take more memory
+// than has been received. It charges share one byte for every scale that arrive.
+func (x *exchange) readLarge(head []byte, rest io.Reader, share *upload, scale int64) ([][]byte, error) {
+	pieces := [][]byte{head}
+	received := int64(len(head))
+	mayWait := x.server.timeouts.turn // for all pieces together
+	for ended := false; ; {
+		began := time.Now()
+		ctx, cancel := context.WithTimeoutCause(x.r.Context(), mayWait, errBusy)
+		err := x.server.intake.bytes.growTo(ctx, share, received/scale)
+		cancel()
+		if err != nil {
+			return nil, err
+		}
+		if ended {
+			return pieces, nil
+		}
+		mayWait -= time.Since(began)
+
+		var piece []byte
+		piece, ended, err = x.readPiece(rest)
+		if err != nil {
+			return nil, readFailure(err)
+		}
+		pieces = append(pieces, piece)
+		received += int64(len(piece))
+	}
+}
+
+// readPiece reads the next piece of a large body. The deadline is for the whole piece, so that a trickle
+// does not count as progress.
+func (x *exchange) readPiece(body io.Reader) (piece []byte, ended bool, err error) {
+	bodyDeadline := x.arrived.Add(x.server.timeouts.request)
+	x.limitRead(time.Now().Add(min(x.server.timeouts.stall, time.Until(bodyDeadline))))
+	piece = make([]byte, uploadPiece)
+	filled := 0
+	for filled < len(piece) && err == nil {
+		var n int
+		n, err = body.Read(piece[filled:])
+		filled += n
+	}
+	switch {
+	case err == nil:
+		x.limitRead(bodyDeadline) // a wait for the budget is not the client's stall
+		return piece, false, nil
+	case errors.Is(err, io.EOF):
+		// net/http reads on to notice a disconnect, and would cancel the request at a deadline.
+		x.limitRead(time.Time{})
+		return piece[:filled], true, nil
+	default:
+		return nil, false, err
+	}
+}
+
+func (x *exchange) limitRead(deadline time.Time) {
+	// Only a writer without a connection has no deadlines, and a broken one fails the next read.
+	_ = x.control.SetReadDeadline(deadline)
 }
 
 // A place is one unit of a semaphore, or none. A request gives up its worker early if it has to wait for images.
 type place struct{ in *semaphore.Weighted }
 
 func (x *exchange) take(p *place, s *semaphore.Weighted) error {
-	err := x.await(s, 1)
-	if err == nil {
-		p.in = s
+	ctx, cancel := context.WithTimeoutCause(x.r.Context(), x.server.timeouts.turn, errBusy)
+	defer cancel()
+	if s.Acquire(ctx, 1) != nil {
+		return context.Cause(ctx)
 	}
-	return err
+	p.in = s
+	return nil
 }
 
 func (p *place) release() {
@@ -90,15 +151,6 @@ func (p *place) release() {
 		p.in.Release(1)
 		p.in = nil
 	}
-}
-
-func (x *exchange) await(s *semaphore.Weighted, n int64) error {
-	ctx, cancel := context.WithTimeoutCause(x.r.Context(), x.server.timeouts.turn, errBusy)
-	defer cancel()
-	if s.Acquire(ctx, n) != nil {
-		return context.Cause(ctx)
-	}
-	return nil
 }
 
 func tooLarge(limit int64) error {

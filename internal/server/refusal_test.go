@@ -195,7 +195,7 @@ func TestOversizedBody(t *testing.T) {
 	undeclared := io.MultiReader(strings.NewReader(strings.Repeat(" ", maxBodyBytes+1)))
 	status, text := r.send(http.MethodPost, textPath, undeclared)
 	expectError(t, status, text, http.StatusRequestEntityTooLarge, "", "32 MiB")
-	if !r.intake.bytes.TryAcquire(maxIntakeBytes) {
+	if r.uploaded() != 0 {
 		t.Error("the refused body still counts against the budget")
 	}
 }

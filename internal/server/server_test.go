@@ -131,13 +131,14 @@ func TestLargeBodiesWaitTheirTurn(t *testing.T) {
 	r := start(t, saying("", eos), func(s *Server, _ *Model) { s.timeouts.turn = 50 * time.Millisecond })
 	large := `{"prompt":"x"}` + strings.Repeat(" ", largeBody)
 	r.ok(textPath, large)
-	if !r.intake.bytes.TryAcquire(maxIntakeBytes) {
+	if r.uploaded() != 0 {
 		t.Fatal("a finished request still counts against the budget")
 	}
+	release := r.fillUploadBudget()
 	r.ok(textPath, `{"prompt":"x"}`)
 	status, body := r.post(textPath, large)
 	expectError(t, status, body, http.StatusServiceUnavailable, "", "large requests")
-	r.intake.bytes.Release(maxIntakeBytes)
+	release()
 
 	for r.intake.workers.TryAcquire(1) {
 		r.ok(textPath, `{"prompt":"x"}`)
