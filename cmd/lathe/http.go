@@ -23,6 +23,8 @@ type httpFlags struct {
 	APIKey          []string `sep:"none" placeholder:"KEY" help:"Keys, one of which a request must have (default: VLLM_API_KEY)."`
 	ShutdownTimeout timeout  `default:"20s" help:"How long open requests may run on after SIGTERM."`
 
+	SSEKeepAliveInterval timeout `default:"10s" help:"Send a keep-alive on a stream that has been silent this long; 0 sends none."`
+
 	AllowedOrigins   jsonList `placeholder:"LIST" help:"Origins whose pages may call, as in [\"https://example.com\"] (default: none)."`
 	AllowedMethods   jsonList `placeholder:"LIST" help:"Methods that they may use (default: all)."`
 	AllowedHeaders   jsonList `placeholder:"LIST" help:"Headers that they may send (default: all)."`
@@ -55,7 +57,7 @@ func (f *httpFlags) checkHTTP() error {
 }
 
 func (f *httpFlags) serverOptions(accessLog bool) server.Options {
-	return server.Options{Keys: f.keys(), Drain: time.Duration(f.ShutdownTimeout), AccessLog: accessLog,
+	return server.Options{Keys: f.keys(), Drain: time.Duration(f.ShutdownTimeout), KeepAlive: time.Duration(f.SSEKeepAliveInterval), AccessLog: accessLog,
 		Origins: f.AllowedOrigins.items, Methods: f.AllowedMethods.items, Headers: f.AllowedHeaders.items, Credentials: f.AllowCredentials,
 		Development: os.Getenv("VLLM_SERVER_DEV_MODE") == "1", Version: version()}
 }

@@ -22,7 +22,7 @@ var table = []struct{ refusal, remark, flags string }{
 	{flags: `enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking
 		enable-chunked-prefill async-scheduling async-scheduling-depth= tokenizer-mode= model-impl= max-logprobs=
 		structured-outputs-config{} reasoning-config{} guided-decoding-backend= guided-decoding-disable-fallback use-fp64-gumbel
-		stream-interval= sse-keep-alive-interval= max-tokenize-tokens= h11-max-incomplete-event-size= h11-max-header-count=
+		stream-interval= max-tokenize-tokens= h11-max-incomplete-event-size= h11-max-header-count=
 		watchdog-config{} fail-on-environ-validation`},
 	// Compilation and kernels.
 	{flags: `enforce-eager compilation-config{} optimization-level= performance-mode= cudagraph-capture-sizes... cuda-graph-sizes...

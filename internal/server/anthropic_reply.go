@@ -24,6 +24,9 @@ type anthropicCall struct {
 func (c *anthropicCall) answer(x *exchange) error {
 	c.x, c.content = x, []object{}
 	x.name(c.id)
+	if c.stream {
+		x.queueKeepAlive = c.keepAlive
+	}
 	last, err := x.writeBlocks(c.job, c)
 	if err != nil {
 		return err

@@ -30,6 +30,10 @@ type exchange struct {
 	status int
 	usage  usage
 
+	// queueKeepAlive adds the dialect's keep-alive to out. It is nil unless the reply is a stream.
+	queueKeepAlive func()
+	silentSince    time.Time // the last flush, or else the request's arrival
+
 	streaming bool // the status has been sent, and only events may follow
 	out       bytes.Buffer
 	encoder   *json.Encoder // appends to out
@@ -41,6 +45,7 @@ func (s *Server) newExchange(w http.ResponseWriter, r *http.Request) *exchange {
 		r: r, w: w, control: http.NewResponseController(w), arrived: time.Now(),
 		sendError: sendOpenAIError, status: http.StatusOK,
 	}
+	x.silentSince = x.arrived
 	x.name("")
 	x.encoder = json.NewEncoder(&x.out)
 	x.encoder.SetEscapeHTML(false)
@@ -90,13 +95,17 @@ func (x *exchange) textEvent(data string) error {
 	return x.flush()
 }
 
-func (x *exchange) beginEvent(name string) {
+func (x *exchange) beginStream() {
 	if !x.streaming {
 		x.streaming = true
 		x.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
 		x.w.Header().Set("Cache-Control", "no-cache")
 		x.w.Header().Set("X-Accel-Buffering", "no") // or nginx holds events back
 	}
+}
+
+func (x *exchange) beginEvent(name string) {
+	x.beginStream()
 	if name != "" {
 		x.out.WriteString("event: " + name + "\n")
 	}
@@ -116,6 +125,7 @@ func (x *exchange) flush() error {
 	if err := x.control.Flush(); err != nil && !errors.Is(err, http.ErrNotSupported) {
 		return errGone
 	}
+	x.silentSince = time.Now()
 	return nil
 }
 

@@ -56,6 +56,8 @@ func (x *exchange) generate(j *job, emit func(*delta) error) (total usage, err e
 		}
 	}
 
+	emit, stopKeepAlive := x.startKeepAlive(emit)
+	defer stopKeepAlive()
 	open := len(runs)
 	defer func() { m.metrics.abandon(open, request.Err() != nil || errors.Is(err, errGone)) }()
 	for u, err := range merge(streams, cancel) {

@@ -130,6 +130,7 @@ func (c *openAICall) run(x *exchange, idPrefix, kind string, add func(*envelope,
 		return c.encoder.reply(e)
 	}
 
+	x.queueKeepAlive = x.queueComment
 	send := func(d *delta) error {
 		add(e, d)
 		if c.runningUsage {

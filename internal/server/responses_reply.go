@@ -35,6 +35,9 @@ func (c *responsesCall) answer(x *exchange) error {
 		c.begin(usage{})
 		return c.overflow
 	}
+	if c.stream {
+		x.queueKeepAlive = c.keepAlive
+	}
 	last, err := x.writeBlocks(c.job, c)
 	if err != nil {
 		return err
@@ -87,6 +90,9 @@ func (c *responsesCall) sendPart(b *block, name string, fields object) {
 }
 
 func (c *responsesCall) begin(usage) {
+	if c.events > 0 {
+		return // a keep-alive has begun the response
+	}
 	c.send("created", object{"response": c.response("in_progress")})
 	c.send("in_progress", object{"response": c.fields})
 }

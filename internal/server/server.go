@@ -4,8 +4,8 @@
 // job's deltas to its reply. Everything between the two knows no dialect.
 //
 // These always hold:
-//   - A request is checked whole, and has its first token, before a byte of the reply is sent, so
-//     a refusal always has its own status.
+//   - A request is checked whole, and queued, before a byte of the reply is sent, so a refusal
+//     always has its own status. Only keep-alives are sent before the first token.
 //   - An unstreamed reply is the streamed one joined, however the engine cuts its updates.
 //   - When a handler returns, the engine does no more work for it.
 //   - Nothing that a client wrote reaches the log, but for its request id.
@@ -94,6 +94,8 @@ type Options struct {
 	Credentials               bool
 	// Drain is how long open requests may run on once Serve's context has ended.
 	Drain time.Duration
+	// KeepAlive is how long a stream may be silent before it gets a keep-alive. Zero means that none is sent.
+	KeepAlive time.Duration
 	// AccessLog logs each request but probes and metrics.
 	AccessLog bool
 	// Development adds /reset_prefix_cache.
