@@ -130,7 +130,7 @@ func TestKeepAlivesAreSentOnlyToSilentStreams(t *testing.T) {
 	}
 
 	// events refuses a stream that has a comment.
-	const request = `{"stream":true,"prompt":"x"}`
+	const request = `{"stream":true,"prompt":"x","max_tokens":100}`
 	events(t, start(t, queuedFor(wait, "ab"), keepingAlive(0)).ok(textPath, request))
 	steady := saying(strings.Repeat("a", 100), eos)
 	steady.cut = func() int { time.Sleep(10 * time.Millisecond); return 1 }
