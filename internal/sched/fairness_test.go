@@ -158,6 +158,37 @@ func TestLongRepliesCannotKeepARequestWaitingAtAnyPriority(t *testing.T) {
 	}
 }
 
+func TestPromotionsDoNotMakeLongPromptsEvictEachOther(t *testing.T) {
+	const requests, prompt, reply = 4, 1200, 300
+	for _, speed := range []float64{0.1, 0.05, 0.02} { // a prefill takes from 27 to 139 s
+		r := newRig(t, roomy, 1)
+		r.speed = speed
+		for n := range uint64(requests) {
+			r.add(&Seq{Tokens: randomTokens(n, prompt), MaxNew: reply})
+		}
+		r.drain()
+		if least := requests * (prompt + reply); r.device.rows > least*3/2 {
+			t.Errorf("at speed %v, %d rows were computed for %d", speed, r.device.rows, least)
+		}
+	}
+}
+
+func TestNothingIsPreemptedForARequestThatAHeldContextKeepsOut(t *testing.T) {
+	r := newRig(t, roomy, 1)
+	r.workflows.gaps.hold[0], r.workflows.gaps.next = 100, math.Inf(1)
+	r.add(&Seq{Tokens: randomTokens(1, 60*graph.PageTokens), MaxNew: 1})
+	r.drain()
+	for n := range int32(3) {
+		r.add(&Seq{Tokens: []int32{n}, MaxNew: 50, Priority: 1})
+	}
+	r.tick()
+	r.add(&Seq{Tokens: randomTokens(2, 60*graph.PageTokens), MaxNew: 1})
+	r.tick()
+	if running, _, _ := r.Load(); running != 3 || r.Preemptions > 0 {
+		t.Errorf("%d are running, after %d preemptions", running, r.Preemptions)
+	}
+}
+
 func TestSmallRequestsPassThoseThatDoNotFit(t *testing.T) {
 	r := newRig(t, Config{Reuse: true, Limits: backend.Limits{Rows: 64, Outputs: 32, Slots: 32, Pages: 150}}, 1)
 	var agents []*conversation

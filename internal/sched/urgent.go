@@ -5,8 +5,9 @@ import (
 	"slices"
 )
 
-// promotedSeconds is how long a promoted sequence may decode before it has its own priority again.
-const promotedSeconds = patience / 4
+// A promoted sequence has its own priority again once it has decoded for promotedSeconds, and for promotedPrefills
+// times as long as its prefill took. Otherwise long prompts that do not fit together would keep evicting one another.
+const promotedSeconds, promotedPrefills = patience / 4, 4
 
 // admitUrgent preempts running sequences for waiting ones of a better priority. It comes first in a step, because what
 // the step uses cannot be given to another sequence before the next.
@@ -49,7 +50,8 @@ func (s *Scheduler) listPrompts() {
 
 // lessUrgentPages returns the most that preempting every sequence of a worse priority than q's could give it.
 func (s *Scheduler) lessUrgentPages(q *Seq) (pages int) {
-	if s.running[0].rank.priority > q.rank.priority {
+	heldAhead := slices.ContainsFunc(s.pins.all, func(p *pin) bool { return p.seq == nil && p.rank.compare(q.rank) < 0 })
+	if !heldAhead && s.running[0].rank.priority > q.rank.priority {
 		return math.MaxInt // with nothing else running, it is admitted whatever it is expected to need
 	}
 	for _, other := range slices.Backward(s.running) {
@@ -80,7 +82,7 @@ func (s *Scheduler) endPromotions() {
 		switch {
 		case q.Priority == promoted || !q.decoding():
 		case q.promotedUntil == 0:
-			q.promotedUntil = s.now + promotedSeconds
+			q.promotedUntil = s.now + max(promotedSeconds, promotedPrefills*(s.now-q.since))
 		case s.now >= q.promotedUntil:
 			q.rank.priority = q.Priority
 			slices.SortFunc(s.running, bySeqRank)
