@@ -2,10 +2,10 @@ package engine
 
 import (
 	"context"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
-	"unsafe"
 
 	"lathe/internal/graph"
 	"lathe/internal/sample"
@@ -34,7 +34,7 @@ type stream struct {
 
 // TokenBytes returns the memory of one Token of an Update, with top alternatives.
 func TokenBytes(top int) int {
-	return int(unsafe.Sizeof(Token{})) + (1+top)*int(unsafe.Sizeof(sample.Scored{}))
+	return int(reflect.TypeFor[Token]().Size()) + (1+top)*int(reflect.TypeFor[sample.Scored]().Size())
 }
 
 // A stream has room for usualBacklog tokens, which is enough while the reader keeps up. It gives back room
