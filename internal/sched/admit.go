@@ -16,18 +16,18 @@ func (s *Scheduler) admit() {
 		if q != s.stuck {
 			s.shortfall = s.makeRoom(q)
 			if s.shortfall <= 0 {
-				s.seat(q)
+				s.giveSlot(q)
 				continue
 			}
-			s.stuck, s.stuckUrgent, s.backfilled = q, false, false
+			s.stuck, s.preemptionTried, s.backfillTried = q, false, false
 		}
 		s.backfill(q)
 		return
 	}
 }
 
-// seat moves a sequence from the queue to a slot.
-func (s *Scheduler) seat(q *Seq) {
+// giveSlot moves a sequence from the queue to a slot.
+func (s *Scheduler) giveSlot(q *Seq) {
 	s.waiting.remove(q, s.now)
 	if leader := q.leader.seq; leader != nil && s.config.StatePages > 0 {
 		leader.stopAt(stop{tokens: q.common})
@@ -67,15 +67,14 @@ func (s *Scheduler) makeRoom(q *Seq) (lacking int) {
 		need += s.allowance(q, max(p.reach, q.common), s.pins.all[:first])
 		need += s.growth(q, s.cache.Unheld()-need)
 		short, breakable := need-s.cache.Unheld(), 0
-		unbreakable := true
 		for _, worse := range s.pins.all[first:] {
 			if !worse.opening() {
-				breakable, unbreakable = breakable+worse.own, false
+				breakable += worse.own
 			}
 		}
 		// With nothing running, waiting helps only if some conversation is still to return or expire.
 		alone := len(s.running) == 0 && !slices.ContainsFunc(s.pins.all[:first], func(p *pin) bool { return !math.IsInf(p.until, 1) })
-		if short <= 0 || alone && unbreakable {
+		if short <= 0 || alone && first == len(s.pins.all) {
 			s.pinPrefix(q, p)
 			s.listPin(&q.pin)
 			return 0

@@ -5,10 +5,10 @@ import "lathe/internal/cache"
 // backfill admits the smallest waiting sequences past a head of the queue that does not fit. It stops as soon as they
 // hold what the head lacks, so the head waits at most for those already admitted to end.
 func (s *Scheduler) backfill(head *Seq) {
-	if !s.uses(ShortFirst) || s.backfilled {
+	if !s.uses(ShortFirst) || s.backfillTried {
 		return
 	}
-	s.backfilled = true
+	s.backfillTried = true
 	taken, others := 0, 0
 	for _, q := range s.running {
 		if q.backfilled {
@@ -39,7 +39,7 @@ func (s *Scheduler) backfill(head *Seq) {
 		}
 		s.pinPrefix(q, p)
 		s.listPin(&q.pin)
-		s.seat(q)
+		s.giveSlot(q)
 		q.backfilled = true
 		taken += s.expectedPages(q)
 	}

@@ -48,10 +48,10 @@ type Scheduler struct {
 	saving int  // snapshots in the steps in flight
 	// stuck is the head of the queue if it did not fit, until something changes that could help it.
 	stuck *Seq
-	// These describe stuck: the pages that it lacks, whether preempting cannot help it, and whether backfill has
-	// tried every sequence that waits behind it.
-	shortfall               int
-	stuckUrgent, backfilled bool
+	// shortfall is how many pages stuck lacks.
+	shortfall int
+	// preemptionTried and backfillTried keep those searches from being repeated for stuck in every step.
+	preemptionTried, backfillTried bool
 	// diskDeadline is the first of those of the sequences that the last Plan left waiting.
 	diskDeadline float64
 
@@ -126,7 +126,7 @@ func (s *Scheduler) Add(q *Seq, now float64) {
 
 func (s *Scheduler) enqueue(q *Seq) {
 	s.waiting.add(q, q.Prompt+s.replies.expect(q), s.now)
-	s.backfilled = false
+	s.backfillTried = false
 }
 
 // Cancel ends a sequence wherever it is. What it computed stays in the cache.

@@ -237,7 +237,7 @@ func (s *Scheduler) Commit(step *Step, now float64) {
 			s.cache.Publish(&q.lease, q.keys()[:q.computed])
 		}
 	}
-	if s.config.Chooser != nil && step.promptUnits == 0 && len(step.members) > 0 && timed {
+	if s.config.Chooser != nil && !step.HasPrefill() && len(step.members) > 0 && timed {
 		s.config.Chooser.Observe(&step.Batch, tokens, took)
 	}
 }

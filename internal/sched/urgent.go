@@ -19,20 +19,20 @@ func (s *Scheduler) admitUrgent() {
 		if worst := s.running[len(s.running)-1]; worst.rank.priority <= q.rank.priority {
 			return
 		}
-		if q == s.stuck && s.stuckUrgent {
+		if q == s.stuck && s.preemptionTried {
 			return
 		}
 		s.listPrompts()
 		short := 0
 		if len(s.freeSlots) > 0 {
 			if short = s.makeRoom(q); short <= 0 {
-				s.seat(q)
+				s.giveSlot(q)
 				continue
 			}
 		}
 		if short > s.lessUrgentPages(q) {
 			s.stuck, s.shortfall = q, short
-			s.stuckUrgent, s.backfilled = true, false
+			s.preemptionTried, s.backfillTried = true, false
 			return
 		}
 		s.preempt()

@@ -67,17 +67,6 @@ func (x *exchange) reply(status int, v any) error {
 	return x.flush()
 }
 
-// event sends v as a server-sent event.
-func (x *exchange) event(v any) error {
-	x.beginEvent("")
-	if err := x.encoder.Encode(v); err != nil {
-		x.out.Reset()
-		return err
-	}
-	x.out.WriteByte('\n')
-	return x.flush()
-}
-
 // queue adds an event for the next flush. Its name is its type too.
 func (x *exchange) queue(name string, fields object) {
 	fields["type"] = name

@@ -149,7 +149,7 @@ func (c *openAICall) run(x *exchange, idPrefix, kind string, add func(*envelope,
 	}
 	if c.finalUsage {
 		e.Usage = reportUsage(total)
-		if err := x.event(e); err != nil {
+		if err := c.encoder.event(e); err != nil {
 			return err
 		}
 	}
@@ -192,7 +192,7 @@ func sendOpenAIError(x *exchange, f *failure) {
 	// If these writes fail, there is nobody to tell.
 	if !x.streaming {
 		_ = x.reply(f.status, body)
-	} else if x.event(body) == nil {
+	} else if newReplyEncoder(x).event(body) == nil {
 		_ = x.textEvent(streamEnd)
 	}
 }

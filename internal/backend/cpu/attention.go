@@ -70,7 +70,7 @@ func (e *executor) newAttention(op *graph.Attention) *attentionStage {
 
 func (s *attentionStage) prepare() int { return len(s.blocks) * s.op.Cache.Heads }
 
-func (s *attentionStage) affine() bool { return s.e.ownsRows(len(s.e.slots.Rows)) }
+func (s *attentionStage) hasOwners() bool { return s.e.ownsRows(len(s.e.slots.Rows)) }
 
 func (s *attentionStage) firstTask(thread int) int { return s.firstBlock(thread) * s.op.Cache.Heads }
 
@@ -84,7 +84,7 @@ func (s *attentionStage) firstBlock(thread int) int {
 // A chunk's last blocks see the longest context, so they start first.
 func (s *attentionStage) locate(task int) (block, int) {
 	first, end := 0, len(s.blocks)
-	if s.affine() {
+	if s.hasOwners() {
 		owner := sort.Search(len(s.e.pool.workers), func(thread int) bool { return s.firstTask(thread+1) > task })
 		first, end = s.firstBlock(owner), s.firstBlock(owner+1)
 	}

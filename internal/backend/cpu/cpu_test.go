@@ -124,7 +124,7 @@ type ownedJob struct {
 	firstTasks []int
 }
 
-func (ownedJob) affine() bool { return true }
+func (ownedJob) hasOwners() bool { return true }
 
 func (j ownedJob) firstTask(thread int) int { return j.firstTasks[thread] }
 

@@ -71,7 +71,7 @@ func (s *linearStage) prepare() int {
 	return s.blocks * len(s.strips)
 }
 
-func (s *linearStage) affine() bool { return true }
+func (s *linearStage) hasOwners() bool { return true }
 
 func (s *linearStage) firstTask(thread int) int {
 	if s.ownsRows {

@@ -10,12 +10,12 @@ type job interface {
 	run(w *worker, task int)
 }
 
-// An affineJob has tasks that are faster on a certain thread, because that thread's core has their rows in its cache.
-// Each thread does its own tasks first, and then helps the others.
-type affineJob interface {
+// A jobWithOwners has tasks that are faster on a certain thread, because that thread's core has their rows or
+// weights in its cache. Each thread does its own tasks first, and then helps the others.
+type jobWithOwners interface {
 	job
-	// affine reports whether this step's tasks have owners.
-	affine() bool
+	// hasOwners reports whether this step's tasks have owners.
+	hasOwners() bool
 	// firstTask returns where a thread's own tasks start. They end where those of the next thread start.
 	firstTask(thread int) int
 }
@@ -33,7 +33,7 @@ type taskRange struct {
 type pool struct {
 	job       job
 	tasks     int
-	owned     []taskRange // by thread; empty unless the job is affine
+	owned     []taskRange // by thread; empty unless the job's tasks have owners
 	unclaimed atomic.Int64
 	_         [64]byte // keeps the counters on separate cache lines
 	pending   atomic.Int64
@@ -68,7 +68,7 @@ func (p *pool) run(j job, tasks int) {
 	}
 	p.job, p.tasks = j, tasks
 	p.owned = p.owned[:0]
-	if j, ok := j.(affineJob); ok && j.affine() {
+	if j, ok := j.(jobWithOwners); ok && j.hasOwners() {
 		p.assignOwners(j)
 	}
 	p.pending.Store(int64(tasks))
@@ -78,7 +78,7 @@ func (p *pool) run(j job, tasks int) {
 	caller.await(func() bool { return p.pending.Load() == 0 })
 }
 
-func (p *pool) assignOwners(j affineJob) {
+func (p *pool) assignOwners(j jobWithOwners) {
 	p.owned = p.owned[:len(p.workers)]
 	end := p.tasks
 	for thread := len(p.owned) - 1; thread >= 0; thread-- {

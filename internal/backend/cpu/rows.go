@@ -33,7 +33,7 @@ func (s *rowStage) prepare() int {
 	return ceilDiv(rows, s.rowsPerTask)
 }
 
-func (s *rowStage) affine() bool { return s.e.ownsRows(s.e.rows(s.like)) }
+func (s *rowStage) hasOwners() bool { return s.e.ownsRows(s.e.rows(s.like)) }
 
 func (s *rowStage) firstTask(thread int) int {
 	firstRow := thread * s.e.rows(s.like) / len(s.e.pool.workers)

@@ -97,8 +97,8 @@ func commonSpans(a, b []int32) int {
 	return n / spanPages
 }
 
-// affine hides the method of attentionStage: a span belongs to no thread's rows.
-func (s *spanStage) affine() bool { return false }
+// hasOwners hides the method of attentionStage: a span belongs to no thread's rows.
+func (s *spanStage) hasOwners() bool { return false }
 
 func (s *spanStage) run(w *worker, task int) {
 	from, _ := slices.BinarySearchFunc(s.readers, task+1, func(r reader, end int) int { return r.end - end })
