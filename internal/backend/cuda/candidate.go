@@ -28,6 +28,13 @@ type candidate[S any] interface {
 	cost() float64
 }
 
+// A fastKernel is a candidate that needs instructions or a library that only some cards have. The stage's other
+// candidates are its plain twins: they run on every card, and give the same bits.
+type fastKernel interface {
+	// family names the kernel in logs and reports, such as "wgmma attention". All its tilings share the name.
+	family() string
+}
+
 // A tunable is one layer of a stage whose candidates have the type C.
 type tunable[C any] interface {
 	// String names the stage and its shape.

@@ -24,7 +24,7 @@ var driverAPI = api{
 	"cuEventCreate": 2, "cuEventRecord": 2, "cuEventSynchronize": 1, "cuEventDestroy_v2": 1,
 	"cuEventElapsedTime": 3, // its second version has the same type, and needs CUDA 12.8
 	"cuModuleLoadData":   2, "cuModuleGetFunction": 3, "cuModuleGetGlobal_v2": 4, "cuModuleUnload": 1,
-	"cuFuncSetAttribute": 3, "cuLaunchKernelEx": 4,
+	"cuFuncSetAttribute": 3, "cuLaunchKernelEx": 4, "cuTensorMapEncodeTiled": 12,
 	"cuStreamBeginCapture_v2": 2, "cuStreamEndCapture": 2, "cuGraphDestroy": 1,
 	"cuGraphInstantiateWithFlags": 3, "cuGraphUpload": 2, "cuGraphLaunch": 2, "cuGraphExecDestroy": 1,
 }
@@ -70,6 +70,12 @@ const (
 	captureOnThread = 1 // CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 	pinForDevice    = 2 // CU_MEMHOSTALLOC_DEVICEMAP
 	mapForDevice    = 2 // CU_MEMHOSTREGISTER_DEVICEMAP
+
+	mapOfBytes        = 0 // CU_TENSOR_MAP_DATA_TYPE_UINT8
+	mapNotInterleaved = 0 // CU_TENSOR_MAP_INTERLEAVE_NONE
+	mapSwizzle128     = 3 // CU_TENSOR_MAP_SWIZZLE_128B
+	mapPromote256     = 3 // CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+	mapFillZeros      = 0 // CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
 
 	typeF32       = 0  // CUDA_R_32F
 	typeF16       = 2  // CUDA_R_16F

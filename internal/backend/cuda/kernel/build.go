@@ -59,8 +59,8 @@ func NewBuilder(compiler *driver.Compiler, capability int) (*Builder, error) {
 			"install a later one, and name its folder in %s",
 			driver.VersionName(compiler.Version), compiler.Path, capability, driver.LibrariesVariable)
 	}
-	b := &Builder{compiler: compiler, capability: capability, files: map[string]string{"host.cuh": hostHeader()},
-		replaced: os.Getenv(SourceVariable)}
+	b := &Builder{compiler: compiler, capability: capability, replaced: os.Getenv(SourceVariable),
+		files: map[string]string{"host.cuh": hostHeader(), "wgmma.cuh": wgmmaHeader()}}
 	if dir := os.Getenv(CacheVariable); dir != "" {
 		b.CacheDir = filepath.Join(dir, "kernels")
 	} else if dir, err := os.UserCacheDir(); err == nil {
@@ -111,7 +111,11 @@ func (b *Builder) Names() (names []string) {
 func (b *Builder) Build(spec Spec) ([]byte, error) {
 	source := driver.File{Name: spec.Name + ".cu", Text: b.files[spec.Name+".cu"] + spec.Generated}
 	headers := b.addHeaders(nil, source.Text)
-	options := append([]string{fmt.Sprintf("--gpu-architecture=sm_%d", b.capability), "--std=c++17", "--fmad=false",
+	architecture := fmt.Sprint("sm_", b.capability)
+	if slices.ContainsFunc(headers, func(h driver.File) bool { return h.Name == "sm90.cuh" }) {
+		architecture += "a" // this target has the instructions that later cards lack
+	}
+	options := append([]string{"--gpu-architecture=" + architecture, "--std=c++17", "--fmad=false",
 		"--generate-line-info"}, b.Flags...)
 	for macro := range strings.FieldsSeq(spec.Macros) {
 		options = append(options, "-D"+macro)

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
 	"lathe/internal/sample"
@@ -46,7 +47,7 @@ func hostHeader() string {
 	for _, t := range []reflect.Type{reflect.TypeFor[GroupedGEMM](), reflect.TypeFor[ExpertSum](),
 		reflect.TypeFor[ConvState](), reflect.TypeFor[Peers](),
 		reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency](),
-		reflect.TypeFor[AttentionWork]()} {
+		reflect.TypeFor[AttentionWork](), reflect.TypeFor[driver.TensorMap]()} {
 		h.name(t)
 	}
 	return h.String()

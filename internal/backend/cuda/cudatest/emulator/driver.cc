@@ -421,6 +421,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** args, vo
   return succeed_with(&c->hStream->after_kernel, true);
 }
 
+CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*,
+                                const cuuint64_t*, const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave,
+                                CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode) {
   ENTER_UNCAPTURED;
   capturing = true;

@@ -14,7 +14,7 @@
 
 template <class Shared>
 DEVICE Shared& shared_memory() {
-  extern __shared__ __align__(128) unsigned char shared_bytes[];
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
   return *reinterpret_cast<Shared*>(shared_bytes);
 }
 
