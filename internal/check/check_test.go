@@ -47,7 +47,8 @@ func runAll(t *testing.T, g *cuda.GPU, quick bool) {
 func everyKernelWasChecked(t *testing.T, g *cuda.GPU) {
 	for name, loaded := range g.Kernels() {
 		// The checks of ranks open GPUs of their own.
-		if !loaded && !slices.Contains([]string{"all_reduce", "collective_pack", "global_top_k"}, name) {
+		if !loaded && !slices.Contains([]string{"all_reduce", "collective_pack", "global_top_k",
+			"merge_attn_states"}, name) {
 			t.Errorf("no check uses the kernel %s", name)
 		}
 	}

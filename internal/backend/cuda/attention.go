@@ -177,6 +177,9 @@ func (ap *attentionPlanner) addStage(p *plan, s *attentionOp) {
 	run := func(q *queue, list, rows int) { launches[list].run(q, g.kernel(list), rows) }
 	if a.Sparse {
 		t.issue = func(q *queue, rows int) { run(q, sparseList(rows), rows) }
+		if a.ContextParallel && p.gathersKeys() {
+			t.gathering = p.gather.attention(p, a, g)
+		}
 		return
 	}
 	merge := p.kernel("paged_attention_merge", "%s", a.macros())
@@ -216,6 +219,16 @@ func (ap *attentionPlanner) group(p *plan, s attentionShape) *attentionGroup {
 	}
 	ap.groups = append(ap.groups, g)
 	return g
+}
+
+// withOwnTables returns a group that runs the same kernels on other tiles. It must be called before the first step.
+func (g *attentionGroup) withOwnTables(p *plan) *attentionGroup {
+	own := *g
+	for _, table := range []**buffer{&own.work, &own.rowTable, &own.mergeTable,
+		&own.tileTables[decodeTiles], &own.tileTables[prefillTiles]} {
+		*table = reserve[byte](&p.memory, (*table).size)
+	}
+	return &own
 }
 
 // plain returns the launch of the FP32 kernel, which gives the CPU's bits and needs no tiles.

@@ -8,7 +8,7 @@ import (
 	"lathe/internal/graph"
 )
 
-// A collectivePlanner plans the all-reduce, all-gather and all-to-all among tensor-parallel ranks.
+// A collectivePlanner plans the all-reduce among tensor-parallel ranks, and the exchanges in exchange.go.
 //
 // NCCL only moves bytes here. Its own all-reduce adds in an order that depends on the size of the message, so a
 // row's bits would depend on its batch.
@@ -65,47 +65,4 @@ func (cp *collectivePlanner) addAllReduce(p *plan, op *graph.AllReduce) rowCall 
 	}}
 	return call("all_reduce", workArg, op.In, byShots("Rows<f32>", inbox, total), bucket, byShots("int", op.Ranks, 1),
 		peers).with(op.Ranks, custom)
-}
-
-func (cp *collectivePlanner) addAllGather(p *plan, op *graph.AllGather) {
-	wire := arith.F32
-	if op.Queries && p.rounds() {
-		wire = arith.BF16 // attention would round the queries anyway
-	}
-	cp.addExchange(p, exchange{"all-gather", (*queue).allGather, op.In, op.Out, op.Ranks, wire})
-}
-
-func (cp *collectivePlanner) addAllToAll(p *plan, op *graph.AllToAll) {
-	cp.addExchange(p, exchange{"all-to-all", (*queue).allToAll, op.In, op.Out, op.Ranks, arith.F32})
-}
-
-// An exchange is an all-gather or an all-to-all. Either way, out has one range of columns from each rank.
-type exchange struct {
-	name    string
-	send    func(q *queue, ranks int, to, from driver.Address, size int)
-	in, out *graph.Value
-	ranks   int
-	wire    arith.DType // the type in which the numbers travel
-}
-
-// addExchange packs the ranges as [range][row][column], because NCCL sends contiguous bytes.
-func (cp *collectivePlanner) addExchange(p *plan, x exchange) {
-	const threads = 256
-	in := p.views[x.in]
-	out := p.value(x.out)
-	width := out.width / x.ranks
-	sent := x.in.Width / width
-	packed := view{width: width, stride: ceilDiv(width, 8) * 8, format: x.wire}
-	rangeBytes := p.maxRows(x.in) * packed.rowBytes()
-	outbox, inbox := packed, packed
-	outbox.buffer = p.grow(&cp.outbox, sent*rangeBytes)
-	inbox.buffer = p.grow(&cp.inbox, x.ranks*rangeBytes)
-	pack := p.kernel("collective_pack", "THREADS=%d FROM=%s TO=%s", threads, in.cType(), packed.cType())
-	unpack := p.kernel("collective_pack", "THREADS=%d FROM=%s TO=%s", threads, packed.cType(), out.cType())
-	p.add(x.in, &task{name: x.name, kind: backend.ExchangeKernel, issue: func(q *queue, rows int) {
-		rangeStride := int64(rows * packed.stride)
-		q.launch(pack, driver.Grid{rows, sent}, p.live(x.in), width, in, int64(width), outbox, rangeStride)
-		x.send(q, x.ranks, inbox.at, outbox.at, rows*packed.rowBytes())
-		q.launch(unpack, driver.Grid{rows, x.ranks}, p.live(x.in), width, inbox, rangeStride, out, int64(width))
-	}})
 }

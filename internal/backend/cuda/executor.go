@@ -48,6 +48,7 @@ type Executor struct {
 	pendingRows pendingRows
 	tables      tables
 	inFlight    []*frame // oldest first
+	held        *frame   // the newest frame, if it gathers keys and only its beginning has been queued
 	last        *frame   // the last finished frame, whose end event is still needed
 	spare       []*frame
 	usage       Usage
@@ -161,11 +162,33 @@ func (e *Executor) StatePages() int { return e.cache.statePages }
 // Submit implements backend.Executor.
 func (e *Executor) Submit(b *graph.Batch, masks backend.MaskSource) {
 	e.host.pinOnDemand()
+	e.issueHeld()
 	f := e.begin(b, masks)
+	if e.gather.active() {
+		// Issuing this step takes most of its duration. Until then, the caller can collect the step ahead of it.
+		e.held = f
+		if !f.queued {
+			e.issueHeld()
+		}
+		return
+	}
 	if len(b.Seqs) > 0 {
 		e.queue.Replay(smallest(e.graphs[graph.TargetPass].body, len(e.tables.rows)).graph)
 	}
 	e.end(f)
+}
+
+// issueHeld queues the rest of the held step, if there is one.
+func (e *Executor) issueHeld() {
+	if e.held == nil {
+		return
+	}
+	// NCCL takes no collective outside a CUDA graph while a graph is unfinished. The queue keeps any error.
+	_ = e.queue.Finish()
+	bucket := smallest(e.graphs[graph.TargetPass].body, len(e.tables.rows))
+	issueGathering(e.queue, e.passes[graph.TargetPass].body, bucket.rows)
+	e.end(e.held)
+	e.held = nil
 }
 
 // begin queues a step's page copies and draft passes, and uploads the tables of its target pass.
@@ -228,6 +251,9 @@ func (e *Executor) end(f *frame) {
 // Wait implements backend.Executor.
 func (e *Executor) Wait(result *graph.BatchResult) error {
 	f, q := e.inFlight[0], e.queue
+	if f == e.held {
+		e.issueHeld()
+	}
 	e.inFlight = slices.Delete(e.inFlight, 0, 1)
 	q.Await(f.end)
 	e.usage.Steps++

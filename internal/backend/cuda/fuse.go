@@ -71,6 +71,16 @@ func (op *indexerOp) Operands() ([]*graph.Value, *graph.Value) {
 	return []*graph.Value{op.q, op.Weights}, op.Out
 }
 
+// A mergeOp is the all-to-all that returns attention's unmerged results, with their merge.
+type mergeOp struct {
+	*graph.AllToAll
+	merge *graph.MergeAttnStates
+}
+
+func (op *mergeOp) Operands() ([]*graph.Value, *graph.Value) {
+	return []*graph.Value{op.In}, op.merge.Out
+}
+
 // unary is the operands of the row-wise operations below. out may be nil.
 type unary struct{ in, out *graph.Value }
 
@@ -118,7 +128,7 @@ func fuse(p *plan, program *graph.Program, inspected []*graph.Value) (segments [
 	for _, ops := range program.Segments() {
 		f := &fuser{plan: p, readers: readers, rest: ops}
 		for len(f.rest) > 0 {
-			if !f.try(f.attention) && !f.try(f.indexer) && !f.try(f.gemm) && !f.try(f.single) {
+			if !f.try(f.attention) && !f.try(f.indexer) && !f.try(f.merge) && !f.try(f.gemm) && !f.try(f.single) {
 				return nil, unsupported(fmt.Sprintf("operation %d, %T", len(ops)-len(f.rest), f.rest[0]))
 			}
 		}
@@ -215,16 +225,18 @@ func (f *fuser) attention() bool {
 	return f.add(a)
 }
 
+// queryChunk is how many columns of a query attention copies at a time.
+const queryChunk = 8
+
 // latentAttention leaves MLA no kernel of its own ahead of attention. The key is stored by the row kernel that
 // normalises it, and attention reads the queries where the GEMMs have left them.
 func (f *fuser) latentAttention(a *attentionOp) bool {
-	const chunk = 8 // attention copies this many columns of a query at a time
 	f.add(&writeLatentKey{unary{in: a.K}, a.Cache})
 	a.q = a.Q
 	tensorCores := f.plan.attentionUsesTensorCores(a.Attention)
 	if concat := producer[graph.Concat](f, a.Q); tensorCores && concat != nil && concat.Heads == a.Heads {
 		rope := producer[graph.Rotary](f, concat.B)
-		if rope != nil && rope.Rope.HeadDim*a.Heads == concat.B.Width && concat.A.Width/a.Heads%chunk == 0 {
+		if rope != nil && rope.Rope.HeadDim*a.Heads == concat.B.Width && concat.A.Width/a.Heads%queryChunk == 0 {
 			f.remove(concat)
 			f.remove(rope)
 			a.q = concat.A
@@ -232,7 +244,7 @@ func (f *fuser) latentAttention(a *attentionOp) bool {
 			return f.add(a)
 		}
 	}
-	if !tensorCores || a.HeadDim%chunk != 0 {
+	if !tensorCores || a.HeadDim%queryChunk != 0 {
 		a.q = &graph.Value{Width: a.Heads * padded(a.HeadDim)}
 		f.add(&padHeads{unary{a.Q, a.q}, a.Heads})
 	}
@@ -255,6 +267,11 @@ func (f *fuser) indexer() bool {
 		op.qRope = rope
 	}
 	return f.add(op)
+}
+
+func (f *fuser) merge() bool {
+	op := &mergeOp{take[graph.AllToAll](f), take[graph.MergeAttnStates](f)}
+	return op.AllToAll != nil && op.merge != nil && f.feeds(op.Out, op.merge.In) && f.add(op)
 }
 
 func (f *fuser) takeGEMM() *gemm {
@@ -306,11 +323,11 @@ func inRowKernel(op graph.Op) bool {
 	return allReduce || op.Traits().Rowwise && !hasOwnKernel(op)
 }
 
-// hasOwnKernel reports whether one of the program's operations is fused with nothing.
+// hasOwnKernel reports whether an operation is a stage by itself.
 func hasOwnKernel(op graph.Op) bool {
 	switch op.(type) {
 	case *graph.Embed, *graph.LoadDraftHidden, *graph.NGram, *graph.GatedDeltaRule, *graph.Sample, *graph.DraftSample,
-		*graph.AllGather, *graph.AllToAll, *graph.GlobalTopK, *graph.WriteKV:
+		*graph.AllGather, *mergeOp, *graph.GlobalTopK, *graph.WriteKV:
 		return true
 	default:
 		return false

@@ -71,7 +71,18 @@ func addGlobalTopK(p *plan, op *graph.GlobalTopK) {
 	out := p.indices(op.Out)
 	spec := p.kernel("global_top_k", "THREADS=%d TOP_K=%d POOL=%d SHARDS=%d CACHE_SHARDS=%d",
 		min(blockSize(topK*keys.Shards, 16), 512), topK, keys.TokensPerEntry, keys.Shards, op.Cache.Shards)
-	p.add(op.Out, &task{name: "global top-k", kind: backend.IndexerKernel, issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{rows, 1}, p.step, localBest, op.Cache.ShardIndex, out)
-	}})
+	t := &task{name: "global top-k", kind: backend.IndexerKernel, issue: func(q *queue, rows int) {
+		q.launch(spec, driver.Grid{rows, 1}, p.step, localBest, op.Cache.ShardIndex, 1, out)
+	}}
+	if k := &p.gather; p.gathersKeys() {
+		t.gathering = func(q *queue) {
+			common, share := k.counts()
+			if common > 0 {
+				q.launch(spec, driver.Grid{common, 1}, k.common.step, localBest, op.Cache.ShardIndex, 1, out)
+			}
+			q.launch(spec, driver.Grid{share, 1},
+				k.share.step, localBest.from(common), 0, op.Cache.Shards, out.from(common))
+		}
+	}
+	p.add(op.Out, t)
 }

@@ -43,7 +43,7 @@ func TestTheLaunchesAndCollectivesOfAGLMStep(t *testing.T) {
 	if usual.kernels > 14*layers || usual.collectives != 2*layers+2 {
 		t.Errorf("a step has %+v", usual)
 	}
-	if got := count(1, Options{CustomAllReduce: true}); got != (launchCount{usual.kernels, 1}) {
+	if got := count(1, Options{CustomAllReduce: true}); got.kernels != usual.kernels || got.collectives != 1 {
 		t.Errorf("with the custom all-reduce, a step has %+v", got)
 	}
 	if got := count(8, Options{}); got.collectives != 4*layers+indexers+2 {

@@ -59,6 +59,14 @@ func (v view) columns(first, n int) view {
 	return v
 }
 
+// words returns the same rows as 32-bit numbers, for a kernel that only copies them.
+func (v view) words() view {
+	v.width = v.width * v.format.Size() / 4
+	v.stride = v.rowBytes() / 4
+	v.format = arith.F32
+	return v
+}
+
 // cType returns the kernels' name for the view's number type.
 func (v view) cType() string { return cType(v.format) }
 

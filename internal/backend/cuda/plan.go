@@ -48,6 +48,7 @@ type planners struct {
 	attention   attentionPlanner
 	indexers    indexerPlanner
 	collectives collectivePlanner
+	gather      keyGatherer
 	sampling    samplePlanner
 }
 
@@ -83,6 +84,8 @@ type task struct {
 	kind backend.KernelKind
 	// issue queues the work for a step that has at most the given rows.
 	issue func(q *queue, rows int)
+	// gathering, if set, replaces issue in a step that gathers keys. See key_gather.go.
+	gathering func(q *queue)
 
 	// The rest is optional, and only for Profile. cost gives the bytes that the work must move and its
 	// floating-point operations. servedBy names the candidate that the tuner chose.
@@ -124,6 +127,7 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits,
 	p.specs = []kernel.Spec{uploadKernel, copyKernel, checksumKernel, randomKernel(arith.BF16), randomKernel(arith.F32)}
 	p.stepBuffers = newStepBuffers(&p.memory, program, limits)
 	p.cache = newKVCache(&p.memory, program, limits)
+	p.gather = newKeyGatherer(p, program, o)
 	planLogs(p, program)
 	if p.tower != nil {
 		p.savedHidden = view{buffer: reserve[float32](&p.memory, limits.Context*p.tower.SavedWidth)}
@@ -177,8 +181,8 @@ func (p *plan) addStage(stage any) {
 		addGatedDeltaRule(p, stage)
 	case *graph.AllGather:
 		p.collectives.addAllGather(p, stage)
-	case *graph.AllToAll:
-		p.collectives.addAllToAll(p, stage)
+	case *mergeOp:
+		p.collectives.addMerge(p, stage)
 	case *graph.Sample:
 		p.sampling.addSample(p, stage)
 	case *graph.DraftSample:

@@ -43,24 +43,25 @@ func (q *queue) launch(spec kernel.Spec, grid driver.Grid, args ...any) {
 }
 
 func (q *queue) allGather(ranks int, to, from driver.Address, size int) {
-	q.collective(func() { q.AllGather(q.gpu.link, ranks, to, from, size) })
+	q.collective((ranks-1)*size, func() { q.AllGather(q.gpu.link, ranks, to, from, size) })
 }
 
 func (q *queue) allToAll(ranks int, to, from driver.Address, size int) {
-	q.collective(func() { q.AllToAll(q.gpu.link, ranks, to, from, size) })
+	q.collective((ranks-1)*size, func() { q.AllToAll(q.gpu.link, ranks, to, from, size) })
 }
 
-func (q *queue) collective(call func()) {
+func (q *queue) collective(sentBytes int, call func()) {
 	if q.counted != nil {
 		q.counted.collectives++
+		q.counted.sentBytes += sentBytes
 		return
 	}
 	call()
 	q.chained = false
 }
 
-// A launchCount counts our kernels and NCCL's calls. Each is a node of a CUDA graph.
-type launchCount struct{ kernels, collectives int }
+// A launchCount counts our kernels and NCCL's calls. Each is a node of a CUDA graph. sentBytes go to other ranks.
+type launchCount struct{ kernels, collectives, sentBytes int }
 
 // countLaunches returns what some tasks queue for a bucket, with the kernels chosen so far. It needs no device.
 func countLaunches(card *driver.Device, tasks []*task, rows int) launchCount {

@@ -48,10 +48,6 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		c = call("gelu", op.In).with(op.Tanh)
 	case *graph.DeltaGate:
 		c = call("delta_gate", op.In, op.LogRate, op.Bias, op.Floor)
-	case *graph.MergeAttnStates:
-		c = call("merge_attn_states", op.In).with(width, op.Dim)
-		c.readsAnyColumn = true
-		c.rereads = true
 	case *graph.WeightedSum:
 		c = call("weighted_sum", op.In, op.Weights, op.Addend, op.Factor).with(width, op.GroupSize, op.FirstWeight)
 		c.readsAnyColumn = true

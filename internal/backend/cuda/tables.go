@@ -191,6 +191,10 @@ func (e *Executor) stageTargetPass(f *frame) {
 	e.pendingRows.add(t.seqs)
 	f.results = place[graph.Result](f, len(t.outputs))
 	f.accepted = place[int32](f, len(t.seqs))
+	e.gather.stage(e.plan, t, func(i int) (int, []int32) { return f.seqs[i].slot.reach, e.pageTables[f.seqs[i].Slot] })
+	if e.gather.active() {
+		e.gather.upload(e.plan, f, e.shuffle)
+	}
 	e.upload(f)
 }
 

@@ -33,8 +33,8 @@ func NCCLVersion() (string, error) {
 // that choice. NCCL then has two conditions, which the users of a Link must meet:
 //
 //   - CUDA graphs with the link's collectives never run in parallel. An executor replays them all on one stream.
-//   - No collective is queued outside a graph while such a graph is unfinished. Only Connect queues any outside a
-//     graph, and it waits for them.
+//   - No collective is queued outside a graph while such a graph is unfinished. Connect queues some before there
+//     is any graph, and a step that gathers keys first waits for its stream.
 func disableGraphMixing() error {
 	const variable = "NCCL_GRAPH_MIXING_SUPPORT"
 	if os.Getenv(variable) != "" {

@@ -71,24 +71,6 @@ DEVICE auto delta_gate(X x, LogRate log_rate, Bias bias, float floor) {
   });
 }
 
-template <int WIDTH, int DIM, class X>
-DEVICE auto merge_attn_states(X x) {
-  constexpr int RANK_STRIDE = WIDTH / DIM * (DIM + UNMERGED);
-  return value<WIDTH>([=](int c) {
-    float max_score = -FLOAT_MAX, total = 0, sum = 0;
-    for (int rank = 0; rank < X::WIDTH / RANK_STRIDE; rank++) {
-      const int head = rank * RANK_STRIDE + c / DIM * (DIM + UNMERGED);
-      const float new_max = fmaxf(max_score, x(head + DIM));
-      const float old_weight = exact_exp(max_score - new_max);
-      const float new_weight = exact_exp(x(head + DIM) - new_max);
-      max_score = new_max;
-      total = fmaf(x(head + DIM + 1), new_weight, total * old_weight);
-      sum = fmaf(x(head + c % DIM), new_weight, sum * old_weight);
-    }
-    return sum * (1 / total);
-  });
-}
-
 template <int WIDTH>
 DEVICE auto gather_output_rows(Rows<float> matrix, const Output* outputs) {
   return in_memory<WIDTH>(matrix[outputs[blockIdx.x].row]);
