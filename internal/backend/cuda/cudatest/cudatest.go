@@ -128,7 +128,8 @@ func build(dir string, files fs.FS, includes []string) error {
 		group.Go(func() error {
 			return cxx(append([]string{optimization(unit), "-march=native", "-mprefer-vector-width=512",
 				"-fopenmp-simd", "-fno-trapping-math", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing",
-				"-Wall", "-Wextra", "-Werror", "-c", unit, "-o", unit + ".o"}, includes...))
+				"-Wall", "-Wextra", "-Wframe-larger-than=8192", "-Werror", "-c", unit, "-o", unit + ".o"},
+				includes...))
 		})
 	}
 	err := group.Wait()

@@ -62,7 +62,8 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* p, const char* source, const char* 
                                const char* const* names) {
   *p = new _nvrtcProgram{name, {}, {}, {}};
   for (int i = 0; i < n; i++) (*p)->files[names[i]] = headers[i];
-  (*p)->files.erase("ptx.cuh");  // g++ then finds the emulator's own, beside this library
+  // g++ then finds the emulator's own, beside this library.
+  for (const char* replaced : {"ptx.cuh", "sm90.cuh"}) (*p)->files.erase(replaced);
   (*p)->files[name] = source + ("\nEMULATE(" + (*p)->name.stem().string() + ")\n");
   return NVRTC_SUCCESS;
 }
@@ -75,8 +76,11 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram p, int n, const char* const* option
   std::string dir = fs::temp_directory_path() / "kernelXXXXXX", macros;
   if (!mkdtemp(dir.data())) return NVRTC_ERROR_INTERNAL_ERROR;
   for (const auto& [name, text] : p->files) std::ofstream(fs::path(dir) / name) << text;
-  for (int i = 0; i < n; i++)
-    if (strncmp(options[i], "-D", 2) == 0) macros += std::string(" ") + options[i];
+  for (int i = 0; i < n; i++) {
+    const std::string option = options[i];
+    if (option.rfind("-D", 0) == 0 || option.rfind("-I", 0) == 0) macros += " " + option;
+    if (option == "--gpu-architecture=sm_90a") macros += " -DTARGET_SM_90A";
+  }
 
   std::ostringstream command;  // streaming a path puts it in quotes
   command << "cd " << fs::path(dir)

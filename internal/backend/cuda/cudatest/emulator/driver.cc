@@ -58,8 +58,6 @@ int references;
 thread_local CUcontext current;
 thread_local bool capturing;
 
-#define REQUIRE(condition, error) \
-  if (!(condition)) return CUDA_ERROR_##error
 #define ENTER                                               \
   LOCK;                                                     \
   REQUIRE(current && current->references, INVALID_CONTEXT); \
@@ -364,7 +362,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
                          shape[1],
                          48 << 10,
                          static_cast<char*>(where.dli_fbase),
-                         reinterpret_cast<char*>(shape)};
+                         reinterpret_cast<char*>(shape),
+                         dlsym(handle, "uses_sm90") != nullptr};
+  REQUIRE(!kernel.sm90 || capability() == 90, NO_BINARY_FOR_GPU);
   count("modules");
   return succeed_with(module, new CUmod_st{handle, {kernel, current}});
 }
@@ -419,12 +419,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** args, vo
   if (!capturing) count("launches");
   if (!stubbed()) enqueue(c->hStream, [=] { return run(launch); });
   return succeed_with(&c->hStream->after_kernel, true);
-}
-
-CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*,
-                                const cuuint64_t*, const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave,
-                                CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode) {

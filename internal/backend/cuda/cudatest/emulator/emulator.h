@@ -25,6 +25,8 @@
 #pragma GCC visibility pop
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define CALLER __builtin_return_address(0)
+#define REQUIRE(condition, error) \
+  if (!(condition)) return CUDA_ERROR_##error
 
 // memory.cc
 constexpr int MAX_SHARED = 227 << 10;
@@ -36,6 +38,10 @@ size_t device_bytes(int device);
 bool holds(const void* p, size_t size, bool pinned);
 enum Access { READ, WRITE, START_COPY, END_COPY };
 void check(const void* p, size_t size, size_t alignment, Access access, void* caller);
+
+// happens_before.cc and wgmma.cc, for kernels that include sm90.cuh
+void check_happens_before(size_t in_shared, size_t size, Access access, void* caller);
+void check_register_access(const void* on_stack, size_t size, Access access, void* caller);
 
 // fences.cc
 void start_launch_order();
@@ -54,6 +60,7 @@ struct Kernel {
   void (*run)(const Argument*);
   int arguments, threads, shared, allowed_shared;
   const char *image, *image_end;
+  bool sm90 = false;  // it includes sm90.cuh
 };
 struct Launch {
   const Kernel* kernel;
@@ -69,6 +76,7 @@ struct Running {
   uint32_t peer_write, peer_acquire, failed_polls;
   const Launch* what;
   bool checked;  // the launch's accesses to memory are checked
+  bool sm90;     // as in its Kernel
   unsigned thread;
   int device, capability;
   bool early[1024];  // the thread has not yet called await_inputs, and may overlap earlier kernels
@@ -77,6 +85,7 @@ struct Running {
 extern Running running;
 std::string run(const Launch& launch);  // returns the kernel's error, or an empty string
 [[noreturn]] void fail(const char* what, void* caller);
+[[noreturn]] void fail(const std::string& what, void* caller);
 
 // driver.cc
 constexpr int MAX_DEVICES = 16;

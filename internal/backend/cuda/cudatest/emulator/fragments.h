@@ -17,6 +17,9 @@ constexpr Place in_a(int lane, int i) {
 constexpr Place in_b(int lane, int i) { return {in_matrix(lane, i).row, in_matrix(lane, i).column + i / 2 * 8}; }
 constexpr Place in_c(int lane, int i) { return {in_matrix(lane, i).row + i / 2 * 8, in_matrix(lane, i).column}; }
 
+// A warp's 16 rows of wgmma's accumulators are a row of fragments of c. Its rows of A are one fragment of a.
+constexpr Place in_d(int lane, int i) { return {in_c(lane, i % 4).row, in_c(lane, i % 4).column + i / 4 * 8}; }
+
 // The numbers that ldmatrix gives a lane. Row r is the one whose address lane r supplied.
 constexpr Place in_rows(int lane, int i, bool transposed) {
   const Place p = in_matrix(lane, i);

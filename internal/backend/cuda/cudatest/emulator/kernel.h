@@ -42,5 +42,23 @@ Words emulator_load_matrices(const void* row, bool transposed);
 Words emulator_mma(Words c, Words a, unsigned b0, unsigned b1, bool f16);
 Words emulator_shuffle(unsigned long long v, int lanes);
 int emulator_atomic(int* p, int v, bool add);
+
+// Hopper's instructions. Barriers and boxes are given by their shared_address.
+void emulator_mbarrier_init(unsigned barrier, int arrivals);
+void emulator_mbarrier_arrive(unsigned barrier);
+void emulator_mbarrier_expect_tx(unsigned barrier, int bytes);
+bool emulator_mbarrier_try_wait(unsigned barrier, unsigned parity);
+void emulator_cp_async_mbarrier_arrive(unsigned barrier);
+void emulator_fence_proxy_async();
+void emulator_acquire_tensor_map(const void* map);
+void emulator_tma_load(unsigned box, const void* map, int column, int row, unsigned barrier);
+void emulator_setmaxnreg(int count, bool increase);
+int emulator_broadcast(int value);
+// The descriptor `a` is used if a_registers is null.
+void emulator_wgmma(float* d, int n, const unsigned* a_registers, unsigned long long a, unsigned long long b,
+                    bool transpose_b, bool accumulate);
+void emulator_wgmma_fence();
+void emulator_wgmma_commit();
+void emulator_wgmma_wait(int pending);
 }
 #pragma GCC visibility pop

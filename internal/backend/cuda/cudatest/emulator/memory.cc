@@ -86,7 +86,7 @@ void touch_each(Cell* first, size_t count, Stamp mine, Access access, bool globa
 
 }  // namespace
 
-alignas(128) char shared_bytes[MAX_SHARED];
+alignas(1024) char shared_bytes[MAX_SHARED];
 
 void* allocate(size_t size, bool pinned, bool poison) {
   if (top + size + 2 * PAGE > ARENA) return nullptr;
@@ -142,6 +142,7 @@ bool holds(const void* p, size_t size, bool pinned) {
     fail("access to an address that is not the device's", caller);
   }
   if (uintptr_t(p) & (alignment - 1)) fail("misaligned access", caller);
+  if (!global && running.sm90) return check_happens_before(in_shared, size, access, caller);
   // Another thread may write the even byte, whose record covers both.
   if (size == 1 && access != READ && uintptr_t(p) & 1) return;
 
@@ -168,7 +169,8 @@ template <size_t SIZE, Access ACCESS>
 }
 
 void check(const void* p, size_t size, size_t alignment, Access access, void* caller) {
-  if (!running.checked || on_stack(p)) return;
+  if (!running.checked) return;
+  if (on_stack(p)) return running.sm90 ? check_register_access(p, size, access, caller) : void();
   if (size != 16 || alignment != 16) return check_access(p, size, alignment, access, caller);
   switch (access) {
     case READ: return check_aligned<16, READ>(p, caller);
@@ -186,9 +188,11 @@ EXPORT size_t emulator_traffic(const char* p, size_t size, bool written) {
   return bytes;
 }
 
-#define HOOK(name, size, access)                                                 \
-  EXPORT void name(void* p) {                                                    \
-    if (running.checked && !on_stack(p)) check_aligned<size, access>(p, CALLER); \
+#define HOOK(name, size, access)                                           \
+  EXPORT void name(void* p) {                                              \
+    if (!running.checked) return;                                          \
+    if (!on_stack(p)) check_aligned<size, access>(p, CALLER);              \
+    else if (running.sm90) check_register_access(p, size, access, CALLER); \
   }
 #define HOOKS(n) HOOK(__tsan_read##n, n, READ) HOOK(__tsan_write##n, n, WRITE)
 HOOKS(1)

@@ -2,18 +2,22 @@
 // to reach a warp-wide instruction carries it out for the whole warp.
 #include <unistd.h>
 
-#include <deque>
+#include <algorithm>
 #include <random>
 
-#include "emulator.h"
 #include "fragments.h"
+#include "hopper.h"
 
 Running running;
+alignas(64) char stacks[MAX_THREADS][STACK];
+Thread threads[MAX_THREADS];
+Warp warps[MAX_WARPS];
+void* scheduler;
+const char* kernel_error;
 
-// Saves this fiber's stack pointer and resumes another fiber, whose own call of switch_stack then returns `result`.
-// glibc's ucontext would cost a system call. It ends in a jump because the CPU would mispredict a return.
-extern "C" Words switch_stack(void** from, void* to, Words result);
+// glibc's ucontext would cost a system call. This ends in a jump because the CPU would mispredict a return.
 asm(R"(.text
+.globl switch_stack
 .hidden switch_stack
 switch_stack:
   push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
@@ -23,85 +27,18 @@ switch_stack:
 
 namespace {
 
-struct Copy {
-  void* to;
-  char data[16];
-  int size, group;
-};
-struct Thread {
-  void* stack;
-  enum { READY, AT_WARP, AT_BARRIER, DONE } state;
-  int waits_for;  // a barrier's line
-  void* operands;
-  Words result;  // of a warp's instruction
-  void* caller;
-  std::deque<Copy> copies;
-  int commits;
-};
-
-constexpr int STACK = (32 << 10) + 320;  // the odd size spreads the stacks over the cache
-alignas(64) char stacks[1024][STACK];
-Thread threads[1024];
-// The lanes that have reached a warp's next instruction, and their operands.
-struct Warp {
-  int arrived, instruction;
-  MMA mma;
-  const uint16_t* rows[32];
-  unsigned long long shuffled[32];
-} warps[32];
-void* scheduler;
 Index block;
 bool awaited;
 bool votes, any_vote;  // of __syncthreads_or, at the next barrier and at the last one
-const char* kernel_error;
 void* error_at;
-
-Thread& self() { return threads[running.thread]; }
-
-// Switches to the next lane that can run, or else to the scheduler. It returns this thread's result. The frequent
-// instructions end in a tail call of yield, so that a lane resumes directly in its kernel.
-[[gnu::always_inline]] inline Words yield() {
-  Thread& from = self();
-  Thread& next = (&from)[running.thread % 32 < 31];
-  const bool pass = !kernel_error && &next != &from && next.state == Thread::READY;
-  running.thread += pass;
-  return switch_stack(&from.stack, pass ? next.stack : scheduler, next.result);
-}
+std::string composed_error;  // holds kernel_error, if that is not a constant
 
 void start() {
   running.what->kernel->run(running.what->args.data());
   if (!self().copies.empty()) fail("exit with asynchronous copies in flight", self().caller);
+  if (running.sm90 && is_wgmma_in_flight()) fail("exit with a wgmma in flight", self().caller);
   self().state = Thread::DONE;
   yield();
-}
-
-enum Instruction { SYNC, SHUFFLE, BALLOT, LOAD, MULTIPLY };
-
-Warp& own_warp() { return warps[running.thread / 32]; }
-Thread* own_lanes() { return threads + running.thread / 32 * 32; }
-
-// Reports whether the running lane is the last to reach an instruction. It must then carry it out, or else yield.
-[[gnu::always_inline]] inline bool arrives_last(Instruction instruction, void* caller) {
-  Warp& warp = own_warp();
-  if (warp.arrived && warp.instruction != instruction) fail("lanes of a warp are at different instructions", caller);
-  warp.instruction = instruction;
-  self().state = Thread::AT_WARP;
-  self().caller = caller;
-  if (++warp.arrived < 32) return false;
-  warp.arrived = 0;
-  Thread* lanes = own_lanes();
-  for (int lane = 0; lane < 32; lane++) lanes[lane].state = Thread::READY;
-  return true;
-}
-
-// Carries out an instruction whose operands and results are on the lanes' stacks. That is simpler, and slower.
-template <class Operands, class F>
-void with_warp(Instruction instruction, Operands& mine, void* caller, F execute) {
-  self().operands = &mine;
-  if (!arrives_last(instruction, caller)) return void(yield());
-  Operands* all[32];
-  for (int lane = 0; lane < 32; lane++) all[lane] = static_cast<Operands*>(own_lanes()[lane].operands);
-  execute(all);
 }
 
 // These carry out an instruction for the whole warp, and return the running lane's result.
@@ -130,6 +67,64 @@ template <bool TRANSPOSED>
   return self().result;
 }
 
+// Returns the source lines of an address in a kernel, innermost first, leaving out the emulator's headers.
+std::string source_of(const Kernel& kernel, void* address) {
+  char line[512];
+  snprintf(line, sizeof line, "addr2line -i -s -e %s %tx", kernel.path.c_str(),
+           static_cast<char*>(address) - 1 - kernel.image);
+  std::string places;
+  FILE* out = popen(line, "r");
+  while (out && fgets(line, sizeof line, out))
+    if (!strstr(line, "ptx.cuh") && strncmp(line, "sm90.cuh", 8)) places += " " + std::string(line, strcspn(line, " \n"));
+  if (out) pclose(out);
+  return places;
+}
+
+void reset_hopper() {
+  reset_happens_before();
+  reset_mbarriers();
+  reset_tma();
+  reset_warpgroups();
+  reset_wgmma();
+}
+
+void check_end_of_hopper_block() {
+  running.thread = 0;
+  error_at = self().caller;
+  if (is_tma_load_in_flight()) kernel_error = "exit with a TMA load in flight";
+  if (!have_warpgroups_agreed()) kernel_error = "only some warps of a warpgroup issue an instruction";
+}
+
+// Reports whether a thread has been woken. If none has, it resumes one to complete the work that the thread waits for.
+bool can_resume_a_waiter(int count) {
+  if (std::any_of(threads, threads + count, [](const Thread& t) { return t.state == Thread::READY; })) return true;
+  for (int t = 0; t < count; t++) {
+    if (threads[t].state != Thread::IN_QUEUE || !threads[t].queue->has_work()) continue;
+    std::vector<int>& waiters = threads[t].queue->waiters;
+    waiters.erase(std::find(waiters.begin(), waiters.end(), t));
+    threads[t].state = Thread::READY;
+    return true;
+  }
+  return false;
+}
+
+// Reports whether any thread is left in a WaitQueue. The error then names every such queue, since any may be the cause.
+bool report_deadlock_in_queues(int count) {
+  std::vector<const WaitQueue*> named;
+  composed_error = "deadlock:";
+  for (int t = 0; t < count; t++) {
+    const Thread& thread = threads[t];
+    if (thread.state != Thread::IN_QUEUE || std::count(named.begin(), named.end(), thread.queue)) continue;
+    composed_error += (named.empty() ? " thread " : "; thread ") + std::to_string(t) + ", at" +
+                      source_of(*running.what->kernel, thread.caller) + ", waits for " + thread.queue->describe();
+    named.push_back(thread.queue);
+    running.thread = t;
+    error_at = thread.caller;
+    kernel_error = composed_error.c_str();
+  }
+  return !named.empty();
+}
+
 void run_block(int count) {
   running.block = running.barrier = ++running.now;
   memset(shared_bytes, 0xff, running.what->kernel->shared);
@@ -137,12 +132,14 @@ void run_block(int count) {
   start_block_order();
   running.peer_write = running.peer_acquire = running.failed_polls = 0;
   votes = false;
+  if (running.sm90) reset_hopper();
   for (int t = 0; t < count; t++) {
     void** top = reinterpret_cast<void**>(stacks[t] + STACK);
     top[-2] = reinterpret_cast<void*>(start);
     threads[t].stack = top - 8;
     threads[t].state = Thread::READY;
     threads[t].commits = 0;
+    threads[t].landed = 0;
     running.early[t] = running.what->overlap;
   }
   for (;;) {
@@ -153,6 +150,8 @@ void run_block(int count) {
       if (kernel_error) return;
       t = t / 32 * 32 - 1;  // the warp goes on for as long as it can
     }
+    if (running.sm90 && can_resume_a_waiter(count)) continue;
+    if (running.sm90 && report_deadlock_in_queues(count)) return;
     const Thread* first = nullptr;
     for (running.thread = 0; int(running.thread) < count; running.thread++) {
       Thread& thread = self();
@@ -165,25 +164,14 @@ void run_block(int count) {
       }
       thread.state = Thread::READY;
     }
+    if (!first && running.sm90) check_end_of_hopper_block();
     if (!first) return;
+    if (running.sm90) order_threads(0, count);
     running.barrier = ++running.now;
     pass_barrier_order();
     any_vote = votes;
     votes = false;
   }
-}
-
-// Returns the source lines of an address in a kernel, innermost first, leaving out ptx.cuh.
-std::string source_of(const Kernel& kernel, void* address) {
-  char line[512];
-  snprintf(line, sizeof line, "addr2line -i -s -e %s %tx", kernel.path.c_str(),
-           static_cast<char*>(address) - 1 - kernel.image);
-  std::string places;
-  FILE* out = popen(line, "r");
-  while (out && fgets(line, sizeof line, out))
-    if (!strstr(line, "ptx.cuh")) places += " " + std::string(line, strcspn(line, " \n"));
-  if (out) pclose(out);
-  return places;
 }
 
 }  // namespace
@@ -195,6 +183,28 @@ void fail(const char* what, void* caller) {
   abort();
 }
 
+void fail(const std::string& what, void* caller) {
+  composed_error = what;
+  fail(composed_error.c_str(), caller);
+}
+
+bool WaitQueue::wait(void* caller) {
+  waiters.push_back(running.thread);
+  self().state = Thread::IN_QUEUE;
+  self().queue = this;
+  self().caller = caller;
+  yield();
+  return !self().queue;
+}
+
+void WaitQueue::wake_all() {
+  for (const int t : waiters) {
+    threads[t].state = Thread::READY;
+    threads[t].queue = nullptr;
+  }
+  waiters.clear();
+}
+
 static void take_over_emulator(const Launch& launch) {
   running.what = &launch;
   running.launch = ++running.now;
@@ -202,6 +212,7 @@ static void take_over_emulator(const Launch& launch) {
   running.stacks_end = stacks[0] + sizeof stacks;
   running.device = current_device();
   running.capability = capability();
+  running.sm90 = launch.kernel->sm90;
   kernel_error = nullptr;
   start_launch_order();
 }
@@ -283,7 +294,17 @@ unsigned emulator_ballot(bool vote) {
 
 void emulator_sync_warp() {
   int nothing;
-  with_warp(SYNC, nothing, CALLER, [](int**) { running.warp_barrier[running.thread / 32] = ++running.now; });
+  with_warp(SYNC, nothing, CALLER, [](int**) {
+    running.warp_barrier[running.thread / 32] = ++running.now;
+    if (running.sm90) order_threads(running.thread / 32 * 32, 32);
+  });
+}
+
+int emulator_broadcast(int value) {
+  with_warp(BROADCAST, value, CALLER, [](int** all) {
+    for (int lane = 1; lane < 32; lane++) *all[lane] = *all[0];
+  });
+  return value;
 }
 
 Words emulator_shuffle(unsigned long long v, int lanes) {
@@ -317,15 +338,23 @@ void emulator_copy_async(void* shared, const void* global, int size, bool read) 
   self().caller = CALLER;
 }
 
-void emulator_commit_copies() { self().commits++; }
+void emulator_commit_copies() {
+  self().commits++;
+  if (running.sm90) commit_copy_order();
+}
+
+void land_copy(Thread& thread, void* caller) {
+  const Copy& copy = thread.copies.front();
+  check(copy.to, copy.size, copy.size, END_COPY, caller);
+  copy.size == 16 ? memcpy(copy.to, copy.data, 16) : memcpy(copy.to, copy.data, 4);
+  thread.copies.pop_front();
+  thread.landed++;
+}
 
 void emulator_await_copies(int pending) {
-  for (auto& copies = self().copies; !copies.empty() && copies.front().group < self().commits - pending;
-       copies.pop_front()) {
-    const Copy& copy = copies.front();
-    check(copy.to, copy.size, copy.size, END_COPY, CALLER);
-    copy.size == 16 ? memcpy(copy.to, copy.data, 16) : memcpy(copy.to, copy.data, 4);
-  }
+  Thread& thread = self();
+  while (!thread.copies.empty() && thread.copies.front().group < thread.commits - pending) land_copy(thread, CALLER);
+  if (running.sm90) await_copy_order(pending);
 }
 
 Words emulator_load_matrices(const void* row, bool transposed) {
