@@ -65,21 +65,30 @@ func (s attentionShape) maxSpans(rows, context int) int {
 	return min(spans, 1+ceilDiv(keys-1, graph.SpanTokens))
 }
 
-const shortSpans = kernel.LongSpansFrom / graph.SpanTokens
+// shortSpans returns the length and the number of the spans ahead of kernel.LongSpansFrom.
+func (s attentionShape) shortSpans() (tokens, count int) {
+	tokens = graph.SpanTokens
+	if s.shards > 1 {
+		tokens = kernel.ShardSpanTokens
+	}
+	return tokens, kernel.LongSpansFrom / tokens
+}
 
 // spanOf returns the span that has a token, as in softmax.cuh.
 func (s attentionShape) spanOf(token int) int {
+	tokens, count := s.shortSpans()
 	if s.Window > 0 || token < kernel.LongSpansFrom {
-		return token / graph.SpanTokens
+		return token / tokens
 	}
-	return shortSpans + (token-kernel.LongSpansFrom)/kernel.LongSpanTokens
+	return count + (token-kernel.LongSpansFrom)/kernel.LongSpanTokens
 }
 
 func (s attentionShape) spanStart(span int) int {
-	if s.Window > 0 || span < shortSpans {
-		return span * graph.SpanTokens
+	tokens, count := s.shortSpans()
+	if s.Window > 0 || span < count {
+		return span * tokens
 	}
-	return kernel.LongSpansFrom + (span-shortSpans)*kernel.LongSpanTokens
+	return kernel.LongSpansFrom + (span-count)*kernel.LongSpanTokens
 }
 
 // tokenColumns returns the numbers that a KV head stores for each token.
@@ -110,8 +119,8 @@ const maxPartialBytes = 512 << 20
 type attentionPlanner struct {
 	// groups has one entry for each shape that runs on the tensor cores.
 	groups []*attentionGroup
-	// partials is shared by all groups, because layers run one after another.
-	partials *buffer
+	// These are shared by all groups, because layers run one after another.
+	partials, wgmmaScratch *buffer
 }
 
 // An attentionLayer is one layer's operands.
@@ -210,6 +219,9 @@ func (ap *attentionPlanner) group(p *plan, s attentionShape) *attentionGroup {
 	g.tokenBytes = s.KVHeads * s.tokenColumns() * p.limits.Cache.Size()
 	g.maxPartials = min(maxPartialBytes/(4*s.partialFloats()), rows*maxSpans)
 	g.partials = m.grow(&ap.partials, 4*g.maxPartials*s.partialFloats())
+	if bytes := s.wgmmaScratchBytes(p.card); bytes > 0 {
+		g.wgmmaScratch = m.grow(&ap.wgmmaScratch, bytes)
+	}
 	baselines, _ := attentionBaselines(p.card, s, p.typicalRows())
 	for list, baseline := range baselines {
 		g.tileTables[list] = reserve[kernel.Tile](m, (rows+g.maxPartials)*tilesPerRow)

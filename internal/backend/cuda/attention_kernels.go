@@ -20,18 +20,16 @@ type attentionKernel interface {
 
 const minQueryTile = 16
 
-// attentionKernels are the candidates for paged attention.
-//
-// The two kinds add up the softmax's weights in different orders, so their bits differ. Each shape therefore belongs to
-// one kind, and only tile heights compete.
+// attentionKernels are the candidates for paged attention. Of the first two kinds, each shape has only the one that
+// suits its heads.
 var attentionKernels = []attentionKernel{
 	registerAttention(32), registerAttention(64), registerAttention(128),
 	wideAttention(16), wideAttention(32), wideAttention(64),
+	wgmmaAttention(64), wgmmaAttention(128),
 }
 
-// attentionBaselines returns each list's baseline. Both are of one kind, so that prefill and decode give the same
-// bits. A dense decode tile holds a sequence's queries if it has the given rows. It reports false if no kernel on the
-// tensor cores fits the card.
+// attentionBaselines returns each list's baseline. A dense decode tile holds a sequence's queries if it has the given
+// rows. It reports false if no kernel on the tensor cores fits the card.
 func attentionBaselines(card *driver.Device, s attentionShape, rows int) (_ [tileLists]attentionKernel, fits bool) {
 	if s.Latent && !s.Sparse && s.ValueDim == padded(s.HeadDim) {
 		// write_latent_key needs a key column outside the value, to keep a NaN from reaching earlier rows of a tile.
@@ -68,6 +66,12 @@ func (a *attentionLaunch) suits(height int) bool {
 func (a *attentionLaunch) tileMacros() string {
 	return fmt.Sprintf("%s KV_HEADS=%d GROUP=%d LIST=%d CACHED=%s",
 		a.macros(), a.KVHeads, a.GroupSize(), a.list, a.cache.cached())
+}
+
+// queryMacros adds to tileMacros what attention_job.cuh needs.
+func (a *attentionLaunch) queryMacros() string {
+	return fmt.Sprintf("%s KEY_DIM=%d LATENT=%t QUERY_DIM=%d ROPE_DIM=%d %s",
+		a.tileMacros(), padded(a.HeadDim), a.Latent, a.queryDim, a.rope.dim, a.rope.macros())
 }
 
 // registerAttention is paged_attention.cu, with tiles of the given number of queries.
@@ -126,7 +130,7 @@ func (k wideAttention) fits(card *driver.Device, s attentionShape) bool {
 }
 
 // wideKeys returns the keys in each step of the softmax. That decides the bits, so it is the same for every height. It
-// is 64, as wgmma would have it, unless the card lacks the shared memory.
+// is 64, as in the other kernels, unless the card lacks the shared memory.
 func (s attentionShape) wideKeys(card *driver.Device) int {
 	if s.tallestWideTile().sharedBytes(s, 64, 2) <= card.SharedBytes {
 		return 64
@@ -147,9 +151,8 @@ func (k wideAttention) kernel(a *attentionLaunch) kernel.Spec {
 	if k.sharedBytes(a.attentionShape, keys, 3) <= a.card.SharedBytes {
 		stages = 3
 	}
-	return kernel.Spec{Name: "paged_attention_wide", Macros: fmt.Sprintf(
-		"%s TILES=%d KEYS=%d STAGES=%d KEY_DIM=%d LATENT=%t QUERY_DIM=%d ROPE_DIM=%d %s", a.tileMacros(), int(k)/16,
-		keys, stages, padded(a.HeadDim), a.Latent, a.queryDim, a.rope.dim, a.rope.macros())}
+	return kernel.Spec{Name: "paged_attention_wide",
+		Macros: fmt.Sprintf("%s TILES=%d KEYS=%d STAGES=%d", a.queryMacros(), int(k)/16, keys, stages)}
 }
 
 func (k wideAttention) launch(q *queue, spec kernel.Spec, a *attentionLaunch, _ int) {

@@ -44,7 +44,8 @@ type attentionGroup struct {
 	work, rowTable, mergeTable, counters, partials *buffer
 	tileTables                                     [tileLists]*buffer
 	maxPartials                                    int
-	tokenBytes                                     int // in one layer's KV cache
+	tokenBytes                                     int     // in one layer's KV cache
+	wgmmaScratch                                   *buffer // nil unless paged_attention_sm90.cu needs it
 
 	// These describe the pass being staged. upload empties them.
 	seqs         []tiledSeq
@@ -208,11 +209,20 @@ func (g *attentionGroup) chooseLeads(how tiling, seqs []tiledSeq, minLead int) (
 				lead = 1 + how.shuffle.IntN(2*s.end) // half the time, all the spans
 			}
 			lead = g.validLead(max(cmp.Or(s.seqs[0].lead, lead), minLead), s.end)
+			if g.keepsRowsWhole(s.list) {
+				lead = s.end
+			}
 			partials += g.partialsOf(s.seqs, lead)
 		}
 		s.lead = lead
 	}
 	return partials
+}
+
+// keepsRowsWhole reports whether a list never splits a context. A sparse prefill with this many heads has enough work
+// for every SM without that, so its kernels need not be able to merge.
+func (s attentionShape) keepsRowsWhole(list int) bool {
+	return s.Sparse && list == prefillTiles && s.GroupSize() >= 32
 }
 
 // balancedLead returns the longest lead that lets all blocks finish together. Leading tiles run in waves, which must

@@ -115,8 +115,8 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 
 			builder, err := kernel.NewBuilder(compiler, capability)
 			must(t, err)
-			builder.CacheDir, builder.Flags = "",
-				[]string{"--no-cache", "--ptxas-options=-warn-spills", "--ptxas-options=-Werror"}
+			builder.CacheDir = ""
+			builder.Strict = true
 			for _, name := range builder.Names() {
 				if capability == 90 && !slices.ContainsFunc(specs, func(s kernel.Spec) bool { return s.Name == name }) {
 					t.Errorf("no program uses %s.cu", name)

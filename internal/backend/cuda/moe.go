@@ -115,8 +115,9 @@ func newMoEPlanner() moePlanner {
 }
 
 type placedExperts struct {
-	weights view
-	scales  *buffer
+	weights   view
+	scales    *buffer
+	tensorMap *buffer // nil until a launch needs it
 }
 
 // maxExpertSumRows is the largest bucket in which a GEMM adds up its own experts. One block does that for all the rows,
@@ -272,7 +273,7 @@ func (g *groupedGEMM) plain(p *plan) func(*queue, int) {
 func (mp *moePlanner) planArgs(p *plan, g *groupedGEMM) {
 	var resolvers []func() kernel.GroupedGEMM
 	for _, op := range slices.Backward(g.gemms) {
-		resolvers = append(resolvers, mp.planGEMM(p, op, g.sort))
+		resolvers = append(resolvers, mp.planGEMM(p, g, op))
 	}
 	g.args = constant(&p.memory, len(resolvers), func() (all []kernel.GroupedGEMM) {
 		for _, resolve := range resolvers {
@@ -283,7 +284,7 @@ func (mp *moePlanner) planArgs(p *plan, g *groupedGEMM) {
 }
 
 // planGEMM returns a function that gives a GEMM's arguments, once memory is allocated.
-func (mp *moePlanner) planGEMM(p *plan, op plannedGEMM, sort *moeSort) func() kernel.GroupedGEMM {
+func (mp *moePlanner) planGEMM(p *plan, g *groupedGEMM, op plannedGEMM) func() kernel.GroupedGEMM {
 	bias := p.vector(op.biases[0])
 	matrices, outputs, inputs := op.Matrix.Matrices()
 	args := kernel.GroupedGEMM{Matrices: int32(matrices), Outputs: int32(outputs), Inputs: int32(inputs),
@@ -301,15 +302,21 @@ func (mp *moePlanner) planGEMM(p *plan, op plannedGEMM, sort *moeSort) func() ke
 	}
 	var placed []placedExperts
 	for _, w := range op.matrices() {
-		if _, known := mp.placed[w]; !known {
-			mp.placed[w] = placedExperts{p.matrix(w), p.vector(w.Scales)}
+		at, known := mp.placed[w]
+		if !known {
+			at = placedExperts{weights: p.matrix(w), scales: p.vector(w.Scales)}
 		}
-		placed = append(placed, mp.placed[w])
+		if at.tensorMap == nil && g.suitsWGMMA(p.card) {
+			at.tensorMap = planTensorMap(&p.memory, at.weights, rowsOf(w))
+		}
+		mp.placed[w] = at
+		placed = append(placed, at)
 	}
 	return func() kernel.GroupedGEMM {
 		for i, at := range placed {
 			args.Weights[i] = pointer[uint32](at.weights.buffer)
 			args.Scales[i] = pointer[float32](at.scales)
+			args.Maps[i] = pointer[driver.TensorMap](at.tensorMap)
 			args.Pitch = int32(at.weights.stride)
 		}
 		args.X = op.x.operand()
@@ -319,8 +326,8 @@ func (mp *moePlanner) planGEMM(p *plan, op plannedGEMM, sort *moeSort) func() ke
 			args.SkipVocab = kernel.Pointer[uint64](p.field(unsafe.Offsetof(kernel.Step{}.SkipVocab)))
 			args.Band = int32(graph.BandTokens(outputs))
 		}
-		if op.Router != nil && sort != nil {
-			args.Sorted = sort.sorted()
+		if op.Router != nil && g.sort != nil {
+			args.Sorted = g.sort.sorted()
 		}
 		return args
 	}

@@ -25,6 +25,11 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 	groupedGEMMTiling{outWarps: 1, depthWarps: 4, outTiles: 1, rowTiles: 1, stages: 5, maxLoad: 32},
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 4, stages: 4, minLoad: 8, maxLoad: 256},
 	groupedGEMMBaseline,
+	wgmmaGroupedGEMM{half: 128, rows: 64, fp8: true, minLoad: maxExpertSumRows, maxLoad: 192},
+	wgmmaGroupedGEMM{half: 64, rows: 160, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
+	wgmmaGroupedGEMM{half: 128, rows: 112, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
+	wgmmaGroupedGEMM{half: 128, rows: 64, minLoad: maxExpertSumRows, maxLoad: 192},
+	wgmmaGroupedGEMM{half: 128, rows: 160, minLoad: 64, maxLoad: math.MaxInt},
 }
 
 var groupedGEMMBaseline groupedGEMMKernel = groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 2, rowTiles: 4,

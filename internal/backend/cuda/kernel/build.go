@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"embed"
+	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -43,6 +44,8 @@ type Spec struct {
 type Builder struct {
 	// Flags are added to the compiler's options.
 	Flags []string
+	// Strict makes it an error if a kernel spills registers, or if the compiler serializes its wgmma instructions.
+	Strict bool
 	// CacheDir keeps cubins between runs, unless it is empty.
 	CacheDir string
 
@@ -117,6 +120,9 @@ func (b *Builder) Build(spec Spec) ([]byte, error) {
 	}
 	options := append([]string{"--gpu-architecture=" + architecture, "--std=c++17", "--fmad=false",
 		"--generate-line-info"}, b.Flags...)
+	if b.Strict { // NVRTC's own cache would skip the assembler, and so its remarks
+		options = append(options, "--no-cache", "--ptxas-options=-warn-spills", "--ptxas-options=-Werror")
+	}
 	for macro := range strings.FieldsSeq(spec.Macros) {
 		options = append(options, "-D"+macro)
 	}
@@ -131,6 +137,9 @@ func (b *Builder) Build(spec Spec) ([]byte, error) {
 	}
 
 	cubin, log, err := b.compiler.Compile(source, headers, options)
+	if err == nil && b.Strict && strings.Contains(log, "Potential Performance Loss") {
+		err = errors.New("the machine code would be slow")
+	}
 	if err != nil {
 		remedy := "reinstall NVRTC, or report this message"
 		if b.replaced != "" {

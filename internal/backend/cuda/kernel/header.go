@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"lathe/internal/arith"
-	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
 	"lathe/internal/sample"
@@ -38,6 +37,7 @@ func hostHeader() string {
 		{"COS_SERIES", doubles(arith.CosSeries...)},
 		{"DELTA_CHAINS", graph.DeltaChains}, {"DELTA_COLUMNS", graph.DeltaColumns},
 		{"LONG_SPANS_FROM", LongSpansFrom}, {"LONG_SPAN_TOKENS", LongSpanTokens},
+		{"SHARD_SPAN_TOKENS", ShardSpanTokens},
 		{"PEER_ROWS", PeerRows}, {"PEER_WIDTH", PeerWidth},
 		{"INT4_GROUP", quant.Int4Group}, {"INT8_FLOOR", floats(quant.MinAbsMax)},
 		{"DRAFT_FLOOR", floats(sample.DraftFloor)},
@@ -47,7 +47,7 @@ func hostHeader() string {
 	for _, t := range []reflect.Type{reflect.TypeFor[GroupedGEMM](), reflect.TypeFor[ExpertSum](),
 		reflect.TypeFor[ConvState](), reflect.TypeFor[Peers](),
 		reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency](),
-		reflect.TypeFor[AttentionWork](), reflect.TypeFor[driver.TensorMap]()} {
+		reflect.TypeFor[AttentionWork]()} {
 		h.name(t)
 	}
 	return h.String()

@@ -113,10 +113,13 @@ type Seq struct {
 }
 
 // Attention's spans have graph.SpanTokens tokens up to LongSpansFrom, and LongSpanTokens from there on, so that a long
-// context leaves fewer partials. A layer with a sliding window has only short spans. Changing these changes the bits.
+// context leaves fewer partials. A layer with a sliding window has only short spans. In a sharded cache the short spans
+// have ShardSpanTokens, so that an eighth of a sparse selection of 2,048 tokens nearly always fits one span. Changing
+// these changes the bits.
 const (
-	LongSpansFrom  = 32 * graph.SpanTokens
-	LongSpanTokens = 4 * graph.SpanTokens
+	LongSpansFrom   = 32 * graph.SpanTokens
+	LongSpanTokens  = 4 * graph.SpanTokens
+	ShardSpanTokens = 2 * graph.SpanTokens
 )
 
 // AttentionWork lists a pass's work for the attention layers of one shape. Like Step, it lies at a fixed address.
@@ -169,8 +172,10 @@ type ConvState struct {
 type GroupedGEMM struct {
 	Weights [2]Pointer[uint32]
 	Scales  [2]Pointer[float32]
-	Bias    Pointer[float32]
-	X, Out  Operand
+	// Maps describe the weights to TMA. They are null unless moe_grouped_gemm_sm90.cu could run the GEMM.
+	Maps   [2]Pointer[driver.TensorMap]
+	Bias   Pointer[float32]
+	X, Out Operand
 	// Sorted has null pointers if the GEMM has no router.
 	Sorted Sorted
 	// SkipVocab, unless it is null, has one bit for every Band outputs. A set bit skips those outputs.

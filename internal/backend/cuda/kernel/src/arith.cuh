@@ -26,6 +26,17 @@ DEVICE void store(cached8& to, float v) {
   to.bits = u8(sign | (!(fabsf(v) < 448) ? 0x7e : fabsf(v) < 0x1p-6f ? __float_as_uint(fabsf(v) + 0x1p14f) : normal));
 }
 
+// Stores two neighbouring numbers with one instruction. The first has an even index.
+template <class T>
+DEVICE void store_pair(T* to, float first, float second) {
+  struct alignas(2 * sizeof(T)) Pair {
+    T first, second;
+  } pair;
+  store(pair.first, first);
+  store(pair.second, second);
+  *reinterpret_cast<Pair*>(to) = pair;
+}
+
 // Stores a number in an array whose type is known only at run time.
 DEVICE void store_as(int format, void* array, i64 at, float v) {
   if (format == FORMAT_F32) store(static_cast<f32*>(array)[at], v);
@@ -118,8 +129,8 @@ DEVICE float silu_and_mul(float gate, float up) { return gate / (1 + exact_exp(-
 
 // A limit other than zero first clamps gate from above, and up on both sides.
 DEVICE float silu_and_mul(float gate, float up, float limit) {
-  if (limit == 0) return silu_and_mul(gate, up);
-  return silu_and_mul(gate > limit ? limit : gate, up > limit ? limit : up < -limit ? -limit : up);
+  const float bound = limit == 0 ? -NEG_INF : limit;
+  return silu_and_mul(gate > bound ? bound : gate, up > bound ? bound : up < -bound ? -bound : up);
 }
 
 DEVICE float sigmoid(float x, float scale, float out_scale) { return out_scale / (1 + exact_exp(-(x * scale))); }

@@ -97,10 +97,7 @@ struct SpanResult {
 #pragma unroll
       for (int e = 2 * r; e < 2 * r + 2; e++) {
 #pragma unroll
-        for (int j = 0; j < KEYS / 8; j++) {
-          s[j][e] = fast_exp2(fmaf(s[j][e], scale, -max_score));
-          softmax[r].sum += s[j][e];
-        }
+        for (int j = 0; j < KEYS / 8; j++) s[j][e] = fast_exp2(fmaf(s[j][e], scale, -max_score));
 #pragma unroll
         for (int d = 0; d < DIM / 8; d++) acc[d][e] *= rescale;
       }
@@ -112,6 +109,10 @@ struct SpanResult {
       const float (&left)[4] = s[2 * j], (&right)[4] = s[2 * j + 1];
       const u32 weights[4] = {pack_bf16(left[0], left[1]), pack_bf16(left[2], left[3]), pack_bf16(right[0], right[1]),
                               pack_bf16(right[2], right[3])};
+      float sums[4] = {softmax[0].sum, 0, softmax[1].sum, 0};
+      mma(bf16(), sums, weights, ONES, ONES);
+      softmax[0].sum = sums[0];
+      softmax[1].sum = sums[2];
 #pragma unroll
       for (int d = 0; d < DIM / 16; d++) {
         u32 v[4];
@@ -134,7 +135,6 @@ struct Total {
   DEVICE void absorb(SpanResult& span) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      span.softmax[r].sum = warp_reduce<4>(span.softmax[r].sum, Sum());
       const Softmax::Blend blend = softmax[r].merge(span.softmax[r]);
 #pragma unroll
       for (int d = 0; d < DIM / 8; d++)

@@ -3,23 +3,21 @@
 //
 // A block takes TILES times 16 queries, and streams the keys through a ring of STAGES stages of KEYS keys. For each
 // stage, all its warps first divide the scores among them, and then the columns of the values. Scores stay in
-// registers: the warps exchange only their maxima, and the weights in BF16. The tensor cores also add up the weights,
-// so no sum depends on which warp has which keys. Keys have KEY_DIM columns. Values have HEAD_DIM, padded to DIM.
+// registers: the warps exchange only their maxima, and the weights in BF16. Keys have KEY_DIM columns. Values have
+// HEAD_DIM, padded to DIM.
 //
 // A query is QUERY_DIM columns of `queries`, and then ROPE_DIM columns of `rope_queries`, which this kernel rotates.
 //
 // If TOP_K is not zero, attention is sparse: a tile belongs to one row, and its context is that row's list of tokens.
 // That context is short, so the last block to finish a row merges it. If the KV cache has several SHARDS, this rank's
 // list may be empty, and the result is left unmerged.
+#include "attention_job.cuh"
 #include "last_block.cuh"
 #include "reduce.cuh"
-#include "rope.cuh"
-#include "softmax.cuh"
 
 constexpr int WARPS = 8;
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES;
-constexpr int HEADS = KV_HEADS * GROUP;
 // This many warps score the same 16 queries, and each takes OWN_TILES times 8 keys.
 constexpr int KEY_WARPS = WARPS / TILES < KEYS / 8 ? WARPS / TILES : KEYS / 8;
 constexpr int OWN_TILES = KEYS / KEY_WARPS / 8;
@@ -30,7 +28,6 @@ constexpr int PASSES = KEYS * LOADERS / THREADS;
 constexpr int ROW_BYTES = 2 * KEY_DIM + 16;
 constexpr int VALUES_AT = LATENT ? 0 : KEYS * ROW_BYTES;
 constexpr int STAGE_BYTES = KEYS * ROW_BYTES + VALUES_AT;
-constexpr u32 ONES = 0x3f803f80;  // a pair of BF16
 
 struct Shared {
   char stages[STAGES][STAGE_BYTES];
@@ -194,24 +191,8 @@ struct Sums {
   }
 };
 
-// One tile, for one KV head. Queries are numbered within the tile, and those past its end repeat the last.
-struct Job {
-  const Step* step;
-  const AttentionWork* work;
-  Rows<const float> token_lists;
-  Tile tile;
-  int kv_head;
-
-  DEVICE bool has(int query) const { return tile.first + query < tile.queries; }
-  DEVICE int clamped(int query) const { return min(tile.first + query, tile.queries - 1); }
-  DEVICE const QueryRow& row(int query) const { return work->row[tile.first_row + clamped(query) / GROUP]; }
-  DEVICE int head(int query) const { return kv_head * GROUP + clamped(query) % GROUP; }
-  DEVICE int index(int query) const { return last_seen(step, step->row[row(query).row], NON_CAUSAL); }
-  // A query attends to the keys from first_key up to end_key.
-  DEVICE int first_key(int query) const { return WINDOW ? first_seen(index(query), WINDOW) : 0; }
-  DEVICE int end_key(int query) const {
-    return listed_count<SHARDS>(token_lists[row(query).row], index(query), TOP_K, POOL);
-  }
+struct Job : TileJob<QUERIES, KEYS> {
+  using TileJob::TileJob;
 
   DEVICE void load_queries(Rows<const bf16> queries, Rows<const float> rope_queries, Rows<const float> angles) const {
     Shared& shared = shared_memory<Shared>();
@@ -223,34 +204,26 @@ struct Job {
     }
     if constexpr (constexpr int REST = KEY_DIM - QUERY_DIM; REST > 0) {
 #pragma unroll 4
-      for (int i = threadIdx.x; i < QUERIES * REST; i += THREADS) {
-        const int query = i / REST;
-        const int d = i % REST;
-        const int own_row = row(query).row;
-        const auto unrotated = [&](int c) { return rope_queries[own_row][head(query) * ROPE_DIM + c]; };
-        store(shared.queries[query][QUERY_DIM + d],
-              d < ROPE_DIM ? rotated<ROPE_PAIRS, ROPE_INTERLEAVED>(unrotated, d, angles[own_row]) : 0);
-      }
+      for (int i = threadIdx.x; i < QUERIES * REST; i += THREADS)
+        store(shared.queries[i / REST][QUERY_DIM + i % REST], rotated_column(i / REST, i % REST, rope_queries, angles));
     }
   }
 
-  // `span` is the tile's first. A query has no partial for a span that is behind its window.
-  DEVICE void store_result(const Sums& total, int span, Partial* partials, Rows<OUT> out) const {
+  DEVICE void store_result(const Sums& total, Partial* partials, Rows<OUT> out) const {
 #pragma unroll
     for (int n = 0; n < 2 * TILES; n++) {
       const int t = n / 2, r = n % 2;
       const int query = Sums::query(t, r);
-      const int part = WINDOW ? span - span_of(first_key(query)) : tile.part;
-      if (!has(query) || (tile.part >= 0 && part < 0)) continue;
-      Partial& partial = partials[i64(row(query).partial + max(part, 0)) * HEADS + head(query)];
-      OUT* to = out[row(query).row] + head(query) * OUT_DIM;
-      if (tile.part >= 0 && Sums::column(0) == 0) partial.softmax = total.softmax[t][r];
+      if (!stores(query)) continue;
+      Partial* own = tile.part >= 0 ? &partial(query, partials) : nullptr;
+      OUT* to = output(query, out);
+      if (tile.part >= 0 && Sums::column(0) == 0) own->softmax = total.softmax[t][r];
 #pragma unroll
       for (int i = 0; i < 4 * UNITS; i++) {
         const int d = Sums::column(i / 2) + i % 2;
         const float acc = total.acc[t][i / 2][2 * r + i % 2];
         if (d >= HEAD_DIM) continue;
-        if (tile.part >= 0) partial.acc[d] = acc;
+        if (tile.part >= 0) own->acc[d] = acc;
         else total.softmax[t][r].finish(to, d, acc);
       }
     }
@@ -280,13 +253,12 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
   const int jobs = work->tiles[LIST] * KV_HEADS;
 
   for (int number = blockIdx.x; number < jobs; number = next_job(work->counters + LIST, jobs, shared.job)) {
-    const Job job = {step, work, token_lists, work->tile[LIST][u32(number) / KV_HEADS], int(u32(number) % KV_HEADS)};
+    const Job job(step, work, token_lists, number);
     const int* pages = pages_of(step, job.tile.slot) + (WINDOW ? table_at : 0);
     if (SHARDS > 1) await_inputs();  // the length of a list is then in the list
-    const int first_key = job.first_key(0);
-    const int first_span = span_of(first_key) + job.tile.span;
-    const int begin = max(span_start(first_span), first_key / KEYS * KEYS);
-    const int end = min(job.end_key(QUERIES - 1), span_start(span_of(first_key) + job.tile.end_span));
+    const KeyRange keys = job.keys();
+    const int begin = keys.begin;
+    const int end = keys.end;
     const int own_tile = threadIdx.x / 32 / KEY_WARPS;
     const int own_ends[2] = {job.end_key(Sums::query(own_tile, 0)), job.end_key(Sums::query(own_tile, 1))};
     const float* tokens = token_lists[job.row(0).row];
@@ -297,7 +269,7 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
         const int n = first + (pass * THREADS + threadIdx.x) / LOADERS;
-        const bool seen = n < end && n >= first_key;
+        const bool seen = n < end && n >= keys.first_seen;
         found.keys[pass] = seen ? cache.key(pages, TOP_K ? int(tokens[n]) : n, job.kv_head) : nullptr;
       }
       return found;
@@ -326,8 +298,7 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
       reading = reading == STAGES - 1 ? 0 : reading + 1;
     }
 
-    // A tile has no keys if the host allowed for drafts that were then rejected, or if this rank's list is short.
-    if (begin < end || job.tile.part < 0) job.store_result(total, first_span, partials, out);
+    if (begin < end || job.tile.part < 0) job.store_result(total, partials, out);
     if (TOP_K && job.tile.part >= 0) job.merge_if_last(partials, out);
   }
   await_inputs();  // even with no job

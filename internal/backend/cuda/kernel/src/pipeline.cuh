@@ -14,7 +14,7 @@ constexpr int MAX_FAILED_WAITS = 1 << 24;
 // Ends the kernel with an error if the phase never completes, where a plain loop would hang the GPU.
 DEVICE void wait_for_phase(const u64& barrier, u32 parity) {
   for (int failed = 0; !mbarrier_try_wait(shared_address(&barrier), parity); failed++)
-    if (failed == MAX_FAILED_WAITS) trap();
+    if (failed == MAX_FAILED_WAITS) store_to_null();
 }
 
 // A thread's position in a ring of COUNT buffers. The parity flips each time round.

@@ -83,10 +83,6 @@ DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory");
 // Returns lane 0's value. The compiler then knows that it is the same in every lane.
 DEVICE int warp_uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
-// prmt: each of the selector's four low nibbles picks one of eight bytes. If the nibble's top bit is set, that byte's
-// sign fills the result's byte.
-DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  u32 bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-  return bytes;
-}
+// Ends the kernel with an illegal address. It stands in for trap, with which the assembler gives up using the registers
+// that setmaxnreg_inc provides.
+DEVICE void store_to_null() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull)); }

@@ -3,20 +3,25 @@
 #pragma once
 #include "step.cuh"
 
-constexpr int SHORT_SPANS = LONG_SPANS_FROM / SPAN_TOKENS;
+constexpr int SHORT_SPAN_TOKENS = SHARDS > 1 ? SHARD_SPAN_TOKENS : SPAN_TOKENS;
+constexpr int SHORT_SPANS = LONG_SPANS_FROM / SHORT_SPAN_TOKENS;
+
+// A pair of BF16 ones. The tensor cores add up the softmax's weights by multiplying them by ones, so that the sum does
+// not depend on which thread has which keys.
+constexpr u32 ONES = 0x3f803f80;
 
 DEVICE int span_of(u32 key) {
-  if (WINDOW || key < LONG_SPANS_FROM) return key / SPAN_TOKENS;
+  if (WINDOW || key < LONG_SPANS_FROM) return key / SHORT_SPAN_TOKENS;
   return SHORT_SPANS + (key - LONG_SPANS_FROM) / LONG_SPAN_TOKENS;
 }
 
 DEVICE int span_start(int span) {
-  if (WINDOW || span < SHORT_SPANS) return span * SPAN_TOKENS;
+  if (WINDOW || span < SHORT_SPANS) return span * SHORT_SPAN_TOKENS;
   return LONG_SPANS_FROM + (span - SHORT_SPANS) * LONG_SPAN_TOKENS;
 }
 
 DEVICE bool starts_span(u32 key) {
-  return key % (WINDOW || key < LONG_SPANS_FROM ? SPAN_TOKENS : LONG_SPAN_TOKENS) == 0;
+  return key % (WINDOW || key < LONG_SPANS_FROM ? SHORT_SPAN_TOKENS : LONG_SPAN_TOKENS) == 0;
 }
 
 // The softmax's maximum and sum over part of a context. Scores are scaled, and in base 2.
@@ -38,13 +43,19 @@ struct Softmax {
     return blend;
   }
 
-  // Stores one column of a finished head. A head that will be merged with other ranks' results is not yet divided by
-  // the sum, and has the maximum and the sum appended. That merge works in base e.
-  DEVICE void finish(OUT* head, int d, float acc) const {
-    store(head[d], SHARDS > 1 ? acc : acc * (1 / sum));
-    if (SHARDS == 1 || d > 0) return;
+  // A head that will be merged with other ranks' results is not yet divided by the sum, and has the maximum and the sum
+  // appended. That merge works in base e.
+  DEVICE float result(float acc) const { return SHARDS > 1 ? acc : acc * (1 / sum); }
+  DEVICE void append_if_unmerged(OUT* head) const {
+    if (SHARDS == 1) return;
     store(head[HEAD_DIM], max_score * 0.69314718f);
     store(head[HEAD_DIM + 1], sum);
+  }
+
+  // Stores one column of a finished head.
+  DEVICE void finish(OUT* head, int d, float acc) const {
+    store(head[d], result(acc));
+    if (d == 0) append_if_unmerged(head);
   }
 };
 
@@ -82,13 +93,17 @@ DEVICE void merge_parts(const Partial* first, int stride, int parts, int lane, O
 }
 
 // Returns a block's next job, after its first, which is blockIdx.x. Tiles differ in length, so they are handed out as
-// blocks become free. Every job ends with one call, and the last call makes the counter zero again.
-//
-// It also waits until the whole block has finished with its shared memory, of which `broadcast` is a word.
+// blocks become free. Every job ends with one call by one thread, and the last call makes the counter zero again.
+DEVICE int take_job(u32* counter, int jobs) {
+  return jobs <= gridDim.x ? jobs : gridDim.x + atomicInc(counter, jobs - 1);
+}
+
+// Is take_job for a whole block. If there may be another job, it also waits until the block has finished with its
+// shared memory, of which `broadcast` is a word.
 DEVICE int next_job(u32* counter, int jobs, int& broadcast) {
   if (jobs <= gridDim.x) return jobs;
   __syncthreads();
-  if (threadIdx.x == 0) broadcast = gridDim.x + atomicInc(counter, jobs - 1);
+  if (threadIdx.x == 0) broadcast = take_job(counter, jobs);
   __syncthreads();
   return broadcast;
 }

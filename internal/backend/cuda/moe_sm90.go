@@ -1,0 +1,69 @@
+package cuda
+
+import (
+	"cmp"
+	"fmt"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
+)
+
+// hopper is the only compute capability that has wgmma.
+const hopper = 90
+
+// wgmmaBoxRows is the number of weight rows that one TMA instruction loads. Every tiling uses the same tensor maps.
+const wgmmaBoxRows = 64
+
+// A wgmmaGroupedGEMM is a tiling of moe_grouped_gemm_sm90.cu.
+type wgmmaGroupedGEMM struct {
+	// A job multiplies twice `half` weight rows by `rows` assignments.
+	half, rows int
+	fp8        bool
+	// The loads are as in groupedGEMMTiling.
+	minLoad, maxLoad int
+}
+
+func (wgmmaGroupedGEMM) family() string    { return "wgmma grouped GEMM" }
+func (t wgmmaGroupedGEMM) String() string  { return fmt.Sprintf("wgmma %d×%d tiles", 2*t.half, t.rows) }
+func (t wgmmaGroupedGEMM) tileHeight() int { return t.rows }
+func (t wgmmaGroupedGEMM) cost() float64   { return tileCost(2*t.half, t.rows) }
+
+// suitsWGMMA reports whether a card could run a launch with moe_grouped_gemm_sm90.cu.
+func (g *groupedGEMM) suitsWGMMA(card *driver.Device) bool {
+	for _, op := range g.gemms {
+		if op.out.format == arith.F16 {
+			return false
+		}
+	}
+	return card.Capability == hopper && g.operands == arith.BF16 && !g.fourBit && !g.ragged
+}
+
+func (t wgmmaGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
+	load := ceilDiv(rows*g.assignments, g.experts)
+	return g.suitsWGMMA(card) && t.fp8 == (g.scaleBlock > 0) && t.minLoad < load && load <= t.maxLoad
+}
+
+func (t wgmmaGroupedGEMM) kernel(g *groupedGEMM) kernel.Spec {
+	const otherBytes = 3 << 10
+	stageBytes := 128 * (2*t.half + t.rows*16/g.weightBits())
+	stages := min((g.sharedBytes-otherBytes)/stageBytes, 6)
+	return kernel.Spec{Name: "moe_grouped_gemm_sm90", Macros: fmt.Sprintf(
+		"WEIGHT=%s SCALE_BLOCK=%d GATED=%t HALF=%d HEIGHT=%d STAGES=%d BOX_ROWS=%d",
+		g.weights, cmp.Or(g.scaleBlock, 128), g.gated, t.half, t.rows, stages, wgmmaBoxRows)}
+}
+
+// launch never adds up the experts, since every tiling's minLoad implies a bucket above maxExpertSumRows.
+func (wgmmaGroupedGEMM) launch(q *queue, spec kernel.Spec, g *groupedGEMM, _ int) {
+	q.launch(spec, driver.Grid{q.gpu.SMs, 1}, g.live(), g.args, len(g.gemms))
+}
+
+// planTensorMap plans the description of a weight's rows that TMA needs.
+func planTensorMap(m *memory, weights view, rows int) *buffer {
+	b := reserve[driver.TensorMap](m, 1)
+	m.constants = append(m.constants, func(q *queue) {
+		write(q, b.at, q.EncodeTensorMap(driver.TiledMatrix{Data: weights.address(), Rows: rows,
+			RowBytes: weights.width * weights.format.Size(), Pitch: weights.rowBytes(), BoxRows: wgmmaBoxRows}))
+	})
+	return b
+}
