@@ -6,7 +6,7 @@
 // of 128 bytes of each weight row with TMA. They gather the inputs with cp.async, because Hopper's TMA cannot gather.
 //
 // The weights are wgmma's A operand. BF16 weights stay in shared memory, and FP8 weights are widened in registers. A
-// GEMM's skip_vocab is ignored, since it only saves time in small steps.
+// GEMM's inputs must be a multiple of 64. Its skip_vocab is ignored, since that only saves time in small steps.
 #include "arith.cuh"
 #include "grouped_gemm.cuh"
 #include "pipeline.cuh"
@@ -46,7 +46,6 @@ struct Shared {
 struct Producer {
   static constexpr int DOWN = WARPGROUP / 8;  // eight threads copy a row of a panel
   static constexpr int PASSES = HEIGHT / DOWN;
-  static constexpr u32 NO_ROW = ~0u;
   static_assert(HEIGHT % DOWN == 0);
 
   Shared& shared = shared_memory<Shared>();
@@ -82,47 +81,48 @@ struct Producer {
   }
 
   DEVICE void load_job(const GroupedGEMM& gemm, ExpertTile tile, int first_out) {
+    announce(gemm, tile, first_out);
     u32 row_at[PASSES];  // where this thread's rows of x start, in chunks
-    announce(gemm, tile, first_out, row_at);
-    const Chunk* x = reinterpret_cast<const Chunk*>(gemm.x.data);
-    const int inputs = gemm.inputs;
-    const int first_weight_row = tile.matrix * gemm.outputs + first_out;
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      const int row = min(int(pass * DOWN + threadIdx.x / 8), tile.count - 1);
+      row_at[pass] = u64(input_at(gemm, assignment_of(gemm, tile, row))) / 8;
+    }
+    const Chunk* x = reinterpret_cast<const Chunk*>(gemm.x.data) + threadIdx.x % 8;
+    const TensorMap* const maps[2] = {gemm.maps[0], gemm.maps[GATED]};
+    const int inputs = warp_uniform(gemm.inputs);
+    const int first_weight_row = warp_uniform(tile.matrix * gemm.outputs + first_out);
+    const int rows_left = tile.count - threadIdx.x / 8;
 #pragma unroll 1
     for (int input = 0; input < inputs; input += DEPTH) {
       shared.stage_pipeline.wait_until_empty(stage);
-      if (threadIdx.x == 0) load_weights(gemm, first_weight_row, input);
-      const u32 to = shared_address(&shared.stages[stage.stage].x) + InputTile::offset(threadIdx.x / 8, threadIdx.x % 8);
+      if (threadIdx.x == 0) load_weights(maps, first_weight_row, input);
 #pragma unroll
       for (int panel = 0; panel < DEPTH / PANEL_COLUMNS; panel++) {
-        const int chunk = input / 8 + 8 * panel + threadIdx.x % 8;
-#pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-          const bool wanted = row_at[pass] != NO_ROW && 8 * chunk < inputs;
-          copy_async_or_zero(wanted, to + InputTile::offset(pass * DOWN, 8 * panel),
-                             x + (wanted ? row_at[pass] + chunk : 0));
-        }
+        const int first = input + panel * PANEL_COLUMNS;
+        const bool in_range = panel == 0 || first < inputs;
+        load_inputs(panel, x + (in_range ? first / 8 : 0), row_at, in_range ? rows_left : 0);
       }
       shared.stage_pipeline.publish_with_copies(stage);
       stage.advance();
     }
   }
 
-  // Looks up a tile's assignments, and describes the job to the consumers.
-  DEVICE void announce(const GroupedGEMM& gemm, ExpertTile tile, int first_out, u32 (&row_at)[PASSES]) {
+  // Fills a panel. This thread's rows become zeros from rows_left on.
+  DEVICE void load_inputs(int panel, const Chunk* x, const u32 (&row_at)[PASSES], int rows_left) const {
+    const u32 to = shared_address(&shared.stages[stage.stage].x) + InputTile::offset(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const int row = pass * DOWN + threadIdx.x / 8;
-      row_at[pass] = row < tile.count ? assignment_of(gemm, tile, row) : NO_ROW;
-    }
+    for (int pass = 0; pass < PASSES; pass++)
+      copy_async_or_zero(pass * DOWN < rows_left, to + InputTile::offset(pass * DOWN, 8 * panel), x + row_at[pass]);
+  }
+
+  // Describes a job to the consumers.
+  DEVICE void announce(const GroupedGEMM& gemm, ExpertTile tile, int first_out) {
     shared.job_pipeline.wait_until_empty(job);
     Job& next = shared.jobs[job.stage];
-#pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const u32 assignment = row_at[pass];
-      if (assignment == NO_ROW) continue;
-      row_at[pass] = input_at(gemm, assignment) / 8;
-      if (threadIdx.x % 8 == 0) next.out_at[pass * DOWN + threadIdx.x / 8] = output_at(gemm, assignment);
-    }
+#pragma unroll 1
+    for (int row = threadIdx.x; row < tile.count; row += WARPGROUP)
+      next.out_at[row] = output_at(gemm, assignment_of(gemm, tile, row));
     if (threadIdx.x == 0) {
       next.gemm = &gemm;
       next.inputs = gemm.inputs;
@@ -135,7 +135,7 @@ struct Producer {
   }
 
   // Rows past the expert's last are the next expert's, or zeros. They affect only results that are not stored.
-  DEVICE void load_weights(const GroupedGEMM& gemm, int first_row, int input) {
+  DEVICE void load_weights(const TensorMap* const (&maps)[2], int first_row, int input) {
     const u32 barrier = shared_address(&shared.stage_pipeline.full[stage.stage]);
     mbarrier_expect_tx(barrier, 2 * sizeof(WeightTile));
 #pragma unroll
@@ -143,8 +143,7 @@ struct Producer {
 #pragma unroll
       for (int row = 0; row < HALF; row += BOX_ROWS)
         tma_load_2d(shared_address(&shared.stages[stage.stage].weights[half]) + WeightTile::offset(row, 0),
-                    gemm.maps[GATED ? half : 0], input * sizeof(WEIGHT), first_row + row + (GATED ? 0 : half * HALF),
-                    barrier);
+                    maps[half], input * sizeof(WEIGHT), first_row + row + (GATED ? 0 : half * HALF), barrier);
   }
 };
 
