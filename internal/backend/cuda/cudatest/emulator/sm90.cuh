@@ -25,6 +25,7 @@ extern "C" const bool uses_sm90 = true;
 #define wgmma_fence emulator_wgmma_fence
 #define wgmma_commit emulator_wgmma_commit
 #define warp_uniform emulator_broadcast
+#define store_to_null emulator_trap
 
 template <int REGISTERS>
 INLINED void setmaxnreg_dec() {
@@ -50,12 +51,3 @@ INLINED void wgmma(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate)
 }
 INLINED void pin_register(float&) {}
 INLINED void pin_register(u32&) {}
-
-inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  const auto pick = [=](int i) {
-    const u32 nibble = selector >> 4 * i;
-    const u32 byte = u8((u64(high) << 32 | low) >> nibble % 8 * 8);
-    return (nibble & 8 ? byte / 128 * 255 : byte) << 8 * i;
-  };
-  return pick(0) | pick(1) | pick(2) | pick(3);
-}
