@@ -19,12 +19,16 @@ type groupedGEMMKernel interface {
 const minExpertTile = 8
 
 // groupedGEMMKernels are the candidates for MoE experts, per-head matrices and quantized Linears. The first two keep
-// the most weights in flight, which suits decoding. The last one loads the least for each multiply-add.
+// the most weights in flight, which suits decoding. The last ones load the least for each multiply-add.
 var groupedGEMMKernels = []groupedGEMMKernel{
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 1, stages: 4, maxLoad: 16},
 	groupedGEMMTiling{outWarps: 1, depthWarps: 4, outTiles: 1, rowTiles: 1, stages: 5, maxLoad: 32},
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 4, stages: 4, minLoad: 8, maxLoad: 256},
 	groupedGEMMBaseline,
+	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 8, stages: 5, minLoad: 32,
+		maxLoad: math.MaxInt, onlyBits: 8},
+	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 16, stages: 5, minLoad: 32,
+		maxLoad: math.MaxInt, onlyBits: 16},
 	wgmmaGroupedGEMM{half: 128, rows: 64, fp8: true, minLoad: maxExpertSumRows, maxLoad: 192},
 	wgmmaGroupedGEMM{half: 64, rows: 160, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
 	wgmmaGroupedGEMM{half: 128, rows: 112, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
@@ -41,6 +45,9 @@ type groupedGEMMTiling struct {
 	outWarps, depthWarps, outTiles, rowTiles, stages int
 	// The tiling is tried where an expert has on average more than minLoad assignments, and at most maxLoad.
 	minLoad, maxLoad int
+	// onlyBits, if it is set, makes this a prefill tiling, whose sums fill the registers when the weights have that
+	// many bits. FP8 needs twice the sums of a 16-bit type, since its chains are scaled before they are added.
+	onlyBits int
 }
 
 func (t groupedGEMMTiling) String() string {
@@ -56,9 +63,14 @@ func (t groupedGEMMTiling) supports(_ *driver.Device, g *groupedGEMM, rows int) 
 	if t.depthWarps > 1 && (g.scaleBlock == 0 || g.maxInputs <= t.depth(g)) {
 		return false
 	}
-	load := ceilDiv(rows*g.assignments, g.experts)
-	return t.minLoad < load && load <= t.maxLoad
+	if t.onlyBits > 0 && (g.weightBits() != t.onlyBits || g.gemms[0].weightRows() < t.tileWidth()) {
+		return false
+	}
+	return t.minLoad < g.load(rows) && g.load(rows) <= t.maxLoad
 }
+
+// load returns the average assignments to one matrix of the first GEMM.
+func (g *groupedGEMM) load(rows int) int { return ceilDiv(rows*g.assignments, g.experts) }
 
 func (g *groupedGEMM) weightBits() int {
 	switch {
@@ -70,23 +82,30 @@ func (g *groupedGEMM) weightBits() int {
 	return 16
 }
 
-// depth returns the inputs in a slice. A warp's share of a weight row is normally one cache line of 128 bytes.
+// depth returns the inputs in a slice. A warp's share of a weight row is normally one cache line of 128 bytes. A
+// prefill tiling takes half a line, so that three stages fit in 99 KiB and its addresses fit in the registers.
 func (t groupedGEMMTiling) depth(g *groupedGEMM) int {
+	line := 128 * 8 / g.weightBits()
 	switch {
 	case t.depthWarps > 1:
 		return t.depthWarps * g.scaleBlock
 	case g.fourBit && t.rowTiles > 1:
 		return 128 // a deeper slice would be mostly x
+	case t.onlyBits > 0:
+		return line / 2
 	}
-	return 128 * 8 / g.weightBits()
+	return line
 }
 
 // ring returns the stages that fit the card. A short GEMM gets no more than it can fill, so that more blocks share an
 // SM.
 func (t groupedGEMMTiling) ring(g *groupedGEMM) int {
-	const otherBytes = 8 << 10
+	otherBytes := 2 << 10
+	if t.depthWarps > 1 {
+		otherBytes = 8 << 10
+	}
 	depth := t.depth(g)
-	stageBytes := t.tileWidth()*(depth*g.weightBits()/8+16+depth/16) + t.tileHeight()*2*(depth+8)
+	stageBytes := t.tileWidth()*(depth*g.weightBits()/8+16+4*ceilDiv(depth, 64)) + t.tileHeight()*2*(depth+8)
 	return max(2, min(t.stages, 1+ceilDiv(g.maxInputs, depth), (g.sharedBytes-otherBytes)/stageBytes))
 }
 

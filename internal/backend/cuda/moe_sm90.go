@@ -40,7 +40,7 @@ func (g *groupedGEMM) suitsWGMMA(card *driver.Device) bool {
 }
 
 func (t wgmmaGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
-	load := ceilDiv(rows*g.assignments, g.experts)
+	load := g.load(rows)
 	return g.suitsWGMMA(card) && t.fp8 == (g.scaleBlock > 0) && t.minLoad < load && load <= t.maxLoad
 }
 

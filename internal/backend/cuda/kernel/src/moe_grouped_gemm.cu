@@ -23,8 +23,15 @@ constexpr bool SCALED = sizeof(WEIGHT) == 1 && !CODED;
 constexpr int WEIGHT_BITS = CODED ? 4 : 8 * sizeof(WEIGHT);
 // A word of scales is one FP32 number for FP8, and two BF16 numbers for INT4. It covers this many inputs.
 constexpr int WORD_INPUTS = CODED ? 2 * INT4_GROUP : SCALE_BLOCK;
-constexpr int SCALE_WORDS = SCALED || CODED ? DEPTH / WORD_INPUTS : 1;
+constexpr int SCALE_WORDS = SCALED || CODED ? (DEPTH + WORD_INPUTS - 1) / WORD_INPUTS : 1;
+constexpr int CHAIN_SLICES = SCALED && DEPTH < SCALE_BLOCK ? SCALE_BLOCK / DEPTH : 1;  // that one FP8 chain spans
+constexpr int UNIT = WARP_DEPTH < 64 ? WARP_DEPTH : 64;  // the inputs between two checks for a GEMM's end
+constexpr bool TALL = HEIGHT >= 64;
+// Neighbouring blocks take the same outputs of this many tiles. A matrix that is larger than the L2 cache is then read
+// from device memory once for each such band, and not once for each tile.
+constexpr int BAND = TALL ? 8 : 1;
 constexpr u32 MINUS_ZERO = 0x80008000;  // a pair of BF16 -0, which adds nothing
+static_assert(HEIGHT <= THREADS);
 static_assert(DEPTH_WARPS == 1 || (SCALED && WARP_DEPTH == SCALE_BLOCK && OUT_TILES * ROW_TILES == 1));
 
 // The padding puts eight consecutive rows in different banks. If GATED, each tile has 8 rows of the gate and then the
@@ -37,6 +44,7 @@ struct alignas(16) Stage {
 
 struct Shared {
   Stage ring[STAGES];
+  i64 out_rows[HEIGHT];  // where each assignment's outputs start
   // With several DEPTH_WARPS: each thread's four sums and their two scales, for the last two slices.
   float chains[2][6][DEPTH_WARPS > 1 ? THREADS : 1];
 };
@@ -118,39 +126,42 @@ struct Sums {
     return __uint_as_float(stage.scales[first_row + 16 * tile + 8 * half + threadIdx.x % 32 / 4][input / SCALE_BLOCK]);
   }
 
-  // Multiplies the warp's part of a stage. The GEMM has `inputs` left, from the stage's first on.
-  DEVICE void multiply(const Stage& stage, int inputs) {
+  // Multiplies the warp's part of a slice, for the first 8 * TILES assignments. The GEMM has `inputs` left, from the
+  // slice's first on.
+  template <int TILES>
+  DEVICE void multiply(const Stage& stage, int slice, int inputs) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int unit = 0; unit < WARP_DEPTH; unit += 64) {
+    for (int unit = 0; unit < WARP_DEPTH; unit += UNIT) {
       if (first_input + unit >= inputs) break;
-      u32 x[ROW_TILES][4];
+      u32 x[TILES][4];
 #pragma unroll
-      for (int step = 0; step < 4; step++) {
+      for (int step = 0; step < UNIT / 16; step++) {
         const int input = first_input + unit + 16 * step;
         if (RAGGED && input >= inputs) break;
         u32 weights[OUT_TILES][4];
 #pragma unroll
         for (int i = 0; i < OUT_TILES; i++) load_weights(weights[i], stage, first_row + 16 * i, input);
 #pragma unroll
-        for (int j = 0; j < ROW_TILES; j++) {
+        for (int j = 0; j < TILES; j++) {
           if (step % 2 == 0) load_matrices(x[j], shared_address(&stage.x[8 * j + lane % 8][input + lane / 8 * 8]));
 #pragma unroll
           for (int i = 0; i < OUT_TILES; i++)
             mma(OPERAND(), chain[i][j], weights[i], x[j][step % 2 * 2], x[j][step % 2 * 2 + 1]);
         }
       }
-      const bool ends_chain = (unit + 64) % SCALE_BLOCK == 0 || unit + 64 >= inputs;
-      if (SCALED && DEPTH_WARPS == 1 && ends_chain) add_chain(stage, unit);
+      const bool fills_chain = (slice % CHAIN_SLICES * DEPTH + unit + UNIT) % SCALE_BLOCK == 0;
+      if (SCALED && DEPTH_WARPS == 1 && (fills_chain || unit + UNIT >= inputs)) add_chain<TILES>(stage, unit);
     }
   }
 
+  template <int TILES>
   DEVICE void add_chain(const Stage& stage, int input) {
 #pragma unroll
     for (int i = 0; i < OUT_TILES; i++) {
       const float scales[2] = {scale(stage, i, 0, input), scale(stage, i, 1, input)};
 #pragma unroll
-      for (int j = 0; j < ROW_TILES; j++)
+      for (int j = 0; j < TILES; j++)
 #pragma unroll
         for (int e = 0; e < 4; e++) {
           total[i][j][e] = fmaf(chain[i][j][e], scales[e / 2], total[i][j][e]);
@@ -180,6 +191,43 @@ struct Sums {
 #pragma unroll
       for (int e = 0; e < 4; e++)
         if (n * WARP_DEPTH < inputs) total[0][0][e] = fmaf(from[e][thread], from[4 + e / 2][thread], total[0][0][e]);
+    }
+  }
+};
+
+// A thread's finished outputs, which are 8 apart, for each of its assignments. The stores come after all the loads and
+// arithmetic, and need no branches. A tall tile has 128 of them in a thread, and no other block on its SM to hide them.
+struct Results {
+  static constexpr int OUTPUTS = GATED ? OUT_TILES : 2 * OUT_TILES;
+  float values[2 * ROW_TILES][OUTPUTS] = {};
+  const int first_output;
+
+  DEVICE static int row_of(int r) { return r / 2 * 8 + threadIdx.x % 4 * 2 + r % 2; }
+
+  DEVICE Results(const Sums& sums, const GroupedGEMM& gemm, int first_output, int count) : first_output(first_output) {
+#pragma unroll
+    for (int n = 0; n < OUTPUTS; n++) {
+      const int output = min(first_output + 8 * n, gemm.outputs - 1);
+      const float bias = GATED ? 0 : (gemm.bias ? gemm.bias[output] : 0);
+      const int i = GATED ? n : n / 2;
+#pragma unroll
+      for (int r = 0; r < 2 * ROW_TILES; r++) {
+        const float (&sum)[4] = SCALED ? sums.total[i][r / 2] : sums.chain[i][r / 2];
+        if (!GATED) values[r][n] = sum[n % 2 * 2 + r % 2] + bias;
+        else if (row_of(r) < count) values[r][n] = silu_and_mul(sum[r % 2], sum[2 + r % 2], gemm.limit);
+      }
+    }
+  }
+
+  template <class T>
+  DEVICE void store_all(const GroupedGEMM& gemm, int count) const {
+    const i64 (&out_rows)[HEIGHT] = shared_memory<Shared>().out_rows;
+#pragma unroll
+    for (int r = 0; r < 2 * ROW_TILES; r++) {
+      T* to = reinterpret_cast<T*>(gemm.out.data) + first_output + out_rows[row_of(r)];
+#pragma unroll
+      for (int n = 0; n < OUTPUTS; n++)
+        if (row_of(r) < count && first_output + 8 * n < gemm.outputs) store(to[8 * n], values[r][n]);
     }
   }
 };
@@ -218,7 +266,8 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
   const Loader<WEIGHT_ROWS, SCALE_WORDS, 4> scales((gemm.inputs + WORD_INPUTS - 1) / WORD_INPUTS * 4, scale_row);
   const auto fetch_weights = [&](Stage& stage, int slice) {
     weights.load(stage.weights, slice);
-    if (WEIGHT_BITS < 16) scales.load(stage.scales, slice);
+    const bool past_end = CHAIN_SLICES > 1 && slice * DEPTH >= gemm.inputs;  // though still within the last chain
+    if (WEIGHT_BITS < 16 && !past_end) scales.load(stage.scales, slice / CHAIN_SLICES);
   };
 #pragma unroll
   for (int slice = 0; slice < STAGES - 1; slice++) fetch_weights(ring[slice], slice);
@@ -234,6 +283,11 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     x.load(ring[slice].x, slice);
     commit_copies();
   }
+  if (threadIdx.x < HEIGHT) {
+    const int assignment = assignment_of(min(int(threadIdx.x), tile.count - 1));
+    shared_memory<Shared>().out_rows[threadIdx.x] =
+        i64(assignment / gemm.assignments) * gemm.out.stride + assignment % gemm.assignments * gemm.outputs;
+  }
 
   Sums sums;
   int slice = 0;
@@ -246,7 +300,10 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     x.load(ring[filling].x, slice + STAGES - 1);
     commit_copies();
     if (DEPTH_WARPS > 1 && slice > 0) sums.add_published_chains(slice - 1, DEPTH);
-    sums.multiply(ring[reading], gemm.inputs - slice * DEPTH);
+    const int inputs_left = gemm.inputs - slice * DEPTH;
+    // An expert's last tile is often nearly empty.
+    if (TALL && tile.count <= HEIGHT / 2) sums.multiply<(ROW_TILES + 1) / 2>(ring[reading], slice, inputs_left);
+    else sums.multiply<ROW_TILES>(ring[reading], slice, inputs_left);
     if (DEPTH_WARPS > 1) sums.publish_chain(ring[reading], slice);
     filling = reading;
     reading = reading == STAGES - 1 ? 0 : reading + 1;
@@ -257,23 +314,10 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     if (sums.first_input > 0) return;
   }
 
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int r = 0; r < 2 * ROW_TILES; r++) {
-    const int row = r / 2 * 8 + lane % 4 * 2 + r % 2;
-    if (row >= tile.count) continue;
-    const int assignment = assignment_of(row);
-    const i64 at = i64(assignment / gemm.assignments) * gemm.out.stride + assignment % gemm.assignments * gemm.outputs;
-#pragma unroll
-    for (int n = 0; n < 2 * OUT_TILES; n += GATED ? 2 : 1) {
-      const int output = output_of(sums.first_row + 8 * n + lane / 4);
-      const float (&result)[4] = SCALED ? sums.total[n / 2][r / 2] : sums.chain[n / 2][r / 2];
-      if (output >= gemm.outputs) continue;
-      store_as(gemm.out_format, gemm.out.data, at + output,
-               GATED ? silu_and_mul(result[r % 2], result[2 + r % 2], gemm.limit)
-                     : result[n % 2 * 2 + r % 2] + (gemm.bias ? gemm.bias[output] : 0));
-    }
-  }
+  const Results results(sums, gemm, output_of(sums.first_row + threadIdx.x % 32 / 4), tile.count);
+  if (gemm.out_format == FORMAT_F32) results.store_all<f32>(gemm, tile.count);
+  else if (gemm.out_format == FORMAT_BF16) results.store_all<bf16>(gemm, tile.count);
+  else results.store_all<f16>(gemm, tile.count);
 }
 
 // Adds up each row's experts, in the WIDTH columns from first_out on.
@@ -312,8 +356,11 @@ KERNEL(moe_grouped_gemm, THREADS, Shared)(const int* live_rows, const GroupedGEM
     const int across = (gemms[i].outputs + WIDTH - 1) / WIDTH;
     if (block >= 0 && block < tiles * across) {
       own = i;
-      tile = block / across;
-      column_block = block % across;
+      const int first_tile = block / (BAND * across) * BAND;
+      const int band_tiles = BAND > 1 ? min(BAND, tiles - first_tile) : 1;
+      const int in_band = block - first_tile * across;
+      tile = first_tile + in_band % band_tiles;
+      column_block = in_band / band_tiles;
     }
     block -= tiles * across;
     all_tiles += tiles;
