@@ -43,7 +43,8 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
 			var specs []kernel.Spec
 			addProgram := func(program *graph.Program, cache arith.DType, rows int) {
-				p, err := newPlan(&driver.Device{Capability: capability, SMs: 132, SharedBytes: shared}, program,
+				card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
+				p, err := newPlan(card, program,
 					backend.Limits{Rows: rows, Outputs: rows, SpecRows: rows, Slots: 1, Pages: 10000, Cache: cache},
 					Options{CustomAllReduce: true})
 				must(t, err)

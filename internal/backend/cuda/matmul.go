@@ -60,7 +60,7 @@ func (mp *matmulPlanner) addStage(p *plan, s matmulStage) {
 		mp.choices[m.matmulShape] = m.choice
 	}
 	m.choice.add(p, m)
-	if m.allowsLibrary(m.maxRows) {
+	if m.maxRows >= minLibraryRows {
 		p.need(matmulBaseline.kernel(m.ungated()))
 	}
 	t.matmul = m
@@ -85,7 +85,7 @@ func newMatmul(p *plan, s matmulStage) *matmul {
 	m.matmulShape = matmulShape{outputs: outputs, inputs: first.In.Width, maxRows: p.maxRows(first.In),
 		operands: m.x.format, gated: first.swiGLU != nil, biased: m.bias != nil}
 
-	if !m.gated || m.operands == arith.F32 || m.allowsLibrary(m.maxRows) {
+	if !m.gated || m.operands == arith.F32 || m.maxRows >= minLibraryRows {
 		m.raw = p.activation(m.maxRows, outputs, arith.F32, p.stage, lastUse)
 	}
 	if m.gated {

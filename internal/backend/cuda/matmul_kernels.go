@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"fmt"
-	"slices"
 
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
@@ -24,6 +23,7 @@ var matmulKernels = []matmulKernel{
 	matmulTiling{128, 64, 2, 2, 64, 4},
 	matmulTiling{128, 128, 2, 2, 64, 3},
 	matmulTiling{256, 128, 4, 2, 64, 3},
+	matmulTiling{256, 128, 4, 2, 64, 2},
 }
 
 var matmulBaseline matmulKernel = matmulTiling{64, 64, 2, 2, 64, 4}
@@ -33,8 +33,13 @@ type matmulTiling struct{ outs, rows, outWarps, rowWarps, depth, stages int }
 
 func (t matmulTiling) String() string { return fmt.Sprintf("%d×%d tiles", t.outs, t.rows) }
 
+// supports allows a pipeline of two stages only on a card that has no room for three, such as the RTX PRO 6000.
 func (t matmulTiling) supports(card *driver.Device, m *matmul, rows int) bool {
-	fits := m.weights.stride%t.depth == 0 && 2*t.stages*(t.outs+t.rows)*t.depth <= card.SharedBytes
+	room := card.SharedBytes / (2 * (t.outs + t.rows) * t.depth) // in stages
+	if t.stages == 2 && room > 2 {
+		return false
+	}
+	fits := m.weights.stride%t.depth == 0 && t.stages <= room
 	return fits && 4*t.rows >= min(rows, 256) && t.rows < max(2*rows, 17)
 }
 
@@ -54,53 +59,3 @@ func (t matmulTiling) cost() float64 { return tileCost(t.outs, t.rows) }
 
 // tileCost returns the operands loaded for each multiply-add in a GEMM tile.
 func tileCost(outs, rows int) float64 { return float64(outs+rows) / float64(outs*rows) }
-
-// minLibraryRows is the smallest bucket offered to cuBLASLt. Smaller ones are bound by reading the weights.
-const minLibraryRows = 64
-
-func (s matmulShape) allowsLibrary(rows int) bool { return rows >= minLibraryRows && !s.biased }
-
-// A libraryMatmul is one cuBLASLt algorithm. It serves the one shape and bucket for which it was found.
-type libraryMatmul struct{ *driver.Algorithm }
-
-func (libraryMatmul) String() string                             { return "cuBLASLt" }
-func (libraryMatmul) supports(*driver.Device, *matmul, int) bool { return true }
-func (libraryMatmul) cost() float64                              { return 0 }
-
-// kernel is never compiled. It only identifies the algorithm.
-func (l libraryMatmul) kernel(*matmul) kernel.Spec {
-	return kernel.Spec{Name: l.String(), Macros: l.ID()}
-}
-
-func (l libraryMatmul) launch(q *queue, _ kernel.Spec, m *matmul, rows int) {
-	q.Matmul(l.Algorithm, m.raw.address(), m.x.address(), m.weights.address())
-	q.chained = false
-	if m.gated {
-		m.swiGLU.issue(q, rows)
-	}
-}
-
-// libraryMatmuls returns cuBLASLt's first two choices. They are compared without the SwiGLU, because the FP32
-// sums show differences that its rounding would mostly hide.
-func libraryMatmuls(t *tuner, m *matmul, rows int) (probe *matmul, found []matmulKernel) {
-	if !m.allowsLibrary(rows) {
-		return m, nil
-	}
-	for _, algorithm := range m.algorithms(t.scratch, t.owner, rows, m.raw, 2) {
-		found = append(found, libraryMatmul{algorithm})
-	}
-	return m.ungated(), found
-}
-
-// algorithms returns up to n cuBLASLt algorithms, leaving out any that the library then refuses to run. Running
-// them also loads their kernels, which must not happen during a graph capture. They last as long as owner.
-func (m *matmul) algorithms(q, owner *queue, rows int, out view, n int) []*driver.Algorithm {
-	if q.gpu.BLAS == nil {
-		return nil
-	}
-	shape := driver.MatmulShape{Rows: rows, Outputs: m.outputs, Inputs: m.weights.stride, OutStride: out.stride,
-		Operands: m.operands, Out: out.format}
-	return slices.DeleteFunc(q.gpu.BLAS.Algorithms(owner.Stream, shape, n), func(a *driver.Algorithm) bool {
-		return q.TryMatmul(a, out.address(), m.x.address(), m.weights.address()) != nil
-	})
-}

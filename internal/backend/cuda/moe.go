@@ -29,12 +29,16 @@ type groupedGEMM struct {
 	// expertSum is a kernel.ExpertSum, or nil.
 	expertSum *buffer
 	choice    *groupedGEMMChoice
+	// permute is nil unless cuBLASLt's grouped GEMM may run the launch.
+	permute *moePermute
 }
 
 // A plannedGEMM is a gemm with its activations.
 type plannedGEMM struct {
 	*gemm
 	x, out view
+	// weights are the gate's matrices, or the only ones.
+	weights view
 }
 
 // gemmTypes must be equal for all the GEMMs of a launch.
@@ -75,6 +79,10 @@ type groupedGEMMShape struct {
 	sizes string // of every GEMM
 	// In the first GEMM, a row has assignments among experts, of which this rank may hold only some.
 	experts, assignments int
+	// rowInputs and result are the width of the first GEMM's input, and the type of its output. An algorithm of
+	// cuBLASLt's is bound to them.
+	rowInputs int
+	result    arith.DType
 	// ragged says that the inputs of some GEMM are not a multiple of strideUnit.
 	maxInputs, maxRows, sharedBytes int
 	routed, ragged                  bool
@@ -107,6 +115,8 @@ type moePlanner struct {
 	sorts   map[*graph.TopKRouter]*moeSort
 	// placed has the weights that are already planned, since several passes may share them.
 	placed map[*graph.Weight]placedExperts
+	// permuted is the scratch memory that every moePermute uses.
+	permuted *buffer
 }
 
 func newMoEPlanner() moePlanner {
@@ -160,13 +170,15 @@ func newGroupedGEMM(p *plan, gemms []*gemm) *groupedGEMM {
 			operands[op.In] = p.as(op.In, g.operands)
 		}
 		_, out := op.Operands()
-		g.gemms = append(g.gemms, plannedGEMM{op, operands[op.In], p.value(out)})
+		g.gemms = append(g.gemms, plannedGEMM{gemm: op, x: operands[op.In], out: p.value(out)})
 		matrices, _, inputs := op.Matrix.Matrices()
 		sizes = append(sizes, fmt.Sprintf("%d×%d×%d", matrices, op.weightRows(), inputs))
 		g.maxInputs = max(g.maxInputs, inputs)
 		g.ragged = g.ragged || inputs%strideUnit != 0
 	}
 	g.sizes = strings.Join(sizes, " + ")
+	g.rowInputs = first.In.Width
+	g.result = g.gemms[0].out.format
 	return g
 }
 
@@ -189,8 +201,11 @@ func (mp *moePlanner) addChoice(p *plan, g *groupedGEMM) {
 	g.choice = mp.choices[g.groupedGEMMShape]
 	if g.choice == nil {
 		g.choice = &groupedGEMMChoice{baseline: groupedGEMMBaseline, candidates: groupedGEMMKernels,
-			buckets: buckets(g.maxRows), shape: g.groupedGEMMShape}
+			library: libraryGroupedGEMMs, buckets: buckets(g.maxRows), shape: g.groupedGEMMShape}
 		mp.choices[g.groupedGEMMShape] = g.choice
+		g.permute = mp.planPermute(p, g)
+	} else {
+		g.permute = g.choice.layers[0].permute
 	}
 	g.choice.add(p, g)
 	if !g.routed {
@@ -272,8 +287,9 @@ func (g *groupedGEMM) plain(p *plan) func(*queue, int) {
 // others can fetch weights before the router has finished.
 func (mp *moePlanner) planArgs(p *plan, g *groupedGEMM) {
 	var resolvers []func() kernel.GroupedGEMM
-	for _, op := range slices.Backward(g.gemms) {
+	for i, op := range slices.Backward(g.gemms) {
 		resolvers = append(resolvers, mp.planGEMM(p, g, op))
+		g.gemms[i].weights = mp.placed[op.Matrix].weights
 	}
 	g.args = constant(&p.memory, len(resolvers), func() (all []kernel.GroupedGEMM) {
 		for _, resolve := range resolvers {

@@ -99,11 +99,9 @@ func raceLibrary(q *queue, m *matmul, rows int) (ours, library time.Duration) {
 	}
 	out := newMatrix(rows, m.outputs, m.operands)
 	allocate(q, out.buffer)
-	for _, algorithm := range m.algorithms(q, q, rows, out, 8) {
+	for _, algorithm := range m.unrestrictedAlgorithms(q, rows, out) {
 		race(&library, func(layer *matmul) *task {
-			return &task{issue: func(q *queue, _ int) {
-				q.Matmul(algorithm, out.address(), layer.x.address(), layer.weights.address())
-			}}
+			return &task{issue: func(q *queue, _ int) { q.Matmul(algorithm, layer.productArgs(out)) }}
 		})
 	}
 	return ours, library

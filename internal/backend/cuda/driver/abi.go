@@ -38,11 +38,14 @@ var compilerAPI = api{
 var blasAPI = api{
 	"cublasLtCreate": 1, "cublasLtDestroy": 1, "cublasLtGetVersion": 0, "cublasLtGetStatusString": 1,
 	"cublasLtMatmulDescCreate": 3, "cublasLtMatmulDescSetAttribute": 4, "cublasLtMatmulDescDestroy": 1,
-	"cublasLtMatrixLayoutCreate": 5, "cublasLtMatrixLayoutDestroy": 1,
+	"cublasLtMatrixLayoutCreate": 5, "cublasLtMatrixLayoutSetAttribute": 4, "cublasLtMatrixLayoutDestroy": 1,
 	"cublasLtMatmulPreferenceCreate": 1, "cublasLtMatmulPreferenceSetAttribute": 4,
 	"cublasLtMatmulPreferenceDestroy": 1,
-	"cublasLtMatmulAlgoGetHeuristic":  10, "cublasLtMatmul": 16,
+	"cublasLtMatmulAlgoGetHeuristic":  10, "cublasLtMatmulAlgoConfigGetAttribute": 5, "cublasLtMatmul": 16,
 }
+
+// groupedBLASAPI is optional, since cuBLAS has it only from version 13.2 on.
+var groupedBLASAPI = api{"cublasLtGroupedMatrixLayoutCreate": 6}
 
 var meshAPI = api{
 	"ncclGetVersion": 1, "ncclGetErrorString": 1, "ncclCommDestroy": 1, "ncclCommAbort": 1,
@@ -84,6 +87,20 @@ const (
 	blasOperandA  = 3  // CUBLASLT_MATMUL_DESC_TRANSA
 	blasTranspose = 1  // CUBLAS_OP_T
 	blasWorkspace = 1  // CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES
+
+	blasReductions     = 3  // CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK
+	blasNoReduction    = 0  // CUBLASLT_REDUCTION_SCHEME_NONE
+	blasSplits         = 2  // CUBLASLT_ALGO_CONFIG_SPLITK_NUM
+	blasEpilogue       = 7  // CUBLASLT_MATMUL_DESC_EPILOGUE
+	blasAddBias        = 4  // CUBLASLT_EPILOGUE_BIAS
+	blasBias           = 8  // CUBLASLT_MATMUL_DESC_BIAS_POINTER
+	blasBatchCount     = 5  // CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT
+	blasBatchStride    = 6  // CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET
+	blasPointerMode    = 2  // CUBLASLT_MATMUL_DESC_POINTER_MODE
+	blasDevicePointers = 1  // CUBLASLT_POINTER_MODE_DEVICE
+	blasAverageInputs  = 13 // CUBLASLT_MATMUL_PREF_GROUPED_AVERAGE_REDUCTION_DIM
+	blasAverageOutputs = 14 // CUBLASLT_MATMUL_PREF_GROUPED_DESC_D_AVERAGE_ROWS
+	blasAverageRows    = 15 // CUBLASLT_MATMUL_PREF_GROUPED_DESC_D_AVERAGE_COLS
 
 	meshSuccess    = 0   // ncclSuccess
 	meshInProgress = 7   // ncclInProgress

@@ -27,6 +27,8 @@ type Device struct {
 	Bandwidth float64
 	// GraphNodeBytes is the device memory that a node of a CUDA graph takes, or zero if that has not been measured.
 	GraphNodeBytes int
+	// GroupedBLAS says that cuBLASLt is loaded, and has a grouped GEMM that works on this card.
+	GroupedBLAS bool
 
 	lib     *library
 	handle  int32

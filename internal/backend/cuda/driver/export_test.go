@@ -26,6 +26,7 @@ func Symbols() map[string]int {
 	all := maps.Clone(driverAPI)
 	maps.Copy(all, compilerAPI)
 	maps.Copy(all, blasAPI)
+	maps.Copy(all, groupedBLASAPI)
 	maps.Copy(all, meshAPI)
 	return all
 }

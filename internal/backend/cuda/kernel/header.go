@@ -45,7 +45,7 @@ func hostHeader() string {
 		fmt.Fprintf(&h, "#define %s %v\n", c.name, c.value)
 	}
 	for _, t := range []reflect.Type{reflect.TypeFor[GroupedGEMM](), reflect.TypeFor[ExpertSum](),
-		reflect.TypeFor[ConvState](), reflect.TypeFor[Peers](),
+		reflect.TypeFor[ConvState](), reflect.TypeFor[Peers](), reflect.TypeFor[GEMMGroups](),
 		reflect.TypeFor[Step](), reflect.TypeFor[Patch](), reflect.TypeFor[Transfer](), reflect.TypeFor[Frequency](),
 		reflect.TypeFor[AttentionWork]()} {
 		h.name(t)

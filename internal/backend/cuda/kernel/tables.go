@@ -205,6 +205,13 @@ type Sorted struct {
 // ExpertTile is Count entries of Sorted.Assignments, from First on, which all go to one expert's Matrix.
 type ExpertTile struct{ Matrix, First, Count int32 }
 
+// GEMMGroups is the arrays that cuBLASLt's grouped GEMM reads. Each has one entry for each group.
+type GEMMGroups struct {
+	Rows, Outputs, Inputs            Pointer[int32]
+	WeightStride, XStride, SumStride Pointer[int32]
+	Weights, X, Sums                 Pointer[uint64] // addresses
+}
+
 // The custom all-reduce takes up to PeerRows rows of up to PeerWidth columns.
 const (
 	PeerRows  = 32
