@@ -156,6 +156,9 @@ func List(gpu, quick bool) (checks []Check) {
 		}
 	}
 	if gpu {
+		checks = append(checks,
+			Check{"kernels/prefill", func(g *cuda.GPU, r *Result) error { return timePrefill(g, quick, r) }},
+			Check{"kernels/key-gather", func(g *cuda.GPU, r *Result) error { return timeKeyGather(g, quick, r) }})
 		checks = append(checks, Check{"ranks/custom-all-reduce",
 			func(g *cuda.GPU, r *Result) error { return customAllReduce(g, quick, r) }})
 	}

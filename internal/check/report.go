@@ -56,7 +56,9 @@ type Result struct {
 type Step struct {
 	Name string `json:"name"`
 	// SeqRows is the number of rows of each sequence in the step. The first reports lack it.
-	SeqRows int      `json:"rows_per_sequence,omitempty"`
+	SeqRows int `json:"rows_per_sequence,omitempty"`
+	// Layer is set if the step times a single layer.
+	Layer   *Layer   `json:"layer,omitempty"`
 	Kernels []Kernel `json:"kernels"`
 	// These give the speed of a layer's matmuls as a share of cuBLASLt's: with the kernels that the tuner chose, and
 	// with only our own kernels.

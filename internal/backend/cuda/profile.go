@@ -8,6 +8,7 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
+	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/graph"
 )
 
@@ -81,6 +82,36 @@ func (e *Executor) timeTasks(q *queue, all []*task, rows int, size stepSize) (ti
 		timings = append(timings, timing)
 	}
 	return timings
+}
+
+// TimeKeyGather runs a batch, and returns the time of its collectives other than the all-reduces. That is zero if the
+// step gathers no keys. All ranks must call it at the same time, with no other step in flight.
+func (e *Executor) TimeKeyGather(b *graph.Batch) (total time.Duration, _ error) {
+	f := e.begin(b, nil)
+	q := e.queue
+	body := smallest(e.graphs[graph.TargetPass].body, len(e.tables.rows))
+	var marks []driver.Event
+	mark := func() {
+		marks = append(marks, q.NewEvent())
+		q.Record(marks[len(marks)-1])
+	}
+	if e.gather.active() {
+		for _, t := range e.passes[graph.TargetPass].body {
+			if t.gathering != nil {
+				q.markCollective = mark
+			}
+			issueGathering(q, []*task{t}, body.rows)
+			q.markCollective = nil
+		}
+	} else {
+		q.Replay(body.graph)
+	}
+	e.end(f)
+	err := e.Wait(new(graph.BatchResult))
+	for pair := range slices.Chunk(marks, 2) {
+		total += q.Elapsed(pair[0], pair[1])
+	}
+	return total, err
 }
 
 // raceLibrary returns the best time of our kernels and of cuBLASLt's algorithms, over all layers of a matmul's shape.

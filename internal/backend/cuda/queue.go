@@ -16,6 +16,8 @@ type queue struct {
 	stopwatch          [2]driver.Event
 	// counted is set if the queue has no stream, and only counts its work.
 	counted *launchCount
+	// markCollective, if set, is called before and after each collective.
+	markCollective func()
 }
 
 func (g *GPU) newQueue() *queue { return &queue{Stream: g.NewStream(), gpu: g} }
@@ -55,6 +57,10 @@ func (q *queue) collective(sentBytes int, call func()) {
 		q.counted.collectives++
 		q.counted.sentBytes += sentBytes
 		return
+	}
+	if q.markCollective != nil {
+		q.markCollective()
+		defer q.markCollective()
 	}
 	call()
 	q.chained = false

@@ -93,6 +93,7 @@ struct Producer {
         shared.job_numbers[at.stage] = first ? blockIdx.x : take_job(args.work->counters + LIST, args.jobs());
         shared.job_pipeline.publish(at);
       }
+      __syncwarp();  // so that thread 0 does not compete with its own warp's waiting
       const int number = receive_job_number(at);
       if (number >= args.jobs()) return;
       load_job(args.job(number));
