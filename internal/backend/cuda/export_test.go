@@ -1,6 +1,13 @@
 package cuda
 
-import "testing"
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"lathe/internal/backend/cuda/kernel"
+)
 
 // SetHostBlockBytes sets the unit in which the host tier is pinned, until the test ends.
 func SetHostBlockBytes(t testing.TB, size int) {
@@ -17,3 +24,15 @@ func (e *Executor) StopGatheringKeys() { e.gather.maxPages = 0 }
 
 // GatheredRows returns the common rows of the last step, and the rows in a rank's share.
 func (e *Executor) GatheredRows() (common, share int) { return e.gather.counts() }
+
+// ReplaceInKernel makes GPUs that are opened later in the test use an edited copy of a source file.
+func ReplaceInKernel(t *testing.T, file, right, wrong string) {
+	t.Helper()
+	source, err := os.ReadFile(filepath.Join("kernel", "src", file))
+	if err != nil || !strings.Contains(string(source), right) {
+		t.Fatalf("%s no longer has %q (%v)", file, right, err)
+	}
+	dir := t.TempDir()
+	must(t, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(source), right, wrong, 1)), 0o600))
+	t.Setenv(kernel.SourceVariable, dir)
+}

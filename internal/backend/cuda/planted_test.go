@@ -3,8 +3,6 @@ package cuda_test
 import (
 	"cmp"
 	"fmt"
-	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -12,7 +10,6 @@ import (
 
 	"lathe/internal/backend/cuda"
 	"lathe/internal/backend/cuda/cudatest"
-	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/check"
 	"lathe/internal/testenv"
 )
@@ -125,17 +122,7 @@ func runCheck(t *testing.T, name string) (note string, _ error) {
 	return result.Note, err
 }
 
-// replaceInKernel makes GPUs that are opened later in the test use an edited copy of a source file.
-func replaceInKernel(t *testing.T, file, right, wrong string) {
-	t.Helper()
-	source, err := os.ReadFile(filepath.Join("kernel", "src", file))
-	if err != nil || !strings.Contains(string(source), right) {
-		t.Fatalf("%s no longer has %q (%v)", file, right, err)
-	}
-	dir := t.TempDir()
-	must(t, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(source), right, wrong, 1)), 0o600))
-	t.Setenv(kernel.SourceVariable, dir)
-}
+var replaceInKernel = cuda.ReplaceInKernel
 
 func open(t testing.TB) *cuda.GPU {
 	t.Helper()

@@ -137,7 +137,7 @@ func (b *Builder) Build(spec Spec) ([]byte, error) {
 	}
 
 	cubin, log, err := b.compiler.Compile(source, headers, options)
-	if err == nil && b.Strict && strings.Contains(log, "Potential Performance Loss") {
+	if err == nil && b.Strict && slowWGMMA.MatchString(log) {
 		err = errors.New("the machine code would be slow")
 	}
 	if err != nil {
@@ -154,6 +154,10 @@ func (b *Builder) Build(spec Spec) ([]byte, error) {
 	}
 	return cubin, nil
 }
+
+// slowWGMMA matches the assembler's remarks that it has serialized wgmma instructions, added a wait or a fence between
+// them, or ignored setmaxnreg.
+var slowWGMMA = regexp.MustCompile(`\(C75\d\d\)|Potential Performance Loss`)
 
 var includeLine = regexp.MustCompile(`#\s*include\s*["<]([^">]+)`)
 
