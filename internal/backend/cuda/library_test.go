@@ -47,10 +47,6 @@ func recordGEMMs(record func(s nn.Scope, input func(width int) *graph.Value)) *g
 	return s.Program
 }
 
-func gemmLimits(rows int) backend.Limits {
-	return backend.Limits{Rows: rows, Outputs: 1, Slots: 1, Pages: rows/graph.PageTokens + 1}
-}
-
 // firstChoice makes rand.IntN return zero. With it as Options.Shuffle, the tuner times nothing. It takes the first of
 // the library's algorithms that gives the baseline's bits, or else the first of our kernels.
 type firstChoice struct{}
@@ -59,7 +55,8 @@ func (firstChoice) Uint64() uint64 { return 1 << 32 }
 
 func compileGEMMs(t *testing.T, g *GPU, program *graph.Program, rows int, results []*graph.Value) gemmModel {
 	t.Helper()
-	e, err := g.Compile(program, gemmLimits(rows), Options{Inspect: results, Shuffle: rand.New(firstChoice{})})
+	limits := backend.Limits{Rows: rows, Outputs: 1, Slots: 1, Pages: rows/graph.PageTokens + 1}
+	e, err := g.Compile(program, limits, Options{Inspect: results, Shuffle: rand.New(firstChoice{})})
 	must(t, err)
 	t.Cleanup(e.Close)
 	return gemmModel{e, results}
