@@ -73,20 +73,20 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram p, int n, const char* const* option
   Dl_info self;
   dladdr(architectures, &self);
   const fs::path library = fs::canonical(self.dli_fname);
-  std::string dir = fs::temp_directory_path() / "kernelXXXXXX", macros;
+  std::string dir = fs::temp_directory_path() / "kernelXXXXXX", flags;
   if (!mkdtemp(dir.data())) return NVRTC_ERROR_INTERNAL_ERROR;
   for (const auto& [name, text] : p->files) std::ofstream(fs::path(dir) / name) << text;
   for (int i = 0; i < n; i++) {
     const std::string option = options[i];
-    if (option.rfind("-D", 0) == 0 || option.rfind("-I", 0) == 0) macros += " " + option;
-    if (option == "--gpu-architecture=sm_90a") macros += " -DTARGET_SM_90A";
+    if (option.rfind("-D", 0) == 0 || option.rfind("-I", 0) == 0) flags += " " + option;
+    if (option == "--gpu-architecture=sm_90a") flags += " -DTARGET_SM_90A";
   }
 
   std::ostringstream command;  // streaming a path puts it in quotes
   command << "cd " << fs::path(dir)
           << " && (g++ -x c++ -std=c++17 -O1 -g1 -fPIC -march=native -ffp-contract=off -fno-strict-aliasing"
           << " -fno-exceptions -fno-gnu-unique -fno-semantic-interposition -fno-plt -fsanitize=thread,bounds"
-          << " --param tsan-instrument-func-entry-exit=0 -I. -I" << library.parent_path() << macros << " -c " << p->name
+          << " --param tsan-instrument-func-entry-exit=0 -I. -I" << library.parent_path() << flags << " -c " << p->name
           << " -o kernel.o && g++ -shared -nostdlib kernel.o " << library << " -lm -lc -lgcc -o kernel.so) >log 2>&1";
   const bool failed = system(command.str().c_str());
   p->log = contents(dir + "/log");

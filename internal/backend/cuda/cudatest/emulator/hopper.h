@@ -11,6 +11,7 @@ Event start_tma_load(unsigned barrier, int bytes, std::function<void()> land, vo
 
 // tma.cc
 void reset_tma();
+void land_tma_stores();  // those that a block leaves in flight at its end, as it may
 
 // warpgroups.cc
 void reset_warpgroups();

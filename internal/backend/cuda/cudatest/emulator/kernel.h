@@ -41,6 +41,7 @@ void emulator_await_copies(int pending);
 Words emulator_load_matrices(const void* row, bool transposed);
 Words emulator_mma(Words c, Words a, unsigned b0, unsigned b1, bool f16);
 Words emulator_shuffle(unsigned long long v, int lanes);
+int emulator_shuffle_from(int value, int source_lane);
 int emulator_atomic(int* p, int v, bool add);
 
 // Hopper's instructions. Barriers and boxes are given by their shared_address.
@@ -53,12 +54,17 @@ void emulator_fence_proxy_async();
 void emulator_acquire_tensor_map(const void* map);
 void emulator_tma_load(unsigned box, const void* map, int column, int row, unsigned barrier);
 void emulator_setmaxnreg(int count, bool increase);
-int emulator_broadcast(int value);
 // The descriptor `a` is used if a_registers is null.
 void emulator_wgmma(float* d, int n, const unsigned* a_registers, unsigned long long a, unsigned long long b,
                     bool transpose_b, bool accumulate);
 void emulator_wgmma_fence();
 void emulator_wgmma_commit();
 void emulator_wgmma_wait(int pending);
+
+// Only the outside kernel that tests the emulator uses these.
+void emulator_sync_named(int barrier, int threads);
+void emulator_tma_store(unsigned box, const void* map, int column, int row);
+void emulator_commit_tma_stores();
+void emulator_await_tma_stores();  // all that this thread has committed
 }
 #pragma GCC visibility pop

@@ -24,8 +24,8 @@ extern "C" const bool uses_sm90 = true;
 #define tma_load_2d emulator_tma_load
 #define wgmma_fence emulator_wgmma_fence
 #define wgmma_commit emulator_wgmma_commit
-#define warp_uniform emulator_broadcast
 #define store_to_null emulator_trap
+#define warp_uniform(value) emulator_shuffle_from(value, 0)
 
 template <int REGISTERS>
 INLINED void setmaxnreg_dec() {

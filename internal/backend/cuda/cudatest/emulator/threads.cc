@@ -88,7 +88,8 @@ void reset_hopper() {
   reset_wgmma();
 }
 
-void check_end_of_hopper_block() {
+void end_hopper_block() {
+  land_tma_stores();
   running.thread = 0;
   error_at = self().caller;
   if (is_tma_load_in_flight()) kernel_error = "exit with a TMA load in flight";
@@ -164,7 +165,7 @@ void run_block(int count) {
       }
       thread.state = Thread::READY;
     }
-    if (!first && running.sm90) check_end_of_hopper_block();
+    if (!first && running.sm90) end_hopper_block();
     if (!first) return;
     if (running.sm90) order_threads(0, count);
     running.barrier = ++running.now;
@@ -300,11 +301,14 @@ void emulator_sync_warp() {
   });
 }
 
-int emulator_broadcast(int value) {
-  with_warp(BROADCAST, value, CALLER, [](int** all) {
-    for (int lane = 1; lane < 32; lane++) *all[lane] = *all[0];
+int emulator_shuffle_from(int value, int source) {
+  struct Operands {
+    int value, source, result;
+  } mine = {value, source, 0};
+  with_warp(SHUFFLE_FROM, mine, CALLER, [](Operands** all) {
+    for (int lane = 0; lane < 32; lane++) all[lane]->result = all[all[lane]->source & 31]->value;
   });
-  return value;
+  return mine.result;
 }
 
 Words emulator_shuffle(unsigned long long v, int lanes) {

@@ -76,7 +76,7 @@ void land_copy(Thread& thread, void* caller);
 enum Instruction {
   SYNC,
   SHUFFLE,
-  BROADCAST,
+  SHUFFLE_FROM,
   BALLOT,
   LOAD,
   MULTIPLY,

@@ -48,6 +48,22 @@ struct Box {
 // Each thread's first acquire_tensor_map of each map.
 std::map<const void*, std::map<int, Event>> acquisitions;
 
+// A thread's TMA stores in flight.
+struct Stores {
+  AsyncAgent agent;
+  std::vector<Box> boxes;
+  size_t committed = 0;
+  Event last_committed = {-1, 0};
+
+  void land(size_t count) {
+    for (size_t i = 0; i < count; i++)
+      boxes[i].for_each_chunk([](unsigned from, char* to, size_t size) { std::copy_n(shared_bytes + from, size, to); });
+    boxes.erase(boxes.begin(), boxes.begin() + count);
+    committed = 0;
+  }
+};
+std::map<int, Stores> stores;
+
 Box box_at(unsigned shared, const void* address, int column, int row, void* caller) {
   const auto& threads = acquisitions[address];
   const auto is_ordered = [](const auto& entry) { return !running.checked || own_clock().follows(entry.second); };
@@ -119,7 +135,14 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* encoded, CUtensorMapDataType type, 
   return CUDA_SUCCESS;
 }
 
-void reset_tma() { acquisitions.clear(); }
+void reset_tma() {
+  acquisitions.clear();
+  stores.clear();
+}
+
+void land_tma_stores() {
+  for (auto& [thread, own] : stores) own.land(own.boxes.size());
+}
 
 void emulator_acquire_tensor_map(const void* map) {
   if (!holds(map, sizeof(CUtensorMap), false)) fail("a tensor map is not in this device's global memory", CALLER);
@@ -138,4 +161,22 @@ void emulator_tma_load(unsigned shared, const void* map, int column, int row, un
     });
   };
   box.check_accesses(true, start_tma_load(barrier, box.bytes(), land, CALLER), CALLER);
+}
+
+void emulator_tma_store(unsigned shared, const void* map, int column, int row) {
+  Stores& own = stores[running.thread];
+  own.boxes.push_back(box_at(shared, map, column, row, CALLER));
+  own.boxes.back().check_accesses(false, own.agent.issue(AgentKind::TMA, CALLER), CALLER);
+}
+
+void emulator_commit_tma_stores() {
+  Stores& own = stores[running.thread];
+  own.committed = own.boxes.size();
+  own.last_committed = own.agent.last;
+}
+
+void emulator_await_tma_stores() {
+  Stores& own = stores[running.thread];
+  own.land(own.committed);
+  learn_of_completion(running.thread, own.last_committed);
 }

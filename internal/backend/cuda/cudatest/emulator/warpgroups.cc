@@ -1,5 +1,5 @@
-// What the four warps of a warpgroup must do together, and setmaxnreg. The emulator runs each warp on its own, and
-// compares the sequences of warpgroup-wide instructions that they issue.
+// What some of a block's warps do together: warpgroup-wide instructions, setmaxnreg and named barriers. The emulator
+// runs each warp on its own, and compares the sequences of warpgroup-wide instructions that the four warps issue.
 #include "hopper.h"
 
 namespace {
@@ -20,11 +20,22 @@ struct Pool : WaitQueue {
   }
 } pools[4];
 
+struct NamedBarrier : WaitQueue {
+  int threads;
+  Clock arrived, completed;
+
+  std::string describe() const override {
+    return "a named barrier, which lacks " + std::to_string(threads - waiters.size()) + " threads";
+  }
+};
+std::map<int, NamedBarrier> named_barriers;
+
 }  // namespace
 
 void reset_warpgroups() {
   for (auto& sequence : sequences) sequence.clear();
   for (Pool& pool : pools) pool = {};
+  named_barriers.clear();
   std::fill_n(issued, MAX_WARPS, 0);
   // The block starts with as many of the SM's 65,536 registers as divide evenly, at best.
   std::fill_n(registers, MAX_WARPS, std::min(256, 65536 / running.what->kernel->threads / 8 * 8));
@@ -58,4 +69,18 @@ void emulator_setmaxnreg(int count, bool increase) {
     pool.wake_all();
   }
   with_warp(SETMAXNREG, count, caller, [](int**) {});
+}
+
+void emulator_sync_named(int number, int count) {
+  NamedBarrier& barrier = named_barriers[number];
+  if (!barrier.waiters.empty() && barrier.threads != count) fail("threads disagree on a named barrier's size", CALLER);
+  barrier.threads = count;
+  release_into(barrier.arrived);
+  if (int(barrier.waiters.size()) + 1 < count) {
+    barrier.wait(CALLER);
+  } else {
+    barrier.completed.join(barrier.arrived);
+    barrier.wake_all();
+  }
+  acquire_from(barrier.completed);
 }
