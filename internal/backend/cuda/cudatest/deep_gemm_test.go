@@ -92,8 +92,8 @@ func (r deepGEMMRun) isRight(t *testing.T, emulator string, cubin []byte) bool {
 	return a.times(b).rounded().equals(got)
 }
 
-// Our kernels and the emulator could share a misreading of Hopper's instructions. DeepGEMM's kernel works on real cards,
-// so it must give the right result here too, and pass every check.
+// Our kernels and the emulator could share a misreading of Hopper's instructions. DeepGEMM's kernel works on real
+// cards, so it must give the right result here too, and pass every check.
 func TestTheEmulatorRunsDeepGEMM(t *testing.T) {
 	emulator := cudatest.Emulate(t)
 	cubin := compileDeepGEMM(t)

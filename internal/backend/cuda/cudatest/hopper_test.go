@@ -44,6 +44,8 @@ var plantedBugs = []plantedBug{
 
 	{"NO_TENSOR_MAP_FENCE", "without acquire_tensor_map"},
 	{"MISALIGNED_MAP", "not aligned to 64 bytes"},
+	{"NOT_A_MAP", "that cuTensorMapEncodeTiled did not make"},
+	{"MAP_OF_TOO_MANY_ROWS", "out of the bounds of global memory"},
 	{"MISALIGNED_BOX", "misaligned access"},
 	{"MISALIGNED_COLUMN", "does not start at a multiple of 16 bytes"},
 	{"UNAWAITED_LOAD", "exit with a TMA load in flight"},
@@ -54,6 +56,7 @@ var plantedBugs = []plantedBug{
 	{"ACCUMULATORS_READ_EARLY", "access to the accumulators of a wgmma in flight"},
 	{"ACCUMULATORS_WRITTEN_EARLY", "access to the accumulators of a wgmma in flight"},
 	{"NO_COMMIT", "access to the accumulators of a wgmma in flight"},
+	{"MIXED_SHAPES", "different shapes share accumulators"},
 	{"UNAWAITED_WGMMA", "exit with a wgmma in flight"},
 	{"WARPS_DISAGREE", "the warps of a warpgroup issue different instructions"},
 	{"LANES_DISAGREE", "the lanes of a warp give wgmma different operands"},
@@ -87,7 +90,11 @@ func twoProductsBuilder(t *testing.T, capability int) *kernel.Builder {
 func twoProducts(t *testing.T, cubin []byte, bug int) string {
 	x, w, v := randomMatrix(300, 192), randomMatrix(64, 192), randomMatrix(64, 128)
 	s := openStream(t)
-	maps := upload(s, x.tensorMap(s, 128), v.tensorMap(s, 64))
+	tiledX := x.uploadTiled(s, 128)
+	if plantedBugs[bug].name == "MAP_OF_TOO_MANY_ROWS" {
+		tiledX.Rows++
+	}
+	maps := upload(s, s.EncodeTensorMap(tiledX), s.EncodeTensorMap(v.uploadTiled(s, 64)))
 	out := s.Pin(4 * x.rows * v.columns)
 	s.Launch(s.Load(cubin, "two_products"), driver.Grid{2, 1}, false, maps, w.upload(s), out.Address(), x.rows,
 		x.columns, bug)
@@ -132,5 +139,19 @@ func TestOnlyHopperCompilesItsInstructions(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), "need the target sm_90a") {
 			t.Errorf("sm_%d: got %v", capability, err)
 		}
+	}
+}
+
+func TestTMAsReadsCountAsTraffic(t *testing.T) {
+	traffic := cudatest.Traffic(t)
+	cubin := must(twoProductsBuilder(t, 90).Build(kernel.Spec{Name: "two_products"}))
+	const rows, depth = 100, 64 // the box's other 28 rows are not read
+	s := openStream(t)
+	x, v := randomMatrix(rows, depth).uploadTiled(s, 128), randomMatrix(64, 128).uploadTiled(s, 64)
+	s.Launch(s.Load(cubin, "two_products"), driver.Grid{1, 1}, false, upload(s, s.EncodeTensorMap(x),
+		s.EncodeTensorMap(v)), randomMatrix(64, depth).upload(s), s.Alloc(4*rows*128), rows, depth, 0)
+	must(0, s.Finish())
+	if read, written := traffic(x.Data, 2*rows*depth); read != 2*rows*depth || written != 0 {
+		t.Errorf("%d bytes were read and %d written", read, written)
 	}
 }

@@ -75,9 +75,9 @@ func (m matrix) upload(s *driver.Stream) driver.Address {
 	return upload(s, numbers...)
 }
 
-func (m matrix) tensorMap(s *driver.Stream, boxRows int) driver.TensorMap {
-	return s.EncodeTensorMap(driver.TiledMatrix{Data: m.upload(s), Rows: m.rows, RowBytes: 2 * m.columns,
-		Pitch: 2 * m.columns, BoxRows: boxRows})
+func (m matrix) uploadTiled(s *driver.Stream, boxRows int) driver.TiledMatrix {
+	return driver.TiledMatrix{Data: m.upload(s), Rows: m.rows, RowBytes: 2 * m.columns, Pitch: 2 * m.columns,
+		BoxRows: boxRows}
 }
 
 // openStream returns a stream on a new context, since a kernel's error spoils its context.

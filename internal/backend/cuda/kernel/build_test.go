@@ -3,6 +3,7 @@ package kernel_test
 import (
 	"bytes"
 	"debug/elf"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -25,16 +26,23 @@ func TestInstructionsMatchCuTe(t *testing.T) {
 	t.Setenv(kernel.SourceVariable, "testdata")
 	builder := must(kernel.NewBuilder(cudatest.Compiler(t), 90))
 	builder.CacheDir, builder.Flags = "", append(cudatest.Includes(t), "--device-as-default-execution-space")
-	code := func(macros string) []byte {
-		cubin := must(builder.Build(kernel.Spec{Name: "wrappers", Macros: macros}))
-		return must(must(elf.NewFile(bytes.NewReader(cubin))).Section(".text.wrappers").Data())
+	builder.Strict = true // the waits of serialized wgmmas would all look alike
+	products := " ALL_PRODUCTS="
+	for _, n := range kernel.WGMMAWidths {
+		products += fmt.Sprintf("PRODUCTS(%d)", n)
 	}
-	theirs := code("THEIRS=1")
-	if !bytes.Equal(code("THEIRS=0 MISTAKE=0"), theirs) {
-		t.Error("the machine code differs")
-	}
-	if bytes.Equal(code("THEIRS=0 MISTAKE=1"), theirs) {
-		t.Error("swapped registers would pass")
+	for _, name := range []string{"wrappers", "wrappers_sm90"} {
+		code := func(macros string) []byte {
+			cubin := must(builder.Build(kernel.Spec{Name: name, Macros: macros + products}))
+			return must(must(elf.NewFile(bytes.NewReader(cubin))).Section(".text." + name).Data())
+		}
+		theirs := code("THEIRS=1")
+		if !bytes.Equal(code("THEIRS=0 MISTAKE=0"), theirs) {
+			t.Errorf("%s: the machine code differs", name)
+		}
+		if bytes.Equal(code("THEIRS=0 MISTAKE=1"), theirs) {
+			t.Errorf("%s: a wrong operand would pass", name)
+		}
 	}
 }
 

@@ -75,7 +75,8 @@ std::string source_of(const Kernel& kernel, void* address) {
   std::string places;
   FILE* out = popen(line, "r");
   while (out && fgets(line, sizeof line, out))
-    if (!strstr(line, "ptx.cuh") && strncmp(line, "sm90.cuh", 8)) places += " " + std::string(line, strcspn(line, " \n"));
+    if (!strstr(line, "ptx.cuh") && strncmp(line, "sm90.cuh", 8))
+      places += " " + std::string(line, strcspn(line, " \n"));
   if (out) pclose(out);
   return places;
 }

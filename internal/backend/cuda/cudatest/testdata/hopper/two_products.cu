@@ -30,10 +30,10 @@ struct Problem {
 
 DEVICE void load_values(Shared& shared, const Problem& p) {
   const u32 full = shared_address(&shared.values.full[0]);
-  const int expected = p.bug == TOO_MANY_BYTES  ? sizeof shared.v + 16
-                       : p.bug == TOO_FEW_BYTES ? sizeof shared.v - 16
-                       : p.bug == ONE_BOX_OF_BYTES ? shared.v.PANEL_BYTES
-                                                   : sizeof shared.v;
+  int expected = sizeof shared.v;
+  if (p.bug == TOO_MANY_BYTES) expected += 16;
+  if (p.bug == TOO_FEW_BYTES) expected -= 16;
+  if (p.bug == ONE_BOX_OF_BYTES) expected = shared.v.PANEL_BYTES;
   mbarrier_expect_tx(full, expected);
   for (int column = 0; column < WIDTH; column += PANEL_COLUMNS) {
     const u32 to = shared_address(&shared.v) + shared.v.offset(0, column / 8) + (p.bug == MISALIGNED_BOX ? 16 : 0);
@@ -136,6 +136,7 @@ DEVICE void second_product(const float (&hidden)[HIDDEN / 2], Shared& shared, co
       if (p.bug == WRONG_STRIDE_OFFSET) b -= u64(8 * PANEL_ROW_BYTES / 16) << 32;
       if (p.bug == OPERAND_OUT_OF_BOUNDS) b += sizeof shared.v / 8;
       wgmma<true>(both, a[k / 16], b, k > 0);
+      if (p.bug == MIXED_SHAPES) wgmma<true>(reinterpret_cast<float(&)[4]>(both), a[0], b, true);
     }
     wgmma_commit();
     if (p.bug == A_WRITTEN_EARLY) a[0][0] = 0;
@@ -176,7 +177,8 @@ DEVICE void consume(Shared& shared, const Problem& p, int consumer) {
 KERNEL(two_products, THREADS, Shared)
 (const TensorMap* maps, const bf16* w, float* out, int rows, int depth, int bug) {
   Shared& shared = shared_memory<Shared>();
-  const TensorMap* x = bug == MISALIGNED_MAP ? reinterpret_cast<const TensorMap*>(&maps->opaque[2]) : maps;
+  const int skipped_words = bug == MISALIGNED_MAP ? 2 : bug == NOT_A_MAP ? 8 : 0;
+  const TensorMap* x = reinterpret_cast<const TensorMap*>(maps->opaque + skipped_words);
   const Problem p = {x, maps + 1, w, out, rows, depth, bug};
   const auto init = [&] {
     const int writers = WARPGROUP + (bug == TOO_MANY_WRITERS) - (bug == TOO_FEW_WRITERS ? 32 : 0);
