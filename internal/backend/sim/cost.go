@@ -85,6 +85,8 @@ func (m *Model) passSeconds(p *Pass, l Load) (seconds float64) {
 		case rows == 0:
 		case g.kind == backend.AllReduceKernel:
 			seconds += m.Kernels.allReduceSeconds(g, rows, p.Ranks)
+		case g.kind == backend.ExchangeKernel && !g.outputRows:
+			seconds += m.Kernels.seconds(g.kind, m.exchangeUsage(p, g, l, rows))
 		case readsKVCache(g.kind):
 			seconds += m.Kernels.seconds(g.kind, m.attentionUsage(g, l))
 		default:
@@ -118,6 +120,24 @@ func (m *Model) rowUsage(g *group, l Load, rows int) Usage {
 		for _, seq := range l.Seqs {
 			u.Serial = max(u.Serial, float64(g.launches*seq.Rows))
 		}
+	}
+	return u
+}
+
+// exchangeUsage returns the work of the exchanges around attention with a sharded KV cache. A step that gathers keys
+// has one more in each layer.
+func (m *Model) exchangeUsage(p *Pass, g *group, l Load, rows int) Usage {
+	u := m.rowUsage(g, l, rows)
+	if !m.Kernels.GathersKeys || p.keyGather.Layers == 0 {
+		return u
+	}
+	step := p.keyGather.Step(m.Cache)
+	for _, seq := range l.Seqs {
+		step.Offer(seq.Rows, seq.Computed+seq.Rows)
+	}
+	if saving := step.Saving(); saving > 0 {
+		u.Bytes -= float64(saving)
+		u.Launches += float64(p.keyGather.Layers)
 	}
 	return u
 }

@@ -30,6 +30,7 @@ func EstimatedKernels(h Hardware, ranks int) Kernels {
 		ActivationBytes:  4,
 		OrderedAllReduce: true,
 		SharesPrefixes:   true,
+		GathersKeys:      true,
 		RereadsState:     false,
 	}
 	for kind := range h200Estimates {

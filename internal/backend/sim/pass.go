@@ -18,6 +18,8 @@ import (
 type Pass struct {
 	graph.Work
 	groups []group
+	// keyGather is zero except in a target pass with a sharded KV cache.
+	keyGather backend.KeyGather
 }
 
 // A group adds up the launches whose work grows with a step in the same way.
@@ -48,6 +50,9 @@ type groupKey struct {
 func NewPass(p *graph.Program, pass graph.Pass) Pass {
 	f := fuser{Pass: Pass{Work: p.PassWork(pass)}, ops: p.Pass(pass), lastReader: map[*graph.Value]int{},
 		multiplied: map[matmulInput]bool{}}
+	if pass == graph.TargetPass {
+		f.keyGather = backend.NewKeyGather(f.ops)
+	}
 	for i, op := range f.ops {
 		in, _ := op.Operands()
 		for _, v := range in {

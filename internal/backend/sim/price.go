@@ -63,6 +63,8 @@ type Kernels struct {
 	OrderedAllReduce bool
 	// SharesPrefixes says that attention with wide heads reads a prefix once for all the decodes that share it.
 	SharesPrefixes bool
+	// GathersKeys says that long prefills gather the keys of a sharded KV cache, as backend.KeyGather decides.
+	GathersKeys bool
 	// RereadsState says that a sequence with drafts reads its recurrent state once more, to replay the accepted rows.
 	RereadsState bool
 }
