@@ -90,8 +90,8 @@ func (c gatherCase) sameBits(t *testing.T) bool {
 	must(t, err)
 	defer ranks.Close()
 	longest := 2*c.selected + 27
-	e, err := ranks.Compile(programs, backend.Limits{Rows: longest, Outputs: longest, SpecRows: 9, Slots: 3, Pages: 400,
-		Context: longest + 3*graph.PageTokens, Cache: c.cache},
+	e, err := ranks.Compile(programs, backend.Limits{Rows: longest, Outputs: longest, SpecRows: 9, Slots: 3,
+		Pages: 400 + longest/4, Context: longest + 3*graph.PageTokens, Cache: c.cache},
 		cuda.Options{Shuffle: rand.New(rand.NewPCG(1, 2))}, time.Minute)
 	must(t, err)
 	defer e.Close()
