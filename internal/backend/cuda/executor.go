@@ -145,7 +145,7 @@ func (e *Executor) prepare(o Options) error {
 	// every GPU to be idle, while another GPU waits in a collective for this rank.
 	room := chunkBytes + (e.limits.Rows+e.limits.Slots)*ceilDiv(e.limits.Embedding, 4)*16
 	if q.gpu.link != nil {
-		room += min(maxFrameBytes, e.limits.Slots*4*(e.limits.Longest()+2*e.vocab))
+		room += min(maxFrameBytes, e.limits.Slots*4*(e.limits.Longest()+2*e.vocab)) + e.gather.uploadBytes()
 	}
 	for range e.Depth() + 1 {
 		e.spare = append(e.spare, newFrame(q.Stream, room))

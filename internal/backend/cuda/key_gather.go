@@ -72,6 +72,9 @@ func newKeyGatherer(p *plan, program *graph.Program, o Options) (k keyGatherer) 
 		k.maxPages = max(k.maxPages, p.tablePages)
 	}
 	k.maxPages = min(k.maxPages, limits.Slots*p.tablePages)
+	if k.maxPages == 0 {
+		return k
+	}
 
 	m := &p.memory
 	for _, own := range []*ownRows{&k.common, &k.share} {
@@ -80,7 +83,7 @@ func newKeyGatherer(p *plan, program *graph.Program, o Options) (k keyGatherer) 
 	}
 	k.sentTable = reserve[int32](m, k.rule.Ranks*limits.Rows)
 	k.pageTable = reserve[int32](m, k.maxPages)
-	counting := make([]int32, max(k.maxPages, 1))
+	counting := make([]int32, k.maxPages)
 	for i := range counting {
 		counting[i] = int32(i)
 	}
@@ -89,7 +92,7 @@ func newKeyGatherer(p *plan, program *graph.Program, o Options) (k keyGatherer) 
 }
 
 // gatherableLayer returns the target pass's first layer with a sharded cache, or nil if keys cannot be gathered for all
-// such layers. They must share their tiles, and no kernel but theirs may read a value in the order of a rank's own rows.
+// such layers. They must share their tiles, and only their kernels may read a value in the order of a rank's own rows.
 func gatherableLayer(p *plan, program *graph.Program) (first *graph.Attention) {
 	for _, op := range program.Ops {
 		a, ok := op.(*graph.Attention)
@@ -193,6 +196,18 @@ func (k *keyGatherer) upload(p *plan, f *frame, shuffle *rand.Rand) {
 	}
 	upload(&k.common, p.pages, p.slotPages)
 	upload(&k.share, k.identity, 1)
+}
+
+// uploadBytes bounds the pinned memory that upload takes from a frame.
+func (k *keyGatherer) uploadBytes() (total int) {
+	if k.maxPages == 0 {
+		return 0
+	}
+	for _, own := range []*ownRows{&k.common, &k.share} {
+		g := own.tiles
+		total += own.rowTable.size + g.rowTable.size + g.mergeTable.size + g.tileTables[prefillTiles].size
+	}
+	return total + k.sentTable.size + k.pageTable.size
 }
 
 // attention returns a layer's task.gathering. The keys are gathered in the collectives' inbox, where each rank's part

@@ -40,7 +40,8 @@ func TestOnlyLathesLongPrefillsArePricedWithGatheredKeys(t *testing.T) {
 			t.Errorf("%+v: got %.2f ms, want %.2f", c.seq, got, c.want)
 		}
 	}
-	if turn := (SeqLoad{Computed: 100_000, Rows: 500}); layerMilliseconds(true, turn) != layerMilliseconds(false, turn) {
+	turn := SeqLoad{Computed: 100_000, Rows: 500}
+	if layerMilliseconds(true, turn) != layerMilliseconds(false, turn) {
 		t.Error("a short turn gathers keys")
 	}
 	if !EstimatedKernels(GPUs["h200"], 8).GathersKeys || OpenKernels(GPUs["h200"], 8).GathersKeys {
