@@ -115,7 +115,8 @@ func TestTheEmulatorRunsDeepGEMM(t *testing.T) {
 		"transposition ignored":  {mnMajor: true, misreading: transpositionIgnored},
 		"A not swizzled":         {unswizzled: "A"},
 		"B not swizzled":         {mnMajor: true, unswizzled: "B"},
-		// The kernel swizzles D itself. That tests the pattern, on which TMA and wgmma would agree even if it were wrong.
+		// The kernel swizzles D itself. That tests the pattern, on which TMA and wgmma would
+		// agree even if it were wrong.
 		"D not swizzled": {unswizzled: "D"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -125,7 +125,8 @@ func TestAnUncheckedLaunchStillCompletesItsWorkLate(t *testing.T) {
 	for name, want := range map[string]string{"NONE": "", "NO_PROXY_FENCE": "", "COPIES_NOT_TIED": wrongResult,
 		"ONE_BOX_OF_BYTES": "exit with a TMA load in flight", "NO_COMMIT": "exit with a wgmma in flight"} {
 		t.Run(name, func(t *testing.T) {
-			got := twoProducts(t, cubin, slices.IndexFunc(plantedBugs, func(b plantedBug) bool { return b.name == name }))
+			number := slices.IndexFunc(plantedBugs, func(b plantedBug) bool { return b.name == name })
+			got := twoProducts(t, cubin, number)
 			if (got == "") != (want == "") || !strings.Contains(got, want) {
 				t.Errorf("got %q, want %q", got, want)
 			}
