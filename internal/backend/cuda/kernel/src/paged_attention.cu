@@ -103,22 +103,27 @@ struct SpanResult {
       }
     }
 
+    u32 weights[KEYS / 16][4];
+    float sums[4] = {softmax[0].sum, 0, softmax[1].sum, 0};
+#pragma unroll
+    for (int j = 0; j < KEYS / 16; j++) {
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        weights[j][i] = pack_bf16(s[2 * j + i / 2][i % 2 * 2], s[2 * j + i / 2][i % 2 * 2 + 1]);
+      mma(bf16(), sums, weights[j], ONES, ONES);
+    }
+    softmax[0].sum = sums[0];
+    softmax[1].sum = sums[2];
+
     const u32 values = stage + VALUES_AT + lane % 16 * ROW_BYTES + lane / 16 * 16;
 #pragma unroll
     for (int j = 0; j < KEYS / 16; j++) {
-      const float (&left)[4] = s[2 * j], (&right)[4] = s[2 * j + 1];
-      const u32 weights[4] = {pack_bf16(left[0], left[1]), pack_bf16(left[2], left[3]), pack_bf16(right[0], right[1]),
-                              pack_bf16(right[2], right[3])};
-      float sums[4] = {softmax[0].sum, 0, softmax[1].sum, 0};
-      mma(bf16(), sums, weights, ONES, ONES);
-      softmax[0].sum = sums[0];
-      softmax[1].sum = sums[2];
 #pragma unroll
       for (int d = 0; d < DIM / 16; d++) {
         u32 v[4];
         load_matrices_transposed(v, values + 16 * j * ROW_BYTES + 32 * d);
-        mma(bf16(), acc[2 * d], weights, v[0], v[1]);
-        mma(bf16(), acc[2 * d + 1], weights, v[2], v[3]);
+        mma(bf16(), acc[2 * d], weights[j], v[0], v[1]);
+        mma(bf16(), acc[2 * d + 1], weights[j], v[2], v[3]);
       }
     }
   }

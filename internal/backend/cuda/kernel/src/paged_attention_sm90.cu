@@ -203,10 +203,16 @@ struct Total {
   // Merges a finished span, and leaves the result in span.acc.
   DEVICE void merge_into(Span& span) {
     const Softmax::Blend blends[2] = {softmax[0].merge(span.softmax(0)), softmax[1].merge(span.softmax(1))};
+    if (!IN_REGISTERS && empty) blend(span, blends, [](int) { return Four(); });
+    else blend(span, blends, [&](int i) { return piece(i); });
+  }
+
+  // piece_of(i) returns the total so far. A test of `empty` for each piece would make the kernel spill registers.
+  template <class Earlier>
+  static DEVICE void blend(Span& span, const Softmax::Blend (&blends)[2], Earlier piece_of) {
 #pragma unroll
     for (int i = 0; i < SUMS / 4; i++) {
-      Four earlier = {};
-      if (IN_REGISTERS || !empty) earlier = piece(i);
+      const Four earlier = piece_of(i);
 #pragma unroll
       for (int e = 0; e < 4; e++) span.acc[4 * i + e] = blends[e / 2](earlier.at[e], span.acc[4 * i + e]);
     }
