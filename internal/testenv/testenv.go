@@ -45,8 +45,19 @@ func findRoot() string {
 // Python returns a command that runs, in the top folder, the interpreter that scripts/test set up.
 func Python(t testing.TB, args ...string) *exec.Cmd {
 	t.Helper()
-	python, err := exec.LookPath(filepath.Join(Root(), ".venv", "bin", "python"))
-	Need(t, "the Python environment that scripts/test creates", err)
+	return pythonIn(t, ".venv", args)
+}
+
+// Triton is like Python, but its environment has Triton, which only Linux can install.
+func Triton(t testing.TB, args ...string) *exec.Cmd {
+	t.Helper()
+	return pythonIn(t, filepath.Join(".tools", "triton"), args)
+}
+
+func pythonIn(t testing.TB, environment string, args []string) *exec.Cmd {
+	t.Helper()
+	python, err := exec.LookPath(filepath.Join(Root(), environment, "bin", "python"))
+	Need(t, "the Python environment that scripts/test creates in "+environment, err)
 	cmd := exec.CommandContext(t.Context(), python, args...)
 	cmd.Dir = Root()
 	return cmd

@@ -26,6 +26,7 @@ var attentionKernels = []attentionKernel{
 	registerAttention(32), registerAttention(64), registerAttention(128),
 	wideAttention(16), wideAttention(32), wideAttention(64),
 	wgmmaAttention(64), wgmmaAttention(128),
+	tritonAttention{},
 }
 
 // attentionBaselines returns each list's baseline. A dense decode tile holds a sequence's queries if it has the given

@@ -34,6 +34,7 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 	wgmmaGroupedGEMM{half: 128, rows: 112, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
 	wgmmaGroupedGEMM{half: 128, rows: 64, minLoad: maxExpertSumRows, maxLoad: 192},
 	wgmmaGroupedGEMM{half: 128, rows: 160, minLoad: 64, maxLoad: math.MaxInt},
+	tritonGroupedGEMM(64), tritonGroupedGEMM(128),
 }
 
 var groupedGEMMBaseline groupedGEMMKernel = groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 2, rowTiles: 4,

@@ -25,6 +25,8 @@ type layerCase struct {
 	// Each sequence has the given history, and then the given rows in the step that is compared.
 	histories, rows []int
 	long            bool
+	// step, if set, runs the batch in place of Submit and Wait.
+	step func(*Executor, *graph.Batch)
 }
 
 const layerVocab = 211
@@ -107,8 +109,12 @@ func (c layerCase) run(t *testing.T) (bits []uint32, files []string) {
 			seqs[i].WindowPages = seqs[i].Pages
 		}
 	}
-	e.Submit(&graph.Batch{Seqs: seqs}, nil)
-	must(t, e.Wait(new(graph.BatchResult)))
+	if c.step != nil {
+		c.step(e, &graph.Batch{Seqs: seqs})
+	} else {
+		e.Submit(&graph.Batch{Seqs: seqs}, nil)
+		must(t, e.Wait(new(graph.BatchResult)))
+	}
 	results, err := e.Inspect(out, rows)
 	must(t, err)
 	for _, number := range slices.Concat(results...) {

@@ -97,10 +97,14 @@ func (b *Builder) read(dir fs.FS) error {
 
 // Identity changes with whatever could change the kernels' code.
 func (b *Builder) Identity() string {
-	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, b.compiler.Version, b.capability, b.files)))
+	parts := []any{b.compiler.Version, b.capability, b.files}
+	if b.capability == TritonCapability {
+		parts = append(parts, TritonKernels())
+	}
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, parts...)))
 }
 
-// Names lists the kernels.
+// Names lists the kernels that are written in CUDA C.
 func (b *Builder) Names() (names []string) {
 	for _, file := range slices.Sorted(maps.Keys(b.files)) {
 		if name, ok := strings.CutSuffix(file, ".cu"); ok {
@@ -110,8 +114,12 @@ func (b *Builder) Names() (names []string) {
 	return names
 }
 
-// Build returns a kernel's cubin. It uses the cached file if that exists and is intact.
+// Build returns a kernel's cubin. It uses the cached file if that exists and is intact. For a Triton kernel it
+// returns PTX.
 func (b *Builder) Build(spec Spec) ([]byte, error) {
+	if generated, ok := FindTriton(spec); ok {
+		return generated.Image()
+	}
 	source := driver.File{Name: spec.Name + ".cu", Text: b.files[spec.Name+".cu"] + spec.Generated}
 	headers := b.addHeaders(nil, source.Text)
 	architecture := fmt.Sprint("sm_", b.capability)

@@ -341,6 +341,7 @@ EXPORT CUresult cuEventElapsedTime(float* milliseconds, CUevent from, CUevent to
 // An image is a shared object. It stays loaded and its file stays open, so that no two images get the same path.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   ENTER_UNCAPTURED;
+  REQUIRE(memcmp(image, ELFMAG, SELFMAG) == 0, UNSUPPORTED_PTX_VERSION);  // the emulator runs no PTX
   const auto& elf = *static_cast<const Elf64_Ehdr*>(image);
   const std::string bytes(static_cast<const char*>(image), elf.e_shoff + elf.e_shnum * elf.e_shentsize);
   static std::map<std::string, std::string> paths;

@@ -1,0 +1,1 @@
+"""Triton kernels for compute capability 10.0, whose tensor cores only a compiler should program."""
