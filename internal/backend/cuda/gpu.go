@@ -110,8 +110,8 @@ func (g *GPU) load(specs ...kernel.Spec) error {
 		return err
 	}
 	for i, spec := range missing {
-		function, err := g.owner.TryLoad(cubins[i], spec.Name)
-		if err != nil {
+		function := g.owner.Load(cubins[i], spec.Name)
+		if err := g.owner.Err(); err != nil {
 			return fmt.Errorf("loading kernel %s (%s): %w", spec.Name, spec.Macros, err)
 		}
 		g.functions[spec] = function

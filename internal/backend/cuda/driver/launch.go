@@ -13,15 +13,6 @@ type Function struct {
 	threads, shared uint32
 }
 
-// TryLoad is like Load, but a refused image leaves the stream usable. A driver refuses PTX that is newer than itself.
-func (s *Stream) TryLoad(image []byte, name string) (Function, error) {
-	earlier := s.err
-	f := s.Load(image, name)
-	err := s.err
-	s.err = earlier
-	return f, err
-}
-
 // Load loads a cubin, or PTX that ends with a zero, and returns the kernel in it. The image's launch_shape gives the
 // threads and the shared bytes of a block.
 func (s *Stream) Load(image []byte, name string) (f Function) {
