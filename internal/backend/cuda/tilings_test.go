@@ -26,8 +26,8 @@ func prefillTiling(bits int) groupedGEMMKernel {
 	})]
 }
 
-// The experts get 10 tiles of FP8 in all, which is more than one band. Their last tiles are both under and over half
-// full. No tile size divides the outputs, and the inputs end within a slice and within an FP8 chain.
+// The FP8 experts get more tiles than one band has, and some tiles are less than half full. No tile size divides the
+// outputs, and the inputs end within a slice and within an FP8 chain.
 func TestThePrefillTilingsGiveTheBaselinesBits(t *testing.T) {
 	const rows, experts, topK, hidden, width = 270, 3, 2, 272, 144
 	for _, bits := range []int{8, 16} {
