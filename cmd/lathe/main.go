@@ -14,6 +14,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"lathe/internal/backend/cuda"
 	"lathe/internal/backend/sim"
 )
 
@@ -26,6 +27,9 @@ type commands struct {
 	Plan    planCommand    `cmd:"" help:"Estimate, without weights or a GPU, how a model would fit and serve."`
 	Check   checkCommand   `cmd:"" help:"Test this machine's device for exactness, and time its kernels."`
 	Version versionCommand `cmd:"" help:"Print the version, Go's version and the platform."`
+
+	// The name of this command is cuda.ProbeCommand.
+	ProbeFastKernels probeCommand `cmd:"" hidden:""`
 }
 
 func main() {
@@ -48,7 +52,8 @@ func newParser(all *commands) *kong.Kong {
 	return kong.Must(all,
 		kong.Name("lathe"),
 		kong.Description("A fast, exact inference server for language models."),
-		kong.Vars{"version": versionLine(), "gpus": strings.Join(slices.Sorted(maps.Keys(sim.GPUs)), ",")},
+		kong.Vars{"version": versionLine(), "gpus": strings.Join(slices.Sorted(maps.Keys(sim.GPUs)), ","),
+			"fast_kernel_timeout": cuda.DefaultFastKernelTimeout.String()},
 		kong.BindSingletonProvider(untilSignal),
 		kong.Bind(slog.Default()))
 }

@@ -44,6 +44,8 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 
 	serving, stopServing := context.WithCancel(ctx)
 	defer stopServing()
+	config.FastKernels.Revoked = revokedKernels()
+	config.FastKernels.Restart = func(revoked []string) error { return restartWithout(serving, revoked) }
 	// The engines outlast the HTTP server, so that open requests can finish while it shuts down.
 	running, stopEngines := context.WithCancel(context.WithoutCancel(ctx))
 	loadAndRun := func() error {

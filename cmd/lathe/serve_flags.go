@@ -28,6 +28,8 @@ type serveCommand struct {
 	SchedulingPolicy      string       `default:"priority" enum:"priority,fcfs" help:"One of ${enum}; fcfs ignores the priorities of requests."`
 	StepTimeout           timeout      `default:"2m" help:"If a step takes longer, /health and the waiting requests fail; 0 means no limit."`
 	EnableCustomAllReduce bool         `help:"All-reduce over peer memory instead of NCCL; pass lathe check on this node first."`
+	FastKernels           bool         `default:"true" negatable:"" help:"Use the kernels that only some GPUs have, once a child process has compared them with their plain twins (on by default)."`
+	FastKernelTimeout     timeout      `default:"${fast_kernel_timeout}" help:"If one run of a fast kernel takes longer at start-up, it counts as hung, and its twin serves."`
 	KVDiskCache           string       `placeholder:"DIR" help:"Also keep the prefix cache in this folder, where it survives restarts."`
 	KVDiskCacheBytes      count        `default:"20G" help:"Size of the disk cache."`
 	KVEventsConfig        eventsConfig `placeholder:"JSON" help:"Publish KV cache events for a router, as in {\"enable_kv_cache_events\": true, \"endpoint\": \"tcp://*:5557\"}."`
@@ -87,6 +89,8 @@ func (c *serveCommand) checkEngines() error {
 		return errors.New("--data-parallel-size must be at most 64")
 	case c.EnableCustomAllReduce && slices.Contains(c.ignored, "--disable-custom-all-reduce"):
 		return errors.New("--enable-custom-all-reduce contradicts --disable-custom-all-reduce; drop one of them")
+	case c.FastKernelTimeout == 0:
+		return errors.New("--fast-kernel-timeout must be above 0")
 	case c.Threads > 1<<10:
 		return errors.New("--threads must be at most 1024")
 	}
@@ -116,6 +120,7 @@ func (c *serveCommand) loaderConfig() *loader.Config {
 		IgnorePriorities: c.SchedulingPolicy == "fcfs",
 		StepTimeout:      time.Duration(c.StepTimeout),
 		CustomAllReduce:  c.EnableCustomAllReduce,
+		FastKernels:      loader.FastKernelConfig{Disabled: !c.FastKernels, Timeout: time.Duration(c.FastKernelTimeout)},
 		DiskDir:          c.KVDiskCache,
 		DiskBytes:        int(c.KVDiskCacheBytes),
 	}

@@ -107,6 +107,8 @@ func List(gpu, quick bool) (checks []Check) {
 		checks = append(checks, Check{"products", func(g *cuda.GPU, _ *Result) error { return g.VerifyMatmuls() }})
 		checks = append(checks, tensorCoreChecks()...)
 		checks = append(checks, judged("norms", wideNorms), Check{"invariance/shared-prefix", sharedPrefix})
+		checks = append(checks, Check{"fast-kernels",
+			func(g *cuda.GPU, r *Result) error { return fastKernels(g, quick, r) }})
 		if !quick {
 			cases = slices.Concat(cases, largeCases)
 			towers = append(slices.Clip(towers), largeTower)

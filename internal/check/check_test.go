@@ -2,6 +2,7 @@ package check_test
 
 import (
 	"errors"
+	"os"
 	"regexp"
 	"slices"
 	"testing"
@@ -18,6 +19,17 @@ var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "con
 	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
+
+// The check fast-kernels starts the test binary as the guard's child.
+func TestMain(m *testing.M) {
+	if slices.Contains(os.Args, cuda.ProbeCommand) {
+		if err := cuda.RunProbes(); err != nil {
+			panic(err)
+		}
+		return
+	}
+	m.Run()
+}
 
 func runAll(t *testing.T, g *cuda.GPU, quick bool) {
 	defer g.Close()

@@ -50,6 +50,9 @@ type Result struct {
 	Model           string  `json:"model,omitempty"`
 	ReadGBPerSecond float64 `json:"read_gb_per_s,omitempty"`
 	Steps           []Step  `json:"steps,omitempty"`
+
+	// FastKernels has an entry for each family, in the check fast-kernels. The first reports lack it.
+	FastKernels []cuda.Outcome `json:"fast_kernels,omitempty"`
 }
 
 // Step has the timings of the kernels in one size of step.
@@ -119,6 +122,15 @@ func (r Result) Print(w io.Writer) {
 	}
 	if r.Note != "" {
 		fmt.Fprintf(w, "      %s\n", r.Note)
+	}
+	for _, k := range r.FastKernels {
+		line := fmt.Sprintf("%s: %s", k.Family, k.Status)
+		if k.Cause != "" {
+			line += ": " + strings.ReplaceAll(k.Cause, "\n", "\n        ")
+		} else if k.Layers > 0 {
+			line += fmt.Sprintf(", after passing on %d kinds of layer", k.Layers)
+		}
+		fmt.Fprintf(w, "      %s\n", line)
 	}
 	if len(r.Steps) > 0 {
 		fmt.Fprintf(w, "\nModel: %s, random weights. Measured read bandwidth: %.4g GB/s.\n", r.Model, r.ReadGBPerSecond)

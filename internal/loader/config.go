@@ -35,6 +35,7 @@ type Config struct {
 	StepTimeout time.Duration
 	// CustomAllReduce is as in cuda.Options. It has no effect on the CPU or on one GPU.
 	CustomAllReduce bool
+	FastKernels     FastKernelConfig
 
 	// DiskDir is the folder of the disk tier, or empty for none. DiskBytes is its size for all engines together.
 	DiskDir   string
@@ -42,6 +43,16 @@ type Config struct {
 	// EventsEndpoint is the ZeroMQ address at which KV cache events are published, or empty for none.
 	EventsEndpoint string
 	EventsTopic    string
+}
+
+// FastKernelConfig applies to the kernels that only some GPUs have.
+type FastKernelConfig struct {
+	// Disabled leaves all the work to their plain twins.
+	Disabled bool
+	// The rest is as in cuda.GuardOptions.
+	Timeout time.Duration
+	Revoked []string
+	Restart func(revoked []string) error
 }
 
 // Source says where a checkpoint is and how to read it.

@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"runtime"
@@ -10,6 +11,7 @@ import (
 	"lathe/internal/backend"
 	"lathe/internal/backend/cpu"
 	"lathe/internal/backend/cpu/kernel"
+	"lathe/internal/backend/cuda"
 	"lathe/internal/graph"
 	"lathe/internal/loader/sizing"
 )
@@ -23,6 +25,8 @@ func (d cpuDevice) String() string   { return fmt.Sprintf("%s, %d threads", d.IS
 func (d cpuDevice) allThreads() int  { return d.Threads * d.Node.Devices() }
 func (cpuDevice) identity() string   { return "cpu" }
 func (cpuDevice) close(*slog.Logger) {}
+
+func (cpuDevice) probe(context.Context, []cuda.Workload, *slog.Logger) error { return nil }
 
 func (d cpuDevice) inLayout(n sizing.Node) sizing.Device {
 	d.Node = n
@@ -47,7 +51,8 @@ func (d cpuDevice) compile(engine int, ranks []*graph.Program, limits backend.Li
 
 // compileTower gives the tower the cores of all the engine's ranks, which are idle while it runs. It needs further Go
 // processors all the same, because the ranks' threads poll for a while before they sleep.
-func (d cpuDevice) compileTower(_ int, p *graph.Program, limits backend.Limits) (backend.Encoder, error) {
+func (d cpuDevice) compileTower(_ int, p *graph.Program, limits backend.Limits,
+	_ *slog.Logger) (backend.Encoder, error) {
 	d.Threads *= d.Node.Ranks
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + d.Threads - 1)
 	return cpu.CompileTower(p, limits, d.Options)

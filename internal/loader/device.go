@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -21,10 +22,12 @@ type device interface {
 	// identity differs between any two devices that could compute different bits.
 	identity() string
 
+	// probe finds out which fast kernels are safe for all that will be compiled. Without it, none is used.
+	probe(ctx context.Context, workloads []cuda.Workload, log *slog.Logger) error
 	// compile loads one engine's ranks. It may be called for all the engines concurrently.
 	compile(engine int, ranks []*graph.Program, limits backend.Limits, log *slog.Logger) (backend.Executor, error)
 	// compileTower loads one engine's vision tower. It is called after compile, for one engine at a time.
-	compileTower(engine int, p *graph.Program, limits backend.Limits) (backend.Encoder, error)
+	compileTower(engine int, p *graph.Program, limits backend.Limits, log *slog.Logger) (backend.Encoder, error)
 	// pinHostTiers returns how many of the wanted host pages each engine got. It is called last, because the engines
 	// and towers cannot work without their pinned memory, whereas a host tier can be smaller. Until then, a tier gives
 	// back any memory that it has pinned early if they need it.

@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"math"
@@ -24,11 +25,14 @@ type gpuDevice struct {
 	stepTimeout time.Duration
 	// customAllReduce is as in cuda.Options.
 	customAllReduce bool
+	fastKernels     FastKernelConfig
+	guard           *cuda.Guard // nil if no fast kernel may be used
 }
 
 func (c *Config) openGPUs() (device, error) {
 	node := c.node()
-	d := &gpuDevice{node: node, options: c.Sizing, stepTimeout: c.StepTimeout, customAllReduce: c.CustomAllReduce}
+	d := &gpuDevice{node: node, options: c.Sizing, stepTimeout: c.StepTimeout, customAllReduce: c.CustomAllReduce,
+		fastKernels: c.FastKernels}
 	for n := range node.Engines {
 		ranks, err := cuda.OpenRanks(n*node.Ranks, node.Ranks)
 		if err != nil {
@@ -119,9 +123,45 @@ func checkHostWeights(bytes int) error {
 	return sizing.CheckHostWeights(bytes, available)
 }
 
+// probe takes one GPU of each kind. An engine's GPUs are all of one kind.
+func (d *gpuDevice) probe(ctx context.Context, workloads []cuda.Workload, log *slog.Logger) error {
+	c := d.fastKernels
+	if c.Disabled {
+		return nil
+	}
+	d.guard = cuda.NewGuard(cuda.GuardOptions{Timeout: c.Timeout, Cache: true, Revoked: c.Revoked, Restart: c.Restart},
+		log)
+	probed := map[string]bool{}
+	for _, ranks := range d.engines {
+		gpu := ranks.GPUs[0]
+		kind := fmt.Sprint(gpu.Identity(), gpu.SMs)
+		if probed[kind] {
+			continue
+		}
+		probed[kind] = true
+		if err := d.guard.Probe(ctx, gpu, workloads...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *gpuDevice) compileOptions(log *slog.Logger) cuda.Options {
+	return cuda.Options{Log: log, CacheTuning: true, Guard: d.guard}
+}
+
+// logKernels names the kernels of an engine's first rank or of its tower. Each rank times the same candidates itself.
+func logKernels(log *slog.Logger, message string, e *cuda.Executor) {
+	if fields := e.KernelsInUse(); len(fields) > 0 {
+		log.Info(message, fields...)
+	}
+}
+
 func (d *gpuDevice) compile(engine int, ranks []*graph.Program, limits backend.Limits,
 	log *slog.Logger) (backend.Executor, error) {
-	options := cuda.Options{Log: log, PinLater: true, CacheTuning: true, CustomAllReduce: d.customAllReduce}
+	options := d.compileOptions(log)
+	options.PinLater = true
+	options.CustomAllReduce = d.customAllReduce
 	if engine > 0 {
 		log = slog.New(slog.DiscardHandler) // the warnings below are the same for every engine
 	}
@@ -133,15 +173,28 @@ func (d *gpuDevice) compile(engine int, ranks []*graph.Program, limits backend.L
 			"cause", d.NoBLAS)
 	}
 	executor, err := d.engines[engine].Compile(ranks, limits, options, d.stepTimeout)
-	if err == nil && d.engines[engine].Executors[0].Plain() {
+	if err != nil {
+		return nil, err
+	}
+	first := d.engines[engine].Executors[0]
+	logKernels(log, "kernels in use", first)
+	if first.Plain() {
 		log.Warn("--dtype float32, F32 weights and unusual widths do not use the tensor cores; " +
 			"replies will be exact but slow")
 	}
-	return executor, err
+	return executor, nil
 }
 
-func (d *gpuDevice) compileTower(engine int, p *graph.Program, limits backend.Limits) (backend.Encoder, error) {
-	return d.engines[engine].GPUs[0].CompileTower(p, limits, cuda.Options{CacheTuning: true})
+func (d *gpuDevice) compileTower(engine int, p *graph.Program, limits backend.Limits,
+	log *slog.Logger) (backend.Encoder, error) {
+	tower, err := d.engines[engine].GPUs[0].Compile(p, limits, d.compileOptions(log))
+	if err != nil {
+		return nil, err
+	}
+	if engine == 0 {
+		logKernels(log, "kernels in use in the vision tower", tower)
+	}
+	return tower, nil
 }
 
 func (d *gpuDevice) pinHostTiers(int) []int {

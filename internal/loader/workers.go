@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"lathe/internal/backend"
+	"lathe/internal/backend/cuda"
 	"lathe/internal/engine"
 	"lathe/internal/graph"
 	"lathe/internal/kvcache"
@@ -53,6 +54,17 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 		}
 	}
 
+	var workloads []cuda.Workload
+	for _, p := range ranks {
+		workloads = append(workloads, cuda.Workload{Program: p, Limits: sized.Limits})
+	}
+	if v != nil {
+		workloads = append(workloads, cuda.Workload{Program: v.tower.Program, Limits: v.towerLimits(sized.Limits, d)})
+	}
+	if err := d.probe(ctx, workloads, log); err != nil {
+		return nil, err
+	}
+
 	all := make(workers, c.Engines)
 	err = all.compile(d, ranks, sized.Limits, log)
 	if err == nil && v != nil {
@@ -60,7 +72,7 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 			Program:    v.tower.Program,
 			Limits:     v.towerLimits(sized.Limits, d),
 			CacheBytes: c.Images.CacheBytes / 2 / len(all),
-		})
+		}, log)
 	}
 	if err != nil {
 		all.close()
@@ -112,9 +124,9 @@ func (all workers) compile(d device, ranks []*graph.Program, limits backend.Limi
 }
 
 // compileTowers gives every worker a copy of vision with an encoder of its own.
-func (all workers) compileTowers(d device, vision engine.Vision) error {
+func (all workers) compileTowers(d device, vision engine.Vision, log *slog.Logger) error {
 	for n := range all {
-		encoder, err := d.compileTower(n, vision.Program, vision.Limits)
+		encoder, err := d.compileTower(n, vision.Program, vision.Limits, log)
 		if err != nil {
 			return err
 		}

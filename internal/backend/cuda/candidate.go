@@ -29,7 +29,8 @@ type candidate[S any] interface {
 }
 
 // A fastKernel is a candidate that needs instructions or a library that only some cards have. The stage's other
-// candidates are its plain twins: they run on every card, and give the same bits.
+// candidates are its plain twins: they run on every card, and give the same bits. A server uses a fast kernel only
+// once a Guard has passed it.
 type fastKernel interface {
 	// family names the kernel in logs and reports, such as "wgmma attention". All its tilings share the name.
 	family() string
@@ -43,6 +44,12 @@ type tunable[C any] interface {
 	run(q *queue, c C, rows int)
 	// prepareProbe gives run valid, random inputs, and returns the memory that run will write.
 	prepareProbe(t *tuner, c C, rows int) []region
+
+	// kind names the kind of stage in the log.
+	kind() string
+	// describe returns all that the guard's child needs to rebuild the layer, and stageTrial stages one of its trials.
+	describe(p *plan) layerDescription
+	stageTrial(pr *prober, bucket, variant int) *trial[C]
 }
 
 // A region is the first rows of a matrix.
@@ -65,6 +72,10 @@ type choice[S tunable[C], C interface {
 	// library, if set, returns further candidates that are known only at run time, and the form of the layer on
 	// which to compare their bits.
 	library func(t *tuner, layer S, rows int) (probe S, found []C)
+	// libraryFamily is the family of the library's candidates, if they are fast kernels. It must be listed in
+	// libraryFamilies. If a guard has restricted the choice, algorithms identifies the candidates that have passed.
+	libraryFamily string
+	algorithms    []string
 
 	buckets []int
 	chosen  []C // parallel to buckets; the baseline until the tuner has run

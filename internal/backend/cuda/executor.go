@@ -22,8 +22,12 @@ type Options struct {
 	Shuffle *rand.Rand
 	// Log, if set, is told how the pinning of the host tier goes, and when a kernel is refused.
 	Log *slog.Logger
-	// CacheTuning keeps the tuner's choices beside the compiled kernels, and uses those that it finds there.
+	// CacheTuning keeps the tuner's choices beside the compiled kernels, and uses those that it finds there. It is for
+	// a server, so it also rules out every fast kernel that Guard has not passed, and all of them if Guard is nil.
 	CacheTuning bool
+	// Guard, if set, restricts the fast kernels to those that it has passed. With neither a Guard nor CacheTuning, they
+	// run untried. That is only for checks and tests, whose processes may crash.
+	Guard *Guard
 	// CustomAllReduce makes the ranks of a small step write each other's memory, instead of calling NCCL.
 	CustomAllReduce bool
 	// Inspect lists the values that Executor.Inspect can read. They are stored in FP32.
@@ -72,7 +76,8 @@ type Usage struct {
 // custom all-reduce's mailbox of at most 16 MiB.
 const overhead = 128 << 20
 
-// Footprint returns the bytes that Compile takes. It needs only the card's description.
+// Footprint returns the bytes that Compile takes, whichever fast kernels it may use. It needs only the card's
+// description.
 func Footprint(card *driver.Device, program *graph.Program, limits backend.Limits) (backend.Footprint, error) {
 	p, err := newPlan(card, program, limits, Options{})
 	if err != nil {
@@ -80,6 +85,7 @@ func Footprint(card *driver.Device, program *graph.Program, limits backend.Limit
 	}
 	f := backend.Footprint{Weights: footprint(p.weights), Working: footprint(p.working) + p.graphBytes() + overhead,
 		Page: p.cache.pageBytes(), StatePages: p.cache.statePages}
+	f.Working += p.moe.libraryGraphBytes(card)
 	for _, table := range p.pinned {
 		f.Host += table.Bytes()
 	}
@@ -90,7 +96,7 @@ func Footprint(card *driver.Device, program *graph.Program, limits backend.Limit
 func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) (*Executor, error) {
 	p, err := newPlan(g.Device, program, limits, o)
 	if err == nil {
-		err = g.load(p.specs...)
+		err = g.loadKernels(p, o)
 	}
 	if err != nil {
 		return nil, err

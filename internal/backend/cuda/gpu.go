@@ -8,7 +8,8 @@
 //
 // With an FP32 KV cache, the bits are those of the reference back end. Otherwise attention and the matmuls of 16-bit or
 // quantized weights run on the tensor cores, from operands rounded to 16 bits. In both cases a row's bits depend
-// neither on its batch nor on the kernels that the tuner chose.
+// neither on its batch nor on the kernels that the tuner chose. Some cards also have fast kernels, which a server uses
+// only after a child process has compared them with their plain twins (guard.go).
 package cuda
 
 import (
@@ -31,11 +32,13 @@ type GPU struct {
 	BLAS   *driver.BLAS
 	NoBLAS error
 
-	link      *driver.Link // to the other ranks, if there are any
-	mailbox   mailbox      // zero without the custom all-reduce
-	builder   *kernel.Builder
-	owner     *driver.Stream // owns the loaded kernels and cuBLASLt
-	functions map[kernel.Spec]driver.Function
+	link    *driver.Link // to the other ranks, if there are any
+	mailbox mailbox      // zero without the custom all-reduce
+	builder *kernel.Builder
+	owner   *driver.Stream // owns the loaded kernels and cuBLASLt
+	// fastOwners own the fast kernels.
+	fastOwners []*driver.Stream
+	functions  map[kernel.Spec]driver.Function
 }
 
 // Open returns the first GPU. If there is none, the error is driver.ErrNoGPU.
@@ -66,6 +69,16 @@ func OpenNumber(n int) (*GPU, error) {
 // Identity changes with anything, other than the program, that could change the bits of the results.
 func (g *GPU) Identity() string { return g.Name + " " + g.builder.Identity() }
 
+// platform changes with anything, other than the program and this binary, that could change which kernels work or
+// which are the fastest.
+func (g *GPU) platform() string {
+	platform := fmt.Sprint(g.Identity(), " ", g.Device.Identity(), " ", g.SMs, g.SharedBytes)
+	if g.BLAS != nil {
+		platform += fmt.Sprint(" ", g.BLAS.Version)
+	}
+	return platform
+}
+
 // Kernels maps the name of every kernel to whether it has been loaded.
 func (g *GPU) Kernels() map[string]bool {
 	loaded := map[string]bool{}
@@ -80,6 +93,9 @@ func (g *GPU) Kernels() map[string]bool {
 
 // Close releases the device. Every executor must have been closed.
 func (g *GPU) Close() {
+	for _, owner := range g.fastOwners {
+		owner.Close()
+	}
 	g.owner.Close()
 	g.Device.Close()
 }
@@ -88,7 +104,9 @@ func (g *GPU) Close() {
 var building sync.Mutex
 
 // load compiles and loads the kernels that are not loaded yet.
-func (g *GPU) load(specs ...kernel.Spec) error {
+func (g *GPU) load(specs ...kernel.Spec) error { return g.loadInto(g.owner, specs) }
+
+func (g *GPU) loadInto(owner *driver.Stream, specs []kernel.Spec) error {
 	building.Lock()
 	defer building.Unlock()
 	var missing []kernel.Spec
@@ -110,8 +128,8 @@ func (g *GPU) load(specs ...kernel.Spec) error {
 		return err
 	}
 	for i, spec := range missing {
-		function := g.owner.Load(cubins[i], spec.Name)
-		if err := g.owner.Err(); err != nil {
+		function := owner.Load(cubins[i], spec.Name)
+		if err := owner.Err(); err != nil {
 			return fmt.Errorf("loading kernel %s (%s): %w", spec.Name, spec.Macros, err)
 		}
 		g.functions[spec] = function

@@ -106,7 +106,8 @@ type memory struct {
 	placements       []placement
 	pinned           []placement // embedding tables that stay in pinned host memory
 	activations      []activation
-	constants        []func(*queue) // fill in tables once they are allocated
+	constants        []func(*queue)            // fill in tables once they are allocated
+	fastConstants    map[string][]func(*queue) // by family; see fastConstant
 }
 
 // A placement says where a weight's rows go.

@@ -204,6 +204,9 @@ func (mp *moePlanner) addChoice(p *plan, g *groupedGEMM) {
 			library: libraryGroupedGEMMs, buckets: buckets(g.maxRows), shape: g.groupedGEMMShape}
 		mp.choices[g.groupedGEMMShape] = g.choice
 		g.permute = mp.planPermute(p, g)
+		if g.permute != nil {
+			g.choice.libraryFamily = libraryExperts{}.family()
+		}
 	} else {
 		g.permute = g.choice.layers[0].permute
 	}

@@ -90,6 +90,21 @@ func (m *moePermute) chunks(rows int) (all []chunk) {
 	return all
 }
 
+// libraryGraphBytes returns what the CUDA graphs take in addition, if the library serves every bucket that suits it.
+// Each chunk is then a gather, a matmul and a scatter.
+func (mp *moePlanner) libraryGraphBytes(card *driver.Device) int {
+	nodes := 0
+	for _, c := range mp.choices {
+		g := c.layers[0]
+		for _, rows := range c.buckets {
+			if g.permute != nil && g.suitsLibrary(rows) {
+				nodes += 3 * len(g.permute.chunks(rows)) * len(c.layers)
+			}
+		}
+	}
+	return nodes * max(card.GraphNodeBytes, estimatedNodeBytes)
+}
+
 // permuteWarps is the warps in a block of either kernel. Each warp moves one assignment.
 const permuteWarps = 8
 

@@ -61,7 +61,7 @@ func (wgmmaGroupedGEMM) launch(q *queue, spec kernel.Spec, g *groupedGEMM, _ int
 // planTensorMap plans the description of a weight's rows that TMA needs.
 func planTensorMap(m *memory, weights view, rows int) *buffer {
 	b := reserve[driver.TensorMap](m, 1)
-	m.constants = append(m.constants, func(q *queue) {
+	m.fastConstant(wgmmaGroupedGEMM{}.family(), func(q *queue) {
 		write(q, b.at, q.EncodeTensorMap(driver.TiledMatrix{Data: weights.address(), Rows: rows,
 			RowBytes: weights.width * weights.format.Size(), Pitch: weights.rowBytes(), BoxRows: wgmmaBoxRows}))
 	})

@@ -55,7 +55,7 @@ type planners struct {
 // work is what an executor must compile, tune and run.
 type work struct {
 	specs    []kernel.Spec
-	choices  []interface{ tune(*tuner) error }
+	choices  []anyChoice
 	passes   [graph.Passes]tasks
 	segments [][]*task // of a tower
 	ending   ending

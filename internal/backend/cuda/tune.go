@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -28,9 +29,11 @@ var probeInputs = map[arith.DType]graph.Random{
 // It runs before the first step, so it may overwrite the activations, the step's tables and the KV cache.
 type tuner struct {
 	*plan
-	log      *slog.Logger // may be nil
-	shuffle  *rand.Rand   // as in Options
-	cacheDir string       // empty if choices are not kept
+	log     *slog.Logger // may be nil
+	shuffle *rand.Rand   // as in Options
+	guard   *Guard       // as in Options
+	// cacheDir is empty if choices are not kept. platform is part of their key.
+	cacheDir, platform string
 	// owner outlives the tuner, and keeps the cuBLASLt algorithms. All probes run on scratch.
 	owner, scratch *queue
 	frame          *frame
@@ -41,23 +44,63 @@ type tuner struct {
 	stepRows int
 	// turn rotates through the layers, so that a timed run never finds its weights in the L2 cache.
 	turn int
+	// revoked is set if a fast kernel has failed, and the guard could not restart the process.
+	revoked error
+}
+
+func newTuner(p *plan, owner, scratch *queue) *tuner {
+	return &tuner{plan: p, owner: owner, scratch: scratch, filled: map[view]bool{},
+		frame: newFrame(scratch.Stream, 64<<10), sums: scratch.Pin(8 * checksumBlocks(p.card))}
 }
 
 func (e *Executor) tune(o Options) error {
 	scratch := e.queue.gpu.newQueue()
 	defer scratch.Close()
-	t := &tuner{plan: e.plan, log: o.Log, shuffle: e.shuffle, owner: e.queue, scratch: scratch,
-		frame: newFrame(scratch.Stream, 64<<10), sums: scratch.Pin(8 * checksumBlocks(e.card))}
+	t := newTuner(e.plan, e.queue, scratch)
+	t.log, t.shuffle, t.guard = o.Log, e.shuffle, o.Guard
 	if o.CacheTuning && o.Shuffle == nil {
 		t.cacheDir = scratch.gpu.builder.CacheDir
+		t.platform = scratch.gpu.platform()
+	}
+	for family := range e.fastSpecs() {
+		t.watch(family, "setting it up", func() { e.fillFastConstants(scratch, family) })
 	}
 	for _, c := range e.choices {
 		t.filled = map[view]bool{}
-		if err := c.tune(t); err != nil {
+		err := c.tune(t)
+		if err := cmp.Or(t.revoked, err); err != nil {
 			return err
 		}
 	}
 	return scratch.Finish()
+}
+
+// watch runs work that involves a family, which is empty for a plain kernel. A probe can miss a rare race, so if the
+// work fails or hangs although the guard has passed the family, the guard revokes it.
+func (t *tuner) watch(family, subject string, work func()) {
+	if family == "" || t.guard == nil || t.scratch.Finish() != nil {
+		work()
+		return
+	}
+	hung := time.AfterFunc(t.guard.Timeout, func() {
+		err := t.guard.revoke(family, fmt.Sprintf("%s did not end within %v", subject, t.guard.Timeout))
+		t.guard.log.Error("the GPU hangs", "cause", err)
+	})
+	work()
+	err := t.scratch.Finish()
+	hung.Stop()
+	if err != nil && !driver.OutOfMemory(err) {
+		t.revoked = t.guard.revoke(family, fmt.Sprintf("%s failed: %v", subject, err))
+	}
+}
+
+// watch is tuner.watch for work that runs a candidate.
+func (c *choice[S, C]) watch(t *tuner, k C, rows int, work func()) {
+	t.watch(familyOf(k), c.subject(k, rows), work)
+}
+
+func (c *choice[S, C]) subject(k C, rows int) string {
+	return fmt.Sprintf("%v on %d rows of the %v", k, rows, c.layers[0])
 }
 
 func (c *choice[S, C]) tune(t *tuner) error {
@@ -137,7 +180,11 @@ func (c *choice[S, C]) admit(t *tuner, layer S, candidates []C, rows int) (same,
 	}
 	want := c.bits(t, layer, c.baseline, rows)
 	for _, k := range candidates {
-		if k == c.baseline || c.bits(t, layer, k, rows) == want {
+		got := want
+		if k != c.baseline {
+			c.watch(t, k, rows, func() { got = c.bits(t, layer, k, rows) })
+		}
+		if got == want {
 			same = append(same, k)
 		} else {
 			different = append(different, k)
@@ -151,9 +198,20 @@ func (c *choice[S, C]) admitLibrary(t *tuner, rows int) []C {
 	if c.library == nil {
 		return nil
 	}
-	probe, found := c.library(t, c.layers[0], rows)
+	probe, found := c.askLibrary(t, rows)
 	same, _ := c.admit(t, probe, found, rows)
 	return same
+}
+
+// askLibrary is c.library, without the algorithms that a guard has not passed.
+func (c *choice[S, C]) askLibrary(t *tuner, rows int) (probe S, found []C) {
+	layer := c.layers[0]
+	t.watch(c.libraryFamily, fmt.Sprintf("looking for algorithms for %d rows of the %v", rows, layer), func() {
+		probe, found = c.library(t, layer, rows)
+	})
+	return probe, slices.DeleteFunc(found, func(k C) bool {
+		return c.algorithms != nil && !slices.Contains(c.algorithms, identify(k, layer))
+	})
 }
 
 // refuse withdraws a candidate with wrong bits from every bucket, including those in which it has passed.
@@ -165,6 +223,9 @@ func (c *choice[S, C]) refuse(t *tuner, wrong C, rows int) error {
 	if wrong.kernel(layer).Name == c.baseline.kernel(layer).Name {
 		return fmt.Errorf("on this GPU, %v and %v give different bits for %d rows of the %v, "+
 			"so replies would not be exact; run lathe check, and report its result", wrong, c.baseline, rows, layer)
+	}
+	if family := familyOf(wrong); family != "" && t.guard != nil {
+		return t.guard.revoke(family, c.subject(wrong, rows)+" gave different bits from its twin")
 	}
 	if t.log != nil {
 		t.log.Warn("a kernel gives different bits from its baseline on this GPU, and will not be used",
@@ -190,24 +251,30 @@ func (c *choice[S, C]) time(t *tuner, candidates []C, rows int) []time.Duration 
 			t.willOverwrite(layer.prepareProbe(t, k, rows))
 			tasks[i] = c.task(layer, k)
 		}
-		times = append(times, t.scratch.time(tasks, rows))
+		c.watch(t, k, rows, func() { times = append(times, t.scratch.time(tasks, rows)) })
 	}
 	return times
 }
 
 // bits returns a hash of what a candidate computes.
-func (c *choice[S, C]) bits(t *tuner, layer S, k C, rows int) (hash uint64) {
+func (c *choice[S, C]) bits(t *tuner, layer S, k C, rows int) uint64 {
 	outputs := slices.DeleteFunc(layer.prepareProbe(t, k, rows), func(r region) bool { return r.rows == 0 })
 	t.willOverwrite(outputs)
 	for _, r := range outputs {
 		t.scratch.Zero(r.address(), r.rows*r.rowBytes())
 	}
 	layer.run(t.scratch, k, rows)
-	for _, r := range outputs {
+	return t.hashOf(outputs)
+}
+
+// hashOf waits for the work so far, and returns a hash of some memory.
+func (t *tuner) hashOf(regions []region) (hash uint64) {
+	for _, r := range regions {
 		checksum(t.scratch, r.address(), r.rows*r.rowBytes(), t.sums)
 		if t.scratch.Finish() != nil {
 			return 0
 		}
+		hash = arith.SplitMix(hash, 0) // so that the regions' order counts
 		for _, sum := range driver.View[uint64](t.sums) {
 			hash += sum
 		}

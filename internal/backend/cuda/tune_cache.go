@@ -13,30 +13,27 @@ import (
 )
 
 // This file keeps the tuner's choices beside the compiled kernels, so that a warm start compares and times nothing. A
-// file lists one choice's candidate for each bucket. Its name covers all that the tuner's verdict depends on.
+// file lists one choice's candidate for each bucket. Its name covers all that the tuner's verdict depends on. That
+// includes the candidates on offer, so a file cannot bring back a fast kernel that has been withdrawn.
 
 // cachePath returns the choice's file, or "" if choices are not kept.
 func (c *choice[S, C]) cachePath(t *tuner) string {
 	if t.cacheDir == "" {
 		return ""
 	}
-	g := t.owner.gpu
 	layer := c.layers[0]
 	key := sha256.New()
-	fmt.Fprintln(key, g.Identity(), g.Version, g.SMs, c.buckets)
+	fmt.Fprintln(key, t.platform, c.buckets, c.library != nil, c.algorithms)
 	fmt.Fprintf(key, "%#v\n", c.shape)
-	if g.BLAS != nil {
-		fmt.Fprintln(key, g.BLAS.Version)
-	}
 	for _, k := range c.offered(t.card, layer, c.buckets...) {
-		fmt.Fprintln(key, c.identify(k))
+		fmt.Fprintln(key, identify(k, layer))
 	}
 	return filepath.Join(t.cacheDir, fmt.Sprintf("tuning-%x.json", key.Sum(nil)[:16]))
 }
 
 // identify names a candidate: one of ours by its file and macros, and a library's by its algorithm.
-func (c *choice[S, C]) identify(k C) string {
-	spec := k.kernel(c.layers[0])
+func identify[S any, C candidate[S]](k C, layer S) string {
+	spec := k.kernel(layer)
 	return spec.Name + " " + spec.Macros
 }
 
@@ -50,10 +47,10 @@ func (c *choice[S, C]) restore(t *tuner, path string) bool {
 	}
 	layer := c.layers[0]
 	for i, rows := range c.buckets {
-		named := func(k C) bool { return c.identify(k) == names[i] }
+		named := func(k C) bool { return identify(k, layer) == names[i] }
 		offered := c.offered(t.card, layer, rows)
 		if !slices.ContainsFunc(offered, named) && c.library != nil {
-			_, offered = c.library(t, layer, rows)
+			_, offered = c.askLibrary(t, rows)
 		}
 		at := slices.IndexFunc(offered, named)
 		if at < 0 {
@@ -68,7 +65,7 @@ func (c *choice[S, C]) restore(t *tuner, path string) bool {
 func (c *choice[S, C]) save(path string) {
 	var names []string
 	for _, k := range c.chosen {
-		names = append(names, c.identify(k))
+		names = append(names, identify(k, c.layers[0]))
 	}
 	text, _ := json.Marshal(names) // strings cannot fail
 	_ = atomic.WriteFile(path, bytes.NewReader(text))

@@ -126,8 +126,11 @@ func (s *Stream) Download(to Pinned, from Address) {
 }
 
 // Zero queues the clearing of device memory.
-func (s *Stream) Zero(at Address, size int) {
-	s.call("cuMemsetD8Async", uintptr(at), 0, uintptr(size), s.handle)
+func (s *Stream) Zero(at Address, size int) { s.Fill(at, size, 0) }
+
+// Fill queues the setting of every byte of some device memory.
+func (s *Stream) Fill(at Address, size int, value byte) {
+	s.call("cuMemsetD8Async", uintptr(at), uintptr(value), uintptr(size), s.handle)
 }
 
 // Event marks a point in a stream's work.

@@ -1,0 +1,296 @@
+package cuda
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/graph"
+)
+
+// This file compares one layer's fast kernels with their twin, in the guard's child process. The tuner compares
+// kernels on typical steps. A trial is a step that is made to be awkward: its rows fill no tile, and every byte that
+// a kernel must not use is poison.
+
+// poison makes a NaN in BF16, F16, FP32 and FP8 alike.
+const poison = 0xff
+
+// trialsPerBucket counts the variants of a trial. The first has fewer rows than its bucket, and the second fills it.
+const trialsPerBucket = 2
+
+// A trial is a staged step, on which several kernels can run.
+type trial[C any] struct {
+	rows int
+	// poisoned is the memory that is poisoned before every run, and compared the memory that must then be equal.
+	poisoned, compared []region
+	// prepare uploads whatever a kernel needs. run queues its work, and can be captured.
+	prepare, run func(k C)
+}
+
+// A prober runs the trials of one family on one layer.
+type prober struct {
+	*tuner
+	family string
+	report func(childReport)
+	rng    *rand.Rand
+}
+
+// probeLayer gives a rebuilt plan its memory, and runs its trials. An error says nothing about the family.
+func (g *GPU) probeLayer(p *plan, family string, report func(childReport)) (verdict, error) {
+	q := g.newQueue()
+	pr := &prober{tuner: newTuner(p, q, q), family: family, report: report, rng: rand.New(rand.NewPCG(1, 1))}
+	allocate(q, slices.Concat(p.weights, p.working)...)
+	for _, fill := range p.constants {
+		fill(q)
+	}
+	pr.randomizeWeights(0)
+	if err := q.Finish(); err != nil {
+		return verdict{}, err
+	}
+	v, err := p.choices[0].runTrials(pr)
+	if q.Err() == nil {
+		q.Close()
+	}
+	return v, err
+}
+
+// runTrials tries each of our kernels on the smallest and the largest bucket that it supports. A library has other
+// algorithms for each bucket, so it is tried on them all, but only the largest gets every variant.
+func (c *choice[S, C]) runTrials(pr *prober) (v verdict, _ error) {
+	layer := c.layers[0]
+	q := pr.scratch
+	var subject string
+	// fast runs work that involves the family, and reports whether it has succeeded.
+	fast := func(what string, work func()) bool {
+		subject = what
+		pr.report(childReport{Phase: runningFast, Subject: subject})
+		work()
+		return q.Finish() == nil
+	}
+	failure := func() (verdict, error) {
+		if driver.OutOfMemory(q.Err()) {
+			return verdict{}, q.Err()
+		}
+		return verdict{Refusal: fmt.Sprintf("%s failed: %v", subject, q.Err())}, nil
+	}
+	if !fast(fmt.Sprintf("describing the %v to it", layer), func() { pr.fillFastConstants(q, pr.family) }) {
+		return failure()
+	}
+
+	var dropped []string
+	for _, bucket := range c.buckets {
+		kernels := c.startingOrEndingAt(pr, bucket)
+		isLibrary := pr.family == c.libraryFamily
+		if isLibrary && !fast(fmt.Sprintf("looking for algorithms for %d rows of the %v", bucket, layer), func() {
+			pr.filled = map[view]bool{}
+			_, kernels = c.library(pr.tuner, layer, bucket)
+		}) {
+			return failure()
+		}
+		variants := trialsPerBucket
+		if isLibrary && bucket < c.buckets[len(c.buckets)-1] {
+			variants = 1
+		}
+		for variant := 0; variant < variants && len(kernels) > 0; variant++ {
+			pr.report(childReport{Phase: preparing})
+			pr.randomizeWeights(variant)
+			trial := layer.stageTrial(pr, bucket, variant)
+			want := trial.hash(pr, c.baseline, func() { trial.run(c.baseline) })
+			if err := q.Finish(); err != nil {
+				return verdict{}, err
+			}
+			for _, k := range kernels {
+				same := false
+				if !fast(c.subject(k, trial.rows), func() {
+					same = trial.alwaysGives(pr, k, want) && trial.hash(pr, c.baseline, func() {
+						trial.run(c.baseline) // this shows whether k has damaged an input or a counter
+					}) == want
+				}) {
+					return failure()
+				}
+				switch name := identify(k, layer); {
+				case same:
+					v.Passed = append(v.Passed, name)
+				case isLibrary:
+					dropped = append(dropped, name)
+				default:
+					return verdict{Refusal: subject + " gave different bits from its twin"}, nil
+				}
+			}
+		}
+	}
+	v.Passed = slices.DeleteFunc(v.Passed, func(name string) bool { return slices.Contains(dropped, name) })
+	v.Passed = slices.Compact(slices.Sorted(slices.Values(v.Passed)))
+	v.Dropped = len(slices.Compact(slices.Sorted(slices.Values(dropped))))
+	return v, nil
+}
+
+// startingOrEndingAt returns the family's candidates for which a bucket is the smallest or the largest supported.
+func (c *choice[S, C]) startingOrEndingAt(pr *prober, bucket int) (found []C) {
+	for _, k := range c.candidates {
+		supported := slices.DeleteFunc(slices.Clone(c.buckets), func(rows int) bool {
+			return familyOf(k) != pr.family || !k.supports(pr.card, c.layers[0], rows)
+		})
+		if len(supported) > 0 && (bucket == supported[0] || bucket == supported[len(supported)-1]) {
+			found = append(found, k)
+		}
+	}
+	return found
+}
+
+// alwaysGives runs a kernel alone, and then several times as a CUDA graph of two runs. In the graph, each launch may
+// start before the previous one ends, as in a real step. A larger card gets more replays, since it has more ways to race.
+func (t *trial[C]) alwaysGives(pr *prober, k C, want uint64) bool {
+	if t.hash(pr, k, func() { t.run(k) }) != want {
+		return false
+	}
+	run := &task{issue: func(*queue, int) { t.run(k) }}
+	twice := pr.scratch.capture([]*task{run, run}, 0)
+	for range 1 + pr.card.SMs/32 {
+		if t.hash(pr, k, func() { pr.scratch.Replay(twice) }) != want {
+			return false
+		}
+	}
+	return true
+}
+
+// hash poisons the outputs, runs some work with a kernel, and returns a hash of the results.
+func (t *trial[C]) hash(pr *prober, k C, work func()) uint64 {
+	t.prepare(k)
+	for _, r := range t.poisoned {
+		pr.poison(r)
+	}
+	work()
+	return pr.hashOf(t.compared)
+}
+
+func (pr *prober) poison(r region) {
+	if r.rows > 0 {
+		pr.scratch.Fill(r.address(), r.rows*r.rowBytes(), poison)
+	}
+}
+
+// fp8Trials make two sets of finite FP8 weights. The first has the smallest codes, among them the subnormal ones, whose
+// errors would vanish in a sum with the largest.
+var fp8Trials = [trialsPerBucket]graph.Random{{Keep: 0x9f9f_9f9f_9f9f_9f9f}, {Keep: 0xfefe_fefe_fefe_fefe}}
+
+// randomizeWeights gives every matrix, scale and bias numbers of its own.
+func (pr *prober) randomizeWeights(variant int) {
+	for _, at := range pr.placements {
+		to, rows := at.to, rowsOf(at.Weight)
+		random := probeInputs[to.format]
+		switch {
+		case len(at.Shape) == 1:
+			to.width, to.stride = at.Len(), at.Len()
+		case to.format == arith.FP8:
+			random = fp8Trials[variant]
+		case to.format == arith.U8: // a row of INT4 includes its scales, and such bytes make finite ones
+			to.width = to.stride
+			random = probeInputs[arith.FP8]
+		}
+		random.Seed = pr.rng.Uint64()
+		randomize(pr.scratch, to, rows, random)
+	}
+}
+
+// fillLive gives the first rows of an input random numbers, and poisons the others. The tuner will leave it alone.
+func (pr *prober) fillLive(input view, rows int) {
+	if input.buffer == nil {
+		return
+	}
+	pr.filled[input] = true
+	random := probeInputs[input.format]
+	random.Seed = pr.rng.Uint64()
+	pr.scratch.Zero(input.address(), rows*input.rowBytes()) // for the padding
+	randomize(pr.scratch, input, rows, random)
+	pr.poison(region{input.from(rows), pr.limits.Rows - rows})
+}
+
+// liveRows returns the rows of a trial. In the first variant they are an odd number, which no tile divides.
+func liveRows(bucket, variant int) int {
+	if variant == 0 {
+		return min(bucket, (bucket-bucket/8-1)|1)
+	}
+	return bucket
+}
+
+// addOutput poisons and compares a GEMM's output, to well past the bucket's last tile. A library may compute the spare
+// rows of its bucket, but our kernels leave them alone.
+func (t *trial[C]) addOutput(pr *prober, out view, bucket int, isLibrary bool) {
+	const tallestTile = 256
+	rows := min(pr.limits.Rows, bucket+tallestTile)
+	t.poisoned = append(t.poisoned, region{out, rows})
+	if isLibrary {
+		t.compared = append(t.compared, region{out, t.rows}, region{out.from(bucket), rows - bucket})
+	} else {
+		t.compared = append(t.compared, region{out, rows})
+	}
+}
+
+func (m *matmul) stageTrial(pr *prober, bucket, variant int) *trial[matmulKernel] {
+	t := &trial[matmulKernel]{rows: liveRows(bucket, variant)}
+	pr.fillLive(m.x, t.rows)
+	t.addOutput(pr, m.out, bucket, pr.family == m.choice.libraryFamily)
+	t.prepare = func(k matmulKernel) { m.prepareProbe(pr.tuner, k, t.rows) }
+	t.run = func(k matmulKernel) { m.run(pr.scratch, k, bucket) }
+	return t
+}
+
+func (g *groupedGEMM) stageTrial(pr *prober, bucket, variant int) *trial[groupedGEMMKernel] {
+	t := &trial[groupedGEMMKernel]{rows: liveRows(bucket, variant)}
+	for _, op := range g.gemms {
+		pr.fillLive(op.x, t.rows)
+		t.addOutput(pr, op.out, bucket, pr.family == g.choice.libraryFamily)
+	}
+	if g.routed {
+		delete(pr.filled, g.sort.routing)
+		pr.fillIndices(g.sort.routing, g.maxRows, g.trialRouter(pr.rng, variant == 0))
+	}
+	t.prepare = func(groupedGEMMKernel) {
+		pr.setRows(t.rows)
+		if g.routed {
+			pr.scratch.Zero(g.sort.count.at, g.sort.count.size) // a kernel that does not wait for the sort finds no work
+		}
+	}
+	t.run = func(k groupedGEMMKernel) {
+		g.prepareProbe(pr.tuner, k, t.rows) // only the sort is left to do
+		g.run(pr.scratch, k, bucket)
+	}
+	return t
+}
+
+// trialRouter returns a function that routes a row at random. If skewed, this rank's last expert gets every row, a third
+// of the experts get none, and the loads of the rest are uneven. An assignment to another rank's expert is -1.
+func (g *groupedGEMM) trialRouter(rng *rand.Rand, skewed bool) func(row int, values []float32) {
+	localExperts, _, _ := g.gemms[0].Matrix.Matrices()
+	hot := localExperts - 1
+	var pool []int
+	for expert, spare := 0, g.experts-g.assignments; expert < g.experts; expert++ {
+		if skewed && expert%3 == 0 && expert != hot && spare > 0 {
+			spare--
+		} else {
+			pool = append(pool, expert)
+		}
+	}
+	return func(_ int, values []float32) {
+		left := slices.Clone(pool)
+		for n, i := range rng.Perm(g.assignments) {
+			at := rng.IntN(len(left))
+			if skewed {
+				at = min(at, rng.IntN(len(left)))
+			}
+			if skewed && n == 0 && g.assignments > 1 {
+				at = slices.Index(left, hot)
+			}
+			values[i] = 1
+			values[g.assignments+i] = float32(left[at])
+			if left[at] >= localExperts {
+				values[i] = 0
+				values[g.assignments+i] = -1
+			}
+			left = slices.Delete(left, at, at+1)
+		}
+	}
+}
