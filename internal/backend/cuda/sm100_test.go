@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -26,10 +27,10 @@ import (
 
 var b200 = &driver.Device{Capability: 100, SMs: 148, SharedBytes: 227 << 10}
 
-// An interpreter runs Triton's source on an executor's memory, since the emulator cannot run PTX.
+// An interpreter runs Triton's source on the device's buffers, since the emulator cannot run PTX.
 type interpreter struct {
 	*testing.T
-	executor *Executor
+	buffers  []*buffer
 	requests io.Writer
 	replies  io.Reader
 	stop     func() (log string)
@@ -83,7 +84,7 @@ func (in *interpreter) launch(q *queue, spec kernel.Spec, l tritonLaunch) {
 		Allocations []allocation
 	}{Spec: spec, Blocks: l.blocks, Arguments: encodeArguments(in.T, spec, l)}
 	dir := in.TempDir()
-	for i, b := range slices.Concat(in.executor.weights, in.executor.working, []*buffer{in.executor.cache.buffer}) {
+	for i, b := range in.buffers {
 		if b.size == 0 {
 			continue
 		}
@@ -174,7 +175,7 @@ func (in *interpreter) agrees(t *testing.T, c tritonCase) bool {
 	setList(t, &attentionKernels)
 	want, _ := c.run(t)
 	c.step = func(e *Executor, batch *graph.Batch) {
-		in.executor = e
+		in.buffers = slices.Concat(e.weights, e.working, []*buffer{e.cache.buffer})
 		for _, choice := range e.moe.choices {
 			choice.chosen[len(choice.chosen)-1] = interpretedGroupedGEMM{c.height, in}
 		}
@@ -336,14 +337,88 @@ func TestOnlyAB200IsOfferedTheTritonKernels(t *testing.T) {
 	}
 }
 
-// The emulator refuses all PTX, as a driver does that is older than the PTX.
-func TestRefusedPTXIsAnOrdinaryError(t *testing.T) {
+// emulateB200 returns a GPU that is offered the Triton kernels. It refuses their PTX, as an old driver would.
+func emulateB200(t *testing.T) *GPU {
 	cudatest.Emulate(t)
-	g, err := Open()
-	must(t, err)
-	defer g.Close()
-	generated := kernel.TritonKernels()[0]
-	if err := g.load(generated.Spec); err == nil || !strings.Contains(err.Error(), generated.Name) {
-		t.Errorf("got error %v", err)
+	t.Setenv("EMULATOR_CAPABILITY", "100")
+	return openGPU(t)
+}
+
+func TestRefusedPTXMeansTheTwin(t *testing.T) {
+	g := emulateB200(t)
+	program, _ := raggedExperts(quant.Block{}, 0, false).program()
+	limits := backend.Limits{Rows: 40, Outputs: 1, Slots: 1, Pages: 3}
+	guard := probeHere(t, g, program, limits, "GroupedGEMM")
+	got := guard.Outcome(tritonGroupedGEMM(0).family())
+	if got.Status != Refused || !strings.Contains(got.Cause, "load") {
+		t.Errorf("got %+v", got)
+	}
+	for _, o := range []Options{{Guard: guard}, {}} {
+		e, err := g.Compile(program, limits, o)
+		must(t, err)
+		if inUse := fmt.Sprint(e.KernelsInUse()...); strings.Contains(inUse, "tcgen05") {
+			t.Errorf("the kernels are %s", inUse)
+		}
+		e.Close()
+	}
+}
+
+// The guard's trials have poisoned memory, shared pages, idle experts and subnormal weights. If one of them failed a
+// correct kernel, no B200 would ever use it.
+func TestTheTritonKernelsPassTheGuardsTrialsInTheInterpreter(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("this is a long test")
+	}
+	g := emulateB200(t)
+	in := startInterpreter(t, bug{})
+	for _, c := range tritonCases() {
+		program, _ := c.program()
+		whole, err := newPlan(g.Device, program, backend.Limits{Rows: 160, Outputs: 1, Slots: 8, Pages: 80}, Options{})
+		must(t, err)
+		before := len(in.launched)
+		for _, choice := range whole.choices {
+			for _, own := range choice.probes(whole) {
+				if !strings.HasPrefix(own.Family, "tcgen05") {
+					continue
+				}
+				p, err := own.Layer.rebuild(g.Device)
+				must(t, err)
+				switch choice := p.choices[0].(type) {
+				case *groupedGEMMChoice:
+					expectToPassTrials(in, g, p, choice, groupedGEMMKernel(interpretedGroupedGEMM{c.height, in}))
+				case *attentionChoice:
+					expectToPassTrials(in, g, p, choice, attentionKernel(interpretedAttention{interpreter: in}))
+				}
+			}
+		}
+		if len(in.launched) == before {
+			t.Errorf("%s had no trial", c.name)
+		}
+	}
+}
+
+// expectToPassTrials is like GPU.probeLayer, but captures no CUDA graph, since the interpreter runs at once.
+func expectToPassTrials[S tunable[C], C interface {
+	comparable
+	candidate[S]
+}](in *interpreter, g *GPU, p *plan, c *choice[S, C], k C) {
+	must(in, g.load(p.trialSpecs()...))
+	q := g.newQueue()
+	defer q.Close()
+	pr := &prober{tuner: newTuner(p, q, q), family: familyOf(k), rng: rand.New(rand.NewPCG(1, 1))}
+	in.buffers = slices.Concat(p.weights, p.working)
+	allocate(q, in.buffers...)
+	for _, fill := range p.constants {
+		fill(q)
+	}
+	for variant := range trialsPerBucket {
+		pr.randomizeWeights(variant)
+		trial := c.layers[0].stageTrial(pr, c.buckets[len(c.buckets)-1], variant)
+		hash := func(k C) uint64 { return trial.hash(pr, k, func() { trial.run(k) }) }
+		want := hash(c.baseline)
+		if hash(k) != want || hash(c.baseline) != want {
+			in.Errorf("%v fails trial %d of the %v", k, variant, c.layers[0])
+		}
+		must(in, q.Finish())
 	}
 }
