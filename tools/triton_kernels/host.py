@@ -9,22 +9,22 @@ LONG_SPANS_FROM = constexpr(8192)
 LONG_SPAN_TOKENS = constexpr(1024)
 FORMAT_F32 = constexpr(2)
 FORMAT_BF16 = constexpr(0)
-EXP_MIN = constexpr(-8.7e+01)
-EXP_MAX = constexpr(8.8e+01)
-EXP_ROUNDER = constexpr(1.2582912e+07)
-LOG2_E = constexpr(1.4426950216293335e+00)
-LN2_HIGH = constexpr(6.93145751953125e-01)
-LN2_LOW = constexpr(1.428606765330187e-06)
+EXP_MIN = constexpr(-87.0)
+EXP_MAX = constexpr(88.0)
+EXP_ROUNDER = constexpr(12582912.0)
+LOG2_E = constexpr(1.4426950216293335)
+LN2_HIGH = constexpr(0.693145751953125)
+LN2_LOW = constexpr(0.000001428606765330187)
 EXP_SERIES = constexpr(
     (
-        1.9841270113829523e-04,
-        1.3888889225199819e-03,
-        8.333333767950535e-03,
-        4.16666679084301e-02,
-        1.666666716337204e-01,
-        5e-01,
-        1e+00,
-        1e+00,
+        0.00019841270113829523,
+        0.0013888889225199819,
+        0.008333333767950535,
+        0.0416666679084301,
+        0.1666666716337204,
+        0.5,
+        1.0,
+        1.0,
     )
 )
 

@@ -97,7 +97,7 @@ from triton.language import constexpr
 `)
 	define := func(name string, value any) {
 		if f, ok := value.(float32); ok {
-			value = strconv.FormatFloat(float64(f), 'e', -1, 64)
+			value = pythonFloat(f)
 		}
 		name = strings.ToUpper(wordEdge.ReplaceAllString(name, "${1}_$2"))
 		if regexp.MustCompile(`\bhost\.` + name + `\b`).MatchString(sources) {
@@ -118,7 +118,7 @@ from triton.language import constexpr
 	define("LN2_LOW", float32(arith.Ln2Low))
 	b.WriteString("EXP_SERIES = constexpr(\n    (\n")
 	for _, c := range arith.ExpSeries {
-		fmt.Fprintf(&b, "        %s,\n", strconv.FormatFloat(float64(c), 'e', -1, 64))
+		fmt.Fprintf(&b, "        %s,\n", pythonFloat(c))
 	}
 	b.WriteString("    )\n)\n")
 	for _, value := range []any{GroupedGEMM{}, Operand{}, Sorted{}, ExpertTile{}, Step{}, Slot{}, Row{},
@@ -131,4 +131,13 @@ from triton.language import constexpr
 		}
 	}
 	return b.String()
+}
+
+// pythonFloat returns an exact literal, in a form that Python's formatter leaves alone.
+func pythonFloat(f float32) string {
+	text := strconv.FormatFloat(float64(f), 'f', -1, 64)
+	if !strings.Contains(text, ".") {
+		text += ".0"
+	}
+	return text
 }
