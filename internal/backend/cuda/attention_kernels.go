@@ -24,7 +24,7 @@ const minQueryTile = 16
 // suits its heads.
 var attentionKernels = []attentionKernel{
 	registerAttention(32), registerAttention(64), registerAttention(128),
-	wideAttention(16), wideAttention(32), wideAttention(64),
+	wideAttention(16), wideAttention(32), wideAttention(48), wideAttention(64),
 	wgmmaAttention(64), wgmmaAttention(128),
 	tritonAttention{},
 }
@@ -55,11 +55,11 @@ func (s attentionShape) fitsRegisters() bool { return !s.Sparse && !s.Latent && 
 
 // suits reports whether tiles of a height could be the fastest for the launch's list. Decoding tries the baseline's
 // height, and twice that if a row's queries would otherwise need two tiles. Prefill tries the baseline's height and
-// half of it.
+// half of it, and one and a half times it for a card on which twice that would not fit.
 func (a *attentionLaunch) suits(height int) bool {
 	baseline := a.group.choices[a.list].baseline.tileHeight()
 	if a.list == prefillTiles {
-		return height == baseline || 2*height == baseline
+		return height == baseline || 2*height == baseline || 2*height == 3*baseline
 	}
 	return height == baseline || height == 2*baseline && a.GroupSize() > baseline
 }

@@ -138,3 +138,23 @@ func TestAnRTXPRO6000UsesTheLibraryAndOverlapsKernels(t *testing.T) {
 		t.Errorf("got error %v", err)
 	}
 }
+
+// A tile of 64 queries with heads of 256 would need 105 KiB.
+func TestAnRTXPRO6000AttendsWithTheTallestTileThatFits(t *testing.T) {
+	cudatest.Emulate(t)
+	t.Setenv("EMULATOR_CAPABILITY", "120")
+	layer := layerCase{record: attentionLayerOf(graph.AttentionSpec{Heads: 3, KVHeads: 1, HeadDim: 256}),
+		histories: []int{272}, rows: []int{23}}
+	setList(t, &attentionKernels)
+	want, _ := layer.run(t)
+	attentionKernels = []attentionKernel{wideAttention(48)}
+	if got, _ := layer.run(t); !slices.Equal(got, want) {
+		t.Error("tiles of 48 queries give other bits")
+	}
+	p, err := newPlan(rtxPro6000, released(t, "qwen3.8-27b"),
+		backend.Limits{Rows: 4096, Outputs: 8, SpecRows: 8, Slots: 1, Pages: 999}, Options{})
+	must(t, err)
+	if k := cheapest(p.attention.groups[0].choices[prefillTiles], 4096); k != wideAttention(48) {
+		t.Errorf("the tallest tiles on offer are %v", k)
+	}
+}
