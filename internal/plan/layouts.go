@@ -73,7 +73,10 @@ func (g simulatedGPU) Defaults() sizing.Defaults { return sizing.GPUDefaults(g.M
 
 func (g simulatedGPU) Measure(p *graph.Program, limits backend.Limits, d *capacity.Demand) (_ int, err error) {
 	d.GPU = true
-	d.Footprint, err = cuda.Footprint(&driver.Device{SMs: g.SMs, SharedBytes: g.SharedBytes}, p, limits)
+	// A recent cuBLASLt has a grouped GEMM for Hopper and the B200, which needs scratch memory.
+	card := &driver.Device{Capability: g.Capability, SMs: g.SMs, SharedBytes: g.SharedBytes,
+		GroupedBLAS: g.Capability == 90 || g.Capability == 100}
+	d.Footprint, err = cuda.Footprint(card, p, limits)
 	return max(0, int(g.share*float64(g.Memory))-sizing.CUDAContextBytes(g.ranks)), err
 }
 

@@ -14,7 +14,7 @@ type Hardware struct {
 	// Bandwidth is the memory's nominal rate, and Bus is what copies to the host reach. Both are in bytes a second.
 	Bandwidth, Bus float64
 	// Teraflops is the tensor cores' peak for dense BF16. SyncTeraflops is what they reach with mma.sync, the
-	// instruction that Lathe's kernels use.
+	// instruction of Lathe's kernels that run on every card.
 	Teraflops, SyncTeraflops float64
 	// Capability, SMs and SharedBytes are as the driver reports them. SharedBytes is the most for one block.
 	Capability, SMs, SharedBytes int
