@@ -109,19 +109,25 @@ func (c layerCase) run(t *testing.T) (bits []uint32, files []string) {
 			seqs[i].WindowPages = seqs[i].Pages
 		}
 	}
-	if c.step != nil {
-		c.step(e, &graph.Batch{Seqs: seqs})
-	} else {
-		e.Submit(&graph.Batch{Seqs: seqs}, nil)
-		must(t, e.Wait(new(graph.BatchResult)))
+	steps := 1
+	if len(c.rows) > 2 && c.step == nil {
+		steps = 3 // each deals the sequences' spans out to the kernels in another way
 	}
-	results, err := e.Inspect(out, rows)
-	must(t, err)
-	for _, number := range slices.Concat(results...) {
-		if number != number {
-			t.Fatal("a result is NaN")
+	for range steps {
+		if c.step != nil {
+			c.step(e, &graph.Batch{Seqs: seqs})
+		} else {
+			e.Submit(&graph.Batch{Seqs: seqs}, nil)
+			must(t, e.Wait(new(graph.BatchResult)))
 		}
-		bits = append(bits, math.Float32bits(number))
+		results, err := e.Inspect(out, rows)
+		must(t, err)
+		for _, number := range slices.Concat(results...) {
+			if math.IsNaN(float64(number)) {
+				t.Fatal("a result is NaN")
+			}
+			bits = append(bits, math.Float32bits(number))
+		}
 	}
 	return bits, chosenFiles(e)
 }
@@ -182,13 +188,13 @@ func expertsCase(name string, block quant.Block, long bool) layerCase {
 	return layerCase{name: name, rows: []int{250}, long: long,
 		record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 			const experts, hidden, width = 3, 320, 192
-			x := input(hidden)
+			x := s.Scale(input(hidden), 1000) // so that some gates pass the limit, and some do not
 			router := s.TopKRouter(graph.TopKRouter{In: input(experts), TopK: 2, Scale: 1})
 			multiply := func(role string, x *graph.Value, outputs, inputs int) *graph.Value {
 				w := s.Param(weightName(block, role), graph.Replicated, experts, outputs, inputs)
 				return s.GroupedLinear(x, w, router)
 			}
-			activated := s.SwiGLU(multiply("gate", x, width, hidden), multiply("up", x, width, hidden), 0.05)
+			activated := s.SwiGLU(multiply("gate", x, width, hidden), multiply("up", x, width, hidden), 5)
 			return multiply("down", activated, hidden-7, width)
 		}}
 }

@@ -11,6 +11,7 @@
 // stream through a ring of STAGES slices of DEPTH inputs in shared memory. Each of OUT_WARPS warps takes OUT_TILES
 // tiles of 16 weight rows. If DEPTH_WARPS is above one, that many warps divide the chains of each slice among them, so
 // that a matrix with few rows still keeps every SM busy. RAGGED says that some GEMM's inputs are not a multiple of 64.
+#include "grouped_gemm.cuh"
 #include "last_block.cuh"
 #include "weighted_sum.cuh"
 
@@ -235,18 +236,13 @@ struct Results {
 // Computes the WIDTH outputs from first_out on, for a GEMM's tile of the given number.
 DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int first_out) {
   if (gemm.skip_vocab && *gemm.skip_vocab >> first_out / gemm.band & 1) return;
-  // Without a router, assignment i of every row goes to matrix i. The weights are then known before the inputs are.
-  const int first_row = number / gemm.assignments * HEIGHT;
-  ExpertTile tile = {number % gemm.assignments, first_row, min(HEIGHT, rows - first_row)};
-  const bool routed = gemm.sorted.count;
-  if (routed) {
+  // Without a router, the weights are known before the inputs are.
+  ExpertTile tile = unrouted_tile<HEIGHT>(gemm, rows, number);
+  if (gemm.sorted.count) {
     await_inputs();
     tile = gemm.sorted.tiles[number];
     if (number >= *gemm.sorted.count) return;
   }
-  const auto assignment_of = [&](int i) {
-    return routed ? gemm.sorted.assignments[tile.first + i] : (tile.first + i) * gemm.assignments + tile.matrix;
-  };
   const auto output_of = [&](int row) { return first_out + (GATED ? row / 16 * 8 + row % 8 : row); };
   const auto is_up = [&](int row) { return GATED && row % 16 >= 8; };
   const auto weight_row = [&](int row) -> const WEIGHT* {
@@ -258,7 +254,7 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     if (WEIGHT_BITS == 16 || output_of(row) >= gemm.outputs) return nullptr;
     if (CODED) return weight_row(row) + gemm.stride / 2;
     const float* all = is_up(row) ? gemm.scales[1] : gemm.scales[0];
-    return all + i64(tile.matrix * gemm.down + output_of(row) / gemm.block_outputs) * gemm.across;
+    return all + first_scale(gemm, tile.matrix, output_of(row));
   };
 
   Stage (&ring)[STAGES] = shared_memory<Shared>().ring;
@@ -274,9 +270,7 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
   await_inputs();
   const Loader<HEIGHT, DEPTH / 8, 16> x(2 * gemm.inputs, [&](int i) -> const OPERAND* {
     if (i >= tile.count) return nullptr;
-    const int assignment = assignment_of(i);
-    return reinterpret_cast<const OPERAND*>(gemm.x.data) + i64(assignment / gemm.assignments) * gemm.x.stride +
-           assignment % gemm.assignments * gemm.input_stride;
+    return reinterpret_cast<const OPERAND*>(gemm.x.data) + input_at(gemm, assignment_of(gemm, tile, i));
   });
 #pragma unroll
   for (int slice = 0; slice < STAGES - 1; slice++) {
@@ -284,9 +278,8 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     commit_copies();
   }
   if (threadIdx.x < HEIGHT) {
-    const int assignment = assignment_of(min(int(threadIdx.x), tile.count - 1));
-    shared_memory<Shared>().out_rows[threadIdx.x] =
-        i64(assignment / gemm.assignments) * gemm.out.stride + assignment % gemm.assignments * gemm.outputs;
+    const int assignment = assignment_of(gemm, tile, min(int(threadIdx.x), tile.count - 1));
+    shared_memory<Shared>().out_rows[threadIdx.x] = output_at(gemm, assignment);
   }
 
   Sums sums;
@@ -339,7 +332,7 @@ DEVICE void add_up_experts(const ExpertSum sum, int rows, int first_out) {
 DEVICE int max_tiles(const GroupedGEMM& gemm, int rows) {
   const int assignments = rows * gemm.assignments;
   if (gemm.sorted.count) return min(assignments, assignments / HEIGHT + gemm.matrices);
-  return gemm.assignments * ((rows + HEIGHT - 1) / HEIGHT);
+  return unrouted_tiles<HEIGHT>(gemm, rows);
 }
 
 // If `sum` is not null, all the GEMMs have the same outputs, and the last block to finish some columns adds them up.
