@@ -230,10 +230,11 @@ func TestAnInterruptedProbeLeavesNoChildAndNoVerdict(t *testing.T) {
 func TestCheckReportsEachFamilyOfFastKernels(t *testing.T) {
 	plantFaults(t)
 	t.Setenv("PLANTED_TRAP", "1")
-	expect := func(attention, groupedGEMM string) string {
+	expect := func(instruction, attention, groupedGEMM string) string {
 		t.Helper()
 		out, report, passed := runCheck(t, "--quick", "--only", "fast-kernels")
-		for family, want := range map[string]string{"wgmma attention": attention, "wgmma grouped GEMM": groupedGEMM} {
+		for family, want := range map[string]string{" attention": attention, " grouped GEMM": groupedGEMM} {
+			family = instruction + family
 			got := report.Get(`checks.0.fast_kernels.#(family=="` + family + `").status`).Str
 			if !passed || got != want || !strings.Contains(out, family+": "+want) {
 				t.Errorf("%s should be %s in %s and %s", family, want, out, report)
@@ -241,9 +242,40 @@ func TestCheckReportsEachFamilyOfFastKernels(t *testing.T) {
 		}
 		return out
 	}
-	if out := expect("refused", "in use"); !strings.Contains(out, "rows of the attention 2/1×64 failed") {
+	if out := expect("wgmma", "refused", "in use"); !strings.Contains(out, "rows of the attention 2/1×128 failed") {
 		t.Errorf("got %s", out)
 	}
-	t.Setenv("EMULATOR_CAPABILITY", "80")
-	expect("not for this card", "not for this card")
+	t.Setenv("EMULATOR_MEGABYTES", "32") // cuBLASLt's workspace takes it all
+	expect("wgmma", "not probed", "not probed")
+
+	// The emulator cannot load Triton's PTX, and neither can an old driver.
+	t.Setenv("EMULATOR_MEGABYTES", "4096")
+	t.Setenv("EMULATOR_CAPABILITY", "100")
+	out := expect("tcgen05", "refused", "refused")
+	expectLog(t, out, "wgmma attention: not for this card", "tcgen05 attention: refused: it could not be compiled or loaded")
+}
+
+// Only the tower has heads that suit the kernel.
+func TestTheTowersOfAllEnginesFallBackTogether(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("it compiles many kernels; set LATHE_TEST_LONG")
+	}
+	plantFaults(t)
+	t.Setenv("EMULATOR_GPUS", "2")
+	t.Setenv("PLANTED_TRAP", "1")
+	dir, reference := visionModel(t, "qwen3_5")
+	look := func(flags ...string) (log, reply string) {
+		p := serve(t, dir, slices.Concat(smallSteps, flags, []string{"-dp", "2", "--load-format", "dummy",
+			"--speculative-config.method", "none", "--max-model-len", "500",
+			"--hf-overrides", `{"vision_config": {"hidden_size": 64, "num_heads": 1, "depth": 1}}`})...)
+		defer p.stop(t)
+		_, body := p.nextToken(t, reference.Get("messages").Raw, nil)
+		return p.log, body.Get("choices.0.logprobs").Raw
+	}
+	_, want := look("--no-fast-kernels")
+	log, got := look()
+	if got != want || got == "" {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+	expectLog(t, log, probedLine, refusedLine, "attention 1/1×64", "in the vision tower", "!"+restartedLine)
 }

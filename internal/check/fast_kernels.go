@@ -34,7 +34,7 @@ func fastKernels(g *cuda.GPU, quick bool, r *Result) error {
 
 // tinyWorkloads have the smallest layers that the fast kernels take.
 func tinyWorkloads() []cuda.Workload {
-	shape := conformance.Shape{Vocab: 45, Hidden: 64, MLP: 64, Heads: 2, KVHeads: 1, Dim: 64, Rotary: 4,
+	shape := conformance.Shape{Vocab: 45, Hidden: 64, MLP: 64, Heads: 2, KVHeads: 1, Dim: 128, Rotary: 4,
 		DType: arith.FP8, Block: [2]int{64, 128}}
 	return []cuda.Workload{{Program: shape.Program(), Limits: backend.Limits{Rows: 40, Outputs: 1, Slots: 1, Pages: 20}}}
 }

@@ -205,9 +205,7 @@ func (g *Guard) passed(gpu *GPU, p probe) []string {
 func (g *Guard) revoke(family, cause string) error {
 	g.revoking.Lock()
 	defer g.revoking.Unlock()
-	for _, file := range g.files[family] {
-		g.save(file, verdict{Refusal: cause})
-	}
+	g.save(g.files[family][0], verdict{Refusal: cause}) // one refusal is enough for the whole family
 	failure := fmt.Errorf("the %s kernel passed its probe, but then %s", family, cause)
 	if g.Restart == nil {
 		return failure
