@@ -22,7 +22,7 @@ import (
 )
 
 // plantFaults gives the wgmma attention kernel faults that the environment switches on, so that one compilation serves
-// them all. The emulator runs a kernel as host code. If PLANTED_PARENT is set, only that process's children have faults.
+// them all. The emulator runs a kernel as host code. If PLANTED_PARENT is set, only that process's children fail.
 func plantFaults(t *testing.T) {
 	cudatest.Emulate(t)
 	replaceKernel(t, "paged_attention_sm90.cu", "  release_next();\n", `  release_next();

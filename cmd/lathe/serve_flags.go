@@ -120,10 +120,11 @@ func (c *serveCommand) loaderConfig() *loader.Config {
 		IgnorePriorities: c.SchedulingPolicy == "fcfs",
 		StepTimeout:      time.Duration(c.StepTimeout),
 		CustomAllReduce:  c.EnableCustomAllReduce,
-		FastKernels:      loader.FastKernelConfig{Disabled: !c.FastKernels, Timeout: time.Duration(c.FastKernelTimeout)},
 		DiskDir:          c.KVDiskCache,
 		DiskBytes:        int(c.KVDiskCacheBytes),
 	}
+	config.FastKernels.Disabled = !c.FastKernels
+	config.FastKernels.Timeout = time.Duration(c.FastKernelTimeout)
 	if events := c.KVEventsConfig; events.Enabled {
 		config.EventsEndpoint = events.Endpoint
 		config.EventsTopic = events.Topic

@@ -36,7 +36,8 @@ func fastKernels(g *cuda.GPU, quick bool, r *Result) error {
 func tinyWorkloads() []cuda.Workload {
 	shape := conformance.Shape{Vocab: 45, Hidden: 64, MLP: 64, Heads: 2, KVHeads: 1, Dim: 128, Rotary: 4,
 		DType: arith.FP8, Block: [2]int{64, 128}}
-	return []cuda.Workload{{Program: shape.Program(), Limits: backend.Limits{Rows: 40, Outputs: 1, Slots: 1, Pages: 20}}}
+	limits := backend.Limits{Rows: 40, Outputs: 1, Slots: 1, Pages: 20}
+	return []cuda.Workload{{Program: shape.Program(), Limits: limits}}
 }
 
 // releasedWorkloads have one rank of each released model, as it is usually served, and a vision tower.
@@ -53,6 +54,6 @@ func releasedWorkloads() (workloads []cuda.Workload, _ error) {
 		}
 		workloads = append(workloads, cuda.Workload{Program: program, Limits: limits})
 	}
-	tower := cuda.Workload{Program: largeTower.Program(), Limits: backend.TowerLimits(heavy.rows, heavy.rows, arith.BF16)}
-	return append(workloads, tower), nil
+	towerLimits := backend.TowerLimits(heavy.rows, heavy.rows, arith.BF16)
+	return append(workloads, cuda.Workload{Program: largeTower.Program(), Limits: towerLimits}), nil
 }

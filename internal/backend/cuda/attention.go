@@ -191,7 +191,7 @@ func (ap *attentionPlanner) addStage(p *plan, s *attentionOp) {
 		}
 		return
 	}
-	merge := p.kernel("paged_attention_merge", "%s", a.macros())
+	merge := p.need(a.mergeKernel())
 	t.issue = func(q *queue, rows int) {
 		run(q, decodeTiles, rows)
 		if rows*a.GroupSize() > g.kernel(decodeTiles).tileHeight() {

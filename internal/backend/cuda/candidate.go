@@ -47,9 +47,12 @@ type tunable[C any] interface {
 
 	// kind names the kind of stage in the log.
 	kind() string
-	// describe returns all that the guard's child needs to rebuild the layer, and stageTrial stages one of its trials.
+	// describe returns all that the guard's child needs to rebuild the layer.
 	describe(p *plan) layerDescription
-	stageTrial(pr *prober, bucket, variant int) *trial[C]
+	// stageTrial gives the layer the inputs of one of the guard's trials.
+	stageTrial(pr *prober, bucket, variant int) *trial
+	// prepareTrial uploads whatever a candidate needs for the staged trial. It returns the work, which can be captured.
+	prepareTrial(pr *prober, t *trial, c C) (work func())
 }
 
 // A region is the first rows of a matrix.

@@ -106,10 +106,8 @@ func (a *attentionLaunch) listTokens(rng *rand.Rand, list []float32, length, con
 	}
 }
 
-// stageTrial ignores the bucket, since an attention kernel serves them all. It compares the results after the merge,
-// because the tile height decides whether a row gets a partial for a span that lies after it.
-func (a *attentionLaunch) stageTrial(pr *prober, _, variant int) *trial[attentionKernel] {
-	g := a.group
+// stageTrial ignores the bucket, since an attention kernel serves them all.
+func (a *attentionLaunch) stageTrial(pr *prober, _, variant int) *trial {
 	seqs := newTrialSeqs(liveRows(pr.limits.Rows, variant), pr.limits.Context, variant)
 	a.givePages(pr, seqs)
 	var rows []kernel.Row
@@ -118,7 +116,7 @@ func (a *attentionLaunch) stageTrial(pr *prober, _, variant int) *trial[attentio
 			rows = append(rows, kernel.Row{Slot: int32(seq.slot), Offset: int32(r)})
 		}
 	}
-	t := &trial[attentionKernel]{rows: len(rows)}
+	t := &trial{rows: len(rows), seqs: seqs}
 	for _, input := range []view{a.queries, a.ropeQueries, a.angles} {
 		pr.fillLive(input, t.rows)
 	}
@@ -133,39 +131,44 @@ func (a *attentionLaunch) stageTrial(pr *prober, _, variant int) *trial[attentio
 	pr.upload(func(f *frame) {
 		patch(f, pr.rows, 0, rows...)
 		for _, seq := range seqs {
-			patch(f, pr.slots, seq.slot, kernel.Slot{Computed: int32(seq.context - seq.rows), Length: int32(seq.context)})
+			slot := kernel.Slot{Computed: int32(seq.context - seq.rows), Length: int32(seq.context)}
+			patch(f, pr.slots, seq.slot, slot)
 			if a.tableAt > 0 {
 				patch(f, pr.pages, seq.slot*pr.slotPages, make([]int32, pr.tablePages)...) // all poisonPage
 			}
 			patch(f, pr.pages, seq.slot*pr.slotPages+a.tableAt, seq.pages...)
 		}
 	})
+	return t
+}
 
-	partials := view{buffer: g.partials, stride: a.partialFloats(), format: arith.F32}
-	t.prepare = func(k attentionKernel) {
-		// With a shuffle, sequences share tiles whether or not that pays. Every lead is given, so nothing is random.
-		how := tiling{only: a.list, shuffle: pr.rng}
-		how.heights[a.list] = k.tileHeight()
-		how.blocks[a.list] = k.residentBlocks(a.card, a.attentionShape)
-		for _, seq := range seqs {
-			g.addSeq(seq.tiledSeq)
-		}
-		g.layOut(how)
-		// The partials that follow the used ones must stay poison. Two of them are a whole number of chunks.
-		used := min(ceilDiv(g.usedPartials, 2)*2, g.maxPartials/2*2)
-		spare := min(g.maxPartials-used, 16) / 2 * 2
-		t.poisoned = []region{{a.out, pr.limits.Rows}, {partials, max(g.usedPartials, used+spare)}}
-		t.compared = []region{{a.out, pr.limits.Rows}, {partials.from(used), spare}}
-		pr.upload(g.upload)
+// prepareTrial lays out the tiles. Its work includes the merge, and the used partials are not compared, because the
+// tile height decides whether a row gets a partial for a span that lies after it.
+func (a *attentionLaunch) prepareTrial(pr *prober, t *trial, k attentionKernel) (work func()) {
+	g := a.group
+	// With a shuffle, sequences share tiles whether or not that pays. Every lead is given, so nothing is random.
+	how := tiling{only: a.list, shuffle: pr.rng}
+	how.heights[a.list] = k.tileHeight()
+	how.blocks[a.list] = k.residentBlocks(a.card, a.attentionShape)
+	for _, seq := range t.seqs {
+		g.addSeq(seq.tiledSeq)
 	}
-	t.run = func(k attentionKernel) {
+	g.layOut(how)
+
+	// The partials that follow the used ones must stay poison. They are taken in pairs, which checksum.cu can read.
+	partials := view{buffer: g.partials, stride: a.partialFloats(), format: arith.F32}
+	used := ceilDiv(g.usedPartials, 2) * 2
+	spare := max(0, min(g.maxPartials-used, 16)/2*2)
+	t.poisoned = []region{{a.out, pr.limits.Rows}, {partials, min(used+spare, g.maxPartials)}}
+	t.compared = []region{{a.out, pr.limits.Rows}, {partials.from(used), spare}}
+	pr.upload(g.upload)
+	return func() {
 		a.run(pr.scratch, k, t.rows)
 		if !a.Sparse {
 			pr.scratch.launch(a.mergeKernel(), driver.Grid{8 * a.card.SMs, 1},
 				a.step, g.work, g.partials, a.Heads, a.out)
 		}
 	}
-	return t
 }
 
 func (s attentionShape) mergeKernel() kernel.Spec {

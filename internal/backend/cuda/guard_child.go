@@ -19,8 +19,8 @@ import (
 )
 
 // This file has both ends of the guard's child process. A child takes one family, so a crash costs no other family.
-// It reads a probeJob from its standard input, and writes a series of childReports to file descriptor 3, since libraries
-// may print to the standard output. It ends at the first refusal, or as soon as its standard input closes.
+// It reads a probeJob from its standard input, and writes a series of childReports to file descriptor 3, since
+// libraries may print to the standard output. It ends at the first refusal, or as soon as its standard input closes.
 
 // ProbeCommand is the only argument with which a Guard starts its own binary. The binary must then call RunProbes.
 const ProbeCommand = "probe-fast-kernels"

@@ -180,8 +180,9 @@ func (d *attentionDescription) rebuild(p *plan) {
 	a := attentionLayer{attentionShape: shape, card: p.card, step: p.step,
 		queries: matrix(d.Heads*d.QueryDim, arith.BF16), ropeQueries: matrix(d.Heads*d.RopeDim, arith.F32),
 		angles: matrix(2*d.RopePairs, arith.F32), tokenLists: matrix(d.ListWidth, arith.F32),
-		out:   matrix(d.OutputWidth, d.Out),
-		cache: view{buffer: pages, width: d.KVHeads * shape.tokenColumns(), stride: d.PageStride, format: p.limits.Cache}}
+		out: matrix(d.OutputWidth, d.Out),
+		cache: view{buffer: pages, width: d.KVHeads * shape.tokenColumns(), stride: d.PageStride,
+			format: p.limits.Cache}}
 	if d.WindowTable {
 		a.tableAt = p.tablePages
 		p.slotPages = 2 * p.tablePages

@@ -60,7 +60,7 @@ func expectRebuilt[S tunable[C], C interface {
 	candidate[S]
 }](t *testing.T, p *plan, c *choice[S, C]) {
 	summary := func(p *plan, c *choice[S, C], layer S) string {
-		text := fmt.Sprintln(probe{Layer: layer.describe(p)}.encode(), len(c.buckets), c.library != nil, c.libraryFamily)
+		text := fmt.Sprintln(probe{Layer: layer.describe(p)}.encode(), len(c.buckets), c.libraryFamily)
 		for _, k := range c.offered(p.card, layer, c.buckets...) {
 			text += identify(k, layer) + "\n"
 		}

@@ -21,12 +21,11 @@ const poison = 0xff
 const trialsPerBucket = 2
 
 // A trial is a staged step, on which several kernels can run.
-type trial[C any] struct {
-	rows int
+type trial struct {
+	bucket, rows int
 	// poisoned is the memory that is poisoned before every run, and compared the memory that must then be equal.
 	poisoned, compared []region
-	// prepare uploads whatever a kernel needs. run queues its work, and can be captured.
-	prepare, run func(k C)
+	seqs               []trialSeq // in attention
 }
 
 // A prober runs the trials of one family on one layer.
@@ -97,17 +96,13 @@ func (c *choice[S, C]) runTrials(pr *prober) (v verdict, _ error) {
 			pr.report(childReport{Phase: preparing})
 			pr.randomizeWeights(variant)
 			trial := layer.stageTrial(pr, bucket, variant)
-			want := trial.hash(pr, c.baseline, func() { trial.run(c.baseline) })
+			want := c.hashTrial(pr, trial, c.baseline, 0)
 			if err := q.Finish(); err != nil {
 				return verdict{}, err
 			}
 			for _, k := range kernels {
 				same := false
-				if !fast(c.subject(k, trial.rows), func() {
-					same = trial.alwaysGives(pr, k, want) && trial.hash(pr, c.baseline, func() {
-						trial.run(c.baseline) // this shows whether k has damaged an input or a counter
-					}) == want
-				}) {
+				if !fast(c.subject(k, trial.rows), func() { same = c.alwaysGives(pr, trial, k, want) }) {
 					return failure()
 				}
 				switch name := identify(k, layer); {
@@ -140,30 +135,37 @@ func (c *choice[S, C]) startingOrEndingAt(pr *prober, bucket int) (found []C) {
 	return found
 }
 
-// alwaysGives runs a kernel alone, and then several times as a CUDA graph of two runs. In the graph, each launch may
-// start before the previous one ends, as in a real step. A larger card gets more replays, since it has more ways to race.
-func (t *trial[C]) alwaysGives(pr *prober, k C, want uint64) bool {
-	if t.hash(pr, k, func() { t.run(k) }) != want {
-		return false
-	}
-	run := &task{issue: func(*queue, int) { t.run(k) }}
-	twice := pr.scratch.capture([]*task{run, run}, 0)
-	for range 1 + pr.card.SMs/32 {
-		if t.hash(pr, k, func() { pr.scratch.Replay(twice) }) != want {
-			return false
-		}
-	}
-	return true
-}
-
-// hash poisons the outputs, runs some work with a kernel, and returns a hash of the results.
-func (t *trial[C]) hash(pr *prober, k C, work func()) uint64 {
-	t.prepare(k)
+// hashTrial poisons a trial's outputs, runs a kernel, and returns a hash of the results. If there is a graph, that is
+// replayed in place of the kernel's launch.
+func (c *choice[S, C]) hashTrial(pr *prober, t *trial, k C, graph driver.Graph) uint64 {
+	work := c.layers[0].prepareTrial(pr, t, k)
 	for _, r := range t.poisoned {
 		pr.poison(r)
 	}
-	work()
+	if graph != 0 {
+		pr.scratch.Replay(graph)
+	} else {
+		work()
+	}
 	return pr.hashOf(t.compared)
+}
+
+// alwaysGives runs a kernel alone, and then several times as a CUDA graph of two runs. In the graph, each launch may
+// start before the previous one ends, as in a real step. A larger card gets more replays, since it has more ways to
+// race. Last comes the twin again, which shows whether the kernel has damaged an input or a counter.
+func (c *choice[S, C]) alwaysGives(pr *prober, t *trial, k C, want uint64) bool {
+	if c.hashTrial(pr, t, k, 0) != want {
+		return false
+	}
+	work := c.layers[0].prepareTrial(pr, t, k)
+	run := &task{issue: func(*queue, int) { work() }}
+	twice := pr.scratch.capture([]*task{run, run}, t.bucket)
+	for range 1 + pr.card.SMs/32 {
+		if c.hashTrial(pr, t, k, twice) != want {
+			return false
+		}
+	}
+	return c.hashTrial(pr, t, c.baseline, 0) == want
 }
 
 func (pr *prober) poison(r region) {
@@ -195,12 +197,11 @@ func (pr *prober) randomizeWeights(variant int) {
 	}
 }
 
-// fillLive gives the first rows of an input random numbers, and poisons the others. The tuner will leave it alone.
+// fillLive gives the first rows of an input random numbers, and poisons the others.
 func (pr *prober) fillLive(input view, rows int) {
 	if input.buffer == nil {
 		return
 	}
-	pr.filled[input] = true
 	random := probeInputs[input.format]
 	random.Seed = pr.rng.Uint64()
 	pr.scratch.Zero(input.address(), rows*input.rowBytes()) // for the padding
@@ -218,51 +219,58 @@ func liveRows(bucket, variant int) int {
 
 // addOutput poisons and compares a GEMM's output, to well past the bucket's last tile. A library may compute the spare
 // rows of its bucket, but our kernels leave them alone.
-func (t *trial[C]) addOutput(pr *prober, out view, bucket int, isLibrary bool) {
+func (t *trial) addOutput(pr *prober, out view, isLibrary bool) {
 	const tallestTile = 256
-	rows := min(pr.limits.Rows, bucket+tallestTile)
+	rows := min(pr.limits.Rows, t.bucket+tallestTile)
 	t.poisoned = append(t.poisoned, region{out, rows})
 	if isLibrary {
-		t.compared = append(t.compared, region{out, t.rows}, region{out.from(bucket), rows - bucket})
+		t.compared = append(t.compared, region{out, t.rows}, region{out.from(t.bucket), rows - t.bucket})
 	} else {
 		t.compared = append(t.compared, region{out, rows})
 	}
 }
 
-func (m *matmul) stageTrial(pr *prober, bucket, variant int) *trial[matmulKernel] {
-	t := &trial[matmulKernel]{rows: liveRows(bucket, variant)}
+func (m *matmul) stageTrial(pr *prober, bucket, variant int) *trial {
+	t := &trial{bucket: bucket, rows: liveRows(bucket, variant)}
 	pr.fillLive(m.x, t.rows)
-	t.addOutput(pr, m.out, bucket, pr.family == m.choice.libraryFamily)
-	t.prepare = func(k matmulKernel) { m.prepareProbe(pr.tuner, k, t.rows) }
-	t.run = func(k matmulKernel) { m.run(pr.scratch, k, bucket) }
+	t.addOutput(pr, m.out, pr.family == m.choice.libraryFamily)
 	return t
 }
 
-func (g *groupedGEMM) stageTrial(pr *prober, bucket, variant int) *trial[groupedGEMMKernel] {
-	t := &trial[groupedGEMMKernel]{rows: liveRows(bucket, variant)}
+func (m *matmul) prepareTrial(pr *prober, t *trial, k matmulKernel) (work func()) {
+	pr.setRows(t.rows)
+	return func() { m.run(pr.scratch, k, t.bucket) }
+}
+
+func (g *groupedGEMM) stageTrial(pr *prober, bucket, variant int) *trial {
+	t := &trial{bucket: bucket, rows: liveRows(bucket, variant)}
 	for _, op := range g.gemms {
 		pr.fillLive(op.x, t.rows)
-		t.addOutput(pr, op.out, bucket, pr.family == g.choice.libraryFamily)
+		t.addOutput(pr, op.out, pr.family == g.choice.libraryFamily)
 	}
 	if g.routed {
 		delete(pr.filled, g.sort.routing)
 		pr.fillIndices(g.sort.routing, g.maxRows, g.trialRouter(pr.rng, variant == 0))
 	}
-	t.prepare = func(groupedGEMMKernel) {
-		pr.setRows(t.rows)
-		if g.routed {
-			pr.scratch.Zero(g.sort.count.at, g.sort.count.size) // a kernel that does not wait for the sort finds no work
-		}
-	}
-	t.run = func(k groupedGEMMKernel) {
-		g.prepareProbe(pr.tuner, k, t.rows) // only the sort is left to do
-		g.run(pr.scratch, k, bucket)
-	}
 	return t
 }
 
-// trialRouter returns a function that routes a row at random. If skewed, this rank's last expert gets every row, a third
-// of the experts get none, and the loads of the rest are uneven. An assignment to another rank's expert is -1.
+// prepareTrial clears the count of tiles, so that a kernel that does not wait for the sort finds no work.
+func (g *groupedGEMM) prepareTrial(pr *prober, t *trial, k groupedGEMMKernel) (work func()) {
+	pr.setRows(t.rows)
+	if g.routed {
+		pr.scratch.Zero(g.sort.count.at, g.sort.count.size)
+	}
+	return func() {
+		if g.routed {
+			g.sort.launch(pr.scratch, g.live(), k.tileHeight())
+		}
+		g.run(pr.scratch, k, t.bucket)
+	}
+}
+
+// trialRouter returns a function that routes a row at random. If skewed, this rank's last expert gets every row, a
+// third of the experts get none, and the loads of the rest are uneven. An assignment to another rank's expert is -1.
 func (g *groupedGEMM) trialRouter(rng *rand.Rand, skewed bool) func(row int, values []float32) {
 	localExperts, _, _ := g.gemms[0].Matrix.Matrices()
 	hot := localExperts - 1

@@ -414,7 +414,7 @@ func expectToPassTrials[S tunable[C], C interface {
 	for variant := range trialsPerBucket {
 		pr.randomizeWeights(variant)
 		trial := c.layers[0].stageTrial(pr, c.buckets[len(c.buckets)-1], variant)
-		hash := func(k C) uint64 { return trial.hash(pr, k, func() { trial.run(k) }) }
+		hash := func(k C) uint64 { return c.hashTrial(pr, trial, k, 0) }
 		want := hash(c.baseline)
 		if hash(k) != want || hash(c.baseline) != want {
 			in.Errorf("%v fails trial %d of the %v", k, variant, c.layers[0])
