@@ -100,8 +100,9 @@ func BenchmarkSteps(b *testing.B) {
 	glm := newComparison(b, shapes.Config("glm-5.3", ""), "h200", 8, 0, options)
 	qwen := newComparison(b, shapes.Config("qwen3.8-27b", ""), "h200", 1, 0, options)
 	for name, pair := range map[string][2]deployment{
-		"Lathe":    {glm.layouts[0], qwen.layouts[0]},
-		"baseline": {glm.baseline, qwen.baseline},
+		"Lathe":             {glm.layouts[0], qwen.layouts[0]},
+		"Lathe with -dcp 8": {glm.layouts[len(glm.layouts)-1], qwen.layouts[0]},
+		"baseline":          {glm.baseline, qwen.baseline},
 	} {
 		fmt.Fprintf(b.Output(), "%s: GLM-5.3's prefill tokens/s %.0f; Qwen3.8-27B's turn ms %.0f\n",
 			name, 4096e3/milliseconds(pair[0], sim.SeqLoad{Computed: 100_000, Rows: 4096}),

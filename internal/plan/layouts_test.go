@@ -26,8 +26,8 @@ func TestAPlansWorkingMemoryDependsOnTheCard(t *testing.T) {
 		}
 		return d.Working
 	}
-	if few, many := working("h20"), working("b200"); few >= many {
-		t.Errorf("an H20 needs %d bytes, and a B200, with more SMs, %d", few, many)
+	if few, many := working("h20"), working("h200"); few >= many {
+		t.Errorf("an H20 needs %d bytes, and an H200, with more SMs, %d", few, many)
 	}
 }
 
