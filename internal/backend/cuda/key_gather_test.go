@@ -149,7 +149,7 @@ func TestGatheringKeysChangesNoBit(t *testing.T) {
 func TestAShareThatIsMergedInAnotherOrderIsFound(t *testing.T) {
 	cudatest.Emulate(t)
 	// Only the merge of a share has several ranges of heads.
-	replaceInKernel(t, "merge_attn_states.cu", "+ shard * shard_stride",
+	cuda.ReplaceInKernel(t, "merge_attn_states.cu", "+ shard * shard_stride",
 		"+ (gridDim.y > RANGE_HEADS ? SHARDS - 1 - shard : shard) * shard_stride")
 	if sensitiveGatherCase.sameBits(t) {
 		t.Error("the results are the same")

@@ -3,18 +3,14 @@ package cuda
 import (
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"path/filepath"
 	"reflect"
 	"slices"
-	"strings"
 	"testing"
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
 	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/backend/cuda/driver"
-	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
 	"lathe/internal/nn"
 	"lathe/internal/parallel"
@@ -106,17 +102,6 @@ func setNumber(t *testing.T, setting *int, value int) {
 	usual := *setting
 	*setting = value
 	t.Cleanup(func() { *setting = usual })
-}
-
-// plantMistake makes the GPUs that are opened later use an edited copy of a source file.
-func plantMistake(t *testing.T, file, right, wrong string) {
-	source, err := os.ReadFile(filepath.Join("kernel", "src", file))
-	if err != nil || !strings.Contains(string(source), right) {
-		t.Fatalf("%s no longer has %q (%v)", file, right, err)
-	}
-	dir := t.TempDir()
-	must(t, os.WriteFile(filepath.Join(dir, file), []byte(strings.Replace(string(source), right, wrong, 1)), 0o600))
-	t.Setenv(kernel.SourceVariable, dir)
 }
 
 // calls returns how much one of the emulator's counters rises during a function.
@@ -293,7 +278,7 @@ func TestAGroupedGEMMWithOtherBitsIsLeftOut(t *testing.T) {
 			if c.file == "" {
 				t.Setenv("EMULATOR_BLAS_PARTS", "2")
 			} else {
-				plantMistake(t, c.file, c.right, c.wrong)
+				ReplaceInKernel(t, c.file, c.right, c.wrong)
 			}
 			program, results := expertsModel()
 			m := compileGEMMs(t, openGPU(t), program, 64, results)

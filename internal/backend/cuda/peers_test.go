@@ -41,7 +41,7 @@ func TestACustomAllReduceThatAddsInAnotherOrderFailsItsCheck(t *testing.T) {
 	cudatest.Emulate(t)
 	t.Setenv("EMULATOR_GPUS", "4")
 	const first = "float total = addend(0);"
-	replaceInKernel(t, "rows_all_reduce.cuh", first,
+	cuda.ReplaceInKernel(t, "rows_all_reduce.cuh", first,
 		"if (own_rank >= 0) return addend(3) + addend(2) + addend(1) + addend(0);"+first)
 	if _, err := runCheck(t, customAllReduceCheck); err == nil || !strings.Contains(err.Error(), "different bits") {
 		t.Errorf("got error %v", err)
@@ -90,7 +90,7 @@ func TestAnAbortEndsARankThatWaitsForAPeersFlag(t *testing.T) {
 
 func TestTheEmulatorFindsAFlagThatIsRaisedAheadOfItsMessage(t *testing.T) {
 	cudatest.Emulate(t)
-	replaceInKernel(t, "rows_all_reduce.cuh", "__syncthreads();  // each flag's", "// each flag's")
+	cuda.ReplaceInKernel(t, "rows_all_reduce.cuh", "__syncthreads();  // each flag's", "// each flag's")
 	_, ended := firstRankAlone(t)
 	if err := <-ended; err == nil || !strings.Contains(err.Error(), "no barrier between a message") {
 		t.Errorf("got error %v", err)

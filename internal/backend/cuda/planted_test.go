@@ -71,7 +71,7 @@ func TestPlantedBugsAreFound(t *testing.T) {
 		}
 		t.Run(c.name, func(t *testing.T) {
 			cudatest.Emulate(t)
-			replaceInKernel(t, c.file, c.right, c.wrong)
+			cuda.ReplaceInKernel(t, c.file, c.right, c.wrong)
 			_, err := runCheck(t, cmp.Or(c.check, "invariance"))
 			if err == nil || !regexp.MustCompile(c.want).MatchString(err.Error()) {
 				t.Errorf("got %v, want %q", err, c.want)
@@ -99,7 +99,7 @@ func TestAWrongTensorCoreKernelFailsItsOwnCheckByAWideMargin(t *testing.T) {
 		for _, name := range c.checks {
 			t.Run(c.name+"/"+name, func(t *testing.T) {
 				cudatest.Emulate(t)
-				replaceInKernel(t, c.file, c.right, c.wrong)
+				cuda.ReplaceInKernel(t, c.file, c.right, c.wrong)
 				_, err := runCheck(t, "tensor-cores/"+name)
 				_, verdict, _ := strings.Cut(fmt.Sprint(err), "; ")
 				var margin float64
@@ -121,8 +121,6 @@ func runCheck(t *testing.T, name string) (note string, _ error) {
 	err := checks[i].Run(open(t), &result)
 	return result.Note, err
 }
-
-var replaceInKernel = cuda.ReplaceInKernel
 
 func open(t testing.TB) *cuda.GPU {
 	t.Helper()

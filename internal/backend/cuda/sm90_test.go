@@ -213,7 +213,8 @@ func TestTheWGMMAGroupedGEMMGivesItsTwinsBits(t *testing.T) {
 			record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 				x := input(128)
 				linear := func(role string, outputs int) *graph.Value {
-					w := s.Param(weightName(quant.Block{Outputs: 128, Inputs: 128}, role), graph.Replicated, outputs, 128)
+					name := weightName(quant.Block{Outputs: 128, Inputs: 128}, role)
+					w := s.Param(name, graph.Replicated, outputs, 128)
 					return s.Linear(x, w, s.Param(role+" bias", graph.Replicated, outputs))
 				}
 				return s.Concat(linear("q", 300), linear("k", 20), 1)
@@ -251,12 +252,13 @@ func TestWGMMAAttentionGivesItsTwinsBits(t *testing.T) {
 			histories: histories, rows: rows},
 		{name: "heads of 256", record: attentionLayerOf(spec{Heads: 3, KVHeads: 1, HeadDim: 256}),
 			histories: histories, rows: rows},
-		{name: "a window and an FP8 cache", record: attentionLayerOf(spec{Heads: 3, KVHeads: 1, HeadDim: 64, Window: 300}),
-			cache: arith.FP8, histories: histories, rows: rows},
+		{name: "a window and an FP8 cache", cache: arith.FP8, histories: histories, rows: rows,
+			record: attentionLayerOf(spec{Heads: 3, KVHeads: 1, HeadDim: 64, Window: 300})},
 		{name: "long spans", record: attentionLayerOf(spec{Heads: 3, KVHeads: 1, HeadDim: 192}),
 			histories: []int{9200, 9200}, rows: []int{40, 30}, long: true},
 		{name: "sparse MLA", histories: []int{0, 400}, rows: []int{59, 7},
-			record: attentionLayerOf(spec{Heads: 40, KVHeads: 1, HeadDim: 576, ValueDim: 512, Latent: true, Sparse: true})},
+			record: attentionLayerOf(spec{Heads: 40, KVHeads: 1, HeadDim: 576, ValueDim: 512, Latent: true,
+				Sparse: true})},
 		{name: "dense MLA", histories: histories, rows: rows, long: true,
 			record: attentionLayerOf(spec{Heads: 5, KVHeads: 1, HeadDim: 192, ValueDim: 128, Latent: true})},
 	} {

@@ -126,7 +126,7 @@ func TestAnRTXPRO6000UsesTheLibraryAndOverlapsKernels(t *testing.T) {
 	count := cudatest.Counter(t)
 	t.Setenv("EMULATOR_CAPABILITY", "120")
 	onlyBaselines(t)
-	plantMistake(t, "matmul.cu", "  await_inputs();\n", "")
+	ReplaceInKernel(t, "matmul.cu", "  await_inputs();\n", "")
 	program := recordGEMMs(func(s nn.Scope, input func(int) *graph.Value) {
 		nn.Linear(s, input(64), 16, graph.Replicated, false)
 	})

@@ -18,7 +18,7 @@ constexpr int WIDTH = GATED ? HALF : 2 * HALF;           // a job's outputs
 constexpr int PAIRS = HALF / 64;  // a consumer has this many weight rows of one half, and the same rows of the other
 static_assert(HALF % BOX_ROWS == 0 && (SCALED || PAIRS == 2));
 
-// Jobs that run at the same time cover this many tiles, so that the L2 cache serves both their weights and their inputs.
+// Concurrent jobs cover this many tiles, so that the L2 cache serves both their weights and their inputs.
 constexpr int TILE_GROUP = 8;
 
 using WeightTile = SwizzledTile<HALF>;

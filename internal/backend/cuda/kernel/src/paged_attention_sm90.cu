@@ -243,7 +243,9 @@ struct Consumer {
   Cursor<1> query_cursor, handover_cursor;
   BufferCursor buffer;
 
-  DEVICE int query(int r) const { return first_query + threadIdx.x % WARPGROUP / 32 * 16 + 8 * r + threadIdx.x % 32 / 4; }
+  DEVICE int query(int r) const {
+    return first_query + threadIdx.x % WARPGROUP / 32 * 16 + 8 * r + threadIdx.x % 32 / 4;
+  }
 
   DEVICE void run() {
     Cursor<2> at;
