@@ -72,8 +72,8 @@ type Usage struct {
 	Busy, Idle, Drafting time.Duration
 }
 
-// overhead allows for the memory that the driver allocates itself, for kernels and its own tables, and for the
-// custom all-reduce's mailbox of at most 16 MiB.
+// overhead allows for the memory that the driver allocates itself, for kernels and its own tables. It also covers
+// either the custom all-reduce's mailbox of at most 16 MiB, or a tower's cuBLASLt workspace.
 const overhead = 128 << 20
 
 // Footprint returns the bytes that Compile takes, whichever fast kernels it may use. It needs only the card's
@@ -121,6 +121,9 @@ func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) 
 func (e *Executor) prepare(o Options) error {
 	q := e.queue
 	allocate(q, append(slices.Concat(e.weights, e.working), e.cache.buffer)...)
+	if e.tower != nil && q.gpu.BLAS != nil {
+		q.UseOwnBLASWorkspace() // a tower runs during the steps of another executor
+	}
 	for _, table := range e.pinned {
 		if err := pinTable(q, table); err != nil {
 			return err

@@ -9,6 +9,7 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
+	"lathe/internal/backend/conformance"
 	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/graph"
@@ -109,6 +110,40 @@ func calls(count func(string) int32, what string, during func()) int {
 	before := count(what)
 	during()
 	return int(count(what) - before)
+}
+
+// A tower encodes an image on its own stream while a step is in flight.
+func TestATowerSharesNoWorkspaceWithTheModel(t *testing.T) {
+	cudatest.Emulate(t)
+	t.Setenv("EMULATOR_STUB", "1")
+	onlyBaselines(t)
+	g := openGPU(t)
+	workspaces := func(e *Executor) (all []driver.Address) {
+		for _, c := range e.matmuls.choices {
+			for _, k := range c.chosen {
+				if library, ok := k.(libraryMatmul); ok {
+					all = append(all, library.Workspace)
+				}
+			}
+		}
+		if len(all) == 0 {
+			t.Fatal("cuBLASLt serves no matmul")
+		}
+		return all
+	}
+	model := compileGEMMs(t, g, recordGEMMs(func(s nn.Scope, input func(int) *graph.Value) {
+		nn.Linear(s, input(64), 16, graph.Replicated, false)
+	}), minLibraryRows, nil)
+	program := conformance.TowerCase{Heads: 1, Dim: 64, MLP: 64, DType: arith.BF16}.Program()
+	tower, err := g.Compile(program, backend.TowerLimits(minLibraryRows, minLibraryRows, arith.BF16),
+		Options{Shuffle: rand.New(firstChoice{})})
+	must(t, err)
+	defer tower.Close()
+	for _, workspace := range workspaces(tower) {
+		if slices.Contains(workspaces(model.Executor), workspace) {
+			t.Fatalf("both use the workspace at %#x", workspace)
+		}
+	}
 }
 
 func TestOnlyTheRaceWithTheLibraryAllowsSplitK(t *testing.T) {

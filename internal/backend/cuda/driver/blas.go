@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"fmt"
 	"runtime"
 	"unsafe"
@@ -11,7 +12,8 @@ import (
 // BLASWorkspace is the size that NVIDIA recommends for Hopper and later.
 const BLASWorkspace = 32 << 20
 
-// BLAS is cuBLASLt. Its matmuls share one workspace, so they must not run at the same time.
+// BLAS is cuBLASLt. Matmuls that share a workspace must not run at the same time. They all share one, unless the stream
+// that owns their algorithms has called UseOwnBLASWorkspace.
 type BLAS struct {
 	Path string
 	// Version is a number such as 130100.
@@ -41,6 +43,9 @@ func (s *Stream) OpenBLAS() (*BLAS, error) {
 	b.openGrouped(s)
 	return b, s.err
 }
+
+// UseOwnBLASWorkspace gives a new workspace to the algorithms that the stream owns from now on.
+func (s *Stream) UseOwnBLASWorkspace() { s.blasWorkspace = s.Alloc(BLASWorkspace) }
 
 //go:uintptrescapes
 func (b *BLAS) call(s *Stream, name string, args ...uintptr) error {
@@ -80,6 +85,9 @@ type MatmulArgs struct{ Out, X, Weights, Bias Address }
 
 // Algorithm is one of cuBLASLt's ways to compute a matmul of some shape, with sums in FP32.
 type Algorithm struct {
+	// Workspace is the scratch memory that the library may use while the matmul runs.
+	Workspace Address
+
 	blas                        *BLAS
 	description, weights, x, to uintptr
 	grouped                     bool
@@ -101,7 +109,7 @@ type query struct {
 
 // newQuery starts to describe a matmul. The library's matrices are column-major, so it sees each of ours transposed.
 func (b *BLAS) newQuery(owner *Stream) *query {
-	q := &query{Algorithm: Algorithm{blas: b}, owner: owner}
+	q := &query{Algorithm: Algorithm{blas: b, Workspace: cmp.Or(owner.blasWorkspace, b.workspace)}, owner: owner}
 	q.description = q.create("cublasLtMatmulDescCreate", "cublasLtMatmulDescDestroy", blasSumF32, typeF32)
 	q.preference = q.create("cublasLtMatmulPreferenceCreate", "cublasLtMatmulPreferenceDestroy")
 	describe(q, blasOperandA, int32(blasTranspose))
@@ -231,7 +239,7 @@ func (s *Stream) TryMatmul(a *Algorithm, args MatmulArgs) error {
 	beta := at + unsafe.Offsetof(onHost.beta)
 	return b.call(s, "cublasLtMatmul", b.handle, a.description, alpha, uintptr(args.Weights), a.weights,
 		uintptr(args.X), a.x, beta, uintptr(args.Out), a.to, uintptr(args.Out), a.to,
-		uintptr(unsafe.Pointer(&a.choice)), uintptr(b.workspace), BLASWorkspace, s.handle)
+		uintptr(unsafe.Pointer(&a.choice)), uintptr(a.Workspace), BLASWorkspace, s.handle)
 }
 
 // scalars are the factors in out = alpha * product + beta * out. They are 16 bytes apart, so that both are aligned.

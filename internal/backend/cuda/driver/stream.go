@@ -17,6 +17,8 @@ type Stream struct {
 	handle   uintptr
 	err      error
 	releases []func()
+	// blasWorkspace is null unless UseOwnBLASWorkspace has been called.
+	blasWorkspace Address
 }
 
 // NewStream returns a stream that does not synchronize with any other.
