@@ -289,6 +289,8 @@ func TestTheTritonKernelsGiveTheirTwinsBitsInTheInterpreter(t *testing.T) {
 func TestTheInterpreterShowsPlantedBugs(t *testing.T) {
 	cases := tritonCases()
 	experts, wide, window := cases[0], cases[1], cases[2]
+	unfusedMerge := bug{"attention.py", "tl.fma(span_acc, new_weight[:, None], total_acc",
+		"(span_acc * new_weight[:, None] + total_acc"}
 	for i, planted := range []struct {
 		tritonCase
 		bug
@@ -301,6 +303,10 @@ func TestTheInterpreterShowsPlantedBugs(t *testing.T) {
 		{wide, bug{"attention.py", "acc * tl.div_rn(1.0, total)[:, None]", "tl.div_rn(acc, total[:, None])"}},
 		{wide, bug{"attention.py", "tl.store(partial + 1, total,", "tl.store(partial + 1, total * 1.000001,"}},
 		{window, bug{"attention.py", "is_between(own_first - start", "is_between(own_first // 2 * 2 - start"}},
+		{wide, unfusedMerge},
+		{window, unfusedMerge},
+		{window, bug{"attention.py", "first_span - own_span, tile_part)", "tile_part, tile_part)"}},
+		{wide, bug{"attention.py", "tl.store(counter, 0, taken == jobs - 1)", "pass"}},
 	} {
 		if i > 0 && !testenv.Long() {
 			break
