@@ -89,3 +89,22 @@ func TestASpillOrASerializedWGMMAFailsAStrictBuild(t *testing.T) {
 		})
 	}
 }
+
+// With few inputs, as in a rank's share of an expert's down projection, storing takes as long as multiplying.
+func TestTheGroupedGEMMsStoresDoNotEachWaitForALoad(t *testing.T) {
+	spec := prefillSpec(t, "glm-5.3", 8, "WEIGHT=f8_e4m3", "SCALE_BLOCK=128", "GATED=false", "HEIGHT=112")
+	stores, waits, loaded := 0, 0, false
+	for _, instruction := range cudatest.Disassemble(t, hopper, spec) {
+		switch {
+		case instruction.Is("LDS"), instruction.Is("LD"):
+			loaded = true
+		case instruction.Is("ST"):
+			stores++
+			waits += int(flag(loaded))
+			loaded = false
+		}
+	}
+	if stores < 112 || waits > stores/4 {
+		t.Errorf("%d of %d stores follow a load", waits, stores)
+	}
+}

@@ -33,7 +33,7 @@ struct Job {
   const GroupedGEMM* gemm;
   int inputs;  // zero after the last job
   int matrix, first_out, count;
-  i64 out_at[HEIGHT];  // where each assignment's outputs start
+  i64 out_at[HEIGHT];  // where each assignment's outputs start; those past the count repeat the last
 };
 
 struct Shared {
@@ -121,8 +121,8 @@ struct Producer {
     shared.job_pipeline.wait_until_empty(job);
     Job& next = shared.jobs[job.stage];
 #pragma unroll 1
-    for (int row = threadIdx.x; row < tile.count; row += WARPGROUP)
-      next.out_at[row] = output_at(gemm, assignment_of(gemm, tile, row));
+    for (int row = threadIdx.x; row < HEIGHT; row += WARPGROUP)
+      next.out_at[row] = output_at(gemm, assignment_of(gemm, tile, min(row, tile.count - 1)));
     if (threadIdx.x == 0) {
       next.gemm = &gemm;
       next.inputs = gemm.inputs;
@@ -154,21 +154,23 @@ struct Consumer {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32 - WARPGROUP / 32;  // among the consumers
   const int lane = threadIdx.x % 32;
+  const int first_row = (SCALED ? 8 : 16) * warp + lane / 4;  // of this thread's weight rows in each half
   Cursor<STAGES> stage;
 
   // With FP8 weights, a wgmma covers one pair: a warp's first 8 rows are from one half, and its last 8 from the other.
   // With BF16 weights, a wgmma covers one half, and a warp's first and last 8 rows are the two pairs.
   using Sums = float[PAIRS][SUMS];
 
-  DEVICE int row_in_half(int pair) const { return (SCALED ? 64 * pair + 8 * warp : 16 * warp + 8 * pair) + lane / 4; }
-
   // Returns the sum for a weight row and the thread's nth assignment.
   static DEVICE float sum_of(const Sums& sums, int pair, int half, int n) {
     return SCALED ? sums[pair][n / 2 * 4 + 2 * half + n % 2] : sums[half % PAIRS][n / 2 * 4 + 2 * pair + n % 2];
   }
 
+  // Returns how far a weight row's output is from the thread's first.
+  static DEVICE int output_offset(int pair, int half) { return (GATED ? 0 : half * HALF) + (SCALED ? 64 : 8) * pair; }
+
   DEVICE int output_of(const Job& job, int pair, int half) const {
-    return job.first_out + (GATED ? 0 : half * HALF) + row_in_half(pair);
+    return job.first_out + first_row + output_offset(pair, half);
   }
 
   DEVICE void run() {
@@ -263,29 +265,40 @@ struct Consumer {
 
   // Reads 16 inputs of a pair's FP8 weights. Once widened, they are a fragment of mma's a.
   DEVICE void read_codes(u32 (&a)[4], const Stage& slice, int pair, int input) const {
-    const u32 at = WeightTile::offset(row_in_half(0), input / 16) + WeightTile::offset(64 * pair, 0) + lane % 4 * 2;
+    const u32 at = WeightTile::offset(first_row, input / 16) + WeightTile::offset(64 * pair, 0) + lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; i++) a[i] = *reinterpret_cast<const u16*>(slice.weights[i % 2].bytes + at + i / 2 * 8);
   }
 
+  // The tensor cores are idle meanwhile. The compiler moves no load past a store, so a load before each store would
+  // make them wait for one another. Instead, the stores for two assignments share one wait.
   template <class Out>
   DEVICE void store_sums(const Job& job, const Sums& sums) const {
+    constexpr int OUTPUTS = GATED ? PAIRS : 2 * PAIRS;  // for each assignment
     const GroupedGEMM& gemm = *job.gemm;
     const int count = job.count;
     const float limit = gemm.limit;
+    const int first = output_of(job, 0, 0);
+    const int outputs_left = gemm.outputs - first;
+    Out* const out = reinterpret_cast<Out*>(gemm.out.data) + first;
+    float bias[OUTPUTS];
 #pragma unroll
-    for (int i = 0; i < (GATED ? PAIRS : 2 * PAIRS); i++) {
-      const int pair = i % PAIRS, half = i / PAIRS;
-      const int output = output_of(job, pair, half);
-      if (output >= gemm.outputs) continue;
-      Out* const column = reinterpret_cast<Out*>(gemm.out.data) + output;
-      const float bias = gemm.bias ? gemm.bias[output] : 0;
+    for (int i = 0; i < OUTPUTS; i++) {
+      const int offset = output_offset(i % PAIRS, i / PAIRS);
+      bias[i] = gemm.bias && offset < outputs_left ? gemm.bias[first + offset] : 0;
+    }
 #pragma unroll
-      for (int n = 0; n < HEIGHT / 4; n++) {
-        const int row = n / 2 * 8 + lane % 4 * 2 + n % 2;
-        const float sum = sum_of(sums, pair, half, n);
-        if (row >= count) continue;
-        store(column[job.out_at[row]], GATED ? silu_and_mul(sum, sum_of(sums, pair, 1, n), limit) : sum + bias);
+    for (int group = 0; group < HEIGHT / 8; group++) {
+      if (8 * group >= count) break;
+      const int row = 8 * group + lane % 4 * 2;
+      Out* const rows[2] = {out + job.out_at[row], out + job.out_at[row + 1]};
+#pragma unroll
+      for (int i = 0; i < 2 * OUTPUTS; i++) {
+        const int r = i / OUTPUTS, pair = i % PAIRS, half = i % OUTPUTS / PAIRS;
+        const float sum = sum_of(sums, pair, half, 2 * group + r);
+        Out result;
+        store(result, GATED ? silu_and_mul(sum, sum_of(sums, pair, 1, 2 * group + r), limit) : sum + bias[i % OUTPUTS]);
+        if (row + r < count && output_offset(pair, half) < outputs_left) rows[r][output_offset(pair, half)] = result;
       }
     }
   }
