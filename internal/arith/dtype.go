@@ -18,6 +18,8 @@ const (
 	FP8
 	// U8 holds packed codes, which only their quantization scheme can decode.
 	U8
+	// E8M0 is the scale of MXFP4: the byte s means 2^(s-127).
+	E8M0
 )
 
 // FP8Unit is the ratio of an FP8 number to the F16 number that has the same sign, exponent and fraction bits.
@@ -25,14 +27,16 @@ const (
 // and multiplies the weight's scale by FP8Unit to make up for it.
 const FP8Unit = 256
 
-// FloatDTypes lists the floating-point dtypes, which are those that Load can read.
+// FloatDTypes lists the dtypes in which a checkpoint may hold numbers rather than packed codes or exponents.
 var FloatDTypes = [...]DType{BF16, F16, F32, FP8}
 
 // String returns the name that safetensors uses.
-func (f DType) String() string { return [...]string{"BF16", "F16", "F32", "F8_E4M3", "U8"}[f] }
+func (f DType) String() string {
+	return [...]string{"BF16", "F16", "F32", "F8_E4M3", "U8", "F8_E8M0"}[f]
+}
 
 // Size returns the size of one element in bytes.
-func (f DType) Size() int { return [...]int{BF16: 2, F16: 2, F32: 4, FP8: 1, U8: 1}[f] }
+func (f DType) Size() int { return [...]int{BF16: 2, F16: 2, F32: 4, FP8: 1, U8: 1, E8M0: 1}[f] }
 
 // Load returns element i of b. FP8's two NaN codes load as finite numbers, so weights that hold them are rejected when
 // they are read.
@@ -44,12 +48,16 @@ func (f DType) Load(b []byte, i int) float32 {
 		return widenF16(binary.LittleEndian.Uint16(b[2*i:]))
 	case FP8:
 		return widenF16(uint16(int8(b[i]))<<7&0xbf80) * FP8Unit
+	case U8:
+		return float32(b[i])
+	case E8M0:
+		return math.Float32frombits(max(uint32(b[i])<<23, 1<<22))
 	default:
 		return math.Float32frombits(binary.LittleEndian.Uint32(b[4*i:]))
 	}
 }
 
-// Store sets element i of b, rounding to nearest even. It does not support F16 or U8, which Lathe never rounds to.
+// Store sets element i of b, rounding to nearest even. It supports only the dtypes that Lathe rounds to.
 func (f DType) Store(b []byte, i int, v float32) {
 	switch f {
 	case BF16:

@@ -81,6 +81,14 @@ func (l Limits) RoundsInputs(by arith.DType) bool {
 	return l.Cache != arith.F32 && (by == arith.BF16 || by == arith.FP8)
 }
 
+// RoundsInputsOf is RoundsInputs for a weight. Every released format's codes are exact in BF16.
+func (l Limits) RoundsInputsOf(w *graph.Weight) bool {
+	if w.Scheme.Quantized() && !w.Scheme.Int8Inputs {
+		return l.RoundsInputs(arith.BF16)
+	}
+	return l.RoundsInputs(w.DType)
+}
+
 // TowerLimits returns the limits of a vision tower, given the most rows in a slice and the most patches in an image. A
 // tower's KV cache is never FP8.
 func TowerLimits(rows, patches int, cache arith.DType) Limits {

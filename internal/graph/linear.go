@@ -2,8 +2,8 @@ package graph
 
 // Linear multiplies In by Matrix, [outputs, inputs], and then adds Bias if there is one.
 //
-// In is first rounded to BF16 where backend.Limits.RoundsInputs says so. If Matrix is quantized, each block of inputs
-// is summed on its own, and that sum is then scaled, as quant.Scheme.BlockDot defines.
+// In is first rounded to BF16 where backend.Limits.RoundsInputsOf says so. If Matrix is quantized, quant.Scheme.Dot
+// defines the sum.
 type Linear struct {
 	In           *Value
 	Matrix, Bias *Weight
@@ -29,9 +29,9 @@ func matmulWork(out *Value, matrix *Weight) Work {
 	_, _, inputs := matrix.Matrices()
 	flops := 2 * out.Width * inputs
 	if out.OutputRowsOnly {
-		return Work{OutputFlops: flops, OutputWeights: matrix.Bytes()}
+		return Work{OutputFlops: flops, OutputWeights: matrix.TotalBytes()}
 	}
-	return Work{RowFlops: flops, RowWeights: matrix.Bytes()}
+	return Work{RowFlops: flops, RowWeights: matrix.TotalBytes()}
 }
 
 // PlanShards splits the input of a row-parallel matmul. Every other split follows from those.

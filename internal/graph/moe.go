@@ -149,7 +149,7 @@ func (op *GroupedLinear) Traits() Traits {
 	}
 	localExperts, _, inputs := op.Matrix.Matrices()
 	flops := 2 * op.Out.Width * inputs * localExperts / op.Router.In.Width
-	return Traits{Work: Work{RowFlops: flops, ExpertWeights: op.Matrix.Bytes()}}
+	return Traits{Work: Work{RowFlops: flops, ExpertWeights: op.Matrix.TotalBytes()}}
 }
 
 // PlanShards implements ShardPlanOp.

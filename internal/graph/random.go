@@ -30,21 +30,46 @@ func (p *Program) Randomize(dtype arith.DType) {
 			r = vectorMasks[dtype]
 		}
 		r.Seed = uint64(i)
-		w.DType = dtype
-		w.Scheme = quant.Scheme{}
-		w.Scales = nil
+		w.SetDType(dtype)
 		w.bindRandom(r)
 	}
 }
 
-// RandomizeQuantized replaces a matrix that Randomize has bound by random codes and scales. The scheme must have
-// separate F32 scales. They range from 1/8 to 1/2.
+// scaleExponents gives random weights of each element type about the magnitudes of matrixMasks.
+var scaleExponents = [...]int{quant.E4M3: -3, quant.UInt4: -9, quant.UInt8: -13, quant.E2M1: -9}
+
+// RandomizeQuantized replaces a matrix that Randomize has bound by random codes, scales and zero points. The scheme
+// must have the layout SeparateScales.
 func (w *Weight) RandomizeQuantized(s quant.Scheme) {
 	const everyByte = 0x01010101_01010101
 	seed := w.Random.Seed
 	w.SetScheme(s)
 	w.bindRandom(Random{Seed: seed, Keep: everyByte * uint64(s.Element.RandomMask())})
-	w.Scales.bindRandom(Random{Seed: ^seed, Keep: 0x00ffffff_00ffffff, Set: 0x3e000000_3e000000})
+	exponent := scaleExponents[s.Element]
+	if w.GlobalScales != nil {
+		if s.Global == quant.GlobalDivisor {
+			exponent = -exponent - 2
+		}
+		w.GlobalScales.bindRandom(randomScales(arith.F32, exponent, seed+1<<32))
+		exponent = -2
+	}
+	w.Scales.bindRandom(randomScales(s.ScaleType, exponent, ^seed))
+	if w.ZeroPoints != nil { // they are a little above the middle code
+		middle := uint64(1) << (s.Element.Bits() - 1)
+		w.ZeroPoints.bindRandom(Random{Seed: seed + 2<<32, Keep: everyByte * (middle/4 - 1), Set: everyByte * middle})
+	}
+}
+
+// randomScales returns positive numbers from about 2^exponent to four times that.
+func randomScales(dtype arith.DType, exponent int, seed uint64) Random {
+	format := map[arith.DType]struct{ bias, fractionBits int }{arith.BF16: {127, 7}, arith.F16: {15, 10},
+		arith.F32: {127, 23}, arith.FP8: {7, 3}, arith.E8M0: {127, 0}}[dtype]
+	r := Random{Seed: seed}
+	for shift := 0; shift < 64; shift += 8 * dtype.Size() {
+		r.Keep |= (2<<format.fractionBits - 1) << shift
+		r.Set |= uint64((exponent+format.bias)&^1) << format.fractionBits << shift
+	}
+	return r
 }
 
 func (w *Weight) bindRandom(r Random) {

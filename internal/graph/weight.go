@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"io"
-	"slices"
 
 	"lathe/internal/arith"
 	"lathe/internal/quant"
@@ -53,8 +52,9 @@ type Weight struct {
 	Data io.ReaderAt
 	// Random, if set, is the same as Data. It lets a device generate the numbers without an upload.
 	Random *Random
-	// Scales is set if Scheme keeps its scales in a separate tensor. They are in the order of ScaleGrid.
-	Scales *Weight
+	// These vectors are set if Scheme keeps them apart from the codes. Scales and ZeroPoints are in the order of
+	// ScaleGrid. GlobalScales has an F32 number for each output of each matrix.
+	Scales, ZeroPoints, GlobalScales *Weight
 }
 
 // A Piece is a range of rows of a checkpoint's tensor. All dimensions but the last are flattened into rows.
@@ -95,26 +95,7 @@ func (w *Weight) Matrices() (groups, outputs, inputs int) {
 	return product(w.Shape[:n-2]), w.Shape[n-2], w.Shape[n-1]
 }
 
-// ScaleGrid returns the arrangement of a quantized weight's scales.
-func (w *Weight) ScaleGrid() quant.Grid {
-	_, outputs, inputs := w.Matrices()
-	return w.Scheme.Grid(outputs, inputs)
-}
-
-// SetScheme marks a matrix as quantized. The caller must then bind Data, and also Scales.Data if Scales is not nil.
-func (w *Weight) SetScheme(s quant.Scheme) {
-	w.Scheme = s
-	w.DType = s.Element.DType()
-	w.Scales = nil
-	if s.Layout == quant.SeparateScales {
-		groups, _, _ := w.Matrices()
-		grid := w.ScaleGrid()
-		count := groups * grid.Rows * grid.Columns
-		w.Scales = &Weight{Name: w.Name + "_scale_inv", Shape: []int{count}, DType: s.ScaleType}
-	}
-}
-
-// Bytes returns the size of Data, which excludes Scales.
+// Bytes returns the size of Data, which excludes Companions.
 func (w *Weight) Bytes() int { return product(w.Shape[:len(w.Shape)-1]) * w.RowBytes() }
 
 // RowBytes returns the stored size of one output's weights, or of a whole vector.
@@ -161,27 +142,6 @@ func (w *Weight) Floats() ([]float32, error) {
 	return out, nil
 }
 
-// ReadScales reads all the scales of a weight, in the order of ScaleGrid. It returns nil if the weight is not
-// quantized.
-func (w *Weight) ReadScales() ([]float32, error) {
-	if !w.Scheme.Quantized() {
-		return nil, nil
-	}
-	if w.Scales != nil {
-		return w.Scales.Floats()
-	}
-	stored := make([]byte, w.Bytes())
-	if err := w.Read(stored, 0); err != nil {
-		return nil, err
-	}
-	_, _, inputs := w.Matrices()
-	var scales []float32
-	for row := range slices.Chunk(stored, w.RowBytes()) {
-		scales = w.Scheme.AppendRowScales(scales, row, inputs)
-	}
-	return scales, nil
-}
-
 // Read fills dst with the stored bytes that start at offset.
 func (w *Weight) Read(dst []byte, offset int) error {
 	if n, err := w.Data.ReadAt(dst, int64(offset)); n < len(dst) {
@@ -196,13 +156,11 @@ type Integers struct {
 	Values []int64
 }
 
-// Stored returns every tensor that a back end reads: the weights and their separate scales.
+// Stored returns every tensor that a back end reads: the weights and their companions.
 func (p *Program) Stored() (all []*Weight) {
 	for _, w := range p.Weights {
 		all = append(all, w)
-		if w.Scales != nil {
-			all = append(all, w.Scales)
-		}
+		all = append(all, w.Companions()...)
 	}
 	return all
 }
@@ -215,12 +173,8 @@ func (p *Program) DraftBytes() int { return p.bytes(true) }
 
 func (p *Program) bytes(draft bool) (total int) {
 	for _, w := range p.Weights {
-		if w.Draft != draft {
-			continue
-		}
-		total += w.Bytes()
-		if w.Scales != nil {
-			total += w.Scales.Bytes()
+		if w.Draft == draft {
+			total += w.TotalBytes()
 		}
 	}
 	return total

@@ -177,8 +177,7 @@ func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 	}
 	w.Data = data
 	w.Random = nil
-	w.Scheme = quant.Scheme{}
-	w.Scales = nil
+	w.SetDType(w.DType)
 	if !b.holdsCodes(w.DType) {
 		return nil
 	}

@@ -102,7 +102,8 @@ func (p *plan) PlanExperts(down *graph.GroupedLinear) {
 	ranks := p.layout.Ranks
 	w := selfdraft.Source(down.Matrix)
 	experts, _, width := w.Matrices()
-	clean := width%ranks == 0 && w.Scheme.SplitsBetweenBlocks(width/ranks)
+	scaledByRow := w.Scheme.Block.Inputs >= width
+	clean := width%ranks == 0 && (scaledByRow || w.Scheme.SplitsBetweenBlocks(width/ranks))
 	switch {
 	case clean && !p.layout.WholeExperts:
 		p.Split(ranks, down.In)

@@ -1,7 +1,6 @@
 package parallel
 
 import (
-	"bytes"
 	"io"
 	"slices"
 
@@ -65,10 +64,12 @@ type box struct{ whole, first, size [3]int }
 // cut returns a weight that reads one part of w along an axis.
 func cut(w *graph.Weight, axis int, p part) *graph.Weight {
 	own := *w
-	if w.Scales != nil {
-		own.Scales = new(*w.Scales)
-	}
 	if p == all {
+		for _, companion := range []**graph.Weight{&own.Scales, &own.ZeroPoints, &own.GlobalScales} {
+			if *companion != nil {
+				*companion = new(**companion)
+			}
+		}
 		return &own
 	}
 	b := box{whole: [3]int{1, w.Len(), 1}}
@@ -85,21 +86,13 @@ func cut(w *graph.Weight, axis int, p part) *graph.Weight {
 	own.Data = boxReader{b, w.Data, w.DType.Size()}
 	own.Shape = slices.Clone(w.Shape)
 	own.Shape[dimension] = b.size[axis]
-
 	switch {
 	case !w.Scheme.Quantized():
 	case w.Host:
+		own.Scales = new(*w.Scales)
 		own.Scheme.Block = quant.Block{Outputs: own.Shape[0], Inputs: own.Shape[1]} // a table has a single scale
 	default:
-		switch axis {
-		case outputs:
-			own.SetScheme(w.Scheme.SliceOutputs(b.first[axis], b.size[axis]))
-		case inputs:
-			own.SetScheme(w.Scheme.SliceInputs(b.first[axis], b.size[axis]))
-		default:
-			own.SetScheme(w.Scheme)
-		}
-		own.Scales.Data = scaleReader{b, w, &own}
+		cutQuantized(&own, w, b)
 	}
 	return &own
 }
@@ -135,27 +128,4 @@ func (r boxReader) ReadAt(dst []byte, offset int64) (n int, err error) {
 		}
 	}
 	return n, nil
-}
-
-// A scaleReader reads the scales of a quantized shard, by picking them from the whole weight's scales.
-type scaleReader struct {
-	box
-	source, own *graph.Weight
-}
-
-func (r scaleReader) ReadAt(dst []byte, offset int64) (int, error) {
-	stored, err := r.source.ReadScales()
-	if err != nil {
-		return 0, err
-	}
-	sourceGrid := r.source.ScaleGrid()
-	grid := r.own.ScaleGrid()
-	scales := make([]byte, r.own.Scales.Bytes())
-	for i := range r.own.Scales.Len() {
-		group := r.first[groups] + i/grid.Columns/grid.Rows
-		output := r.first[outputs] + i/grid.Columns%grid.Rows*grid.Block.Outputs
-		input := r.first[inputs] + i%grid.Columns*grid.Block.Inputs
-		r.own.Scales.DType.Store(scales, i, stored[sourceGrid.Index(group, output, input)])
-	}
-	return bytes.NewReader(scales).ReadAt(dst, offset)
 }

@@ -3,51 +3,15 @@
 //
 // A quantized matrix is a grid of blocks, and each block has one scale. The value of a weight is
 //
-//	(code - zero point) * scale
+//	(code - zero point) * scale * global scale
 //
-// Weights stay quantized in memory. A matmul sums each block of inputs separately and then scales that sum, which
-// Scheme.BlockDot defines bit for bit.
+// Only NVFP4 has the global scale. Weights stay quantized in memory, and Scheme.Dot defines their matmul bit for bit.
 //
-// There are two schemes: BlockFP8, which checkpoints use, and DraftInt4, the drafter's lossy copy. Another format is
-// another value of Scheme, with a reader in the table of methods. The general code applies the zero point only in
-// Scheme.Code, and the scales only in Scheme.ApplyScales and Scheme.BlockDot. A zero point for each block, or a global
-// scale, belongs in those methods and in a field of Scheme.
+// Checkpoints pack the same codes in many ways. Binding turns each of them into the layout SeparateScales, without
+// changing a code or a scale, so back ends know only schemes. DraftInt4 is the drafter's lossy copy.
 package quant
 
 import "lathe/internal/arith"
-
-// Element is the type of a quantized weight's code.
-type Element uint8
-
-// The element types. The zero Element means that a weight is not quantized.
-const (
-	E4M3 Element = iota + 1
-	UInt4
-)
-
-var elements = [...]struct {
-	name    string
-	bits    int
-	storage arith.DType
-	// A matmul divides each code by unit and multiplies the scale by it. See arith.FP8Unit.
-	unit float32
-	// randomMask keeps the bits of a random byte that give small, finite codes.
-	randomMask byte
-}{
-	E4M3:  {name: "FP8", bits: 8, storage: arith.FP8, unit: arith.FP8Unit, randomMask: 0x9f},
-	UInt4: {name: "INT4", bits: 4, storage: arith.U8, unit: 1, randomMask: 0xff},
-}
-
-func (e Element) String() string { return elements[e].name }
-
-// Bits returns the size of one code.
-func (e Element) Bits() int { return elements[e].bits }
-
-// DType returns the dtype of a tensor of codes. Codes that are smaller than a byte are packed into arith.U8.
-func (e Element) DType() arith.DType { return elements[e].storage }
-
-// RandomMask returns the bits to keep of a random byte, so that it holds small, finite codes.
-func (e Element) RandomMask() byte { return elements[e].randomMask }
 
 // Block is the shape of the part of a matrix that shares one scale. Blocks at the matrix's edges may be partial.
 type Block struct{ Outputs, Inputs int }
@@ -57,29 +21,66 @@ type Layout uint8
 
 // The layouts.
 const (
-	// SeparateScales has the codes in row-major order, and the scales in a tensor of their own. See Grid.
+	// SeparateScales has the codes in row-major order, as Element.Load reads them, and each row starts a byte. The
+	// scales and any zero points are tensors of their own. See Grid.
 	SeparateScales Layout = iota
 	// Int4Rows has each output's codes and scales together, as an Int4Row.
 	Int4Rows
 )
 
+// GlobalScale says how a tensor's second scale is applied. A weight may be assembled from several tensors, so it has
+// one such scale, in F32, for each output.
+type GlobalScale uint8
+
+// The uses of a global scale. ModelOpt stores a factor, and compressed-tensors a divisor.
+const (
+	NoGlobalScale GlobalScale = iota
+	GlobalFactor
+	GlobalDivisor
+)
+
 // Scheme describes how a matrix is quantized. The zero Scheme means that it is not. Schemes can be compared with ==.
 type Scheme struct {
 	Element Element
-	// ZeroPoint is subtracted from every code.
-	ZeroPoint int8
-	Block     Block
-	ScaleType arith.DType
-	Layout    Layout
+	// ZeroPoint is subtracted from every code. With BlockZeroPoints it is zero, and each block has its own instead.
+	ZeroPoint       uint8
+	BlockZeroPoints bool
+	Block           Block
+	ScaleType       arith.DType
+	Global          GlobalScale
+	Layout          Layout
 	// Int8Inputs says that a matmul first quantizes its activations with QuantizeInt8. That loses precision, so only a
 	// drafter's scheme may set it.
 	Int8Inputs bool
 }
 
-// BlockFP8 returns the scheme of E4M3 codes with an F32 scale for each block.
+// BlockFP8 returns the scheme of E4M3 codes with an F32 scale for each block. A scale for each row or for the whole
+// tensor is a block of one output and all the inputs.
 func BlockFP8(block Block) Scheme {
 	return Scheme{Element: E4M3, Block: block, ScaleType: arith.F32}
 }
+
+// NVFP4 returns the scheme of E2M1 codes with an E4M3 scale for every 16 inputs, and a global scale.
+func NVFP4(global GlobalScale) Scheme {
+	return Scheme{Element: E2M1, Block: Block{Outputs: 1, Inputs: 16}, ScaleType: arith.FP8, Global: global}
+}
+
+// MXFP4 is the scheme of E2M1 codes with a power of two for every 32 inputs.
+var MXFP4 = Scheme{Element: E2M1, Block: Block{Outputs: 1, Inputs: 32}, ScaleType: arith.E8M0}
+
+// Integers returns the scheme of UInt4 or UInt8 codes with a scale for each group of inputs. Without zero points, the
+// middle code stands for zero.
+func Integers(e Element, group int, scaleType arith.DType, zeroPoints bool) Scheme {
+	s := Scheme{Element: e, BlockZeroPoints: zeroPoints, Block: Block{Outputs: 1, Inputs: group}, ScaleType: scaleType}
+	if !zeroPoints {
+		s.ZeroPoint = 1 << (e.Bits() - 1)
+	}
+	return s
+}
+
+// ScalesWeights reports whether a matmul multiplies each code by its block's scale, rather than each block's sum. It
+// does where that product is exact in BF16, because the output is then one chain, however small the blocks are.
+func (s Scheme) ScalesWeights() bool { return s.Element == E2M1 }
 
 // Quantized reports whether s is not the zero Scheme.
 func (s Scheme) Quantized() bool { return s.Element != 0 }
@@ -93,12 +94,12 @@ func (s Scheme) RowBytes(inputs int) int {
 	return ceilDiv(inputs*s.Element.Bits(), 8)
 }
 
-// Code returns the code of one input in a stored row, minus the zero point.
+// Code returns the code of one input in a stored row, minus Scheme.ZeroPoint.
 func (s Scheme) Code(row []byte, input int) float32 {
 	if s.Layout == Int4Rows {
 		return float32(Int4Row(row).Code(input)) - float32(s.ZeroPoint)
 	}
-	return s.Element.DType().Load(row, input) - float32(s.ZeroPoint)
+	return s.Element.Load(row, input) - float32(s.ZeroPoint)
 }
 
 // AppendRowScales appends the scales that a stored row holds. The layout must be Int4Rows.
@@ -110,8 +111,32 @@ func (s Scheme) AppendRowScales(scales []float32, row []byte, inputs int) []floa
 	return scales
 }
 
-// Dequantize sets dst to the weights of a stored row. scales has the scale of each of the row's blocks.
-func (s Scheme) Dequantize(dst []float32, row []byte, scales []float32) {
+// RowScales are all that turns one output's codes into weights.
+type RowScales struct {
+	// Blocks has each block's scale. ZeroPoints is nil unless the scheme has BlockZeroPoints.
+	Blocks, ZeroPoints []float32
+	Global             float32
+}
+
+func (r RowScales) zeroPoint(block int) float32 {
+	if r.ZeroPoints == nil {
+		return 0
+	}
+	return r.ZeroPoints[block]
+}
+
+func (s Scheme) applyGlobal(v float32, scales RowScales) float32 {
+	switch s.Global {
+	case GlobalFactor:
+		return v * scales.Global
+	case GlobalDivisor:
+		return v / scales.Global
+	}
+	return v
+}
+
+// Dequantize sets dst to the weights of a stored row, rounded to float32.
+func (s Scheme) Dequantize(dst []float32, row []byte, scales RowScales) {
 	for i := range dst {
 		dst[i] = s.Code(row, i)
 	}
@@ -119,36 +144,45 @@ func (s Scheme) Dequantize(dst []float32, row []byte, scales []float32) {
 }
 
 // ApplyScales dequantizes a row of values from Code, in place.
-func (s Scheme) ApplyScales(codes, scales []float32) {
-	for first := 0; first < len(codes); first += s.Block.Inputs {
-		scale := scales[first/s.Block.Inputs]
-		block := codes[first:min(first+s.Block.Inputs, len(codes))]
+func (s Scheme) ApplyScales(codes []float32, scales RowScales) {
+	for n, scale := range scales.Blocks {
+		block := codes[n*s.Block.Inputs : min((n+1)*s.Block.Inputs, len(codes))]
+		zeroPoint := scales.zeroPoint(n)
 		for i := range block {
-			block[i] *= scale
+			block[i] = s.applyGlobal((block[i]-zeroPoint)*scale, scales)
 		}
 	}
 }
 
-// BlockDot defines one output of a matmul with quantized weights. codes is a row of values from Code, and scales has
-// the scale of each of its blocks. dot and fma are the arithmetic for the precision of x.
-func (s Scheme) BlockDot(x, codes, scales []float32, dot func(x, w []float32) float32,
+// Dot defines one output of a matmul with quantized weights. codes is a row of values from Code. dot and fma are the
+// arithmetic for the precision of x.
+//
+// Each block of inputs is summed on its own, and the sums are scaled and added in order, unless the scheme
+// ScalesWeights. A global scale is applied last.
+func (s Scheme) Dot(x, codes []float32, scales RowScales, dot func(x, w []float32) float32,
 	fma func(a, b, c float32) float32) (total float32) {
-	unit := elements[s.Element].unit
-	weights := make([]float32, min(s.Block.Inputs, len(x)))
-	for first := 0; first < len(x); first += s.Block.Inputs {
-		inputs := x[first:min(first+s.Block.Inputs, len(x))]
-		for i := range inputs {
-			weights[i] = codes[first+i] / unit
+	weights := make([]float32, len(x))
+	if s.ScalesWeights() {
+		for i := range weights {
+			weights[i] = codes[i] * scales.Blocks[i/s.Block.Inputs]
 		}
-		scale := scales[first/s.Block.Inputs] * unit
+		return s.applyGlobal(dot(x, weights), scales)
+	}
+	unit := elements[s.Element].unit
+	for n, scale := range scales.Blocks {
+		first := n * s.Block.Inputs
+		end := min(first+s.Block.Inputs, len(x))
+		for i := first; i < end; i++ {
+			weights[i] = (codes[i] - scales.zeroPoint(n)) / unit
+		}
 		if s.Int8Inputs {
-			sum, inputScale := dotInt8(inputs, weights)
+			sum, inputScale := dotInt8(x[first:end], weights[first:end])
 			total = fma(sum, scale*inputScale, total)
 		} else {
-			total = fma(dot(inputs, weights[:len(inputs)]), scale, total)
+			total = fma(dot(x[first:end], weights[first:end]), scale*unit, total)
 		}
 	}
-	return total
+	return s.applyGlobal(total, scales)
 }
 
 // SplitsBetweenBlocks reports whether a matrix can be split every n inputs without dividing a block.

@@ -8,7 +8,7 @@ import (
 	"lathe/internal/arith"
 )
 
-func TestDequantizeAndBlockDotOnKnownRows(t *testing.T) {
+func TestDequantizeAndDotOnKnownRows(t *testing.T) {
 	int4 := make([]byte, DraftInt4.RowBytes(34))
 	copy(int4, slices.Repeat([]byte{0x88}, 32))
 	int4[0] = 0x90  // inputs 0 and 2
@@ -19,14 +19,19 @@ func TestDequantizeAndBlockDotOnKnownRows(t *testing.T) {
 	wantInt4[32] = -6
 
 	for _, c := range []struct {
-		scheme Scheme
-		row    []byte
-		want   []float32
+		scheme     Scheme
+		row        []byte
+		want       []float32
+		zeroPoints []float32
 	}{
-		{BlockFP8(Block{Outputs: 4, Inputs: 2}), []byte{0x38, 0xc0, 0x7e}, []float32{0.5, -1, -1344}},
-		{DraftInt4, int4, wantInt4},
+		{BlockFP8(Block{Outputs: 4, Inputs: 2}), []byte{0x38, 0xc0, 0x7e}, []float32{0.5, -1, -1344}, nil},
+		{DraftInt4, int4, wantInt4, nil},
+		{Integers(UInt4, 2, arith.F16, false), []byte{0xf0, 0x09}, []float32{-4, 3.5, -3}, nil},
+		{Integers(UInt8, 2, arith.F16, true), []byte{0, 255, 7}, []float32{-50, 77.5, -6}, []float32{100, 5}},
+		{NVFP4(GlobalFactor).SliceInputs(2, 2), []byte{0xf1, 0x05}, []float32{1, -12, -36}, nil},
+		{NVFP4(GlobalDivisor).SliceInputs(2, 2), []byte{0xf1, 0x05}, []float32{0.0625, -0.75, -2.25}, nil},
 	} {
-		s, scales := c.scheme, []float32{0.5, -3}
+		s, scales := c.scheme, RowScales{Blocks: []float32{0.5, -3}, ZeroPoints: c.zeroPoints, Global: 4}
 		if size := s.RowBytes(len(c.want)); size != len(c.row) {
 			t.Errorf("%v: a row has %d bytes, want %d", s.Element, size, len(c.row))
 		}
@@ -41,7 +46,7 @@ func TestDequantizeAndBlockDotOnKnownRows(t *testing.T) {
 			codes[i] = s.Code(c.row, i)
 		}
 		x := slices.Repeat([]float32{254}, len(codes)) // which INT8 holds exactly
-		if got, want := s.BlockDot(x, codes, scales, arith.Dot, arith.FMA), arith.Dot(x, c.want); got != want {
+		if got, want := s.Dot(x, codes, scales, arith.Dot, arith.FMA), arith.Dot(x, c.want); got != want {
 			t.Errorf("%v: the dot product is %v, want %v", s.Element, got, want)
 		}
 	}

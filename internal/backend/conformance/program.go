@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -20,6 +21,8 @@ type Shape struct {
 	DType                                           arith.DType
 	// Block is the shape of the weights that share a scale, if DType is FP8.
 	Block [2]int
+	// Scheme, if it is set, quantizes the layers' matrices instead of DType and Block.
+	Scheme quant.Scheme
 
 	Family Family
 	// Window gives some layers of the Dense family a sliding window, or all of them if WindowOnly is set.
@@ -107,12 +110,12 @@ func (s Shape) record(mtp bool) *graph.Program {
 				return vocabulary.Logits(root, y), next
 			})
 	}
-	if s.DType != arith.FP8 {
+	if s.DType != arith.FP8 && !s.Scheme.Quantized() {
 		root.Randomize(s.DType)
 		return root.Program
 	}
 	root.Randomize(arith.BF16)
-	scheme := quant.BlockFP8(quant.Block{Outputs: s.Block[0], Inputs: s.Block[1]})
+	scheme := cmp.Or(s.Scheme, quant.BlockFP8(quant.Block{Outputs: s.Block[0], Inputs: s.Block[1]}))
 	for _, op := range root.Ops {
 		switch op := op.(type) {
 		case *graph.Linear:

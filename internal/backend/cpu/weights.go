@@ -7,6 +7,7 @@ import (
 
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
+	"lathe/internal/quant"
 )
 
 // loadBytes is how much a thread reads before it packs. It is small enough to stay in the core's private cache.
@@ -117,7 +118,7 @@ func (e *executor) tableReader(w *graph.Weight) func(dst []float32, row int) {
 	table := e.matrices[w].Data
 	rowBytes := w.RowBytes()
 	if w.Scheme.Quantized() {
-		scale := e.vectors[w.Scales] // a table has a single scale
+		scale := quant.RowScales{Blocks: e.vectors[w.Scales]} // a table has a single scale
 		return func(dst []float32, row int) { w.Scheme.Dequantize(dst, table[row*rowBytes:], scale) }
 	}
 	return func(dst []float32, row int) { e.isa.Widen(dst, kernel.Width, table[row*rowBytes:], w.DType, len(dst)) }

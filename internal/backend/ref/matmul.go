@@ -12,9 +12,11 @@ type matmul struct {
 	fma   func(a, b, c float32) float32
 }
 
-// matmulBy returns the arithmetic for weights or a KV cache of the given type.
-func (e *executor) matmulBy(f arith.DType) matmul {
-	if e.limits.RoundsInputs(f) {
+// matmulBy returns the arithmetic for a KV cache of the given type.
+func (e *executor) matmulBy(f arith.DType) matmul { return newMatmul(e.limits.RoundsInputs(f)) }
+
+func newMatmul(roundsInputs bool) matmul {
+	if roundsInputs {
 		return matmul{arith.NearestBF16, arith.DotBF16, arith.FlushedFMA}
 	}
 	return matmul{func(v float32) float32 { return v }, arith.Dot, arith.FMA}
@@ -33,12 +35,12 @@ func (m matmul) inputs(x []float32) []float32 {
 func (e *executor) multiply(x []float32, w *graph.Weight, group int) []float32 {
 	_, outputs, inputs := w.Matrices()
 	out := make([]float32, outputs)
-	m := e.matmulBy(w.DType)
+	m := newMatmul(e.limits.RoundsInputsOf(w))
 	x = m.inputs(x)
 	for o := range out {
 		weights := e.weights[w][(group*outputs+o)*inputs:]
 		if w.Scheme.Quantized() {
-			out[o] = w.Scheme.BlockDot(x, weights, w.ScaleGrid().Row(e.scales[w], group, o), m.dot, m.fma)
+			out[o] = w.Scheme.Dot(x, weights, e.scales[w][group*outputs+o], m.dot, m.fma)
 		} else {
 			out[o] = m.dot(x, weights)
 		}

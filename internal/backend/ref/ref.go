@@ -11,6 +11,7 @@ import (
 	"lathe/internal/backend"
 	"lathe/internal/backend/host"
 	"lathe/internal/graph"
+	"lathe/internal/quant"
 	"lathe/internal/sample"
 )
 
@@ -19,7 +20,7 @@ type executor struct {
 	program *graph.Program
 	limits  backend.Limits
 	weights map[*graph.Weight][]float32
-	scales  map[*graph.Weight][]float32 // of quantized weights
+	scales  map[*graph.Weight][]quant.RowScales // of quantized weights
 	logs    map[logKey][]float32
 	// A page holds FP32 numbers: either the entries of each state of one page table in turn, or cells of recurrent
 	// state.
@@ -47,7 +48,7 @@ func CompileRank(p *graph.Program, limits backend.Limits, link *host.Link) (back
 		link:    link,
 		limits:  limits,
 		weights: map[*graph.Weight][]float32{},
-		scales:  map[*graph.Weight][]float32{},
+		scales:  map[*graph.Weight][]quant.RowScales{},
 		logs:    map[logKey][]float32{},
 		cells:   p.Cells(),
 		slots:   host.NewSlots(limits, p.Drafter),
@@ -57,8 +58,9 @@ func CompileRank(p *graph.Program, limits backend.Limits, link *host.Link) (back
 	for _, w := range p.Weights {
 		var err error
 		e.weights[w], err = w.Floats()
-		if err == nil {
-			e.scales[w], err = w.ReadScales()
+		if err == nil && w.Scheme.Quantized() {
+			groups, outputs, _ := w.Matrices()
+			e.scales[w], err = w.ReadScales(0, groups*outputs)
 		}
 		if err != nil {
 			return nil, err
@@ -188,7 +190,7 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 			}
 		}
 		for i := 0; op.Table.Scheme.Quantized() && i < len(out); i++ {
-			out[i] *= e.scales[op.Table][0]
+			out[i] *= e.scales[op.Table][0].Blocks[0]
 		}
 	case *graph.Norm:
 		return norm(op, in(op.In), e.weights[op.Weight], e.weights[op.Bias])

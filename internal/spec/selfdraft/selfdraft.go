@@ -8,17 +8,21 @@ package selfdraft
 import (
 	"errors"
 	"slices"
-	"sync"
 
+	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
 )
 
 // QuantizeDrafter replaces the matrices in a program's draft passes by quantized copies. The weights must be bound.
+// A matrix that already has 4 bits is used as it is.
 func QuantizeDrafter(p *graph.Program) {
 	copies := map[*graph.Weight]*graph.Weight{}
 	copyOf := func(matrix *graph.Weight) *graph.Weight {
+		if matrix.Scheme.Quantized() && matrix.Scheme.Element.Bits() <= 4 {
+			return matrix
+		}
 		if copies[matrix] == nil {
 			copies[matrix] = QuantizedCopy(*matrix)
 			p.Weights = append(p.Weights, copies[matrix])
@@ -57,7 +61,7 @@ func Source(w *graph.Weight) *graph.Weight {
 func QuantizedCopy(source graph.Weight) *graph.Weight {
 	w := &graph.Weight{Name: source.Name, Shape: source.Shape, Shard: source.Shard, Draft: true}
 	w.SetScheme(quant.DraftInt4)
-	w.Data = &quantizer{isa: kernel.Available()[0], source: source, scales: sync.OnceValues(source.ReadScales)}
+	w.Data = &quantizer{isa: kernel.Available()[0], source: source}
 	return w
 }
 
@@ -65,7 +69,6 @@ func QuantizedCopy(source graph.Weight) *graph.Weight {
 type quantizer struct {
 	isa    kernel.ISA
 	source graph.Weight
-	scales func() ([]float32, error) // the source's, or nil if the source is not quantized
 }
 
 // chunkBytes is how much of the source is read at once.
@@ -73,14 +76,10 @@ const chunkBytes = 128 << 10
 
 func (q *quantizer) ReadAt(dst []byte, offset int64) (int, error) {
 	w := &q.source
-	_, outputs, inputs := w.Matrices()
+	_, _, inputs := w.Matrices()
 	rowBytes := quant.DraftInt4.RowBytes(inputs)
 	if int(offset)%rowBytes != 0 || len(dst)%rowBytes != 0 {
 		return 0, errors.New("selfdraft: a quantized copy can be read only in whole rows")
-	}
-	scales, err := q.scales()
-	if err != nil {
-		return 0, err
 	}
 
 	firstRow := int(offset) / rowBytes
@@ -89,20 +88,36 @@ func (q *quantizer) ReadAt(dst []byte, offset int64) (int, error) {
 	chunkRows := max(1, chunkBytes/sourceRowBytes)
 	chunk := make([]byte, min(chunkRows, rows)*sourceRowBytes)
 	padded := make([]float32, (inputs+quant.Int4Group-1)/quant.Int4Group*quant.Int4Group)
+	var scales []quant.RowScales
 	clear(dst)
 	for i := range rows {
-		row := firstRow + i
 		if i%chunkRows == 0 {
-			if err := w.Read(chunk[:min(chunkRows, rows-i)*sourceRowBytes], row*sourceRowBytes); err != nil {
+			var err error
+			scales, err = q.readChunk(chunk, firstRow+i, min(chunkRows, rows-i))
+			if err != nil {
 				return 0, err
 			}
 		}
-		// This is Scheme.Dequantize, with the conversion to float32 done by a vector kernel.
-		q.isa.Widen(padded[:inputs], kernel.Width, chunk[i%chunkRows*sourceRowBytes:], w.DType, inputs)
-		if w.Scheme.Quantized() {
-			w.Scheme.ApplyScales(padded[:inputs], w.ScaleGrid().Row(scales, row/outputs, row%outputs))
+		row := chunk[i%chunkRows*sourceRowBytes:]
+		switch {
+		case w.DType == arith.U8:
+			w.Scheme.Dequantize(padded[:inputs], row, scales[i%chunkRows])
+		case w.Scheme.Quantized(): // this is Dequantize, with the conversion to float32 done by a vector kernel
+			q.isa.Widen(padded[:inputs], kernel.Width, row, w.DType, inputs)
+			w.Scheme.ApplyScales(padded[:inputs], scales[i%chunkRows])
+		default:
+			q.isa.Widen(padded[:inputs], kernel.Width, row, w.DType, inputs)
 		}
 		q.isa.QuantizeInt4(dst[i*rowBytes:], padded, inputs)
 	}
 	return len(dst), nil
+}
+
+// readChunk reads some rows of the source, and returns their scales if it is quantized.
+func (q *quantizer) readChunk(chunk []byte, first, rows int) ([]quant.RowScales, error) {
+	w := &q.source
+	if err := w.Read(chunk[:rows*w.RowBytes()], first*w.RowBytes()); err != nil || !w.Scheme.Quantized() {
+		return nil, err
+	}
+	return w.ReadScales(first, rows)
 }

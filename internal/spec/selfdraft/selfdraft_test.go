@@ -17,13 +17,16 @@ func dequantized(t *testing.T, w *graph.Weight) []float32 {
 	if err != nil {
 		t.Fatal(err)
 	}
-	scales, err := w.ReadScales()
+	if !w.Scheme.Quantized() {
+		return weights
+	}
+	groups, outputs, inputs := w.Matrices()
+	scales, err := w.ReadScales(0, groups*outputs)
 	if err != nil {
 		t.Fatal(err)
 	}
-	_, outputs, inputs := w.Matrices()
-	for i := 0; w.Scheme.Quantized() && i < len(weights); i++ {
-		weights[i] *= scales[w.ScaleGrid().Index(i/inputs/outputs, i/inputs%outputs, i%inputs)]
+	for row := range scales {
+		w.Scheme.ApplyScales(weights[row*inputs:][:inputs], scales[row])
 	}
 	return weights
 }
