@@ -173,6 +173,7 @@ func (in *interpreter) agrees(t *testing.T, c tritonCase) bool {
 	in.T = t
 	setList(t, &groupedGEMMKernels)
 	setList(t, &attentionKernels)
+	c.oneStep = !testenv.Long()
 	want, _ := c.run(t)
 	c.step = func(e *Executor, batch *graph.Batch) {
 		in.buffers = slices.Concat(e.weights, e.working, []*buffer{e.cache.buffer})
@@ -192,6 +193,9 @@ func (in *interpreter) agrees(t *testing.T, c tritonCase) bool {
 	got, _ := c.run(t)
 	if len(in.launched) == before {
 		t.Fatal("no Triton kernel ran")
+	}
+	if len(got) != len(want) { // every planted bug would then seem to be caught
+		t.Fatalf("got %d results, and %d from the twins", len(got), len(want))
 	}
 	return slices.Equal(got, want)
 }
@@ -223,7 +227,8 @@ func tritonCases() []tritonCase {
 	type spec = graph.AttentionSpec
 	square, perRow := quant.Block{Outputs: 128, Inputs: 128}, quant.Block{Outputs: 1, Inputs: 64}
 	// The options' Shuffle splits some contexts into partials.
-	histories, rows := []int{0, 528, 272, 528}, []int{45, 29, 23, 31}
+	// Two sequences start a span after their first tile, which therefore has no keys in that span.
+	histories, rows := []int{0, 464, 528, 464}, []int{45, 53, 31, 50}
 	attention := func(name string, s spec, long bool) tritonCase {
 		return tritonCase{layerCase: layerCase{name: name, record: attentionLayerOf(s), histories: histories,
 			rows: rows, long: long}}

@@ -27,6 +27,8 @@ type layerCase struct {
 	long            bool
 	// step, if set, runs the batch in place of Submit and Wait.
 	step func(*Executor, *graph.Batch)
+	// oneStep saves time by trying only one layout of the tiles.
+	oneStep bool
 }
 
 const layerVocab = 211
@@ -110,7 +112,7 @@ func (c layerCase) run(t *testing.T) (bits []uint32, files []string) {
 		}
 	}
 	steps := 1
-	if len(c.rows) > 2 && c.step == nil {
+	if len(c.rows) > 2 && !c.oneStep {
 		steps = 3 // each deals the sequences' spans out to the kernels in another way
 	}
 	for range steps {
@@ -123,7 +125,7 @@ func (c layerCase) run(t *testing.T) (bits []uint32, files []string) {
 		results, err := e.Inspect(out, rows)
 		must(t, err)
 		for _, number := range slices.Concat(results...) {
-			if math.IsNaN(float64(number)) {
+			if c.step == nil && math.IsNaN(float64(number)) { // a planted bug may give NaN
 				t.Fatal("a result is NaN")
 			}
 			bits = append(bits, math.Float32bits(number))
@@ -246,7 +248,8 @@ func attentionLayerOf(spec graph.AttentionSpec) func(nn.Scope, func(int) *graph.
 func TestWGMMAAttentionGivesItsTwinsBits(t *testing.T) {
 	type spec = graph.AttentionSpec
 	// The histories are whole pages. The options' Shuffle splits some contexts into partials.
-	histories, rows := []int{0, 528, 272, 528}, []int{45, 29, 23, 31}
+	// Two sequences start a span after their first tile, which therefore has no keys in that span.
+	histories, rows := []int{0, 464, 528, 464}, []int{45, 53, 31, 50}
 	for _, c := range []layerCase{
 		{name: "heads of 128", record: attentionLayerOf(spec{Heads: 6, KVHeads: 2, HeadDim: 128}),
 			histories: histories, rows: rows},
