@@ -65,6 +65,7 @@ type worker struct {
 	totals   []arith.Softmax
 	sortKeys []uint32 // a sparse indexer's sort keys
 	int8     int8Rows
+	widened  []byte // quantized weights, converted to BF16
 }
 
 // needScratch grows each worker's scratch to at least the given number of floats, and its softmax totals to at least

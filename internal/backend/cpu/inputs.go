@@ -15,7 +15,7 @@ import (
 // cache lines stay with the thread that owns the row.
 func roundedStride(p *graph.Program, limits backend.Limits) (floats int) {
 	for _, op := range p.AllOps() {
-		if op, ok := op.(*graph.Linear); ok && limits.RoundsInputs(op.Matrix.DType) {
+		if op, ok := op.(*graph.Linear); ok && limits.RoundsInputsOf(op.Matrix) {
 			floats = max(floats, stride(op.In.Width))
 		}
 	}
@@ -33,7 +33,13 @@ func (e *executor) addRounding(v *graph.Value) kernel.Inputs {
 	return kernel.Inputs{Rows: e.rounded, BF16: true}
 }
 
-// inputs takes n rows from the scratch, as the inputs of a matmul whose weights or KV cache have the given dtype.
+// inputs takes n rows from the scratch, as the inputs of a matmul with a KV cache of the given dtype.
 func (e *executor) inputs(scratch *scratchArena, n, width int, dtype arith.DType) kernel.Inputs {
 	return kernel.Inputs{Rows: scratch.rows(n, width), BF16: e.limits.RoundsInputs(dtype)}
+}
+
+// inputsOf is inputs for a matmul with a weight.
+func (e *executor) inputsOf(scratch *scratchArena, n int, matrix *graph.Weight) kernel.Inputs {
+	_, _, width := matrix.Matrices()
+	return kernel.Inputs{Rows: scratch.rows(n, width), BF16: e.limits.RoundsInputsOf(matrix)}
 }

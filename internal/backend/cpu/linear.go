@@ -33,7 +33,7 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 	for _, op := range ops {
 		op := op.(*graph.Linear)
 		s.in = op.In
-		if e.limits.RoundsInputs(op.Matrix.DType) && !s.rounded.BF16 {
+		if e.limits.RoundsInputsOf(op.Matrix) && !s.rounded.BF16 {
 			s.rounded = e.addRounding(op.In)
 		}
 		e.needInt8(op.Matrix)
@@ -43,7 +43,7 @@ func (e *executor) newLinear(ops []graph.Op) *linearStage {
 			e.needScratch(op.In.Width, 0)
 		}
 		matrix := strip{weights: e.matrices[op.Matrix], bias: e.vectors[op.Bias], out: e.values[op.Out.ID],
-			anchor: anchor}
+			anchor: anchor, rounds: e.limits.RoundsInputsOf(op.Matrix)}
 		if op.Trimmed {
 			matrices = append(matrices, matrix.cutBands(graph.BandTokens(op.Out.Width)/kernel.Width)...)
 		} else {
@@ -132,10 +132,10 @@ func (s *linearStage) run(w *worker, task int) {
 		}
 	} else {
 		inputs := kernel.Inputs{Rows: x}
-		if s.e.limits.RoundsInputs(strip.weights.DType) {
+		if strip.rounds {
 			inputs = s.rounded.Slice(from, to)
 		}
-		isa.Linear(out, inputs, strip.weights)
+		w.linear(isa, out, inputs, strip.weights)
 		if active != nil && to == rows {
 			active.update(isa, x, out, strip.first, outputs)
 		}
@@ -143,5 +143,26 @@ func (s *linearStage) run(w *worker, task int) {
 	for r := 0; len(strip.bias) > 0 && r < out.N; r++ {
 		biased := out.Row(r, len(strip.bias))
 		isa.Add(biased, biased, strip.bias)
+	}
+}
+
+// needWidened gives each worker the scratch that a matmul with the given panels needs.
+func (e *executor) needWidened(weights kernel.Panels) {
+	if !weights.Scheme.Quantized() || weights.Scheme.Int8Inputs {
+		return
+	}
+	for _, w := range e.pool.workers {
+		if size := weights.WidenedBytes(); len(w.widened) < size {
+			w.widened = make([]byte, size)
+		}
+	}
+}
+
+// linear multiplies by a checkpoint's weights, whether or not they are quantized.
+func (w *worker) linear(isa kernel.ISA, dst kernel.Rows, x kernel.Inputs, weights kernel.Panels) {
+	if weights.Scheme.Quantized() {
+		isa.LinearQuantized(dst, x, weights, w.widened)
+	} else {
+		isa.Linear(dst, x, weights)
 	}
 }

@@ -117,7 +117,7 @@ func (s *groupedStage) run(w *worker, task int) {
 	first := s.ops[0]
 	_, outputs, inputs := first.Matrix.Matrices()
 	scratch := scratchArena(w.scratch)
-	x := s.e.inputs(&scratch, len(b.assignments), inputs, s.experts[0].DType)
+	x := s.e.inputsOf(&scratch, len(b.assignments), first.Matrix)
 	out := scratch.rows(len(b.assignments), groupedPanels*kernel.Width)
 	for i, a := range b.assignments {
 		s.e.isa.SetInputs(x, i, s.e.row(first.In, a.row)[a.choice*first.InputStride():][:inputs])
@@ -137,7 +137,7 @@ func (s *groupedStage) run(w *worker, task int) {
 			if int8Inputs {
 				s.e.isa.LinearW4A8(out, w.int8.data, weights)
 			} else {
-				s.e.isa.Linear(out, x, weights)
+				w.linear(s.e.isa, out, x, weights)
 			}
 			for i, a := range b.assignments {
 				dst := s.e.row(op.Out, a.row)[a.choice*outputs:]

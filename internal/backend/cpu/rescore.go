@@ -17,7 +17,7 @@ func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
 	e.needScratch(stride(op.In.Width), 0)
 	return func(w *worker, o int) {
 		scratch := scratchArena(w.scratch)
-		x := e.inputs(&scratch, 1, op.In.Width, matrix.DType)
+		x := e.inputsOf(&scratch, 1, op.Matrix.QuantizedFrom)
 		e.isa.SetInputs(x, 0, e.row(op.In, o))
 		logits := e.row(op.Out, o)
 		var best topPanels
@@ -28,7 +28,7 @@ func (e *executor) rescore(op *graph.Linear) func(w *worker, o int) {
 		}
 		for _, panel := range best.panels[:best.n] {
 			out := e.values[op.Out.ID].Slice(o, o+1).FromColumn(panel * kernel.Width)
-			e.isa.Linear(out, x, matrix.Slice(panel, panel+1))
+			w.linear(e.isa, out, x, matrix.Slice(panel, panel+1))
 		}
 	}
 }

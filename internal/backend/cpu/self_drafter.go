@@ -28,7 +28,7 @@ func (e *executor) LoadDrafter() (done bool) {
 	next := &e.pending[0]
 	total := next.quantized.Len()
 	panels := min(total, len(e.pool.workers)*ceilDiv(weightsPerCall, kernel.Width*next.quantized.Inputs))
-	e.needScratch(kernel.QuantizeFloats(next.quantized.Inputs), 0)
+	e.needScratch(kernel.QuantizeFloats(next.source), 0)
 	e.pool.run(&quantizeJob{e.isa, *next}, panels)
 
 	next.source = next.source.Slice(panels, total)

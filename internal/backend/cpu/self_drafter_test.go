@@ -33,6 +33,9 @@ func TestALazyDrafterGetsTheSameWeights(t *testing.T) {
 		if n == 0 {
 			shape.Vocab = 400_000 // takes several calls
 		}
+		if n%3 == 1 {
+			shape.Scheme = cpu.Schemes[n/3%len(cpu.Schemes)]
+		}
 		mtp := n%5 == 4
 		p := shape.WithDrafter(mtp)
 		options := cpu.Options{Threads: 2, ISA: sets[n%len(sets)]}

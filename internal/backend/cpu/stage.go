@@ -44,7 +44,7 @@ func fuses(group []graph.Op, op graph.Op) bool {
 	case *graph.GroupedLinear:
 		b, ok := op.(*graph.GroupedLinear)
 		return ok && a.In == b.In && a.Router == b.Router && slices.Equal(a.Matrix.Shape, b.Matrix.Shape) &&
-			a.Matrix.DType == b.Matrix.DType
+			a.Matrix.DType == b.Matrix.DType && a.Matrix.Scheme.Int8Inputs == b.Matrix.Scheme.Int8Inputs
 	}
 	return group[0].Traits().Rowwise && op.Traits().Rowwise &&
 		graph.Rows(group[0]).OutputRowsOnly == graph.Rows(op).OutputRowsOnly && !graph.NeedsBarrier(op, group)

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"lathe/internal/arith"
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
 )
@@ -12,6 +13,7 @@ const minStripBytes = 128 << 10
 type strip struct {
 	weights kernel.Panels
 	bias    []float32
+	rounds  bool            // the matmul takes BF16 inputs
 	first   int             // the strip's first output column
 	out     kernel.Rows     // starts at that column
 	band    graph.VocabMask // the strip's band of the vocabulary, if the matmul is trimmed
@@ -71,9 +73,12 @@ func (e *executor) cutStrips(matrices []strip) (strips []strip, firstStrips []in
 func (e *executor) stripPanels(matrix kernel.Panels, bytes int) int {
 	streams := 4 // the number of panels that a matmul with one row reads at once
 	panels := max(1, max(minStripBytes, bytes)/matrix.PanelBytes())
-	if matrix.Scheme.Int8Inputs {
+	switch {
+	case matrix.Scheme.Int8Inputs:
 		streams = e.isa.W4A8Streams()
 		panels = max(streams, max(minStripBytes/4, bytes)/matrix.PanelBytes())
+	case matrix.DType == arith.U8:
+		panels += panels % 2 // a fused tile takes at least two panels
 	}
 	if panels > streams {
 		panels -= panels % streams

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"fmt"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
@@ -59,6 +60,9 @@ func (e *executor) load(p *graph.Program, o Options) error {
 		panels.Data = memory
 		memory = memory[size:]
 		e.matrices[w] = panels.Slice(0, count)
+		if !w.Host {
+			e.needWidened(panels)
+		}
 	}
 
 	// An MTP head needs KV cache entries for every prompt, so it cannot be loaded lazily.
@@ -82,15 +86,8 @@ func (e *executor) load(p *graph.Program, o Options) error {
 }
 
 // pack reads a matrix or a group of matrices into its panels.
-func (e *executor) pack(w *graph.Weight) (err error) {
+func (e *executor) pack(w *graph.Weight) error {
 	dst := e.matrices[w]
-	var scales []float32
-	if w.Scales != nil {
-		scales, err = w.Scales.Floats()
-		if err != nil {
-			return err
-		}
-	}
 	groups, outputs, _ := w.Matrices()
 	panelsPerMatrix := dst.Len() / groups
 	rowBytes := w.RowBytes()
@@ -100,15 +97,33 @@ func (e *executor) pack(w *graph.Weight) (err error) {
 		for from := 0; from < panelsPerMatrix; from += step {
 			part := dst.Slice(group*panelsPerMatrix+from, group*panelsPerMatrix+min(from+step, panelsPerMatrix))
 			first := from * kernel.Width
-			stored := min(part.Len()*kernel.Width, outputs-first) * rowBytes
-			if err := w.Read(buffer[:stored], (group*outputs+first)*rowBytes); err != nil {
+			rows := min(part.Len()*kernel.Width, outputs-first)
+			if err := e.packRows(part, w, group*outputs+first, rows, buffer); err != nil {
 				return err
 			}
-			clear(buffer[stored:])
-			e.isa.Pack(part, buffer, func(output int) []float32 {
-				return w.ScaleGrid().Row(scales, group, min(first+output, outputs-1))
-			})
 		}
+	}
+	return nil
+}
+
+// packRows reads some of a weight's rows through a buffer, and packs them. It reads only those rows' scales, because
+// all the scales of a 4-bit matrix would take half as much memory in float32 as its codes do.
+func (e *executor) packRows(dst kernel.Panels, w *graph.Weight, first, rows int, buffer []byte) (err error) {
+	stored := rows * w.RowBytes()
+	if err := w.Read(buffer[:stored], first*w.RowBytes()); err != nil {
+		return err
+	}
+	clear(buffer[stored:])
+	var scales []quant.RowScales
+	if w.Scales != nil {
+		scales, err = w.ReadScales(first, rows)
+		if err != nil {
+			return err
+		}
+	}
+	err = e.isa.Pack(dst, buffer, func(output int) quant.RowScales { return scales[min(output, rows-1)] })
+	if err != nil {
+		return fmt.Errorf("%s: %w", w.Name, err)
 	}
 	return nil
 }

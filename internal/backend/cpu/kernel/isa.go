@@ -5,7 +5,7 @@
 // multiply-adds over the inputs: arith.Dot for FP32 inputs, and arith.DotBF16 for BF16 inputs. A vector register's
 // lanes hold different outputs, so the tile shape, the thread count and the register width cannot change a result.
 //
-// Each architecture defines supported, tiles, w4a8Kernels and the kernels whose names end in SIMD.
+// Each architecture defines supported, tiles, codeTables, w4a8Kernels and the kernels whose names end in SIMD.
 package kernel
 
 import (

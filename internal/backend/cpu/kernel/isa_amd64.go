@@ -9,8 +9,8 @@ var hasAVX2 = cpu.X86.HasAVX2 && cpu.X86.HasFMA
 
 var hasAVX512 = hasAVX2 && cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL
 
-// The AVX512BF16 kernels also use VBMI, to convert FP8 to BF16 by table lookup.
-var hasAVX512BF16 = hasAVX512 && cpu.X86.HasAVX512BF16 && cpu.X86.HasAVX512VBMI
+// The AVX512BF16 kernels also use VBMI and VBMI2, to convert FP8 and FP4 to BF16.
+var hasAVX512BF16 = hasAVX512 && cpu.X86.HasAVX512BF16 && cpu.X86.HasAVX512VBMI && cpu.X86.HasAVX512VBMI2
 
 func supported() []ISA {
 	switch {
@@ -25,6 +25,8 @@ func supported() []ISA {
 }
 
 var tiles = [...]*tileTable{AVX2: &tilesAVX2, AVX512: &tilesAVX512, AVX512BF16: &tilesAVX512BF16}
+
+var codeTables = [...]*codeTable{AVX2: &codesAVX2, AVX512: &codesAVX512, AVX512BF16: &codesAVX512BF16}
 
 var w4a8KernelsAVX512 = []w4a8Kernel{{8, w4a8x8AVX512}, {4, w4a8x4AVX2}, {1, w4a8x1AVX2}}
 

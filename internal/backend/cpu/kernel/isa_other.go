@@ -10,6 +10,7 @@ const noAssembly = "kernel: this build has no assembly"
 
 var (
 	tiles       []*tileTable
+	codeTables  []*codeTable
 	w4a8Kernels [][]w4a8Kernel
 )
 
@@ -39,5 +40,8 @@ func transpose16SIMD(_, _ *byte, _, _ int)          { panic(noAssembly) }
 func transpose32SIMD(_, _ *byte, _, _ int)          { panic(noAssembly) }
 func quantizeInt4SIMD(*byte, *int32, *float32, int) { panic(noAssembly) }
 func quantizeInt8SIMD(*byte, *float32, int)         { panic(noAssembly) }
+
+func multiplyColumnsSIMD(*float32, int, int, *byte) { panic(noAssembly) }
+func divideColumnsSIMD(*float32, int, int, *byte)   { panic(noAssembly) }
 
 func deltaSIMD(_ *float32, _ *[16]float32, _, _, _ *float32, _, _ int, _ float32) { panic(noAssembly) }

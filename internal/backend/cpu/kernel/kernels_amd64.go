@@ -5,1114 +5,1820 @@
 package kernel
 
 //go:noescape
-func fp32ByBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_1x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_1x4AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_2x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_3x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_5x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_6x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func widenINT4PanelAVX2(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func widenINT8PanelAVX2(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func widenFP4PanelAVX2(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_1x2AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_2x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_3x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_4x1AVX2(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func fp32ByBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByF32_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func fp32ByScaledFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_1x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_2x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_3x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_3x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_4x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_4x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_5x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_5x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_5x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_6x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_6x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_6x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_7x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_7x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_8x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_8x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_9x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_9x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_10x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_10x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_11x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_11x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_12x1AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP8_12x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func widenINT4PanelAVX512(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT4_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func widenINT8PanelAVX512(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByINT8_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByBF16_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func widenFP4PanelAVX512(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_1x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_1x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_2x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_2x4AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_3x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByFP4_4x2AVX512(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
 
 //go:noescape
-func bf16ByScaledFP8_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByBF16_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int) (exact bool)
+func bf16ByScaledFP8_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByScaledFP8_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_5x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_6x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_7x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_8x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_9x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_9x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_10x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_10x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_11x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_11x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_12x1AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func bf16ByFP8_12x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride int, tiles int, pages *int32, pageStride int, perPage int, inputs int, ahead int, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func widenFP8PanelAVX512BF16(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func widenINT4PanelAVX512BF16(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func widenINT8PanelAVX512BF16(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT8_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func widenFP4PanelAVX512BF16(dst *byte, w *byte, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_1x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_2x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByFP4_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func multiplyColumnsSIMD(dst *float32, stride int, rows int, scales *byte)
+
+//go:noescape
+func divideColumnsSIMD(dst *float32, stride int, rows int, scales *byte)
 
 //go:noescape
 func addSIMD(dst []float32, a []float32, b []float32)

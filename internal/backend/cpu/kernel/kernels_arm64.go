@@ -5,214 +5,229 @@
 package kernel
 
 //go:noescape
-func fp32ByBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByF32_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByF32_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func fp32ByScaledFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func fp32ByScaledFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByBF16_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByScaledFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByScaledFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_1x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_1x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_1x4NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_2x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_2x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_3x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_3x2NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_4x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_5x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 //go:noescape
-func bf16ByFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+func bf16ByFP8_6x1NEON(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, w *byte, panels *int32, panelStride, tiles int, pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
+
+//go:noescape
+func widenINT4PanelNEON(dst, w *byte, ahead int, format struct{ inputs, block, scaleType, zeroPoint, scaleShift, scaleBias int })
+
+//go:noescape
+func widenINT8PanelNEON(dst, w *byte, ahead int, format struct{ inputs, block, scaleType, zeroPoint, scaleShift, scaleBias int })
+
+//go:noescape
+func widenFP4PanelNEON(dst, w *byte, ahead int, format struct{ inputs, block, scaleType, zeroPoint, scaleShift, scaleBias int })
+
+//go:noescape
+func multiplyColumnsSIMD(dst *float32, stride, rows int, scales *byte)
+
+//go:noescape
+func divideColumnsSIMD(dst *float32, stride, rows int, scales *byte)
 
 //go:noescape
 func addSIMD(dst, a, b []float32)
@@ -349,4 +364,10 @@ var tilesNEON = tileTable{
 		5: {1: bf16ByFP8_5x1NEON},
 		6: {1: bf16ByFP8_6x1NEON},
 	},
+}
+
+var codesNEON = codeTable{
+	2: {widen: widenINT4PanelNEON},
+	3: {widen: widenINT8PanelNEON},
+	4: {widen: widenFP4PanelNEON},
 }

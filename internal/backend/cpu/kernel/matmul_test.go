@@ -83,7 +83,7 @@ func newLinearCase(rng *rand.Rand, kind tileKind, outputs int) linearCase {
 	}
 	c.w.Data = slices.Repeat([]byte{0xff}, outputs/Width*c.w.PanelBytes()) // NaN, where nothing is packed
 	packer := everySet()[rng.IntN(len(everySet()))]
-	packer.Pack(c.w, matrix, func(output int) []float32 { return c.scales[output:] })
+	packer.mustPack(c.w, matrix, func(output int) quant.RowScales { return quant.RowScales{Blocks: c.scales[output:]} })
 	return c
 }
 
@@ -337,7 +337,7 @@ func TestEveryFP8NumberIsWidenedExactly(t *testing.T) {
 				w.Scheme = quant.BlockFP8(quant.Block{Outputs: 1, Inputs: 128})
 			}
 			w.Data = make([]byte, 256/Width*w.PanelBytes())
-			Plain.Pack(w, matrix, func(int) []float32 { return []float32{3} })
+			Plain.mustPack(w, matrix, func(int) quant.RowScales { return quant.RowScales{Blocks: []float32{3}} })
 			for _, isa := range everySet() {
 				got := make([]float32, 256)
 				isa.Linear(Rows{got, 256, 1}, isa.inputsFor(x, inputs, kind != fp32ByScaledFP8), w)

@@ -6,9 +6,13 @@ import (
 )
 
 // Pack fills the panels from a row-major matrix that has the same shape, dtype and scheme. If the scheme keeps its
-// scales in a separate tensor, scales returns the scales of one output's blocks. Otherwise scales is not called.
-func (isa ISA) Pack(p Panels, src []byte, scales func(output int) []float32) {
+// scales in a separate tensor, scales returns one output's scales. Otherwise scales is not called.
+//
+// It fails only on scales and zero points that no quantizer writes.
+func (isa ISA) Pack(p Panels, src []byte, scales func(output int) quant.RowScales) error {
 	switch {
+	case p.coded():
+		return p.packCoded(src, scales)
 	case p.scaled():
 		isa.packScaled(p, src, scales)
 	case p.Scheme == quant.DraftInt4:
@@ -20,15 +24,16 @@ func (isa ISA) Pack(p Panels, src []byte, scales func(output int) []float32) {
 			isa.packPanel(p.Data[n*size:][:size], p.DType, src[n*Width*rowBytes:], rowBytes, p.Inputs)
 		}
 	}
+	return nil
 }
 
-func (isa ISA) packScaled(p Panels, src []byte, scales func(output int) []float32) {
+func (isa ISA) packScaled(p Panels, src []byte, scales func(output int) quant.RowScales) {
 	block := p.Scheme.Block.Inputs
 	dst := p.Data
 	for output := 0; len(dst) > 0; output += Width {
 		var panelScales [Width][]float32
 		for j := range panelScales {
-			panelScales[j] = scales(output + j)
+			panelScales[j] = scales(output + j).Blocks
 		}
 		for first := 0; first < p.Inputs; first += block {
 			inputs := min(block, p.Inputs-first)

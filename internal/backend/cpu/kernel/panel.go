@@ -1,6 +1,8 @@
 package kernel
 
 import (
+	"cmp"
+
 	"lathe/internal/arith"
 	"lathe/internal/quant"
 )
@@ -37,27 +39,48 @@ func weightBytes(f arith.DType, inputs int) int {
 // The scheme selects the panels' layout and their kernels:
 //   - Unquantized weights are laid out as panelIndex says.
 //   - Block FP8 has the same layout, and each block of inputs is followed by an F32 scale for each of the 16 outputs.
+//   - FP4, INT4 and INT8 are in coded panels. See codes.go.
 //   - quant.DraftInt4 has its own layout and kernels. See w4a8.go.
 type Panels struct {
 	Data   []byte
 	DType  arith.DType
 	Scheme quant.Scheme
 	Inputs int
+	// widenedBlock is the number of inputs in a block, for BF16 panels that have scales as FP8 panels do.
+	widenedBlock int
 }
 
 // scaleBytes is the size of the scales that follow a block of a panel.
 const scaleBytes = 4 * Width
 
 // scaled reports whether each block of the panels is followed by F32 scales.
-func (p Panels) scaled() bool { return p.Scheme.Element == quant.E4M3 }
+func (p Panels) scaled() bool { return p.Scheme.Element == quant.E4M3 || p.widenedBlock > 0 }
+
+// block returns the number of inputs from one row of F32 scales to the next, or all inputs if there are no such rows.
+func (p Panels) block() int {
+	if p.Scheme.Element == quant.E4M3 {
+		return p.Scheme.Block.Inputs
+	}
+	return cmp.Or(p.widenedBlock, p.Inputs)
+}
+
+// scaleUnit returns the factor that the F32 scales of panels of a dtype include. See arith.FP8Unit.
+func scaleUnit(f arith.DType) float32 {
+	if f == arith.FP8 {
+		return arith.FP8Unit
+	}
+	return 1
+}
 
 // PanelBytes returns the size of one panel.
 func (p Panels) PanelBytes() int {
 	switch {
+	case p.scaled():
+		return scaledPanelBytes(p.DType, p.Inputs, p.block())
 	case !p.Scheme.Quantized():
 		return weightBytes(p.DType, p.Inputs)
-	case p.scaled():
-		return scaledPanelBytes(p.DType, p.Inputs, p.Scheme.Block.Inputs)
+	case p.coded():
+		return p.codedPanelBytes()
 	case p.Scheme == quant.DraftInt4:
 		return int4Groups(p.Inputs) * int4GroupBytes
 	}

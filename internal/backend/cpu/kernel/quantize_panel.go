@@ -6,7 +6,9 @@ import (
 )
 
 // QuantizeFloats returns the size of the scratch that QuantizePanel needs.
-func QuantizeFloats(inputs int) int { return 3 * Width * unpackedStride(inputs) }
+func QuantizeFloats(src Panels) int {
+	return 3*Width*unpackedStride(src.Inputs) + src.widened().PanelBytes()/4
+}
 
 // unpackedStride leaves room for whole groups, and keeps a panel's rows in different cache sets.
 func unpackedStride(inputs int) int { return int4Groups(inputs)*quant.Int4Group + Width }
@@ -16,6 +18,9 @@ func (isa ISA) QuantizePanel(dst, src Panels, scratch []float32) {
 	stride := unpackedStride(src.Inputs)
 	rows := Rows{Data: scratch[:Width*stride], Stride: stride, N: Width}
 	rest := scratch[Width*stride:]
+	if src.coded() {
+		src = isa.widen(Bytes(scratch[3*Width*stride:]), src, false)
+	}
 	isa.unpack(rows, src, rest)
 
 	size := quant.Int4RowBytes(src.Inputs)
@@ -30,10 +35,7 @@ func (isa ISA) QuantizePanel(dst, src Panels, scratch []float32) {
 
 // unpack dequantizes one panel into a row of float32 for each output. It may write one element past the end of a row.
 func (isa ISA) unpack(dst Rows, src Panels, scratch []float32) {
-	block := src.Inputs
-	if src.scaled() {
-		block = src.Scheme.Block.Inputs
-	}
+	block := src.block()
 	data := src.Data
 	for first := 0; first < src.Inputs; first += block {
 		inputs := min(block, src.Inputs-first)
@@ -46,7 +48,7 @@ func (isa ISA) unpack(dst Rows, src Panels, scratch []float32) {
 		}
 		for output := range Width {
 			weights := dst.FromColumn(first).Row(output, inputs)
-			isa.Scale(weights, weights, arith.F32.Load(data[size:], output)/arith.FP8Unit)
+			isa.Scale(weights, weights, arith.F32.Load(data[size:], output)/scaleUnit(src.DType))
 		}
 		data = data[size+scaleBytes:]
 	}

@@ -70,14 +70,15 @@ type tileRow struct {
 }
 
 // A tileFunc is the assembly for one kind and shape of tile. It computes the given number of tiles, each on the next
-// panels of the list. Strides are in bytes. It returns false if its results may differ from the twin's.
+// panels of the list. Strides are in bytes. With scaled weights, it adds to dst. It returns false if its results may
+// differ from the twin's.
 //
 // That happens only on Arm, which flushes a sum to zero if the sum is subnormal before rounding, whereas x86 tests the
 // sum after rounding. So a NEON tile returns false whenever it has flushed a sum, and the twin recomputes the results.
 // Real models hardly ever cause this.
 type tileFunc func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int,
 	w *byte, panels *int32, panelStride, tiles int,
-	pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)
+	pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)
 
 // A tileKind is the dtype of a tile's inputs together with the dtype of its weights.
 type tileKind uint8
@@ -98,9 +99,9 @@ type tileTable [tileKinds][tallRows + 1][tilePanels + 1]tileFunc
 
 func (t *tileRow) kind() tileKind {
 	switch {
-	case t.scaled && t.x.BF16:
+	case t.scaled && t.dtype == arith.FP8 && t.x.BF16:
 		return bf16ByScaledFP8
-	case t.scaled:
+	case t.scaled && t.dtype == arith.FP8:
 		return fp32ByScaledFP8
 	case t.x.BF16 && t.dtype == arith.BF16:
 		return bf16ByBF16
@@ -126,6 +127,9 @@ func (isa ISA) run(t *tileRow) {
 		return
 	}
 	t.checkBounds()
+	if t.scaled {
+		t.clearResults()
+	}
 	shapes := &tiles[isa][t.kind()][t.x.N]
 	for done := 0; done < len(t.panels); {
 		panels := isa.panelsPerTile(t.x.N, len(t.panels)-done)
@@ -133,12 +137,21 @@ func (isa ISA) run(t *tileRow) {
 		exact := shapes[panels](&t.dst.Data[done*t.dstPanelStride], 4*t.dst.Stride, 4*t.dstPanelStride,
 			&t.x.Data[0], 4*t.x.Stride,
 			&t.w[0], &t.panels[done], t.panelStride, count,
-			&t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead, t.drift)
+			&t.pages[0], t.pageStride, t.perPage, t.inputs, t.ahead, t.drift, t.scaled)
 		if !exact {
 			t.plain()
 			return
 		}
 		done += count * panels
+	}
+}
+
+// clearResults clears dst, in which the sums of scaled blocks accumulate.
+func (t *tileRow) clearResults() {
+	for r := range t.x.N {
+		for p := range t.panels {
+			*(*[Width]float32)(t.dst.Data[r*t.dst.Stride+p*t.dstPanelStride:]) = [Width]float32{}
+		}
 	}
 }
 
@@ -181,9 +194,10 @@ func (t *tileRow) plainScaled(dst Rows, panel []byte) {
 	for r := range t.x.N {
 		clear(dst.Row(r, Width))
 	}
+	factor := 1 / scaleUnit(t.dtype)
 	for first := 0; first < t.inputs; first += t.perPage {
 		var sums tileSums
-		t.addProducts(&sums, panel, first, 1./arith.FP8Unit)
+		t.addProducts(&sums, panel, first, factor)
 		scales := panel[weightBytes(t.dtype, min(t.perPage, t.inputs-first)):]
 		for r := range t.x.N {
 			out := dst.Row(r, Width)

@@ -63,6 +63,27 @@ var tilesAVX2 = tileTable{
 	},
 }
 
+var codesAVX2 = codeTable{
+	2: {widen: widenINT4PanelAVX2, fused: fusedTable{
+		1: {2: bf16ByINT4_1x2AVX2},
+		2: {1: bf16ByINT4_2x1AVX2},
+		3: {1: bf16ByINT4_3x1AVX2},
+		4: {1: bf16ByINT4_4x1AVX2},
+	}},
+	3: {widen: widenINT8PanelAVX2, fused: fusedTable{
+		1: {2: bf16ByINT8_1x2AVX2},
+		2: {1: bf16ByINT8_2x1AVX2},
+		3: {1: bf16ByINT8_3x1AVX2},
+		4: {1: bf16ByINT8_4x1AVX2},
+	}},
+	4: {widen: widenFP4PanelAVX2, fused: fusedTable{
+		1: {2: bf16ByFP4_1x2AVX2},
+		2: {1: bf16ByFP4_2x1AVX2},
+		3: {1: bf16ByFP4_3x1AVX2},
+		4: {1: bf16ByFP4_4x1AVX2},
+	}},
+}
+
 var tilesAVX512 = tileTable{
 	fp32ByBF16: {
 		1:  {1: fp32ByBF16_1x1AVX512, 2: fp32ByBF16_1x2AVX512, 4: fp32ByBF16_1x4AVX512},
@@ -164,6 +185,27 @@ var tilesAVX512 = tileTable{
 	},
 }
 
+var codesAVX512 = codeTable{
+	2: {widen: widenINT4PanelAVX512, fused: fusedTable{
+		1: {2: bf16ByINT4_1x2AVX512, 4: bf16ByINT4_1x4AVX512},
+		2: {2: bf16ByINT4_2x2AVX512, 4: bf16ByINT4_2x4AVX512},
+		3: {2: bf16ByINT4_3x2AVX512},
+		4: {2: bf16ByINT4_4x2AVX512},
+	}},
+	3: {widen: widenINT8PanelAVX512, fused: fusedTable{
+		1: {2: bf16ByINT8_1x2AVX512, 4: bf16ByINT8_1x4AVX512},
+		2: {2: bf16ByINT8_2x2AVX512, 4: bf16ByINT8_2x4AVX512},
+		3: {2: bf16ByINT8_3x2AVX512},
+		4: {2: bf16ByINT8_4x2AVX512},
+	}},
+	4: {widen: widenFP4PanelAVX512, fused: fusedTable{
+		1: {2: bf16ByFP4_1x2AVX512, 4: bf16ByFP4_1x4AVX512},
+		2: {2: bf16ByFP4_2x2AVX512, 4: bf16ByFP4_2x4AVX512},
+		3: {2: bf16ByFP4_3x2AVX512},
+		4: {2: bf16ByFP4_4x2AVX512},
+	}},
+}
+
 var tilesAVX512BF16 = tileTable{
 	fp32ByBF16:      tilesAVX512[fp32ByBF16],
 	fp32ByF16:       tilesAVX512[fp32ByF16],
@@ -211,4 +253,38 @@ var tilesAVX512BF16 = tileTable{
 		11: {1: bf16ByFP8_11x1AVX512BF16, 2: bf16ByFP8_11x2AVX512BF16},
 		12: {1: bf16ByFP8_12x1AVX512BF16, 2: bf16ByFP8_12x2AVX512BF16},
 	},
+}
+
+var codesAVX512BF16 = codeTable{
+	1: {widen: widenFP8PanelAVX512BF16},
+	2: {widen: widenINT4PanelAVX512BF16, fused: fusedTable{
+		1: {2: bf16ByINT4_1x2AVX512BF16, 4: bf16ByINT4_1x4AVX512BF16},
+		2: {2: bf16ByINT4_2x2AVX512BF16, 4: bf16ByINT4_2x4AVX512BF16},
+		3: {2: bf16ByINT4_3x2AVX512BF16},
+		4: {2: bf16ByINT4_4x2AVX512BF16},
+		5: {2: bf16ByINT4_5x2AVX512BF16},
+		6: {2: bf16ByINT4_6x2AVX512BF16},
+		7: {2: bf16ByINT4_7x2AVX512BF16},
+		8: {2: bf16ByINT4_8x2AVX512BF16},
+	}},
+	3: {widen: widenINT8PanelAVX512BF16, fused: fusedTable{
+		1: {2: bf16ByINT8_1x2AVX512BF16, 4: bf16ByINT8_1x4AVX512BF16},
+		2: {2: bf16ByINT8_2x2AVX512BF16, 4: bf16ByINT8_2x4AVX512BF16},
+		3: {2: bf16ByINT8_3x2AVX512BF16},
+		4: {2: bf16ByINT8_4x2AVX512BF16},
+		5: {2: bf16ByINT8_5x2AVX512BF16},
+		6: {2: bf16ByINT8_6x2AVX512BF16},
+		7: {2: bf16ByINT8_7x2AVX512BF16},
+		8: {2: bf16ByINT8_8x2AVX512BF16},
+	}},
+	4: {widen: widenFP4PanelAVX512BF16, fused: fusedTable{
+		1: {2: bf16ByFP4_1x2AVX512BF16, 4: bf16ByFP4_1x4AVX512BF16},
+		2: {2: bf16ByFP4_2x2AVX512BF16, 4: bf16ByFP4_2x4AVX512BF16},
+		3: {2: bf16ByFP4_3x2AVX512BF16},
+		4: {2: bf16ByFP4_4x2AVX512BF16},
+		5: {2: bf16ByFP4_5x2AVX512BF16},
+		6: {2: bf16ByFP4_6x2AVX512BF16},
+		7: {2: bf16ByFP4_7x2AVX512BF16},
+		8: {2: bf16ByFP4_8x2AVX512BF16},
+	}},
 }

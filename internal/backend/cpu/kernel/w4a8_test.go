@@ -52,7 +52,7 @@ func TestW4A8MatchesItsTwin(t *testing.T) {
 		}
 		w := Panels{DType: arith.U8, Scheme: quant.DraftInt4, Inputs: inputs}
 		w.Data = make([]byte, panels*w.PanelBytes())
-		Plain.Pack(w, stored, nil)
+		Plain.mustPack(w, stored, nil)
 		run := func(isa ISA) []float32 {
 			dst := Rows{make([]float32, rows*(panels*Width+1)), panels*Width + 1, rows}
 			rounded := make([]byte, rows*Int8Bytes(inputs))

@@ -25,7 +25,10 @@ func main() {
 	source := []byte(header + "package kernel\n")
 	for _, s := range []isa{avx2, avx512, avx512BF16} {
 		source = append(source, tileTable(s, emitTile)...)
+		source = append(source, codeTable(s)...)
 	}
+	scaleColumns("multiplyColumnsSIMD", VMULPS)
+	scaleColumns("divideColumnsSIMD", VDIVPS)
 	vectors()
 	addExpsAVX512()
 	swigluAVX512()

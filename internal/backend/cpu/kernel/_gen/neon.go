@@ -18,6 +18,9 @@ var neon = isa{name: "NEON", parts: 4}
 func writeNEON(name string) error {
 	var f armFile
 	table := tileTable(neon, f.tile)
+	table = append(table, f.codeTable()...)
+	f.scaleColumns("multiplyColumnsSIMD", fmul)
+	f.scaleColumns("divideColumnsSIMD", fdiv)
 	f.vectors()
 	f.delta()
 	f.bf16()

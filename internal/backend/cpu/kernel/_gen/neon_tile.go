@@ -91,20 +91,13 @@ func (t *neonTile) multiply() {
 	pages := t.argument("pages")
 	left := t.argument("inputs")
 	count := t.gpr()
-	save := func(_ int, sums quad, at gpr) { t.storeQuad(sums, at, 0) }
-	if t.scaled {
-		t.eachSum(save)
-	} else {
-		t.label("page")
-	}
+	t.label("page")
 	t.line("MOVW.P 4(%v), %v", pages, count)
 	t.line("MUL %v, %v", t.peek("pageStride"), count)
 	for p, w := range t.w {
 		t.line("ADD %v, %v, %v", count, t.starts[p], w)
 	}
-	if t.scaled {
-		t.label("page")
-	}
+	t.label("block")
 	t.line("CMP %v, %v", t.fetch(t.param("perPage"), count), left)
 	t.line("CSEL LT, %v, %v, %[2]v", left, count)
 	t.line("SUB %v, %v", count, left)
@@ -112,12 +105,22 @@ func (t *neonTile) multiply() {
 	for _, n := range t.unrolls(driftInputs) {
 		t.loop(count, n)
 	}
-	if t.scaled {
-		t.addScaled()
+	if t.mayScale() {
+		t.line("MOVBU %s, %v", address(t.param("scaled")), scratch)
+		t.line("CBZ %v, unscaled", scratch)
 	}
-	t.line("CBNZ %v, page", left)
+	if t.scaled || t.mayScale() {
+		t.addScaled()
+		t.line("CBNZ %v, block", left)
+	}
+	if t.mayScale() {
+		t.line("B stored")
+		t.label("unscaled")
+	}
 	if !t.scaled {
-		t.eachSum(save)
+		t.line("CBNZ %v, page", left)
+		t.eachSum(func(_ int, sums quad, at gpr) { t.storeQuad(sums, at, 0) })
+		t.label("stored")
 	}
 }
 

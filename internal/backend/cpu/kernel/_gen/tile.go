@@ -37,20 +37,29 @@ func emitTile(shape tileShape) {
 
 	// VDPBF16PS flushes subnormal numbers in any mode, but FMA needs flushModes. The kernel restores MXCSR, because Go
 	// code must not run with those modes.
-	flushes := t.bf16 && (!t.dot || t.scaled)
-	savedModes := Mem{}
-	if flushes {
-		savedModes = setFlushModes()
-	}
+	var savedModes Mem
+	t.ifFlushing("set", func() { savedModes = setFlushModes() })
 	t.begin()
 	Label("tile")
 	t.multiply()
 	t.nextTile()
-	if flushes {
-		VLDMXCSR(savedModes)
-	}
+	t.ifFlushing("restored", func() { VLDMXCSR(savedModes) })
 	MOVB(U8(1), result("exact"))
 	end()
+}
+
+// ifFlushing emits code that runs only if the tile uses FMA on BF16 inputs or on their sums.
+func (t *tile) ifFlushing(label string, body func()) {
+	switch {
+	case !t.bf16:
+	case !t.dot || t.scaled:
+		body()
+	case t.mayScale():
+		CMPB(argument("scaled"), Imm(0))
+		JEQ(LabelRef(label))
+		body()
+		Label(label)
+	}
 }
 
 // setFlushModes sets flushModes, and returns the address at which it saved MXCSR.
@@ -100,9 +109,9 @@ func (t *tile) begin() {
 	}
 }
 
-// multiply computes one tile.
-func (t *tile) multiply() {
-	t.x[0], t.ahead = Load(Param("x"), GP64()), Load(Param("ahead"), GP64())
+// startRows points at the first input of each row, and clears the accumulators.
+func (t *tile) startRows() {
+	t.x[0] = Load(Param("x"), GP64())
 	for i := 1; 3*i < t.rows; i++ {
 		t.x[i] = GP64()
 		LEAQ(Mem{Base: t.xStride, Index: t.xStride, Scale: 2}, t.x[i])
@@ -115,21 +124,21 @@ func (t *tile) multiply() {
 			t.sums[r][i/t.parts] = append(t.sums[r][i/t.parts], t.zero())
 		}
 	}
+}
+
+// multiply computes one tile.
+func (t *tile) multiply() {
+	t.startRows()
+	t.ahead = Load(Param("ahead"), GP64())
 	starts := t.findPanels()
 	pages := Load(Param("pages"), GP64())
 	left := Load(Param("inputs"), GP64())
 	count := GP64()
 
-	// A scaled panel has only one page. The label "page" then starts a block, and the blocks' scaled sums accumulate in
-	// dst.
-	if t.scaled {
-		t.storeSums()
-		t.openPage(pages, starts)
-		Label("page")
-	} else {
-		Label("page")
-		t.openPage(pages, starts)
-	}
+	// A scaled panel has only one page. Its blocks' scaled sums accumulate in dst, which the caller has cleared.
+	Label("page")
+	t.openPage(pages, starts)
+	Label("block")
 	Load(Param("perPage"), count)
 	CMPQ(left, count)
 	CMOVQLT(left, count)
@@ -137,13 +146,24 @@ func (t *tile) multiply() {
 	for _, n := range t.unrolls(t.unroll()) {
 		t.loop(count, n)
 	}
-	if t.scaled {
-		t.addScaled()
+	if t.mayScale() {
+		CMPB(argument("scaled"), Imm(0))
+		JEQ(LabelRef("unscaled"))
 	}
-	TESTQ(left, left)
-	JNZ(LabelRef("page"))
+	if t.scaled || t.mayScale() {
+		t.addScaled()
+		TESTQ(left, left)
+		JNZ(LabelRef("block"))
+	}
+	if t.mayScale() {
+		JMP(LabelRef("stored"))
+		Label("unscaled")
+	}
 	if !t.scaled {
+		TESTQ(left, left)
+		JNZ(LabelRef("page"))
 		t.storeSums()
+		Label("stored")
 	}
 }
 
@@ -195,9 +215,7 @@ func (t *tile) loop(count reg.Register, n int) {
 	} else {
 		t.multiplyAdds(n)
 	}
-	for _, x := range t.x[:(t.rows+2)/3] {
-		ADDQ(Imm(uint64(n*t.inputBytes())), x)
-	}
+	t.advanceInputs(n)
 	for _, w := range t.w {
 		ADDQ(U32(t.bytesOf(n)), w)
 	}
@@ -208,6 +226,12 @@ func (t *tile) loop(count reg.Register, n int) {
 	CMPQ(count, Imm(uint64(n)))
 	JGE(LabelRef(label))
 	Label(label + "_done")
+}
+
+func (t *tile) advanceInputs(n int) {
+	for _, x := range t.x[:(t.rows+2)/3] {
+		ADDQ(Imm(uint64(n*t.inputBytes())), x)
+	}
 }
 
 // input returns the address of a row's input i, counting from the current pointers.
@@ -244,17 +268,22 @@ func (t *tile) eachProduct(visit func(row, panel int)) {
 // three rows by two panels.
 func (t *tile) crowded() bool { return !t.wide() && t.rows == 3 }
 
-// addScaled ends a block of scaled weights. It scales the sums, adds them to dst, and resets them.
+// addScaled ends a block of weights that is followed by its scales.
 func (t *tile) addScaled() {
-	t.eachSum(func(panel, half int, sum reg.VecVirtual, at Mem) {
-		total := t.load(at)
-		VFMADD231PS(Mem{Base: t.w[panel], Disp: 32 * half}, sum, total)
-		VMOVUPS(total, at)
-		VXORPS(sum, sum, sum)
-	})
+	t.addScaledBy(func(panel, half int) Op { return Mem{Base: t.w[panel], Disp: 32 * half} })
 	for _, w := range t.w {
 		ADDQ(Imm(64), w)
 	}
+}
+
+// addScaledBy scales the sums, adds them to dst, and resets them.
+func (t *tile) addScaledBy(scale func(panel, half int) Op) {
+	t.eachSum(func(panel, half int, sum reg.VecVirtual, at Mem) {
+		total := t.load(at)
+		VFMADD231PS(scale(panel, half), sum, total)
+		VMOVUPS(total, at)
+		VXORPS(sum, sum, sum)
+	})
 }
 
 func (t *tile) storeSums() {

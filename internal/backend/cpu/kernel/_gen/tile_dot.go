@@ -52,37 +52,52 @@ func (t *tile) loadPairs(panel, i int, last bool) reg.VecVirtual {
 	return v
 }
 
-// stageBF16 converts the FP8 weights of n inputs to BF16 in the staging buffer, four inputs at a time. Two tables give
-// the low and the high byte for each of the 128 magnitudes.
+// stageBF16 converts the FP8 weights of n inputs to BF16 in the staging buffer, four inputs at a time.
 func (t *tile) stageBF16(n int) {
-	const orMasked = 0xf8 // VPTERNLOG's code for a | b&c
-	lowBytes, highBytes := fp8Tables(t.scaled)
-	firstLow := t.load(lowBytes[0])
-	firstHigh := t.load(highBytes[0])
-	// The unpack instructions work within each 16 bytes. So first give each 16 bytes eight codes of the first pair of
-	// inputs, and eight of the second pair.
-	order := t.load(table("unpackOrder", littleEndian[uint64](0, 4, 1, 5, 2, 6, 3, 7)...))
+	fp8 := newFP8Lookup(t.scaled)
 	for i := 0; i < n; i += 4 {
 		for p := range t.panels {
-			codes, low, high := ZMM(), ZMM(), ZMM()
 			t.prefetch(t.weights(p, i))
-			if n >= 4 {
-				VPERMQ(t.weights(p, i), order, codes)
-			} else {
+			var codes Op = t.weights(p, i)
+			if n < 4 {
+				codes = ZMM()
 				VBROADCASTI64X4(t.weights(p, i), codes)
-				VPERMQ(codes, order, codes)
 			}
-			VMOVDQA64(codes, low)
-			VMOVDQA64(codes, high)
-			VPERMI2B(lowBytes[1], firstLow, low)
-			VPERMI2B(highBytes[1], firstHigh, high)
-			VPTERNLOGD(Imm(orMasked), splatBits(0x80808080), codes, high)
-			VPUNPCKLBW(high, low, codes)
-			VPUNPCKHBW(high, low, high)
-			VMOVDQA64(codes, t.stagedBF16(p, i))
-			VMOVDQA64(high, t.stagedBF16(p, i+2))
+			first, second := fp8.pairs(codes)
+			VMOVDQA64(first, t.stagedBF16(p, i))
+			VMOVDQA64(second, t.stagedBF16(p, i+2))
 		}
 	}
+}
+
+// An fp8Lookup converts FP8 to BF16. Two tables give the low and the high byte for each of the 128 magnitudes. The
+// first half of each table is in a register.
+type fp8Lookup struct {
+	firstLow, firstHigh, order reg.VecVirtual
+	secondLow, secondHigh      Mem
+}
+
+func newFP8Lookup(scaled bool) fp8Lookup {
+	low, high := fp8Tables(scaled)
+	return fp8Lookup{firstLow: avx512.load(low[0]), firstHigh: avx512.load(high[0]),
+		order:     avx512.load(table("unpackOrder", littleEndian[uint64](0, 4, 1, 5, 2, 6, 3, 7)...)),
+		secondLow: low[1], secondHigh: high[1]}
+}
+
+// pairs converts a panel's weights for two pairs of inputs.
+func (l fp8Lookup) pairs(from Op) (first, second reg.VecVirtual) {
+	codes, low, high := ZMM(), ZMM(), ZMM()
+	// The unpack instructions work within each 16 bytes. So first give each 16 bytes eight codes of the first pair of
+	// inputs, and eight of the second pair.
+	VPERMQ(from, l.order, codes)
+	VMOVDQA64(codes, low)
+	VMOVDQA64(codes, high)
+	VPERMI2B(l.secondLow, l.firstLow, low)
+	VPERMI2B(l.secondHigh, l.firstHigh, high)
+	VPTERNLOGD(Imm(orMasked), splatBits(0x80808080), codes, high)
+	VPUNPCKLBW(high, low, codes)
+	VPUNPCKHBW(high, low, high)
+	return codes, high
 }
 
 func (t *tile) stagedBF16(panel, i int) Mem {

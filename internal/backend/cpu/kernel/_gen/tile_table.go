@@ -11,7 +11,7 @@ import (
 const (
 	tileSignature = "func(dst *float32, dstStride, dstPanelStride int, x *float32, xStride int, " +
 		"w *byte, panels *int32, panelStride, tiles int, " +
-		"pages *int32, pageStride, perPage, inputs, ahead, drift int) (exact bool)"
+		"pages *int32, pageStride, perPage, inputs, ahead, drift int, scaled bool) (exact bool)"
 	driftInputs = 4
 )
 
@@ -32,6 +32,10 @@ var tileKinds = []tileKind{
 	{constant: "bf16ByScaledFP8", dtype: arith.FP8, scaled: true, bf16: true},
 	{constant: "bf16ByFP8", dtype: arith.FP8, bf16: true},
 }
+
+// mayScale reports whether the tile's argument "scaled" says if each block of weights is followed by scales. That is so
+// for BF16, to which quantized weights are widened. Separate kinds for them would add a quarter to the assembly.
+func (k tileKind) mayScale() bool { return k.dtype == arith.BF16 }
 
 // paired reports whether a panel's row holds two inputs.
 func (k tileKind) paired() bool { return k.dtype == arith.BF16 || k.dtype == arith.FP8 }
