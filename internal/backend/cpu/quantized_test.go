@@ -11,6 +11,7 @@ import (
 	"lathe/internal/backend/ref"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
+	"lathe/internal/testenv"
 )
 
 // Schemes has a scheme of each kind for the tests. The last two have odd blocks.
@@ -33,20 +34,65 @@ func withScheme(s conformance.Shape, scheme quant.Scheme, regular bool) conforma
 	return s
 }
 
-func TestQuantizedWeightsHaveTheReferencesBits(t *testing.T) {
+// The whole suite takes about four seconds for each scheme, so by default it runs only for the first.
+func TestConformanceOfQuantizedWeights(t *testing.T) {
 	sets := kernel.Available()
 	for n, scheme := range Schemes {
+		if n > 0 && !testenv.Long() {
+			break
+		}
 		c := conformance.RandomCase(uint64(n))
 		c.Shape = withScheme(c.Shape, scheme, n%3 != 1)
-		c.Cache = []arith.DType{arith.BF16, arith.BF16, arith.BF16, arith.F32}[n%4]
-		compiled := n
 		target := conformance.Target{Reference: ref.Compile,
 			Compile: func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
-				compiled++ // runs that must agree get different thread counts and instruction sets
-				return Compile(p, limits, Options{Threads: 1 + compiled%3, ISA: sets[compiled%len(sets)]})
+				return Compile(p, limits, Options{Threads: 2, ISA: sets[n%len(sets)]})
 			}}
 		if err := target.Check(c); err != nil {
-			t.Errorf("%+v: %v", scheme, err)
+			t.Error(err)
+		}
+	}
+}
+
+// logprobAfter runs a prompt as one step, and returns the log-probability of the next token.
+func logprobAfter(t *testing.T, e backend.Executor, rows int) float32 {
+	t.Helper()
+	batch := stepAt(1, rows, 0, e.StatePages())
+	batch.Seqs[0].Open.Logprobs = true
+	for r := range rows {
+		batch.Seqs[0].Open.Tokens[r] = int32(r * 7 % 20)
+	}
+	logprob := runBatch(e, batch).Seqs[0].Accepted[0].Logprob
+	if !(logprob < 0) {
+		t.Fatalf("the log-probability is %v", logprob)
+	}
+	return logprob
+}
+
+func TestEverySchemeHasTheReferencesBitsInEveryFamily(t *testing.T) {
+	rng := rand.New(rand.NewPCG(5, 5))
+	sets := kernel.Available()
+	for n := range len(Schemes) * int(conformance.Families) {
+		shape := conformance.RandomShape(rng, conformance.Family(n/len(Schemes)))
+		shape = withScheme(shape, Schemes[n%len(Schemes)], rng.IntN(3) > 0)
+		p := shape.Program()
+		limits := backend.Limits{Rows: 30, Outputs: 1, Slots: 1, Pages: 400,
+			Cache: []arith.DType{arith.BF16, arith.BF16, arith.F32}[n%3]}
+		reference, err := ref.Compile(p, limits)
+		if err != nil {
+			t.Fatal(err)
+		}
+		rows := []int{1 + rng.IntN(8), 9 + rng.IntN(22)}[rng.IntN(2)]
+		want := logprobAfter(t, reference, rows)
+		reference.Close()
+		for i, isa := range sets {
+			e, err := Compile(p, limits, Options{Threads: 1 + (n+i)%3, ISA: isa})
+			if err != nil {
+				t.Fatal(err)
+			}
+			if got := logprobAfter(t, e, rows); got != want {
+				t.Errorf("%v, %d rows of %+v: the log-probability is %v, want %v", isa, rows, shape, got, want)
+			}
+			e.Close()
 		}
 	}
 }

@@ -120,8 +120,11 @@ func (e *executor) packRows(dst kernel.Panels, w *graph.Weight, first, rows int,
 		if err != nil {
 			return err
 		}
+		padding := scales[0] // a code of zero is not a weight of zero, so the rows that pad a panel get zero scales
+		padding.Blocks = make([]float32, len(padding.Blocks))
+		scales = append(scales, padding)
 	}
-	err = e.isa.Pack(dst, buffer, func(output int) quant.RowScales { return scales[min(output, rows-1)] })
+	err = e.isa.Pack(dst, buffer, func(output int) quant.RowScales { return scales[min(output, rows)] })
 	if err != nil {
 		return fmt.Errorf("%s: %w", w.Name, err)
 	}
