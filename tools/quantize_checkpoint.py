@@ -108,8 +108,8 @@ def restore(tensors: Tensors, root: Any) -> Tensors:
     return tensors | {name + ".weight": decompress(module) for name, module in quantized}
 
 
-def quantize_release(release: str, format_name: str, folder: Path) -> tuple[Tensors, Any]:
-    """Write a quantized copy of a Hub model that has one shard. Return its original tensors and the modules."""
+def quantize_release(release: str, format_name: str, folder: Path) -> Any:
+    """Write a quantized copy of a Hub model that has one shard. Return its modules."""
     source = Path(snapshot_download(release, allow_patterns=["*.json", WEIGHTS], ignore_patterns=["*/*"]))
     folder.mkdir(parents=True, exist_ok=True)
     for path in source.glob("*.json"):
@@ -119,7 +119,7 @@ def quantize_release(release: str, format_name: str, folder: Path) -> tuple[Tens
     config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     stored, root = compress(tensors, config, folder)
     save_file(stored, folder / WEIGHTS, metadata={"format": "pt"})
-    return tensors, root
+    return root
 
 
 if __name__ == "__main__":

@@ -82,25 +82,25 @@ func TestOtherFormatsAreRefusedBeforeTheirWeightsAreFetched(t *testing.T) {
 	const llama = `{"model_type": "llama", "num_hidden_layers": 1`
 	mockHub(t, map[string]map[string]string{
 		"maker/modelopt": {"config.json": llama + "}",
-			"hf_quant_config.json": `{"quantization": {"quant_algo": "FP8"}}`},
-		"maker/gptq":       {"config.json": llama + "}", "quantize_config.json": `{"bits": 4}`},
-		"maker/per-tensor": {"config.json": llama + `, "quantization_config": {"quant_method": "fp8"}}`},
+			"hf_quant_config.json": `{"quantization": {"quant_algo": "W4A8_AWQ"}}`},
+		"maker/gptq": {"config.json": llama + "}", "quantize_config.json": `{"bits": 3}`},
+		"maker/e5m2": {"config.json": llama + `, "quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}`},
 		"maker/tower": {"preprocessor_config.json": "{}",
 			"config.json": `{"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 1}, "vision_config": {"deepstack_visual_indexes": [8]}}`},
 	})
 	for _, command := range []string{"serve --port 0 ", "plan "} {
 		t.Setenv("HF_HUB_CACHE", t.TempDir()) // so that neither relies on what the other fetched
-		expectFailure(t, command+"maker/modelopt", `hf_quant_config.json.*"FP8", which is not supported`)
-		expectFailure(t, command+"maker/gptq", `quantize_config.json.*not supported`)
-		expectFailure(t, command+"maker/per-tensor", `per-tensor FP8`)
+		expectFailure(t, command+"maker/modelopt", `hf_quant_config.json.*"W4A8_AWQ", which is not supported`)
+		expectFailure(t, command+"maker/gptq", `quantize_config.json.*3 bits.*not supported`)
+		expectFailure(t, command+"maker/e5m2", `fmt "e5m2"`)
 	}
 	expectFailure(t, "serve --port 0 maker/tower", `deepstack_visual_indexes.*--language-model-only`)
 }
 
 func TestAnUnsupportedArchitectureIsNamedFirstAndThenEveryOtherObstacle(t *testing.T) {
-	const config = `{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}}`
+	const config = `{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "quark"}}`
 	const flags = " --port 0 --reasoning-parser openai_gptoss --tool-call-parser openai --enable-lora --nonsense 1 --kv-cache-dtype fp8_e5m2 --load-format gguf"
-	const first = `^lathe: error: \(1\) config.json: the architecture "GptOssForCausalLM".* \(2\) .*mxfp4`
+	const first = `^lathe: error: \(1\) config.json: the architecture "GptOssForCausalLM".* \(2\) .*quark`
 	mockHub(t, map[string]map[string]string{"maker/other": {"config.json": config}})
 	dir := configFolder(t, []byte(config))
 	for _, model := range []string{dir, "maker/other"} {

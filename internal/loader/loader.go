@@ -10,6 +10,7 @@ import (
 	"context"
 	"log/slog"
 	"runtime/debug"
+	"strings"
 
 	"lathe/internal/arith"
 	"lathe/internal/checkpoint"
@@ -119,6 +120,7 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	if err != nil {
 		return err
 	}
+	logFormats(m, log)
 
 	c.chooseLayout(m, d, log)
 	target := sizing.Target{Model: m, Weights: weights, Rebuild: func() (*model.Model, error) {
@@ -154,6 +156,17 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	}
 	loaded.Summary = c.summarize(loaded, sized)
 	return nil
+}
+
+// logFormats says which quantized formats the weights have, if any.
+func logFormats(m *model.Model, log *slog.Logger) {
+	if formats := m.Formats(); len(formats) > 0 {
+		log.Info("serving quantized weights as they were released", "formats", strings.Join(formats, ", "))
+	}
+	if m.ActivationScales {
+		log.Info("the checkpoint's scales for quantized activations are not needed, " +
+			"because activations keep at least 16 bits")
+	}
 }
 
 // bind gives m the checkpoint's weights, or random ones if weights is nil.

@@ -13,6 +13,7 @@ import (
 	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
 	"lathe/internal/model"
+	"lathe/internal/quant"
 )
 
 // fetch returns the folder of a checkpoint, which it downloads if name is on the Hub.
@@ -116,12 +117,17 @@ func (s Source) checkPrecision(config []byte) error {
 		badDtype = fmt.Errorf("--dtype %s would round this checkpoint's %s weights; use auto or float32",
 			s.Dtype, stored)
 	}
-	method := setting("quantization_config.quant_method")
-	// Some formats have no quant_method. model.Build refuses those, and the flag may well be right for them.
-	unnamed := method == "" && len(gjson.Parse(setting("quantization_config")).Map()) > 0
-	if s.Quantization != "" && !strings.EqualFold(s.Quantization, method) && !unnamed {
+	section := cmp.Or(setting("quantization_config"), setting("compression_config"))
+	method := quant.CanonicalMethod(gjson.Get(section, "quant_method").String())
+	// Some configs have no quant_method, and the flag may well be right for them.
+	unnamed := method == "" && len(gjson.Parse(section).Map()) > 0
+	asked := quant.CanonicalMethod(s.Quantization)
+	if asked == "moe_wna16" && (method == "gptq" || method == "awq") { // vLLM's kernel for the experts of either
+		asked = method
+	}
+	if asked != "" && asked != method && !unnamed {
 		badMethod = fmt.Errorf("--quantization %s is not this checkpoint's own (%s), and weights are never converted; "+
-			"drop the flag, or serve an FP8 release", s.Quantization, cmp.Or(method, "none"))
+			"drop the flag, or serve a quantized release", s.Quantization, cmp.Or(method, "none"))
 	}
 	return errors.Join(badDtype, badMethod)
 }

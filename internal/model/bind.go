@@ -12,9 +12,10 @@ import (
 	"lathe/internal/checkpoint"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
+	"lathe/internal/quant/packing"
 )
 
-const mismatchRemedy = "config.json and the weights must come from the same model; download it again"
+const mismatchRemedy = packing.MismatchRemedy
 
 // A multimodal checkpoint has the language model's tensors under nestedPrefix, in place of prefix.
 const prefix, nestedPrefix = "model.", "model.language_model."
@@ -31,7 +32,9 @@ func unnested(name string) string {
 type binder struct {
 	*checkpoint.Weights
 	nested       bool // the language model's tensors are under nestedPrefix
+	source       *packing.Source
 	quantization *quant.Config
+	formats      map[string]bool // the Model's
 	quantizable  map[*graph.Weight]bool
 	used         map[string]bool // by tensor name
 }
@@ -41,6 +44,8 @@ func (m *Model) binder(weights *checkpoint.Weights) *binder {
 		Weights:      weights,
 		nested:       slices.ContainsFunc(weights.Names(), func(name string) bool { return name != unnested(name) }),
 		quantization: cmp.Or(m.quantization, quant.DefaultConfig()),
+		source:       &packing.Source{Weights: weights},
+		formats:      m.formats,
 		quantizable:  quantizable(m.Program),
 		used:         map[string]bool{},
 	}
@@ -52,6 +57,8 @@ func (m *Model) Bind(weights *checkpoint.Weights) error {
 	if err := m.untieIfNeeded(weights); err != nil {
 		return err
 	}
+	clear(m.formats)
+	m.ActivationScales = slices.ContainsFunc(weights.Names(), isActivationScale)
 	b := m.binder(weights)
 	for _, w := range m.Program.Weights {
 		if err := b.bind(w); err != nil {
@@ -74,8 +81,7 @@ func (m *Model) Bind(weights *checkpoint.Weights) error {
 // checkUsed returns an error if the checkpoint has a wanted tensor that no weight is bound to.
 func (b *binder) checkUsed(modelType string, wanted func(name string) bool) error {
 	for _, name := range b.Names() {
-		// Old releases saved the RoPE frequencies, which Lathe computes from the config.
-		if !b.used[name] && wanted(name) && !strings.HasSuffix(name, "_emb.inv_freq") {
+		if !b.used[name] && wanted(name) && !b.isDispensable(name) {
 			return fmt.Errorf("tensor %q has no place in the %s model that config.json describes; %s",
 				name, modelType, mismatchRemedy)
 		}
@@ -83,12 +89,25 @@ func (b *binder) checkUsed(modelType string, wanted func(name string) bool) erro
 	return nil
 }
 
+// isDispensable reports whether a tensor has no effect on the model's exact results.
+func (b *binder) isDispensable(name string) bool {
+	// Old releases saved the RoPE frequencies, which Lathe computes from the config.
+	return strings.HasSuffix(name, "_emb.inv_freq") ||
+		isActivationScale(name) || isAttentionScale(name) || b.isPlaceholderBias(name)
+}
+
 // onDisk returns the checkpoint's name for a tensor. It is the inverse of unnested.
-func (b *binder) onDisk(name string) string {
-	if rest, ok := strings.CutPrefix(name, prefix); ok && b.nested && !strings.HasPrefix(name, towerPrefix) {
+func (b *binder) onDisk(name string) string { return nestedIf(b.nested, name) }
+
+func nestedIf(nested bool, name string) string {
+	if rest, ok := strings.CutPrefix(name, prefix); ok && nested && !strings.HasPrefix(name, towerPrefix) {
 		return nestedPrefix + rest
 	}
 	return name
+}
+
+func (b *binder) lacks(name string) error {
+	return fmt.Errorf("the checkpoint lacks tensor %s; %s", b.onDisk(name), mismatchRemedy)
 }
 
 // take finds a tensor, checks its shape, and marks it as used.
@@ -96,18 +115,13 @@ func (b *binder) take(name string, shape []int) (*checkpoint.Tensor, error) {
 	t, ok := b.Tensor(b.onDisk(name))
 	switch {
 	case !ok:
-		return nil, fmt.Errorf("the checkpoint lacks tensor %s; %s", b.onDisk(name), mismatchRemedy)
-	case !slices.Equal(squeezed(t.Shape), squeezed(shape)):
+		return nil, b.lacks(name)
+	case !packing.SameShape(t.Shape, shape):
 		return nil, fmt.Errorf("tensor %s in %s has shape %v, but config.json implies %v; %s",
 			t.Name, t.File, t.Shape, shape, mismatchRemedy)
 	}
 	b.used[t.Name] = true
 	return t, nil
-}
-
-// squeezed drops dimensions of size one. They do not affect the layout, and releases differ in whether they have them.
-func squeezed(shape []int) []int {
-	return slices.DeleteFunc(slices.Clone(shape), func(n int) bool { return n == 1 })
 }
 
 // takeFloats is take for a floating-point tensor, and also returns its dtype.
@@ -118,14 +132,9 @@ func (b *binder) takeFloats(name string, shape []int) (*checkpoint.Tensor, arith
 	}
 	i := slices.IndexFunc(arith.FloatDTypes[:], func(f arith.DType) bool { return f.String() == t.DType })
 	if i < 0 {
-		return nil, 0, wrongType(t)
+		return nil, 0, packing.WrongType(t)
 	}
 	return t, arith.FloatDTypes[i], nil
-}
-
-func wrongType(t *checkpoint.Tensor) error {
-	return fmt.Errorf("tensor %s in %s has type %s, which is not supported there; "+
-		"use the model's BF16, F16, F32 or native FP8 release", t.Name, t.File, t.DType)
 }
 
 // layouts returns the ways in which a checkpoint may hold a weight. There is always at least one.
@@ -142,7 +151,7 @@ func layouts(w *graph.Weight) [][]graph.Piece {
 // bind binds a weight to the first of its layouts that the checkpoint has.
 func (b *binder) bind(w *graph.Weight) error {
 	present := slices.DeleteFunc(slices.Clone(layouts(w)), func(pieces []graph.Piece) bool {
-		_, ok := b.Tensor(b.onDisk(pieces[0].Tensor))
+		_, ok := b.source.Find(b.onDisk(pieces[0].Tensor))
 		return !ok
 	})
 	if len(present) == 0 {
@@ -151,14 +160,17 @@ func (b *binder) bind(w *graph.Weight) error {
 	if w.Alias != "" {
 		b.used[w.Alias] = true // if the checkpoint has both tensors, Bind has found them equal
 	}
-	return b.bindPieces(w, present[0])
+	first, ok := b.source.Find(b.onDisk(present[0][0].Tensor))
+	switch {
+	case !ok || w.Host || !packing.HoldsCodes(first):
+		return b.bindPieces(w, present[0])
+	case !b.quantizable[w]:
+		return packing.WrongType(first)
+	}
+	return b.bindQuantized(w, present[0])
 }
 
-// holdsCodes reports whether a tensor of the given dtype is quantized.
-func (b *binder) holdsCodes(dtype arith.DType) bool {
-	return dtype == b.quantization.Scheme.Element.DType()
-}
-
+// bindPieces binds an unquantized weight, or an n-gram table.
 func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 	data := &pieceReader{}
 	for i, p := range pieces {
@@ -166,8 +178,6 @@ func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 		switch {
 		case err != nil:
 			return err
-		case b.holdsCodes(dtype) && !b.quantizable[w]:
-			return wrongType(t)
 		case i > 0 && dtype != w.DType:
 			return fmt.Errorf("tensor %s in %s has type %s, but %s has %v; they must have the same type",
 				t.Name, t.File, t.DType, b.onDisk(pieces[0].Tensor), w.DType)
@@ -178,11 +188,10 @@ func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 	w.Data = data
 	w.Random = nil
 	w.SetDType(w.DType)
-	if !b.holdsCodes(w.DType) {
-		return nil
+	if w.DType == arith.FP8 {
+		return b.bindTableScale(w)
 	}
-	w.Data = b.quantization.Scheme.Element.RejectNaN(data)
-	return b.bindScales(w, pieces)
+	return nil
 }
 
 // bindHashes reads the parameters of the hash that maps an n-gram to rows of its table.
@@ -193,7 +202,7 @@ func (b *binder) bindHashes(op *graph.NGram) error {
 			return err
 		}
 		if t.DType != "I64" {
-			return wrongType(t)
+			return packing.WrongType(t)
 		}
 		if err := binary.Read(io.NewSectionReader(t, 0, t.Size()), binary.LittleEndian, list.Values); err != nil {
 			return err

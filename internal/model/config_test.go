@@ -78,7 +78,7 @@ func TestUnservableConfigsAreRefusedByName(t *testing.T) {
 	for changes, cause := range map[string]string{
 		`"model_type": "mamba"`:                                  `"mamba"`,
 		`"architectures": ["Qwen2ForSequenceClassification"]`:    "Qwen2ForSequenceClassification",
-		`"quantization_config": {"quant_method": "awq"}`:         "quantization_config",
+		`"quantization_config": {"quant_method": "hqq"}`:         "quantization_config",
 		`"hidden_act": "gelu"`:                                   `hidden_act is "gelu"`,
 		`"is_causal": false`:                                     "is_causal",
 		`"rope_scaling": {"type": "longrope", "factor": 4}`:      "longrope",
@@ -115,7 +115,7 @@ func TestSparseLayersMayHaveTheirOlderNames(t *testing.T) {
 
 func TestUnservableHybridsAreRefusedByName(t *testing.T) {
 	for _, c := range [][3]string{
-		{"glm-5.3", `"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}`,
+		{"glm-5.3", `"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 0]}`,
 			"weight_block_size"},
 		{"glm-5.3", `"quantization_config": {"quant_method": "compressed-tensors"}`, "compressed-tensors"},
 		{"glm-5.3", `"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}`, "e5m2"},

@@ -28,9 +28,12 @@ type Model struct {
 	MaxLen int
 	// Untied says that Bind found an LM head that differs from the embeddings, although the config ties the two.
 	Untied bool
+	// ActivationScales says that Bind found scales for quantized activations, which are not used.
+	ActivationScales bool
 
-	declaredDType arith.DType   // the type of the weights, according to the config
-	quantization  *quant.Config // nil if the config declares none
+	declaredDType arith.DType     // the type of the weights, according to the config
+	quantization  *quant.Config   // nil if the config declares none
+	formats       map[string]bool // the names of the quantized weights' formats
 	// skippedPrefixes start the names of the tensors that the target model does not use.
 	skippedPrefixes []string
 	mtp             *mtpHead // nil if the architecture has no MTP head
@@ -114,6 +117,7 @@ func build(config []byte) (*Model, error) {
 	}
 	m.Type = modelType
 	m.quantization = quantization
+	m.formats = map[string]bool{}
 	m.declaredDType = map[string]arith.DType{"float16": arith.F16, "float32": arith.F32}[dtype]
 	return m, nil
 }

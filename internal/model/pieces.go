@@ -1,12 +1,12 @@
 package model
 
 import (
-	"bytes"
 	"cmp"
 	"io"
 	"slices"
 
 	"lathe/internal/graph"
+	"lathe/internal/quant/packing"
 )
 
 // A pieceReader reads the concatenation of a weight's pieces.
@@ -16,15 +16,18 @@ type pieceReader struct {
 }
 
 // add appends a piece of a tensor whose elements have the given size in bytes.
-func (r *pieceReader) add(tensor io.ReaderAt, p graph.Piece, size int, transpose bool) {
-	columns := cmp.Or(p.Columns, p.Shape[len(p.Shape)-1])
-	length := int64(p.Rows * columns * size)
-	var part io.ReaderAt = io.NewSectionReader(tensor, int64(p.First*columns*size), length)
-	if transpose {
-		part = transposeReader{part, p.Rows, columns, size}
+func (r *pieceReader) add(tensor io.ReaderAt, p graph.Piece, size int, transposed bool) {
+	columns := cmp.Or(p.Columns, pieceColumns(p))
+	part := io.NewSectionReader(tensor, int64(p.First*columns*size), int64(p.Rows*columns*size))
+	if transposed {
+		part = transpose(part, p.Rows, columns, 8*size)
 	}
+	r.append(part)
+}
+
+func (r *pieceReader) append(part *io.SectionReader) {
 	r.parts = append(r.parts, part)
-	r.ends = append(r.ends, r.start(len(r.ends))+length)
+	r.ends = append(r.ends, r.start(len(r.ends))+part.Size())
 }
 
 func (r *pieceReader) start(part int) int64 {
@@ -50,22 +53,31 @@ func (r *pieceReader) ReadAt(dst []byte, offset int64) (n int, err error) {
 	return n, nil
 }
 
-// A transposeReader reads the transpose of a small matrix. Every call reads the whole matrix.
-type transposeReader struct {
-	matrix              io.ReaderAt
-	rows, columns, size int
-}
-
-func (t transposeReader) ReadAt(dst []byte, offset int64) (int, error) {
-	stored := make([]byte, t.rows*t.columns*t.size)
-	if n, err := t.matrix.ReadAt(stored, 0); n < len(stored) {
-		return 0, err
-	}
-	transposed := make([]byte, len(stored))
-	for r := range t.rows {
-		for c := range t.columns {
-			copy(transposed[(c*t.rows+r)*t.size:], stored[(r*t.columns+c)*t.size:][:t.size])
+// transpose returns the transpose of a small matrix whose elements have 4 bits or whole bytes. Each row starts a byte.
+// Every read of the result reads the whole matrix.
+func transpose(matrix io.ReaderAt, rows, columns, bits int) *io.SectionReader {
+	storedRowBytes := (columns*bits + 7) / 8
+	rowBytes := (rows*bits + 7) / 8
+	size := bits / 8
+	read := func(dst []byte, first int) error {
+		stored := make([]byte, rows*storedRowBytes)
+		if n, err := matrix.ReadAt(stored, 0); n < len(stored) {
+			return err
 		}
+		clear(dst)
+		for i := range len(dst) / rowBytes {
+			column := first + i
+			to := dst[i*rowBytes:]
+			for row := range rows {
+				from := stored[row*storedRowBytes:]
+				if bits == 4 {
+					to[row/2] |= from[column/2] >> (column % 2 * 4) & 15 << (row % 2 * 4)
+				} else {
+					copy(to[row*size:], from[column*size:][:size])
+				}
+			}
+		}
+		return nil
 	}
-	return bytes.NewReader(transposed).ReadAt(dst, offset)
+	return packing.Rows{RowBytes: rowBytes, Read: read}.Section(0, columns)
 }

@@ -1,17 +1,20 @@
 package model
 
 import (
-	"bytes"
+	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"slices"
 	"strings"
 
 	"lathe/internal/arith"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
+	"lathe/internal/quant/packing"
 )
 
-// This file binds the scales of quantized weights. Package quant describes the schemes.
+// This file binds quantized weights. Package quant describes the formats, and package packing reads them.
 
 // quantizable returns the weights that may be quantized: n-gram tables, and the matrices of matmuls. It excludes tied
 // embeddings, and matrices that the checkpoint stores as convolutions.
@@ -42,38 +45,50 @@ func (m *Model) randomize(dtype arith.DType) {
 	if m.quantization == nil {
 		return
 	}
+	var top struct {
+		Text any `json:"text_config"`
+	}
+	_ = decode(m.config, &top) // cannot fail, since Build has read the config
 	for w, allowed := range quantizable(m.Program) {
-		if allowed && likelyQuantized(m.quantization, w) {
-			w.RandomizeQuantized(schemeFor(m.quantization.Scheme, w, layouts(w)[0]))
+		if !allowed {
+			continue
 		}
+		format := m.quantization.Format(moduleOf(nestedIf(top.Text != nil, w.Name)))
+		if !format.Quantized() || w.Host && !m.quantization.QuantizedTables {
+			continue
+		}
+		scheme := schemeFor(format, w, layouts(w)[0])
+		if w.Host {
+			scheme = tableScheme(w, arith.F32)
+		}
+		w.RandomizeQuantized(scheme)
+		m.formats[format.String()] = true
 	}
 }
 
-// likelyQuantized predicts from the config alone whether the checkpoint quantizes a matrix. Releases quantize the
-// decoder layers, except for MoE routers, shared experts' gates and the modules that the config lists.
-func likelyQuantized(c *quant.Config, w *graph.Weight) bool {
-	name := "." + w.Name + "."
-	inModule := func(module string) bool { return strings.Contains(name, "."+unnested(module)+".") }
-	excluded := slices.Concat(c.Unquantized, []string{"mlp.gate", "shared_expert_gate"})
-	return strings.Contains(name, ".layers.") && !slices.ContainsFunc(excluded, inModule)
-}
+// Formats names the formats of the quantized weights that have been bound.
+func (m *Model) Formats() []string { return slices.Sorted(maps.Keys(m.formats)) }
+
+// moduleOf returns the name by which a config refers to a tensor.
+func moduleOf(tensor string) string { return strings.TrimSuffix(tensor, ".weight") }
 
 // matrixRows returns the number of rows of each matrix in a piece's tensor. Each matrix starts a new row of blocks.
 func matrixRows(p graph.Piece) int { return p.Shape[len(p.Shape)-2] }
 
-// schemeFor adapts the checkpoint's scheme to a weight that is assembled from pieces. The pieces' edges need not lie on
+func pieceColumns(p graph.Piece) int { return p.Shape[len(p.Shape)-1] }
+
+// schemeFor adapts the checkpoint's format to a weight that is assembled from pieces. The pieces' edges need not lie on
 // the checkpoint's blocks, so the weight gets the largest blocks that each lie within one of the checkpoint's.
-func schemeFor(stored quant.Scheme, w *graph.Weight, pieces []graph.Piece) quant.Scheme {
-	s := stored
-	if w.Host {
-		s.Block = quant.Block{Outputs: w.Shape[0], Inputs: w.Shape[1]} // a table has a single scale
-		return s
+func schemeFor(format quant.Format, w *graph.Weight, pieces []graph.Piece) quant.Scheme {
+	_, outputs, inputs := w.Matrices()
+	if format.PerTensor() {
+		return format.SchemeFor(inputs)
 	}
-	_, outputs, _ := w.Matrices()
+	s := format.SchemeFor(pieceColumns(pieces[0]))
+	blockRows := s.Block.Outputs
 	start := 0 // the piece's first row in the weight's matrix
 	for _, p := range pieces {
 		// The piece's start and the first block edge within the piece must both be edges of the weight's blocks.
-		blockRows := stored.Block.Outputs
 		toEdge := (blockRows - p.First%matrixRows(p)%blockRows) % blockRows
 		if toEdge >= p.Rows {
 			toEdge = 0
@@ -89,92 +104,171 @@ func schemeFor(stored quant.Scheme, w *graph.Weight, pieces []graph.Piece) quant
 	return s
 }
 
-// bindScales sets the scheme of a weight whose pieces hold quantized codes, and binds its scales.
-func (b *binder) bindScales(w *graph.Weight, pieces []graph.Piece) error {
-	stored := b.quantization.Scheme
-	w.SetScheme(schemeFor(stored, w, pieces))
-	if w.Host {
-		scale, err := b.scaleTensor(w.Name, layouts(w)[1][0].Tensor+b.quantization.TensorScaleSuffix, []int{1})
-		if err != nil {
-			return err
-		}
-		w.Scales = scale
-		w.Scheme.ScaleType = scale.DType
-		return nil
-	}
+// tableScheme returns the scheme of an n-gram table, which has a single scale.
+func tableScheme(w *graph.Weight, scaleType arith.DType) quant.Scheme {
+	s := quant.BlockFP8(quant.Block{Outputs: w.Shape[0], Inputs: w.Shape[1]})
+	s.ScaleType = scaleType
+	return s
+}
 
-	reader := &scaleReader{w: w, storedBlock: stored.Block}
-	for _, p := range pieces {
-		n := len(p.Shape)
-		grid := stored.Grid(p.Shape[n-2], p.Shape[n-1])
-		shape := slices.Concat(p.Shape[:n-2], []int{grid.Rows, grid.Columns})
-		scales, err := b.scaleTensor(p.Tensor, p.Tensor+b.quantization.BlockScaleSuffix, shape)
-		if err != nil {
-			return err
-		}
-		reader.pieces = append(reader.pieces, scaledPiece{p, scales})
+// bindTableScale completes an n-gram table whose Data has been bound to FP8 codes.
+func (b *binder) bindTableScale(w *graph.Weight) error {
+	name := layouts(w)[1][0].Tensor + "_scale"
+	if _, ok := b.Tensor(b.onDisk(name)); !ok {
+		return fmt.Errorf("tensor %s is FP8, and the checkpoint lacks its scales, %s; %s",
+			b.onDisk(w.Name), b.onDisk(name), mismatchRemedy)
 	}
-	w.Scales.Data = reader
+	t, dtype, err := b.takeFloats(name, []int{1})
+	if err != nil {
+		return err
+	}
+	if dtype == arith.FP8 {
+		return packing.WrongType(t)
+	}
+	w.SetScheme(tableScheme(w, dtype))
+	w.Data = quant.E4M3.RejectNaN(w.Data)
+	w.Scales.Name = t.Name
+	w.Scales.Data = packing.Scalar(t, dtype)
 	return nil
 }
 
-// scaleTensor returns the checkpoint's tensor of the given name, which holds the scales of the tensor codes.
-func (b *binder) scaleTensor(codes, name string, shape []int) (*graph.Weight, error) {
-	if _, ok := b.Tensor(b.onDisk(name)); !ok {
-		element := b.quantization.Scheme.Element
-		return nil, fmt.Errorf("tensor %s is %v, and the checkpoint lacks its scales, %s; "+
-			"use a native %v release, or download it again", b.onDisk(codes), element, b.onDisk(name), element)
+// openMatrix opens a piece's tensor in the first of the formats that fits it.
+func (b *binder) openMatrix(p graph.Piece, formats []quant.Format) (*packing.Matrix, error) {
+	firstErr := packing.ErrOtherFormat
+	for _, format := range formats {
+		matrix, err := b.source.Open(b.onDisk(p.Tensor), p.Shape, format)
+		if err == nil {
+			for _, name := range matrix.Tensors {
+				b.used[name] = true
+			}
+			return matrix, nil
+		}
+		if errors.Is(firstErr, packing.ErrOtherFormat) {
+			firstErr = err
+		}
 	}
-	t, dtype, err := b.takeFloats(name, shape)
+	return nil, firstErr
+}
+
+// openMatrices opens the tensor of each piece. They must all have the same format.
+func (b *binder) openMatrices(pieces []graph.Piece) ([]*packing.Matrix, error) {
+	formats := b.quantization.Candidates(moduleOf(b.onDisk(pieces[0].Tensor)))
+	matrices := make([]*packing.Matrix, len(pieces))
+	for i, p := range pieces {
+		if i > 0 && p.Tensor == pieces[i-1].Tensor {
+			matrices[i] = matrices[i-1]
+			continue
+		}
+		codes, ok := b.source.Find(b.onDisk(p.Tensor))
+		if !ok {
+			return nil, b.lacks(p.Tensor)
+		}
+		matrix, err := b.openMatrix(p, formats)
+		otherFormat := errors.Is(err, packing.ErrOtherFormat)
+		switch {
+		case otherFormat && i == 0:
+			return nil, packing.WrongType(codes)
+		case otherFormat, err == nil && i > 0 && matrix.Format != formats[0]:
+			return nil, fmt.Errorf("tensor %s in %s is not stored like %s, in %v; they must have the same format",
+				codes.Name, codes.File, matrices[0].Tensors[0], formats[0])
+		case err != nil:
+			return nil, err
+		}
+		matrices[i] = matrix
+		formats = []quant.Format{matrix.Format}
+	}
+	return matrices, nil
+}
+
+// bindQuantized binds a matrix, or a group of them, whose pieces hold codes.
+func (b *binder) bindQuantized(w *graph.Weight, pieces []graph.Piece) error {
+	matrices, err := b.openMatrices(pieces)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if b.holdsCodes(dtype) {
-		return nil, wrongType(t)
-	}
-	return &graph.Weight{Name: t.Name, Shape: shape, DType: dtype, Data: t}, nil
-}
+	format := matrices[0].Format
+	b.formats[format.String()] = true
+	w.Random = nil
+	w.SetScheme(schemeFor(format, w, pieces))
 
-// A scaleReader reads a weight's scales in the order of its ScaleGrid, by gathering the scales of its pieces.
-type scaleReader struct {
-	w           *graph.Weight
-	storedBlock quant.Block // of the checkpoint's tensors
-	pieces      []scaledPiece
-}
-
-type scaledPiece struct {
-	graph.Piece
-	scales *graph.Weight
-}
-
-func (r *scaleReader) ReadAt(dst []byte, offset int64) (int, error) {
-	_, outputs, _ := r.w.Matrices()
-	grid := r.w.ScaleGrid()
-	gathered := make([]byte, r.w.Scales.Bytes())
-	start := 0 // the number of rows in earlier pieces
-	for i, p := range r.pieces {
-		shape := p.scales.Shape[len(p.scales.Shape)-2:]
-		stored := make([]byte, shape[0]*shape[1]*p.scales.DType.Size())
-		if err := p.scales.Read(stored, p.First/matrixRows(p.Piece)*len(stored)); err != nil {
-			return 0, err
+	var codes, scales, zeroPoints, globalScales pieceReader
+	for i, p := range pieces {
+		matrix := matrices[i]
+		codes.append(pieceCodes(w, p, matrix.Codes))
+		scales.append(pieceGrid(w, p, matrix.Scales, w.Scales.DType.Size(), format.PerTensor()))
+		if w.ZeroPoints != nil {
+			zeroPoints.append(pieceGrid(w, p, matrix.ZeroPoints, 1, format.PerTensor()))
 		}
-		for row := range p.Rows {
-			// Only the first row of each block copies its scales. A transposed piece's rows are the inputs of matrix i.
-			output := (start + row) % outputs
-			startsBlock := output%grid.Block.Outputs == 0
-			to := grid.Index((start+row)/outputs, output, 0)
-			stride := 1
-			if r.w.Transposed {
-				startsBlock = row%grid.Block.Inputs == 0
-				to = grid.Index(i, 0, row)
-				stride = grid.Columns
-			}
-			from := (p.First + row) % matrixRows(p.Piece) / r.storedBlock.Outputs * shape[1]
-			for column := 0; startsBlock && column < shape[1]; column++ {
-				r.w.Scales.DType.Store(gathered, to+column*stride, p.scales.DType.Load(stored, from+column))
-			}
+		if w.GlobalScales != nil {
+			globalScales.append(pieceGrid(w, p, matrix.GlobalScales, arith.F32.Size(), true))
 		}
-		start += p.Rows
 	}
-	return bytes.NewReader(gathered).ReadAt(dst, offset)
+	w.Data = &codes
+	w.Scales.Data = &scales
+	if w.ZeroPoints != nil {
+		w.ZeroPoints.Data = &zeroPoints
+	}
+	if w.GlobalScales != nil {
+		w.GlobalScales.Data = &globalScales
+	}
+	return nil
+}
+
+// pieceCodes returns a piece's part of a weight's codes.
+func pieceCodes(w *graph.Weight, p graph.Piece, codes packing.Rows) *io.SectionReader {
+	rows := codes.Section(p.First, p.Rows)
+	if w.Transposed {
+		return transpose(rows, p.Rows, pieceColumns(p), w.Scheme.Element.Bits())
+	}
+	return rows
+}
+
+// pieceGrid returns a piece's part of a weight's scales or zero points, whose elements have the given size in bytes.
+// If the grid has one number for each tensor, that number is repeated for each output.
+func pieceGrid(w *graph.Weight, p graph.Piece, grid packing.Grid, size int, perTensor bool) *io.SectionReader {
+	outputs := p.Rows
+	step := w.Scheme.Block.Outputs
+	if w.Transposed {
+		outputs = pieceColumns(p)
+		step = w.Scheme.Block.Inputs
+	}
+	if perTensor {
+		return grid.Sample(p.First, 0).Section(0, outputs)
+	}
+	blockRows := (p.Rows + step - 1) / step
+	rows := grid.Sample(p.First, step).Section(0, blockRows)
+	if w.Transposed {
+		return transpose(rows, blockRows, grid.RowBytes/size, 8*size)
+	}
+	return rows
+}
+
+// lastComponentIs reports whether a tensor's name ends in one of the given names. Fused experts' tensors join such a
+// name to their own with an underscore.
+func lastComponentIs(tensor string, names ...string) bool {
+	return slices.ContainsFunc(names, func(name string) bool {
+		return strings.HasSuffix(tensor, "."+name) || strings.HasSuffix(tensor, "_proj_"+name)
+	})
+}
+
+// isActivationScale reports whether a tensor serves only to quantize activations, which Lathe never does.
+func isActivationScale(tensor string) bool {
+	return lastComponentIs(tensor, "input_scale", "input_global_scale", "input_zero_point", "input_scale_ub",
+		"activation_scale", "output_scale", "output_zero_point")
+}
+
+// isAttentionScale reports whether a tensor serves only to quantize the KV cache or the arithmetic of attention.
+func isAttentionScale(tensor string) bool {
+	return lastComponentIs(tensor, "k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale",
+		"k_zero_point", "v_zero_point", "q_zero_point")
+}
+
+// isPlaceholderBias reports whether a tensor is the bias of zeros that AutoGPTQ gives a module that has none.
+func (b *binder) isPlaceholderBias(tensor string) bool {
+	module, isBias := strings.CutSuffix(tensor, ".bias")
+	if !isBias || !b.used[module+".qweight"] {
+		return false
+	}
+	t, _ := b.Tensor(tensor)
+	return packing.AllZero(t)
 }

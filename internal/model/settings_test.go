@@ -22,7 +22,7 @@ import (
 var inert = map[string]string{
 	"only training uses it": `attention_dropout initializer_range output_router_logits router_aux_loss_coef
 		pretraining_tp vision_config.attention_dropout vision_config.initializer_range`,
-	"it describes the file, or how another program runs it": `transformers_version use_cache ep_size language_model_only
+	"it describes the file, or how another program runs it": `_name_or_path transformers_version use_cache ep_size language_model_only
 		vision_config.model_type vision_config.dtype`,
 	"the tokenizer, the chat template or the generation defaults apply it": `bos_token_id eos_token_id pad_token_id
 		vision_start_token_id vision_end_token_id image_start_token_id image_end_token_id`,
@@ -174,12 +174,10 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 		"Qwen--Qwen3.5-397B-A17B": "", "Qwen--Qwen3.6-35B-A3B": "", "Qwen--Qwen3.8-27B": "",
 		"Qwen--Qwen3.8-Flash-Next": "",
 		"zai-org--GLM-5.2-FP8":     "", "zai-org--GLM-5.3-Flash": "",
+		"Qwen--Qwen3-32B-FP8-Static-PerTensor": "", "nvidia--Llama-3.1-70B-Instruct-FP8": "",
+		"nvidia--Qwen3-235B-A22B-NVFP4": "", "nvidia--Qwen3.6-27B-NVFP4": "",
 
-		"Qwen--Qwen3-32B-FP8-Static-PerTensor": `quantization_config has ModelOpt's quant_algo "FP8"`,
-		"nvidia--Llama-3.1-70B-Instruct-FP8":   `hf_quant_config.json, beside it, has ModelOpt's quant_algo "FP8"`,
-		"nvidia--Qwen3-235B-A22B-NVFP4":        `hf_quant_config.json, beside it, has ModelOpt's quant_algo "NVFP4"`,
-		"nvidia--Qwen3.6-27B-NVFP4":            `"MIXED_PRECISION"`,
-		"openai--gpt-oss-20b":                  `"GptOssForCausalLM" (model_type "gpt_oss") is not supported`,
+		"openai--gpt-oss-20b": `"GptOssForCausalLM" (model_type "gpt_oss") is not supported`,
 	} {
 		t.Run(release, func(t *testing.T) {
 			config := must(checkpoint.Open(testenv.Data(t, filepath.Join("released", release)))).Config
@@ -281,20 +279,15 @@ func TestOtherNamesOfSettingsBuildTheSameModel(t *testing.T) {
 	}
 }
 
-func TestEveryFormatButBlockFP8IsRefusedFromTheConfig(t *testing.T) {
-	const block = `"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128], `
+// Package quant tests each method's own settings.
+func TestOtherFormatsAreRefusedFromTheConfig(t *testing.T) {
 	for changes, cause := range map[string]string{
-		`"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}`: "per-tensor FP8",
-		`"quantization_config": {"quant_method": "fp8", "weight_block_size": null}`:      "per-tensor FP8",
-		`"quantization_config": {"group_size": 64, "bits": 4}`:                           "no quant_method",
-		`"quantization_config": {"quantization": {"quant_algo": "NVFP4"}}`:               "NVFP4",
-		`"compression_config": {"format": "float-quantized"}`:                            "compressed-tensors",
-		`"quantization": {"group_size": 64, "bits": 4}`:                                  "MLX",
-		`"dtype": "float8_e4m3fn"`:                                                       "float8_e4m3fn",
-
-		block + `"activation_scheme": "static"}`:      "static",
-		block + `"store_dtype": "mxfp4"}`:             "mxfp4",
-		block + `"kv_cache_scheme": {"num_bits": 8}}`: "kv_cache_scheme",
+		`"quantization_config": {"quant_method": "bitsandbytes"}`:              "bitsandbytes",
+		`"quantization_config": {"group_size": 64, "bits": 4}`:                 "no quant_method",
+		`"quantization_config": {"quantization": {"quant_algo": "NVFP4_AWQ"}}`: "NVFP4_AWQ",
+		`"compression_config": {"format": "float-quantized"}`:                  "compressed-tensors",
+		`"quantization": {"group_size": 64, "bits": 4}`:                        "MLX",
+		`"dtype": "float8_e4m3fn"`:                                             "float8_e4m3fn",
 	} {
 		for _, name := range []string{"qwen3", "qwen3_5_moe"} { // flat, and with a text_config
 			_, err := model.Build(edited(name, changes))

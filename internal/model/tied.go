@@ -19,8 +19,9 @@ func (m *Model) untieIfNeeded(weights *checkpoint.Weights) error {
 		return nil
 	}
 	tied := m.Program.Weights[i]
-	embeddings, hasEmbeddings := weights.Tensor(m.binder(weights).onDisk(tied.Name))
-	lmHead, hasLMHead := weights.Tensor(tied.Alias)
+	b := m.binder(weights)
+	embeddings, hasEmbeddings := weights.Tensor(b.onDisk(tied.Name))
+	lmHead, hasLMHead := b.source.Find(tied.Alias)
 	if !hasEmbeddings || !hasLMHead {
 		return nil
 	}

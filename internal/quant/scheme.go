@@ -1,5 +1,5 @@
-// Package quant describes quantized weights. A Scheme says how a matrix is stored, and a Config says which scheme a
-// checkpoint uses and how it names its scales.
+// Package quant describes quantized weights. A Scheme says how a matrix is stored, and a Config says which Format
+// each module of a checkpoint has.
 //
 // A quantized matrix is a grid of blocks, and each block has one scale. The value of a weight is
 //
@@ -7,8 +7,8 @@
 //
 // Only NVFP4 has the global scale. Weights stay quantized in memory, and Scheme.Dot defines their matmul bit for bit.
 //
-// Checkpoints pack the same codes in many ways. Binding turns each of them into the layout SeparateScales, without
-// changing a code or a scale, so back ends know only schemes. DraftInt4 is the drafter's lossy copy.
+// Checkpoints pack the same codes in many ways. Package packing reads each of them as the layout SeparateScales,
+// without changing a code or a scale, so back ends know only schemes. DraftInt4 is the drafter's lossy copy.
 package quant
 
 import "lathe/internal/arith"
