@@ -11,6 +11,7 @@ import (
 	"lathe/internal/backend/cuda"
 	"lathe/internal/graph"
 	"lathe/internal/nn"
+	"lathe/internal/quant"
 )
 
 // The tensor-cores checks run one kernel alone, at a released model's widths, and compare its output with float64
@@ -188,17 +189,29 @@ var tensorCoreCases = []struct {
 	name string
 	probeCase
 }{
-	{"fp8-matmul", matmulCase{matrices: 1, outputs: 2048, inputs: 6144, block: 128}}, // GLM-5.3's q_a_proj
-	{"fp8-heads", matmulCase{matrices: 8, outputs: 512, inputs: 192, block: 64}},     // its absorbed keys, at -tp 8
-	{"int4-matmul", matmulCase{matrices: 1, outputs: 1024, inputs: 5120}},            // a draft of Qwen3.8-27B's k_proj
-	{"fp8-experts", expertsCase{hidden: 6144, width: 256, fp8: true}},                // GLM-5.3 at -tp 8
-	{"experts", expertsCase{hidden: 2048, width: 512}},                               // Qwen3.6-35B-A3B
-	{"attention", attentionCase{heads: 32, kvHeads: 8, dim: 128}},                    // Qwen3-8B
-	{"wide-attention", attentionCase{heads: 24, kvHeads: 4, dim: 256}},               // Qwen3.8-27B
+	{"fp8-matmul", matmulCase{1, 2048, 6144, squareFP8(128)}},   // GLM-5.3's q_a_proj
+	{"fp8-heads", matmulCase{8, 512, 192, squareFP8(64)}},       // its absorbed keys, at -tp 8
+	{"int4-matmul", matmulCase{1, 1024, 5120, quant.DraftInt4}}, // a draft of Qwen3.8-27B's k_proj
+	{"fp8-experts", expertsCase{6144, 256, squareFP8(128)}},     // GLM-5.3 at -tp 8
+	{"experts", expertsCase{hidden: 2048, width: 512}},          // Qwen3.6-35B-A3B
+	// Qwen3.6-35B-A3B's experts at -tp 4 and -tp 8, and its k_proj at -tp 2.
+	{"nvfp4-experts", expertsCase{2048, 128, quant.NVFP4(quant.GlobalFactor)}},
+	{"int4-experts", expertsCase{2048, 64, quant.Integers(quant.UInt4, 32, arith.BF16, false)}},
+	{"nvfp4-divisor-matmul", matmulCase{1, 256, 2048, quant.NVFP4(quant.GlobalDivisor)}},
+	{"awq-matmul", matmulCase{1, 256, 2048, quant.Integers(quant.UInt4, 128, arith.F16, true)}},
+	{"int8-matmul", matmulCase{1, 256, 2048, quant.Integers(quant.UInt8, 2048, arith.BF16, true)}},
+	{"fp8-row-matmul", matmulCase{1, 256, 2048, quant.BlockFP8(quant.Block{Outputs: 1, Inputs: 2048})}},
+	{"mxfp4-matmul", matmulCase{1, 256, 2880, quant.MXFP4}},            // gpt-oss's width
+	{"attention", attentionCase{heads: 32, kvHeads: 8, dim: 128}},      // Qwen3-8B
+	{"wide-attention", attentionCase{heads: 24, kvHeads: 4, dim: 256}}, // Qwen3.8-27B
 	{"sparse-attention", attentionCase{heads: 24, kvHeads: 2, dim: 256, indexer: qwenIndexer}},
 	{"sparse-mla", attentionCase{heads: 64, kvHeads: 1, dim: 576, latentDim: 512, indexer: glmIndexer}},
 	{"indexer", glmIndexer},
 	{"pooled-indexer", qwenIndexer},
+}
+
+func squareFP8(side int) quant.Scheme {
+	return quant.BlockFP8(quant.Block{Outputs: side, Inputs: side})
 }
 
 // The indexers of GLM-5.3 and Qwen3.8-Flash-Next.

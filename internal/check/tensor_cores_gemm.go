@@ -17,7 +17,7 @@ var gemmRows = []probeSeq{{rows: 11}}
 type weights struct {
 	*graph.Weight
 	stored []byte
-	scales []float32
+	scales []quant.RowScales
 }
 
 // weights declares a weight in a scheme, or in BF16 if the scheme is zero.
@@ -33,7 +33,8 @@ func (p *probe) weights(scheme quant.Scheme, shape ...int) weights {
 		w.SetScheme(scheme)
 	} else if scheme.Quantized() {
 		w.RandomizeQuantized(scheme)
-		w.scales, _ = w.Scales.Floats() // random weights cannot fail
+		matrices, outputs, _ := w.Matrices()
+		w.scales, _ = w.ReadScales(0, matrices*outputs) // random weights cannot fail
 	}
 	w.stored = make([]byte, w.Bytes())
 	_ = w.Read(w.stored, 0)
@@ -43,7 +44,7 @@ func (p *probe) weights(scheme quant.Scheme, shape ...int) weights {
 	return w
 }
 
-// row returns one output's weights as the kernel multiplies them. It rounds scaled INT4 weights to BF16.
+// row returns one output's weights as the kernel multiplies them. It rounds a drafter's scaled weights to BF16.
 func (w weights) row(matrix, output int, to []float64) {
 	_, outputs, inputs := w.Matrices()
 	stored := w.stored[(matrix*outputs+output)*w.RowBytes():][:w.RowBytes()]
@@ -54,9 +55,10 @@ func (w weights) row(matrix, output int, to []float64) {
 			to[i] = float64(arith.NearestBF16(w.Scheme.Code(stored, i) * scales[i/quant.Int4Group]))
 		}
 	case w.Scheme.Quantized():
-		scales := w.ScaleGrid().Row(w.scales, matrix, output)
-		for i := range to {
-			to[i] = float64(w.DType.Load(stored, i)) * float64(scales[i/w.Scheme.Block.Inputs])
+		weights := make([]float32, inputs)
+		w.Scheme.Dequantize(weights, stored, w.scales[matrix*outputs+output]) // this rounds far less than sumError
+		for i, v := range weights {
+			to[i] = float64(v)
 		}
 	default:
 		for i := range to {
@@ -79,16 +81,15 @@ func (w weights) multiply(matrix int, xs [][]float64) [][]exact {
 	return results
 }
 
-// A matmulCase is a quantized Linear, or a matrix for each head. It is FP8 if it has a block, and otherwise INT4.
-type matmulCase struct{ matrices, outputs, inputs, block int }
+// A matmulCase is a quantized Linear, or a matrix for each head.
+type matmulCase struct {
+	matrices, outputs, inputs int
+	scheme                    quant.Scheme
+}
 
 func (c matmulCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
-	scheme := quant.DraftInt4
-	if c.block > 0 {
-		scheme = quant.BlockFP8(quant.Block{Outputs: c.block, Inputs: c.block})
-	}
 	x := p.input(c.matrices*c.inputs, 1)
-	w := p.weights(scheme, c.matrices, c.outputs, c.inputs)
+	w := p.weights(c.scheme, c.matrices, c.outputs, c.inputs)
 	out := p.GroupedLinear(x, w.Weight, nil)
 	if err := p.run(g, gemmRows, out); err != nil {
 		return err
@@ -108,21 +109,17 @@ func (c matmulCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 // An expertsCase is both GEMMs of an MoE layer. A few experts are enough, since each is computed by itself.
 type expertsCase struct {
 	hidden, width int
-	fp8           bool
+	scheme        quant.Scheme
 }
 
 func (c expertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 	const experts, topK = 3, 2
-	var scheme quant.Scheme
-	if c.fp8 {
-		scheme = quant.BlockFP8(quant.Block{Outputs: 128, Inputs: 128})
-	}
 	x := p.input(c.hidden, 1)
 	downInput := p.input(topK*c.width, 1)
 	router := p.TopKRouter(graph.TopKRouter{In: p.input(experts, 1), TopK: topK, Scale: 1})
-	gate := p.weights(scheme, experts, c.width, c.hidden)
-	up := p.weights(scheme, experts, c.width, c.hidden)
-	down := p.weights(scheme, experts, c.hidden, c.width)
+	gate := p.weights(c.scheme, experts, c.width, c.hidden)
+	up := p.weights(c.scheme, experts, c.width, c.hidden)
+	down := p.weights(c.scheme, experts, c.hidden, c.width)
 	activated := p.SwiGLU(p.GroupedLinear(x, gate.Weight, router), p.GroupedLinear(x, up.Weight, router), 0)
 	out := p.GroupedLinear(downInput, down.Weight, router)
 	if err := p.run(g, gemmRows, router.Out, activated, out); err != nil {

@@ -23,6 +23,8 @@ type Shape struct {
 	Block [2]int
 	// Scheme, if it is set, quantizes the layers' matrices instead of DType and Block.
 	Scheme quant.Scheme
+	// Schemes, if it is set, replaces Scheme. The matrices take its entries in turn, and so does an untied LM head.
+	Schemes []quant.Scheme
 
 	Family Family
 	// Window gives some layers of the Dense family a sliding window, or all of them if WindowOnly is set.
@@ -110,20 +112,28 @@ func (s Shape) record(mtp bool) *graph.Program {
 				return vocabulary.Logits(root, y), next
 			})
 	}
-	if s.DType != arith.FP8 && !s.Scheme.Quantized() {
+	if s.DType != arith.FP8 && !s.Scheme.Quantized() && s.Schemes == nil {
 		root.Randomize(s.DType)
 		return root.Program
 	}
 	root.Randomize(arith.BF16)
 	scheme := cmp.Or(s.Scheme, quant.BlockFP8(quant.Block{Outputs: s.Block[0], Inputs: s.Block[1]}))
+	quantized := 0
+	quantize := func(matrix *graph.Weight) {
+		if s.Schemes != nil {
+			scheme = s.Schemes[quantized%len(s.Schemes)]
+		}
+		matrix.RandomizeQuantized(scheme)
+		quantized++
+	}
 	for _, op := range root.Ops {
 		switch op := op.(type) {
 		case *graph.Linear:
-			if !op.Out.OutputRowsOnly {
-				op.Matrix.RandomizeQuantized(scheme)
+			if !op.Out.OutputRowsOnly || s.Schemes != nil && !s.Tied {
+				quantize(op.Matrix)
 			}
 		case *graph.GroupedLinear:
-			op.Matrix.RandomizeQuantized(scheme)
+			quantize(op.Matrix)
 		case *graph.NGram:
 			whole := quant.Block{Outputs: op.Table.Shape[0], Inputs: op.Table.Shape[1]}
 			op.Table.RandomizeQuantized(quant.BlockFP8(whole))

@@ -34,7 +34,7 @@ func addNGram(p *plan, op *graph.NGram) {
 	dim := op.Table.Shape[1]
 	integers := slices.Concat(op.Multipliers.Values, op.Sizes.Values, op.Offsets.Values)
 	table := view{buffer: &buffer{size: op.Table.Bytes()}, width: dim, stride: dim, format: op.Table.DType}
-	p.pinned = append(p.pinned, placement{op.Table, table})
+	p.pinned = append(p.pinned, placement{Weight: op.Table, to: table})
 	out := p.value(op.Out)
 	scale := p.vector(op.Table.Scales)
 	hashes := constant(&p.memory, len(integers), func() []int64 { return integers })

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 
@@ -178,17 +179,28 @@ func (pr *prober) poison(r region) {
 // errors would vanish in a sum with the largest.
 var fp8Trials = [trialsPerBucket]graph.Random{{Keep: 0x9f9f_9f9f_9f9f_9f9f}, {Keep: 0xfefe_fefe_fefe_fefe}}
 
+// trialScales are finite scales of each type. FP8's include zero and the subnormal numbers.
+var trialScales = map[arith.DType]graph.Random{
+	arith.BF16: probeInputs[arith.BF16], arith.F16: probeInputs[arith.F16], arith.F32: probeInputs[arith.F32],
+	arith.FP8: fp8Trials[0], arith.E8M0: {Keep: 0x0707_0707_0707_0707, Set: 0x7878_7878_7878_7878},
+}
+
 // randomizeWeights gives every matrix, scale and bias numbers of its own.
 func (pr *prober) randomizeWeights(variant int) {
 	for _, at := range pr.placements {
-		to, rows := at.to, rowsOf(at.Weight)
+		to, rows := at.to, at.rowCount()
 		random := probeInputs[to.format]
 		switch {
 		case len(at.Shape) == 1:
 			to.width, to.stride = at.Len(), at.Len()
+		case at.table != nil: // the zero points get the bytes of scales, since any byte is a zero point
+			random = trialScales[to.format]
+		case at.repacked:
+			to.width = to.stride
+			random = graph.Random{Keep: math.MaxUint64}
 		case to.format == arith.FP8:
 			random = fp8Trials[variant]
-		case to.format == arith.U8: // a row of INT4 includes its scales, and such bytes make finite ones
+		case to.format == arith.U8: // a row of the drafter's INT4 includes its scales, and such bytes make finite ones
 			to.width = to.stride
 			random = probeInputs[arith.FP8]
 		}

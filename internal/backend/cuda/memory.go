@@ -80,14 +80,6 @@ func (v view) cached() string {
 
 func cType(f arith.DType) string { return strings.ToLower(f.String()) }
 
-// weightCType names the elements of a matmul's weights in the kernels.
-func weightCType(w *graph.Weight) string {
-	if w.Scheme == quant.DraftInt4 {
-		return "draft_int4"
-	}
-	return cType(w.DType)
-}
-
 // Rows are padded to a multiple of strideUnit numbers. That is the smallest slice that a matmul loads, and it aligns
 // rows to 128 bytes.
 const strideUnit = 64
@@ -114,6 +106,17 @@ type memory struct {
 type placement struct {
 	*graph.Weight
 	to view
+	// repacked says that the rows' codes are reordered. If table is set, the rows are those of the weight's scales.
+	repacked bool
+	table    *scaleTable
+}
+
+func (p placement) rowCount() int {
+	if p.table != nil {
+		matrices, _, _ := p.Matrices()
+		return matrices * p.table.grid.Rows
+	}
+	return rowsOf(p.Weight)
 }
 
 // An activation is a buffer that several values use in turn. They all have one shape and type, so its padding stays
@@ -142,7 +145,7 @@ func (m *memory) matrix(weights ...*graph.Weight) view {
 	m.weights = append(m.weights, whole.buffer)
 	rows = 0
 	for _, w := range weights {
-		m.placements = append(m.placements, placement{w, whole.from(rows)})
+		m.placements = append(m.placements, placement{Weight: w, to: whole.from(rows)})
 		rows += rowsOf(w)
 	}
 	return whole
@@ -157,7 +160,7 @@ func (m *memory) vector(weights ...*graph.Weight) *buffer {
 	}
 	b := &buffer{}
 	for _, w := range weights {
-		m.placements = append(m.placements, placement{w, view{buffer: b, offset: b.size, format: arith.F32}})
+		m.placements = append(m.placements, placement{Weight: w, to: view{buffer: b, offset: b.size, format: arith.F32}})
 		b.size += 4 * w.Len()
 	}
 	m.weights = append(m.weights, b)

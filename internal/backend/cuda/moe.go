@@ -12,7 +12,6 @@ import (
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
-	"lathe/internal/quant"
 )
 
 // A groupedGEMM is one launch of several independent GEMMs. With a router, a GEMM multiplies each row by the matrices
@@ -43,34 +42,18 @@ type plannedGEMM struct {
 
 // gemmTypes must be equal for all the GEMMs of a launch.
 type gemmTypes struct {
-	weights        string // the kernels' name for the type
-	operands       arith.DType
-	scaleBlock     int // zero unless the weights are FP8
-	gated, fourBit bool
+	weightFormat
+	operands arith.DType
+	gated    bool
 }
 
 func (p *plan) gemmTypes(g *gemm) gemmTypes {
-	t := gemmTypes{weights: weightCType(g.Matrix), operands: p.operandType(g.Matrix), scaleBlock: scaleBlock(g.Matrix),
-		gated: g.swiGLU != nil, fourBit: g.Matrix.Scheme == quant.DraftInt4}
+	t := gemmTypes{operands: p.operandType(g.Matrix), gated: g.swiGLU != nil}
 	if g.In.Width%16 != 0 { // only matmul.cu takes such a width
 		t.operands = arith.F32
 	}
+	t.weightFormat = formatOf(g.Matrix, t.operands)
 	return t
-}
-
-// scaleBlock returns the inputs that share a scale in moe_grouped_gemm.cu. It is zero if the weight has no separate
-// scales, or if that kernel cannot apply them.
-func scaleBlock(w *graph.Weight) int {
-	_, _, inputs := w.Matrices()
-	switch block := w.Scheme.Block.Inputs; {
-	case w.Scales == nil:
-		return 0
-	case block == 64:
-		return 64
-	case block == 128, inputs <= min(block, 128):
-		return 128
-	}
-	return 0
 }
 
 // A groupedGEMMShape is everything that the choice of a kernel depends on.
@@ -122,12 +105,6 @@ type moePlanner struct {
 func newMoEPlanner() moePlanner {
 	return moePlanner{choices: map[groupedGEMMShape]*groupedGEMMChoice{},
 		sorts: map[*graph.TopKRouter]*moeSort{}, placed: map[*graph.Weight]placedExperts{}}
-}
-
-type placedExperts struct {
-	weights   view
-	scales    *buffer
-	tensorMap *buffer // nil until a launch needs it
 }
 
 // maxExpertSumRows is the largest bucket in which a GEMM adds up its own experts. One block does that for all the rows,
@@ -189,7 +166,7 @@ func (g *groupedGEMM) cost(size stepSize) (bytes, flops int) {
 			share -= math.Pow(1-float64(g.assignments)/float64(g.experts), float64(size.rows))
 		}
 		_, _, inputs := op.Matrix.Matrices()
-		bytes += int(share * float64(len(op.matrices())*op.Matrix.Bytes()))
+		bytes += int(share * float64(len(op.matrices())*op.Matrix.TotalBytes()))
 		bytes += size.rows * (op.x.rowBytes() + op.out.rowBytes())
 		flops += 2 * size.rows * op.Assignments() * op.weightRows() * inputs
 	}
@@ -280,7 +257,7 @@ func (g *groupedGEMM) plain(p *plan) func(*queue, int) {
 		routing = p.views[op.Router.Out]
 	}
 	_, outputs, _ := op.Matrix.Matrices()
-	spec := p.kernel("moe_grouped_gemm_plain", "WEIGHT=%s CODED=%t", g.weights, g.fourBit)
+	spec := p.kernel("moe_grouped_gemm_plain", "%s", g.macros())
 	return func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows * g.assignments, ceilDiv(outputs, 32)}, g.live(), g.args, routing)
 	}
@@ -309,13 +286,6 @@ func (mp *moePlanner) planGEMM(p *plan, g *groupedGEMM, op plannedGEMM) func() k
 	args := kernel.GroupedGEMM{Matrices: int32(matrices), Outputs: int32(outputs), Inputs: int32(inputs),
 		Stride: int32(strideOf(inputs)), Assignments: int32(op.Assignments()), InputStride: int32(op.InputStride()),
 		OutFormat: int32(op.out.format)}
-	if w := op.Matrix; w.Scales != nil {
-		grid := w.ScaleGrid()
-		args.BlockOutputs = int32(grid.Block.Outputs)
-		args.BlockInputs = int32(grid.Block.Inputs)
-		args.Down = int32(grid.Rows)
-		args.Across = int32(grid.Columns)
-	}
 	if op.swiGLU != nil {
 		args.Limit = op.swiGLU.Limit
 	}
@@ -323,7 +293,7 @@ func (mp *moePlanner) planGEMM(p *plan, g *groupedGEMM, op plannedGEMM) func() k
 	for _, w := range op.matrices() {
 		at, known := mp.placed[w]
 		if !known {
-			at = placedExperts{weights: p.matrix(w), scales: p.vector(w.Scales)}
+			at = p.experts(w, g.weightFormat)
 		}
 		if at.tensorMap == nil && g.suitsWGMMA(p.card) {
 			at.tensorMap = planTensorMap(&p.memory, at.weights, rowsOf(w))
@@ -331,10 +301,15 @@ func (mp *moePlanner) planGEMM(p *plan, g *groupedGEMM, op plannedGEMM) func() k
 		mp.placed[w] = at
 		placed = append(placed, at)
 	}
+	grid := placed[0].grid
+	args.BlockOutputs = int32(min(grid.Block.Outputs, outputs))
+	args.BlockInputs = int32(min(grid.Block.Inputs, inputs))
+	args.Down = int32(grid.Rows)
+	args.Across = int32(placed[0].scales.rowBytes() / 4)
 	return func() kernel.GroupedGEMM {
 		for i, at := range placed {
 			args.Weights[i] = pointer[uint32](at.weights.buffer)
-			args.Scales[i] = pointer[float32](at.scales)
+			args.Scales[i] = kernel.Pointer[uint32](at.scales.address())
 			args.Maps[i] = pointer[driver.TensorMap](at.tensorMap)
 			args.Pitch = int32(at.weights.stride)
 		}

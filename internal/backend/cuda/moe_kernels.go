@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 
@@ -26,9 +25,9 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 4, stages: 4, minLoad: 8, maxLoad: 256},
 	groupedGEMMBaseline,
 	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 8, stages: 5, minLoad: 32,
-		maxLoad: math.MaxInt, onlyBits: 8},
+		maxLoad: math.MaxInt, prefill: true, quantized: true},
 	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 16, stages: 5, minLoad: 32,
-		maxLoad: math.MaxInt, onlyBits: 16},
+		maxLoad: math.MaxInt, prefill: true},
 	wgmmaGroupedGEMM{half: 128, rows: 64, fp8: true, minLoad: maxExpertSumRows, maxLoad: 192},
 	wgmmaGroupedGEMM{half: 64, rows: 160, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
 	wgmmaGroupedGEMM{half: 128, rows: 112, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
@@ -46,9 +45,9 @@ type groupedGEMMTiling struct {
 	outWarps, depthWarps, outTiles, rowTiles, stages int
 	// The tiling is tried where an expert has on average more than minLoad assignments, and at most maxLoad.
 	minLoad, maxLoad int
-	// onlyBits, if it is set, makes this a prefill tiling, whose sums fill the registers when the weights have that
-	// many bits. FP8 needs twice the sums of a 16-bit type, since its chains are scaled before they are added.
-	onlyBits int
+	// A prefill tiling's sums fill the registers. It is either for 16-bit weights or for quantized ones, which need
+	// registers for widening, and twice the sums if their chains are scaled before they are added.
+	prefill, quantized bool
 }
 
 func (t groupedGEMMTiling) String() string {
@@ -59,12 +58,14 @@ func (t groupedGEMMTiling) tileWidth() int  { return 16 * t.outWarps * t.outTile
 func (t groupedGEMMTiling) tileHeight() int { return 8 * t.rowTiles }
 func (t groupedGEMMTiling) cost() float64   { return tileCost(t.tileWidth(), t.tileHeight()) }
 
-// supports lets warps divide a slice only if FP8's scales make it independent chains, and there are enough of those.
+// supports lets warps divide a slice only if scales make it independent chains, and there are enough of those. Each
+// must also be long enough to pay for the barrier.
 func (t groupedGEMMTiling) supports(_ *driver.Device, g *groupedGEMM, rows int) bool {
-	if t.depthWarps > 1 && (g.scaleBlock == 0 || g.maxInputs <= t.depth(g)) {
+	const minChainBytes = 64
+	if t.depthWarps > 1 && (!g.chained || g.scaleBlock*g.bits < 8*minChainBytes || g.maxInputs <= t.depth(g)) {
 		return false
 	}
-	if t.onlyBits > 0 && (g.weightBits() != t.onlyBits || g.gemms[0].weightRows() < t.tileWidth()) {
+	if t.prefill && (g.draft || t.quantized != (g.bits < 16) || g.gemms[0].weightRows() < t.tileWidth()) {
 		return false
 	}
 	return t.minLoad < g.load(rows) && g.load(rows) <= t.maxLoad
@@ -73,27 +74,17 @@ func (t groupedGEMMTiling) supports(_ *driver.Device, g *groupedGEMM, rows int) 
 // load returns the average assignments to one matrix of the first GEMM.
 func (g *groupedGEMM) load(rows int) int { return ceilDiv(rows*g.assignments, g.experts) }
 
-func (g *groupedGEMM) weightBits() int {
-	switch {
-	case g.fourBit:
-		return 4
-	case g.scaleBlock > 0:
-		return 8
-	}
-	return 16
-}
-
 // depth returns the inputs in a slice. A warp's share of a weight row is normally one cache line of 128 bytes. A
-// prefill tiling takes half a line, so that three stages fit in 99 KiB and its addresses fit in the registers.
+// prefill tiling takes at most half a line, so that three stages fit in 99 KiB and its addresses in the registers.
 func (t groupedGEMMTiling) depth(g *groupedGEMM) int {
-	line := 128 * 8 / g.weightBits()
+	line := 128 * 8 / g.bits
 	switch {
 	case t.depthWarps > 1:
 		return t.depthWarps * g.scaleBlock
-	case g.fourBit && t.rowTiles > 1:
+	case t.prefill:
+		return min(line/2, 64)
+	case g.bits == 4 && t.rowTiles > 1:
 		return 128 // a deeper slice would be mostly x
-	case t.onlyBits > 0:
-		return line / 2
 	}
 	return line
 }
@@ -106,15 +97,19 @@ func (t groupedGEMMTiling) ring(g *groupedGEMM) int {
 		otherBytes = 8 << 10
 	}
 	depth := t.depth(g)
-	stageBytes := t.tileWidth()*(depth*g.weightBits()/8+16+4*ceilDiv(depth, 64)) + t.tileHeight()*2*(depth+8)
-	return max(2, min(t.stages, 1+ceilDiv(g.maxInputs, depth), (g.sharedBytes-otherBytes)/stageBytes))
+	stageBytes := t.tileWidth()*(depth*g.bits/8+16+g.sliceScaleBytes(depth)) + t.tileHeight()*2*(depth+8)
+	stages := t.stages
+	if t.depthWarps > 1 && g.bits == 4 { // its slices have half the bytes
+		stages += 2
+	}
+	return max(2, min(stages, 1+ceilDiv(g.maxInputs, depth), (g.sharedBytes-otherBytes)/stageBytes))
 }
 
 func (t groupedGEMMTiling) kernel(g *groupedGEMM) kernel.Spec {
-	const macros = "WEIGHT=%s CODED=%t SCALE_BLOCK=%d OPERAND=%s GATED=%t RAGGED=%t " +
+	const macros = "%s OPERAND=%s GATED=%t RAGGED=%t " +
 		"OUT_WARPS=%d DEPTH_WARPS=%d OUT_TILES=%d ROW_TILES=%d DEPTH=%d STAGES=%d"
 	return kernel.Spec{Name: "moe_grouped_gemm", Macros: fmt.Sprintf(macros,
-		g.weights, g.fourBit, cmp.Or(g.scaleBlock, 128), cType(g.operands), g.gated, g.ragged,
+		g.macros(), cType(g.operands), g.gated, g.ragged,
 		t.outWarps, t.depthWarps, t.outTiles, t.rowTiles, t.depth(g), t.ring(g))}
 }
 

@@ -5,8 +5,8 @@ import (
 	"lathe/internal/backend/cuda/kernel"
 )
 
-// This file offers grouped GEMMs with 16-bit weights to cuBLASLt. FP8 weights stay with our kernels, because the
-// library applies block scales only when the activations are FP8 too.
+// This file offers grouped GEMMs with 16-bit weights to cuBLASLt. Quantized weights stay with our kernels, because
+// the library applies block scales only when the activations are quantized too.
 
 // minLibraryLoad is the fewest assignments for each matrix, on average, at which cuBLASLt is tried. With fewer, a
 // launch is bound by reading the weights.
@@ -18,7 +18,7 @@ var minLibraryOutputs = 1 << 21
 
 // suitsLibrary reports whether a bucket is worth offering to cuBLASLt.
 func (g *groupedGEMM) suitsLibrary(rows int) bool {
-	if g.weightBits() != 16 || rows < minLibraryRows || g.load(rows) < minLibraryLoad {
+	if !g.plain16() || rows < minLibraryRows || g.load(rows) < minLibraryLoad {
 		return false
 	}
 	for _, op := range g.gemms {

@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"cmp"
 	"fmt"
 
 	"lathe/internal/arith"
@@ -36,7 +35,7 @@ func (g *groupedGEMM) suitsWGMMA(card *driver.Device) bool {
 			return false
 		}
 	}
-	return card.Capability == hopper && g.operands == arith.BF16 && !g.fourBit && !g.ragged
+	return card.Capability == hopper && g.operands == arith.BF16 && (g.plain16() || g.blockFP8() && g.scaleBlock >= 64) && !g.ragged
 }
 
 func (t wgmmaGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
@@ -46,11 +45,11 @@ func (t wgmmaGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int
 
 func (t wgmmaGroupedGEMM) kernel(g *groupedGEMM) kernel.Spec {
 	const otherBytes = 3 << 10
-	stageBytes := 128 * (2*t.half + t.rows*16/g.weightBits())
+	stageBytes := 128 * (2*t.half + t.rows*16/g.bits)
 	stages := min((g.sharedBytes-otherBytes)/stageBytes, 6)
 	return kernel.Spec{Name: "moe_grouped_gemm_sm90", Macros: fmt.Sprintf(
-		"WEIGHT=%s SCALE_BLOCK=%d GATED=%t HALF=%d HEIGHT=%d STAGES=%d BOX_ROWS=%d",
-		g.weights, cmp.Or(g.scaleBlock, 128), g.gated, t.half, t.rows, stages, wgmmaBoxRows)}
+		"%s GATED=%t HALF=%d HEIGHT=%d STAGES=%d BOX_ROWS=%d",
+		g.macros(), g.gated, t.half, t.rows, stages, wgmmaBoxRows)}
 }
 
 // launch never adds up the experts, since every tiling's minLoad implies a bucket above maxExpertSumRows.

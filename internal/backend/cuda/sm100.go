@@ -55,7 +55,10 @@ func (k tritonGroupedGEMM) cost() float64   { return tileCost(tritonWeightRows, 
 // supports wants tiles that are on average more than a quarter full. It leaves to the twin the buckets in which a GEMM
 // adds up its own experts, and the outputs that cannot be stored four at a time.
 func (k tritonGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
-	if g.operands != arith.BF16 || g.fourBit || rows <= maxExpertSumRows || !runsTriton(card, k.kernel(g)) {
+	if !g.plain16() && !g.blockFP8() {
+		return false
+	}
+	if g.operands != arith.BF16 || rows <= maxExpertSumRows || !runsTriton(card, k.kernel(g)) {
 		return false
 	}
 	for _, op := range g.gemms {

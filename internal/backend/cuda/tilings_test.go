@@ -22,7 +22,7 @@ var rtxPro6000 = &driver.Device{Capability: 120, SMs: 188, SharedBytes: 99 << 10
 func prefillTiling(bits int) groupedGEMMKernel {
 	return groupedGEMMKernels[slices.IndexFunc(groupedGEMMKernels, func(k groupedGEMMKernel) bool {
 		tiling, ok := k.(groupedGEMMTiling)
-		return ok && tiling.onlyBits == bits
+		return ok && tiling.prefill && tiling.quantized == (bits < 16)
 	})]
 }
 
@@ -105,7 +105,7 @@ func TestAnRTXPRO6000IsOfferedLargeTilesForPrefill(t *testing.T) {
 		}
 		experts := 0
 		for shape, c := range p.moe.choices {
-			if !shape.routed || shape.fourBit || shape.maxRows < rows {
+			if !shape.routed || shape.draft || shape.maxRows < rows {
 				continue
 			}
 			experts++

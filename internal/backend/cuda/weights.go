@@ -46,8 +46,8 @@ func (g *GPU) loadWeights(placements []placement) error {
 			randomize(own, at.to, rowsOf(at.Weight), *at.Random)
 		default:
 			step := max(1, pieceBytes/at.to.rowBytes())
-			for first := 0; first < rowsOf(at.Weight); first += step {
-				pieces = append(pieces, piece{at, first, min(step, rowsOf(at.Weight)-first)})
+			for first := 0; first < at.rowCount(); first += step {
+				pieces = append(pieces, piece{at, first, min(step, at.rowCount()-first)})
 			}
 		}
 	}
@@ -79,25 +79,36 @@ func (g *GPU) loadWeights(placements []placement) error {
 
 func (p piece) load(s *driver.Stream, pinned driver.Pinned) error {
 	pinned = pinned[:p.bytes()]
-	if len(p.Shape) == 1 {
-		widened, err := p.Floats()
-		if err != nil {
-			return err
-		}
-		copy(driver.View[float32](pinned), widened)
-	} else {
-		stored := p.RowBytes()
-		padded := p.to.rowBytes()
-		if err := p.Read(pinned[:p.rows*stored], p.first*stored); err != nil {
-			return err
-		}
-		for r := p.rows - 1; r >= 0 && padded > stored; r-- {
-			copy(pinned[r*padded:], pinned[r*stored:][:stored])
-			clear(pinned[r*padded+stored : (r+1)*padded])
-		}
+	if err := p.read(pinned); err != nil {
+		return err
 	}
 	s.Upload(p.to.from(p.first).address(), pinned)
 	return s.Finish()
+}
+
+// read fills dst with the piece, as the device holds it.
+func (p piece) read(dst driver.Pinned) error {
+	if p.table != nil {
+		return p.table.read(p.Weight, dst, p.first, p.rows)
+	}
+	if len(p.Shape) == 1 {
+		widened, err := p.Floats()
+		copy(driver.View[float32](dst), widened)
+		return err
+	}
+	stored := p.RowBytes()
+	padded := p.to.rowBytes()
+	if err := p.Read(dst[:p.rows*stored], p.first*stored); err != nil {
+		return err
+	}
+	for r := p.rows - 1; r >= 0 && padded > stored; r-- {
+		copy(dst[r*padded:], dst[r*stored:][:stored])
+		clear(dst[r*padded+stored : (r+1)*padded])
+	}
+	if p.repacked {
+		repack(dst, p.Scheme.Element.Bits())
+	}
+	return nil
 }
 
 // pinTable reads an embedding table into pinned host memory, where kernels can read it.

@@ -40,6 +40,8 @@ func hostHeader() string {
 		{"SHARD_SPAN_TOKENS", ShardSpanTokens},
 		{"PEER_ROWS", PeerRows}, {"PEER_WIDTH", PeerWidth},
 		{"INT4_GROUP", quant.Int4Group}, {"INT8_FLOOR", floats(quant.MinAbsMax)},
+		{"WHOLE_ROW", WholeRow}, {"PER_BLOCK", PerBlock},
+		{"GLOBAL_FACTOR", int(quant.GlobalFactor)}, {"GLOBAL_DIVISOR", int(quant.GlobalDivisor)},
 		{"DRAFT_FLOOR", floats(sample.DraftFloor)},
 	} {
 		fmt.Fprintf(&h, "#define %s %v\n", c.name, c.value)

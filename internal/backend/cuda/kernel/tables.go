@@ -171,7 +171,8 @@ type ConvState struct {
 // matrices, or the only ones, and entry 1 is for up's.
 type GroupedGEMM struct {
 	Weights [2]Pointer[uint32]
-	Scales  [2]Pointer[float32]
+	// Scales has Down rows of Across words for each matrix, and then any global scales. See weight_formats.go.
+	Scales [2]Pointer[uint32]
 	// Maps describe the weights to TMA. They are null unless moe_grouped_gemm_sm90.cu could run the GEMM.
 	Maps   [2]Pointer[driver.TensorMap]
 	Bias   Pointer[float32]
@@ -187,6 +188,13 @@ type GroupedGEMM struct {
 	BlockOutputs, BlockInputs, Down, Across, OutFormat                 int32
 	Limit                                                              float32
 }
+
+// These values of the macros SCALE_BLOCK and ZERO_POINT say that a weight row has a single scale, and that each block
+// has a zero point of its own.
+const (
+	WholeRow = -1
+	PerBlock = -1
+)
 
 // ExpertSum is the graph.WeightedSum that ends an MoE layer, when a GEMM's launch computes it. Addend may be null.
 type ExpertSum struct {

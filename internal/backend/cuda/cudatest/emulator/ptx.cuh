@@ -93,6 +93,7 @@ inline u32 fma_bf16(u32 a, u32 b, u32 c) {
 inline u32 sign_extend_bytes(u32 bytes) {
   return u16(static_cast<signed char>(bytes)) | u32(static_cast<signed char>(bytes >> 8)) << 16;
 }
+inline u32 repeat_half(u32 pair, bool high) { return u16(pair >> 16 * high) * 0x10001u; }
 inline u16 round_f16(float v) { return __builtin_bit_cast(u16, _Float16(v)); }
 inline float widen_f16(u16 bits) { return widen_half(bits, true); }
 

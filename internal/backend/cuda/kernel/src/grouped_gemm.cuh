@@ -1,6 +1,6 @@
 // Where the kernels of the grouped GEMM find their tiles and operands.
 #pragma once
-#include "arith.cuh"
+#include "weight_formats.cuh"
 
 // Without a router, assignment i of every row goes to matrix i. A tile then has up to TILE_ROWS consecutive rows.
 template <int TILE_ROWS>
@@ -27,9 +27,4 @@ DEVICE i64 input_at(const GroupedGEMM& gemm, u32 assignment) {
 
 DEVICE i64 output_at(const GroupedGEMM& gemm, u32 assignment) {
   return i64(assignment / gemm.assignments) * gemm.out.stride + assignment % gemm.assignments * gemm.outputs;
-}
-
-// Returns where the FP8 scales of a weight row start.
-DEVICE i64 first_scale(const GroupedGEMM& gemm, int matrix, int output) {
-  return i64(matrix * gemm.down + output / gemm.block_outputs) * gemm.across;
 }

@@ -3,9 +3,9 @@
 // output is their SwiGLU.
 //
 // An output is a chain of mma instructions over the inputs, 16 at a time and in their natural order, as in matmul.cu.
-// FP8 weights are widened to BF16, which is exact. Each SCALE_BLOCK of their inputs has its own chain, and the chains
-// are scaled and added in order. INT4 weights are each scaled and rounded to BF16, and their inputs are not rounded to
-// eight bits as they are on the CPU. The tiling only decides which warp runs a chain, so it changes no bit.
+// weight_formats.cuh says how quantized weights are widened, and which have several chains. A drafter's INT4 weights
+// are each scaled and rounded to BF16, and their inputs are not rounded to eight bits as they are on the CPU. The
+// tiling only decides which warp runs a chain, so it changes no bit.
 //
 // A block takes one ExpertTile, which is up to 8 * ROW_TILES assignments to one expert. Weights, scales and inputs
 // stream through a ring of STAGES slices of DEPTH inputs in shared memory. Each of OUT_WARPS warps takes OUT_TILES
@@ -20,27 +20,26 @@ constexpr int HEIGHT = 8 * ROW_TILES;
 constexpr int WEIGHT_ROWS = 16 * OUT_TILES * OUT_WARPS;
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // a block's outputs
 constexpr int WARP_DEPTH = DEPTH / DEPTH_WARPS;
-constexpr bool SCALED = sizeof(WEIGHT) == 1 && !CODED;
-constexpr int WEIGHT_BITS = CODED ? 4 : 8 * sizeof(WEIGHT);
-// A word of scales is one FP32 number for FP8, and two BF16 numbers for INT4. It covers this many inputs.
-constexpr int WORD_INPUTS = CODED ? 2 * INT4_GROUP : SCALE_BLOCK;
-constexpr int SCALE_WORDS = SCALED || CODED ? (DEPTH + WORD_INPUTS - 1) / WORD_INPUTS : 1;
-constexpr int CHAIN_SLICES = SCALED && DEPTH < SCALE_BLOCK ? SCALE_BLOCK / DEPTH : 1;  // that one FP8 chain spans
+constexpr int CHAIN_SLICES = CHAINED && DEPTH < BLOCK ? BLOCK / DEPTH : 1;  // that one chain spans
 constexpr int UNIT = WARP_DEPTH < 64 ? WARP_DEPTH : 64;  // the inputs between two checks for a GEMM's end
 constexpr bool TALL = HEIGHT >= 64;
 // Neighbouring blocks take the same outputs of this many tiles. A matrix that is larger than the L2 cache is then read
 // from device memory once for each such band, and not once for each tile.
 constexpr int BAND = TALL ? 8 : 1;
-constexpr u32 MINUS_ZERO = 0x80008000;  // a pair of BF16 -0, which adds nothing
 static_assert(HEIGHT <= THREADS);
-static_assert(DEPTH_WARPS == 1 || (SCALED && WARP_DEPTH == SCALE_BLOCK && OUT_TILES * ROW_TILES == 1));
+static_assert(DEPTH_WARPS == 1 || (CHAINED && WARP_DEPTH == BLOCK && BLOCK >= 64 && OUT_TILES * ROW_TILES == 1));
+
+using Scales = SliceValues<SCALE, DEPTH>;
+using ZeroPoints = SliceValues<u8, DEPTH>;
+constexpr int ZERO_POINT_ROWS = BLOCK_ZERO_POINTS ? WEIGHT_ROWS : 1;
 
 // The padding puts eight consecutive rows in different banks. If GATED, each tile has 8 rows of the gate and then the
 // same rows of up.
 struct alignas(16) Stage {
   u8 weights[WEIGHT_ROWS][DEPTH * WEIGHT_BITS / 8 + 16];
   OPERAND x[HEIGHT][DEPTH + 8];
-  u32 scales[WEIGHT_ROWS][SCALE_WORDS];
+  Scales scales[WEIGHT_ROWS];
+  ZeroPoints zero_points[ZERO_POINT_ROWS];
 };
 
 struct Shared {
@@ -73,8 +72,8 @@ struct Loader {
     }
   }
 
-  template <class T, int COLUMNS>
-  DEVICE void load(T (&rows)[ROWS][COLUMNS], int slice) const {
+  template <class Row>
+  DEVICE void load(Row (&rows)[ROWS], int slice) const {
     const int at = slice * COPIES * BYTES;
     const u32 first = shared_address(rows) + threadIdx.x / COPIES * sizeof rows[0] + threadIdx.x % COPIES * BYTES;
 #pragma unroll
@@ -93,7 +92,7 @@ DEVICE u32 widen_int4_pair(u32 word, u32 scales) {
   return fma_bf16(fma_bf16(codes | 0x43004300, 0x3f803f80, 0xc308c308), scales, MINUS_ZERO);
 }
 
-// Loads the 16 weight rows from first_row on, at 16 inputs of a stage, as an operand of mma.
+// Loads the 16 weight rows from first_row on, at 16 inputs of a stage, as an operand of mma. They are not REPACKED.
 DEVICE void load_weights(u32 (&a)[4], const Stage& stage, int first_row, int input) {
   const int lane = threadIdx.x % 32;
   if constexpr (WEIGHT_BITS == 16) {
@@ -102,9 +101,9 @@ DEVICE void load_weights(u32 (&a)[4], const Stage& stage, int first_row, int inp
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int row = first_row + 8 * half + lane / 4;
-      if constexpr (CODED) {
+      if constexpr (DRAFT) {
         const u64 codes = *reinterpret_cast<const u64*>(&stage.weights[row][input / 2]);
-        const u32 scales = reinterpret_cast<const u16*>(stage.scales[row])[input / INT4_GROUP] * 0x10001u;
+        const u32 scales = reinterpret_cast<const u16*>(stage.scales[row].words)[input / INT4_GROUP] * 0x10001u;
         a[half] = widen_int4_pair(u32(codes), scales);
         a[2 + half] = widen_int4_pair(u32(codes >> 32), scales);
       } else {
@@ -119,12 +118,34 @@ DEVICE void load_weights(u32 (&a)[4], const Stage& stage, int first_row, int inp
 // A thread's share of its warp's results. Elements 0 and 1 belong to a weight row, and 2 and 3 to the row 8 below it.
 struct Sums {
   float chain[OUT_TILES][ROW_TILES][4] = {};
-  float total[OUT_TILES][ROW_TILES][4] = {};  // of FP8's finished chains
+  float total[OUT_TILES][ROW_TILES][4] = {};  // of the finished chains, if CHAINED
+  RowConstants constants[OUT_TILES][2];
   const int first_row = threadIdx.x / 32 % OUT_WARPS * 16 * OUT_TILES;
   const int first_input = threadIdx.x / 32 / OUT_WARPS * WARP_DEPTH;
 
-  DEVICE float scale(const Stage& stage, int tile, int half, int input) const {
-    return __uint_as_float(stage.scales[first_row + 16 * tile + 8 * half + threadIdx.x % 32 / 4][input / SCALE_BLOCK]);
+  DEVICE int row_of(int tile, int half) const { return first_row + 16 * tile + 8 * half + threadIdx.x % 32 / 4; }
+
+  DEVICE float scale(const Stage& stage, int slice, int tile, int half, int input) const {
+    return widen_scale(stage.scales[row_of(tile, half)].at(slice, input));
+  }
+
+  // Reads a unit of a tile's repacked codes. To ldmatrix, a word of codes is a pair of 16-bit numbers.
+  DEVICE void read_codes(Codes<UNIT> (&codes)[2], const Stage& stage, int slice, int tile, int input) const {
+    const int lane = threadIdx.x % 32;
+    const u8* row = &stage.weights[first_row + 16 * tile + lane % 16][input * WEIGHT_BITS / 8 + lane / 16 * 16];
+#pragma unroll
+    for (int word = 0; word < Codes<UNIT>::WORDS; word += 2) {
+      u32 four[4];
+      load_matrices(four, shared_address(row) + word * sizeof(Chunk));
+#pragma unroll
+      for (int i = 0; i < 4; i++) codes[i % 2].words[word + i / 2] = four[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int own = row_of(tile, half);
+      codes[half].read_blocks(stage.scales[own], stage.zero_points[BLOCK_ZERO_POINTS ? own : 0], constants[tile][half],
+                              slice, input);
+    }
   }
 
   // Multiplies the warp's part of a slice, for the first 8 * TILES assignments. The GEMM has `inputs` left, from the
@@ -135,6 +156,10 @@ struct Sums {
 #pragma unroll
     for (int unit = 0; unit < WARP_DEPTH; unit += UNIT) {
       if (first_input + unit >= inputs) break;
+      Codes<UNIT> codes[OUT_TILES][2];
+#pragma unroll
+      for (int i = 0; i < OUT_TILES; i++)
+        if (REPACKED) read_codes(codes[i], stage, slice, i, first_input + unit);
       u32 x[TILES][4];
 #pragma unroll
       for (int step = 0; step < UNIT / 16; step++) {
@@ -142,7 +167,12 @@ struct Sums {
         if (RAGGED && input >= inputs) break;
         u32 weights[OUT_TILES][4];
 #pragma unroll
-        for (int i = 0; i < OUT_TILES; i++) load_weights(weights[i], stage, first_row + 16 * i, input);
+        for (int i = 0; i < OUT_TILES; i++) {
+          if (!REPACKED) load_weights(weights[i], stage, first_row + 16 * i, input);
+#pragma unroll
+          for (int n = 0; n < 4; n++)
+            if (REPACKED) weights[i][n] = codes[i][n % 2].widen(16 * step + n / 2 * 8);
+        }
 #pragma unroll
         for (int j = 0; j < TILES; j++) {
           if (step % 2 == 0) load_matrices(x[j], shared_address(&stage.x[8 * j + lane % 8][input + lane / 8 * 8]));
@@ -150,17 +180,19 @@ struct Sums {
           for (int i = 0; i < OUT_TILES; i++)
             mma(OPERAND(), chain[i][j], weights[i], x[j][step % 2 * 2], x[j][step % 2 * 2 + 1]);
         }
+        const bool ends_short_chain = (16 * step + 16) % BLOCK == 0 || (RAGGED && input + 16 >= inputs);
+        if (CHAINED && BLOCK < UNIT && ends_short_chain) add_chain<TILES>(stage, slice, input);
       }
-      const bool fills_chain = (slice % CHAIN_SLICES * DEPTH + unit + UNIT) % SCALE_BLOCK == 0;
-      if (SCALED && DEPTH_WARPS == 1 && (fills_chain || unit + UNIT >= inputs)) add_chain<TILES>(stage, unit);
+      const bool ends_chain = (slice % CHAIN_SLICES * DEPTH + unit + UNIT) % BLOCK == 0 || unit + UNIT >= inputs;
+      if (CHAINED && BLOCK >= UNIT && DEPTH_WARPS == 1 && ends_chain) add_chain<TILES>(stage, slice, unit);
     }
   }
 
   template <int TILES>
-  DEVICE void add_chain(const Stage& stage, int input) {
+  DEVICE void add_chain(const Stage& stage, int slice, int input) {
 #pragma unroll
     for (int i = 0; i < OUT_TILES; i++) {
-      const float scales[2] = {scale(stage, i, 0, input), scale(stage, i, 1, input)};
+      const float scales[2] = {scale(stage, slice, i, 0, input), scale(stage, slice, i, 1, input)};
 #pragma unroll
       for (int j = 0; j < TILES; j++)
 #pragma unroll
@@ -179,8 +211,8 @@ struct Sums {
       to[e][threadIdx.x] = chain[0][0][e];
       chain[0][0][e] = 0;
     }
-    to[4][threadIdx.x] = scale(stage, 0, 0, first_input);
-    to[5][threadIdx.x] = scale(stage, 0, 1, first_input);
+    to[4][threadIdx.x] = scale(stage, slice, 0, 0, first_input);
+    to[5][threadIdx.x] = scale(stage, slice, 0, 1, first_input);
   }
 
   DEVICE void add_published_chains(int slice, int inputs) {
@@ -213,9 +245,10 @@ struct Results {
       const int i = GATED ? n : n / 2;
 #pragma unroll
       for (int r = 0; r < 2 * ROW_TILES; r++) {
-        const float (&sum)[4] = SCALED ? sums.total[i][r / 2] : sums.chain[i][r / 2];
-        if (!GATED) values[r][n] = sum[n % 2 * 2 + r % 2] + bias;
-        else if (row_of(r) < count) values[r][n] = silu_and_mul(sum[r % 2], sum[2 + r % 2], gemm.limit);
+        const float (&sum)[4] = CHAINED ? sums.total[i][r / 2] : sums.chain[i][r / 2];
+        const auto finish = [&](int half) { return sums.constants[i][half].finish(sum[2 * half + r % 2]); };
+        if (!GATED) values[r][n] = finish(n % 2) + bias;
+        else if (row_of(r) < count) values[r][n] = silu_and_mul(finish(0), finish(1), gemm.limit);
       }
     }
   }
@@ -250,23 +283,33 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     const WEIGHT* all = reinterpret_cast<const WEIGHT*>(is_up(row) ? gemm.weights[1] : gemm.weights[0]);
     return all + (i64(tile.matrix) * gemm.outputs + output_of(row)) * gemm.pitch;
   };
-  const auto scale_row = [&](int row) -> const void* {
-    if (WEIGHT_BITS == 16 || output_of(row) >= gemm.outputs) return nullptr;
-    if (CODED) return weight_row(row) + gemm.stride / 2;
-    const float* all = is_up(row) ? gemm.scales[1] : gemm.scales[0];
-    return all + first_scale(gemm, tile.matrix, output_of(row));
+  const auto scale_row = [&](int row) {
+    return ScaleRow{gemm, is_up(row), tile.matrix, min(output_of(row), gemm.outputs - 1)};
   };
+  const auto scales_of = [&](int row) -> const void* {
+    if (!BLOCK_SCALED || output_of(row) >= gemm.outputs) return nullptr;
+    if (DRAFT) return weight_row(row) + gemm.stride / 2;
+    return scale_row(row).scales();
+  };
+  const auto zero_points_of = [&](int row) { return BLOCK_ZERO_POINTS ? scale_row(row).zero_points() : nullptr; };
 
   Stage (&ring)[STAGES] = shared_memory<Shared>().ring;
   const Loader<WEIGHT_ROWS, DEPTH * WEIGHT_BITS / 128, 16> weights(gemm.inputs * WEIGHT_BITS / 8, weight_row);
-  const Loader<WEIGHT_ROWS, SCALE_WORDS, 4> scales((gemm.inputs + WORD_INPUTS - 1) / WORD_INPUTS * 4, scale_row);
-  const auto fetch_weights = [&](Stage& stage, int slice) {
+  const Loader<WEIGHT_ROWS, Scales::WORDS, 4> scales(4 * Scales::row_words(gemm.inputs), scales_of);
+  const Loader<ZERO_POINT_ROWS, ZeroPoints::WORDS, 4> zero_points(4 * ZeroPoints::row_words(gemm.inputs),
+                                                                  zero_points_of);
+  const auto fetch_weights = [&](Stage& stage, u32 slice) {
     weights.load(stage.weights, slice);
-    const bool past_end = CHAIN_SLICES > 1 && slice * DEPTH >= gemm.inputs;  // though still within the last chain
-    if (WEIGHT_BITS < 16 && !past_end) scales.load(stage.scales, slice / CHAIN_SLICES);
+    const bool past_end = int(slice * DEPTH) >= gemm.inputs;  // though perhaps within the last word
+    if (BLOCK_SCALED && (Scales::SLICES == 1 || !past_end)) scales.load(stage.scales, slice / Scales::SLICES);
+    if (BLOCK_ZERO_POINTS && (ZeroPoints::SLICES == 1 || !past_end))
+      zero_points.load(stage.zero_points, slice / ZeroPoints::SLICES);
   };
 #pragma unroll
   for (int slice = 0; slice < STAGES - 1; slice++) fetch_weights(ring[slice], slice);
+  Sums sums;
+#pragma unroll
+  for (int i = 0; i < 2 * OUT_TILES; i++) sums.constants[i / 2][i % 2].read(scale_row(sums.row_of(i / 2, i % 2)));
   await_inputs();
   const Loader<HEIGHT, DEPTH / 8, 16> x(2 * gemm.inputs, [&](int i) -> const OPERAND* {
     if (i >= tile.count) return nullptr;
@@ -282,7 +325,6 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     shared_memory<Shared>().out_rows[threadIdx.x] = output_at(gemm, assignment);
   }
 
-  Sums sums;
   int slice = 0;
   int reading = 0, filling = STAGES - 1;
 #pragma unroll 1

@@ -1,10 +1,9 @@
 // The MoE grouped GEMM in FP32, with the CPU's bits. A thread computes one output of one assignment.
-#include "arith.cuh"
+#include "weight_formats.cuh"
 
 constexpr int THREADS = 32;
 
-#if CODED
-DEVICE float dot(const GroupedGEMM& gemm, int set, int matrix, int output, const float* x) {
+DEVICE float draft_dot(const GroupedGEMM& gemm, int set, int matrix, int output, const float* x) {
   const u32* codes = gemm.weights[set] + (i64(matrix) * gemm.outputs + output) * (gemm.pitch / 4);
   const bf16* scales = reinterpret_cast<const bf16*>(codes + gemm.stride / 8);
   float total = 0;
@@ -20,25 +19,43 @@ DEVICE float dot(const GroupedGEMM& gemm, int set, int matrix, int output, const
   }
   return total;
 }
-#else
+
+template <class T>
+DEVICE float weight_at(const T* row, int input) {
+  if constexpr (DRAFT) {
+    return 0;  // draft_dot reads these
+  } else if constexpr (REPACKED) {
+    const u32 word = reinterpret_cast<const u32*>(row)[input / CHUNK_INPUTS * 4 + input % 8 / 2];
+    const u32 code = word >> (input % CHUNK_INPUTS / 8 * WEIGHT_BITS + input % 2 * 16) & ((1 << WEIGHT_BITS) - 1);
+    return FP4 ? widen_f16(u16((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f : code;
+  } else {
+    return widen(row[input]);
+  }
+}
+
+// Is quant.Scheme.Dot.
 DEVICE float dot(const GroupedGEMM& gemm, int set, int matrix, int output, const float* x) {
+  if (DRAFT) return draft_dot(gemm, set, matrix, output, x);
   const WEIGHT* weights =
       reinterpret_cast<const WEIGHT*>(gemm.weights[set]) + (i64(matrix) * gemm.outputs + output) * gemm.pitch;
+  const ScaleRow row{gemm, set, matrix, output};
   const int length = gemm.inputs;
-  const int block = gemm.scales[set] ? gemm.block_inputs : length;
+  const int block = QUANTIZED ? gemm.block_inputs : length;
   float total = 0;
   for (int first = 0; first < length; first += block) {
+    const int end = min(first + block, length);
+    const float scale = QUANTIZED ? widen_scale(row.scales()[first / block]) : 1;
+    if (FP4 || !QUANTIZED) {
+      for (int i = first; i < end; i++) total = fmaf(x[i], weight_at(weights, i) * scale, total);
+      continue;
+    }
+    const float zero_point = row.zero_point(first / block);
     float sum = 0;
-    for (int i = first; i < min(first + block, length); i++) sum = fmaf(x[i], widen(weights[i]), sum);
-    if (!gemm.scales[set]) return sum;
-    total = fmaf(sum,
-                 gemm.scales[set][i64(matrix * gemm.down + output / gemm.block_outputs) * gemm.across + first / block] *
-                     FP8_UNIT,
-                 total);
+    for (int i = first; i < end; i++) sum = fmaf(x[i], weight_at(weights, i) - zero_point, sum);
+    total = fmaf(sum, INTEGERS ? scale : scale * FP8_UNIT, total);
   }
-  return total;
+  return apply_global_scale(total, row.global_scale());
 }
-#endif
 
 KERNEL(moe_grouped_gemm_plain, THREADS, Nothing)(const int* live_rows, const GroupedGEMM* args,
                                                  Rows<const float> routing) {

@@ -220,13 +220,15 @@ struct Consumer {
     u32 scales_at[PAIRS][2];
 #pragma unroll
     for (int n = 0; n < 2 * PAIRS; n++)
-      scales_at[n / 2][n % 2] = first_scale(gemm, job.matrix, min(output_of(job, n / 2, n % 2), gemm.outputs - 1));
-    const float* const scales[2] = {gemm.scales[0], gemm.scales[GATED]};
+      scales_at[n / 2][n % 2] =
+          ScaleRow{gemm, 0, job.matrix, min(output_of(job, n / 2, n % 2), gemm.outputs - 1)}.first_word();
+    const float* const scales[2] = {reinterpret_cast<const float*>(gemm.scales[0]),
+                                    reinterpret_cast<const float*>(gemm.scales[GATED])};
 
 #pragma unroll 1
-    for (int input = 0; input < inputs; input += SCALE_BLOCK) {
-      const int in_slice = SCALE_BLOCK == DEPTH ? 0 : input % DEPTH;
-      const bool ends_slice = in_slice + SCALE_BLOCK == DEPTH || input + SCALE_BLOCK >= inputs;
+    for (int input = 0; input < inputs; input += BLOCK) {
+      const int in_slice = BLOCK == DEPTH ? 0 : input % DEPTH;
+      const bool ends_slice = in_slice + BLOCK == DEPTH || input + BLOCK >= inputs;
       if (in_slice == 0) shared.stage_pipeline.wait_for_operand(stage);
 #pragma unroll
       for (int pair = 0; pair < PAIRS; pair++) {
@@ -244,7 +246,7 @@ struct Consumer {
   // Computes the chain that starts at an input of the current slice. Each step's weights are widened while the
   // tensor cores work on the steps before, and are read from shared memory some steps earlier still.
   DEVICE void multiply_chain(float (&chain)[SUMS], int pair, int first) const {
-    constexpr int STEPS = SCALE_BLOCK / 16, AHEAD = 2;
+    constexpr int STEPS = BLOCK / 16, AHEAD = 2;
     const Stage& slice = shared.stages[stage.stage];
     u32 weights[STEPS][4];
 #pragma unroll

@@ -139,6 +139,13 @@ DEVICE u32 sign_extend_bytes(u32 bytes) {
   return pair;
 }
 
+// Returns one half of a pair in both halves. This is free if fma_bf16 takes the result.
+DEVICE u32 repeat_half(u32 pair, bool high) {
+  u32 twice;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(u16(pair >> 16 * high)));
+  return twice;
+}
+
 DEVICE u16 round_f16(float v) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v));

@@ -15,6 +15,19 @@ struct f16 {
 struct f8_e4m3 {
   u8 bits;
 };
+struct f8_e8m0 {
+  u8 bits;
+};
+// Bytes of repacked codes. See weight_formats.cuh.
+struct f4_e2m1 {
+  u8 bits;
+};
+struct int4_code {
+  u8 bits;
+};
+struct int8_code {
+  u8 bits;
+};
 // FP8 E4M3 in the KV cache, where it has no scale.
 struct cached8 {
   u8 bits;
