@@ -1545,7 +1545,27 @@ func bf16ByINT4_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x
 })
 
 //go:noescape
+func bf16ByINT4_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
 func bf16ByINT4_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
+	inputs     int
+	block      int
+	scaleType  int
+	zeroPoint  int
+	scaleShift int
+	scaleBias  int
+})
+
+//go:noescape
+func bf16ByINT4_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct {
 	inputs     int
 	block      int
 	scaleType  int

@@ -126,6 +126,7 @@ take1_done:
 	VFMADD231PS 32(BX), Y2, Y3
 	VMOVUPS     Y3, 32(R8)
 	VXORPS      Y2, Y2, Y2
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -341,7 +342,9 @@ take1_done:
 	VFMADD231PS 32(SI), Y4, Y5
 	VMOVUPS     Y5, 32(R9)
 	VXORPS      Y4, Y4, Y4
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -670,9 +673,13 @@ take1_done:
 	VFMADD231PS 32(R8), Y8, Y9
 	VMOVUPS     Y9, 32(R11)
 	VXORPS      Y8, Y8, Y8
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -861,6 +868,7 @@ take1_done:
 	VFMADD231PS 32(SI), Y4, Y5
 	VMOVUPS     Y5, 32(R9)
 	VXORPS      Y4, Y4, Y4
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -1129,7 +1137,9 @@ take1_done:
 	VFMADD231PS 32(DI), Y8, Y9
 	VMOVUPS     Y9, 32(R10)
 	VXORPS      Y8, Y8, Y8
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -1352,6 +1362,7 @@ take1_done:
 	VFMADD231PS 32(SI), Y6, Y7
 	VMOVUPS     Y7, 32(R9)
 	VXORPS      Y6, Y6, Y6
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -1703,7 +1714,9 @@ take1_done:
 	VFMADD231PS 32(DI), Y12, Y13
 	VMOVUPS     Y13, 32(R10)
 	VXORPS      Y12, Y12, Y12
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -1971,6 +1984,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y8, Y9
 	VMOVUPS     Y9, 32(R10)
 	VXORPS      Y8, Y8, Y8
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -2266,6 +2280,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y10, Y11
 	VMOVUPS     Y11, 32(R10)
 	VXORPS      Y10, Y10, Y10
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -2598,6 +2613,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y12, Y13
 	VMOVUPS     Y13, 32(R10)
 	VXORPS      Y12, Y12, Y12
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -6062,6 +6078,7 @@ take1_done:
 	VFMADD231PS 32(SI), Y1, Y2
 	VMOVUPS     Y2, 32(DI)
 	VXORPS      Y1, Y1, Y1
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -6396,7 +6413,9 @@ take1_done:
 	VFMADD231PS 32(DI), Y3, Y4
 	VMOVUPS     Y4, 32(R9)
 	VXORPS      Y3, Y3, Y3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -6947,9 +6966,13 @@ take1_done:
 	VFMADD231PS 32(R9), Y7, Y8
 	VMOVUPS     Y8, 32(R11)
 	VXORPS      Y7, Y7, Y7
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -7192,6 +7215,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y3, Y4
 	VMOVUPS     Y4, 32(R8)
 	VXORPS      Y3, Y3, Y3
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -7585,7 +7609,9 @@ take1_done:
 	VFMADD231PS 32(R8), Y7, Y8
 	VMOVUPS     Y8, 32(R10)
 	VXORPS      Y7, Y7, Y7
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -7873,6 +7899,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y5, Y6
 	VMOVUPS     Y6, 32(R8)
 	VXORPS      Y5, Y5, Y5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -8377,7 +8404,9 @@ take1_done:
 	VFMADD231PS 32(R8), Y11, Y12
 	VMOVUPS     Y12, 32(R10)
 	VXORPS      Y11, Y11, Y11
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -8715,6 +8744,7 @@ take1_done:
 	VFMADD231PS 32(R8), Y7, Y8
 	VMOVUPS     Y8, 32(R9)
 	VXORPS      Y7, Y7, Y7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -9097,6 +9127,7 @@ take1_done:
 	VFMADD231PS 32(R8), Y9, Y10
 	VMOVUPS     Y10, 32(R9)
 	VXORPS      Y9, Y9, Y9
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -9524,6 +9555,7 @@ take1_done:
 	VFMADD231PS 32(R8), Y11, Y12
 	VMOVUPS     Y12, 32(R9)
 	VXORPS      Y11, Y11, Y11
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -9664,6 +9696,7 @@ take1_done:
 	VFMADD231PS 32(BX), Y2, Y3
 	VMOVUPS     Y3, 32(R8)
 	VXORPS      Y2, Y2, Y2
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -9875,7 +9908,9 @@ take1_done:
 	VFMADD231PS 32(SI), Y4, Y5
 	VMOVUPS     Y5, 32(R9)
 	VXORPS      Y4, Y4, Y4
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -10210,9 +10245,13 @@ take1_done:
 	VFMADD231PS 32(R8), Y8, Y9
 	VMOVUPS     Y9, 32(R11)
 	VXORPS      Y8, Y8, Y8
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -10407,6 +10446,7 @@ take1_done:
 	VFMADD231PS 32(SI), Y4, Y5
 	VMOVUPS     Y5, 32(R9)
 	VXORPS      Y4, Y4, Y4
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -10681,7 +10721,9 @@ take1_done:
 	VFMADD231PS 32(DI), Y8, Y9
 	VMOVUPS     Y9, 32(R10)
 	VXORPS      Y8, Y8, Y8
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -10910,6 +10952,7 @@ take1_done:
 	VFMADD231PS 32(SI), Y6, Y7
 	VMOVUPS     Y7, 32(R9)
 	VXORPS      Y6, Y6, Y6
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -11267,7 +11310,9 @@ take1_done:
 	VFMADD231PS 32(DI), Y12, Y13
 	VMOVUPS     Y13, 32(R10)
 	VXORPS      Y12, Y12, Y12
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -11541,6 +11586,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y8, Y9
 	VMOVUPS     Y9, 32(R10)
 	VXORPS      Y8, Y8, Y8
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -11842,6 +11888,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y10, Y11
 	VMOVUPS     Y11, 32(R10)
 	VXORPS      Y10, Y10, Y10
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -12180,6 +12227,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y12, Y13
 	VMOVUPS     Y13, 32(R10)
 	VXORPS      Y12, Y12, Y12
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -12412,6 +12460,7 @@ take1_done:
 	VFMADD231PS 32(SI), Y1, Y2
 	VMOVUPS     Y2, 32(DI)
 	VXORPS      Y1, Y1, Y1
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -12732,7 +12781,9 @@ take1_done:
 	VFMADD231PS 32(DI), Y3, Y4
 	VMOVUPS     Y4, 32(R9)
 	VXORPS      Y3, Y3, Y3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -13289,9 +13340,13 @@ take1_done:
 	VFMADD231PS 32(R9), Y7, Y8
 	VMOVUPS     Y8, 32(R11)
 	VXORPS      Y7, Y7, Y7
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -13540,6 +13595,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y3, Y4
 	VMOVUPS     Y4, 32(R8)
 	VXORPS      Y3, Y3, Y3
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -13939,7 +13995,9 @@ take1_done:
 	VFMADD231PS 32(R8), Y7, Y8
 	VMOVUPS     Y8, 32(R10)
 	VXORPS      Y7, Y7, Y7
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -14233,6 +14291,7 @@ take1_done:
 	VFMADD231PS 32(DI), Y5, Y6
 	VMOVUPS     Y6, 32(R8)
 	VXORPS      Y5, Y5, Y5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -14743,7 +14802,9 @@ take1_done:
 	VFMADD231PS 32(R8), Y11, Y12
 	VMOVUPS     Y12, 32(R10)
 	VXORPS      Y11, Y11, Y11
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -15087,6 +15148,7 @@ take1_done:
 	VFMADD231PS 32(R8), Y7, Y8
 	VMOVUPS     Y8, 32(R9)
 	VXORPS      Y7, Y7, Y7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -15475,6 +15537,7 @@ take1_done:
 	VFMADD231PS 32(R8), Y9, Y10
 	VMOVUPS     Y10, 32(R9)
 	VXORPS      Y9, Y9, Y9
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -15908,6 +15971,7 @@ take1_done:
 	VFMADD231PS 32(R8), Y11, Y12
 	VMOVUPS     Y12, 32(R9)
 	VXORPS      Y11, Y11, Y11
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -22439,6 +22503,7 @@ take1_done:
 	VFMADD231PS (BX), Z1, Z2
 	VMOVUPS     Z2, (R8)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -22589,7 +22654,9 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (R9)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -22808,9 +22875,13 @@ take1_done:
 	VFMADD231PS (R8), Z4, Z5
 	VMOVUPS     Z5, (R11)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -22956,6 +23027,7 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (R9)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -23144,7 +23216,9 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R10)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -23429,9 +23503,13 @@ take1_done:
 	VFMADD231PS (R9), Z8, Z9
 	VMOVUPS     Z9, (R12)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -23607,6 +23685,7 @@ take1_done:
 	VFMADD231PS (SI), Z3, Z4
 	VMOVUPS     Z4, (R9)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -23832,7 +23911,9 @@ take1_done:
 	VFMADD231PS (DI), Z6, Z7
 	VMOVUPS     Z7, (R10)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -24182,9 +24263,13 @@ take1_done:
 	VFMADD231PS (R9), Z12, Z13
 	VMOVUPS     Z13, (R12)
 	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -24395,6 +24480,7 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R10)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -24662,7 +24748,9 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R11)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -25082,9 +25170,13 @@ take1_done:
 	VFMADD231PS (R10), Z16, Z17
 	VMOVUPS     Z17, (R13)
 	VXORPS      Z16, Z16, Z16
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -25325,6 +25417,7 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R10)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -25629,7 +25722,9 @@ take1_done:
 	VFMADD231PS (R8), Z10, Z11
 	VMOVUPS     Z11, (R11)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -26114,9 +26209,13 @@ take1_done:
 	VFMADD231PS (R10), Z20, Z21
 	VMOVUPS     Z21, (R13)
 	VXORPS      Z20, Z20, Z20
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -26387,6 +26486,7 @@ take1_done:
 	VFMADD231PS (DI), Z6, Z7
 	VMOVUPS     Z7, (R10)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -26728,7 +26828,9 @@ take1_done:
 	VFMADD231PS (R8), Z12, Z13
 	VMOVUPS     Z13, (R11)
 	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -27278,9 +27380,13 @@ take1_done:
 	VFMADD231PS (R10), Z24, Z25
 	VMOVUPS     Z25, (R13)
 	VXORPS      Z24, Z24, Z24
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -27586,6 +27692,7 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R11)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -27969,7 +28076,9 @@ take1_done:
 	VFMADD231PS (R9), Z14, Z15
 	VMOVUPS     Z15, (R12)
 	VXORPS      Z14, Z14, Z14
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -28277,6 +28386,7 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R11)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -28697,7 +28807,9 @@ take1_done:
 	VFMADD231PS (R9), Z16, Z17
 	VMOVUPS     Z17, (R12)
 	VXORPS      Z16, Z16, Z16
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -29031,6 +29143,7 @@ take1_done:
 	VFMADD231PS (R8), Z9, Z10
 	VMOVUPS     Z10, (R11)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -29488,7 +29601,9 @@ take1_done:
 	VFMADD231PS (R9), Z18, Z19
 	VMOVUPS     Z19, (R12)
 	VXORPS      Z18, Z18, Z18
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -29853,6 +29968,7 @@ take1_done:
 	VFMADD231PS (R9), Z10, Z11
 	VMOVUPS     Z11, (R12)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -30352,7 +30468,9 @@ take1_done:
 	VFMADD231PS (R10), Z20, Z21
 	VMOVUPS     Z21, (R13)
 	VXORPS      Z20, Z20, Z20
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -30743,6 +30861,7 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R12)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -31279,7 +31398,9 @@ take1_done:
 	VFMADD231PS (R10), Z22, Z23
 	VMOVUPS     Z23, (R13)
 	VXORPS      Z22, Z22, Z22
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -31696,6 +31817,7 @@ take1_done:
 	VFMADD231PS (R9), Z12, Z13
 	VMOVUPS     Z13, (R12)
 	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -32269,7 +32391,9 @@ take1_done:
 	VFMADD231PS (R10), Z24, Z25
 	VMOVUPS     Z25, (R13)
 	VXORPS      Z24, Z24, Z24
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -45141,6 +45265,7 @@ take1_done:
 	VFMADD231PS (BX), Z0, Z1
 	VMOVUPS     Z1, (SI)
 	VXORPS      Z0, Z0, Z0
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -45325,7 +45450,9 @@ take1_done:
 	VFMADD231PS (SI), Z1, Z2
 	VMOVUPS     Z2, (R8)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       DI, DI
 	JNZ         block
@@ -45624,9 +45751,13 @@ take1_done:
 	VFMADD231PS (R8), Z3, Z4
 	VMOVUPS     Z4, (R10)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -45776,6 +45907,7 @@ take1_done:
 	VFMADD231PS (SI), Z1, Z2
 	VMOVUPS     Z2, (DI)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -45995,7 +46127,9 @@ take1_done:
 	VFMADD231PS (DI), Z3, Z4
 	VMOVUPS     Z4, (R9)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -46355,9 +46489,13 @@ take1_done:
 	VFMADD231PS (R9), Z7, Z8
 	VMOVUPS     Z8, (R11)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -46528,6 +46666,7 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (DI)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -46781,7 +46920,9 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R9)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -47201,9 +47342,13 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R11)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -47400,6 +47545,7 @@ take1_done:
 	VFMADD231PS (DI), Z3, Z4
 	VMOVUPS     Z4, (R8)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -47692,7 +47838,9 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R10)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -48177,9 +48325,13 @@ take1_done:
 	VFMADD231PS (R10), Z15, Z16
 	VMOVUPS     Z16, (R12)
 	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -48397,6 +48549,7 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R8)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -48723,7 +48876,9 @@ take1_done:
 	VFMADD231PS (R8), Z9, Z10
 	VMOVUPS     Z10, (R10)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -49268,9 +49423,13 @@ take1_done:
 	VFMADD231PS (R10), Z19, Z20
 	VMOVUPS     Z20, (R12)
 	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -49509,6 +49668,7 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R8)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -49869,7 +50029,9 @@ take1_done:
 	VFMADD231PS (R8), Z11, Z12
 	VMOVUPS     Z12, (R10)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -50474,9 +50636,13 @@ take1_done:
 	VFMADD231PS (R10), Z23, Z24
 	VMOVUPS     Z24, (R12)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -50741,6 +50907,7 @@ take1_done:
 	VFMADD231PS (R8), Z6, Z7
 	VMOVUPS     Z7, (R9)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -51140,7 +51307,9 @@ take1_done:
 	VFMADD231PS (R9), Z13, Z14
 	VMOVUPS     Z14, (R11)
 	VXORPS      Z13, Z13, Z13
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -51426,6 +51595,7 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R9)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -51859,7 +52029,9 @@ take1_done:
 	VFMADD231PS (R9), Z15, Z16
 	VMOVUPS     Z16, (R11)
 	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -52166,6 +52338,7 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R9)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -52633,7 +52806,9 @@ take1_done:
 	VFMADD231PS (R9), Z17, Z18
 	VMOVUPS     Z18, (R11)
 	VXORPS      Z17, Z17, Z17
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -52966,6 +53141,7 @@ take1_done:
 	VFMADD231PS (R9), Z9, Z10
 	VMOVUPS     Z10, (R10)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -53472,7 +53648,9 @@ take1_done:
 	VFMADD231PS (R10), Z19, Z20
 	VMOVUPS     Z20, (R12)
 	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -53826,6 +54004,7 @@ take1_done:
 	VFMADD231PS (R9), Z10, Z11
 	VMOVUPS     Z11, (R10)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -54366,7 +54545,9 @@ take1_done:
 	VFMADD231PS (R10), Z21, Z22
 	VMOVUPS     Z22, (R12)
 	VXORPS      Z21, Z21, Z21
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -54741,6 +54922,7 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R10)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -55315,7 +55497,9 @@ take1_done:
 	VFMADD231PS (R10), Z23, Z24
 	VMOVUPS     Z24, (R12)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -55429,6 +55613,7 @@ take1_done:
 	VFMADD231PS (BX), Z1, Z2
 	VMOVUPS     Z2, (R8)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -55585,7 +55770,9 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (R9)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -55810,9 +55997,13 @@ take1_done:
 	VFMADD231PS (R8), Z4, Z5
 	VMOVUPS     Z5, (R11)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -55964,6 +56155,7 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (R9)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -56158,7 +56350,9 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R10)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -56449,9 +56643,13 @@ take1_done:
 	VFMADD231PS (R9), Z8, Z9
 	VMOVUPS     Z9, (R12)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -56633,6 +56831,7 @@ take1_done:
 	VFMADD231PS (SI), Z3, Z4
 	VMOVUPS     Z4, (R9)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -56864,7 +57063,9 @@ take1_done:
 	VFMADD231PS (DI), Z6, Z7
 	VMOVUPS     Z7, (R10)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -57220,9 +57421,13 @@ take1_done:
 	VFMADD231PS (R9), Z12, Z13
 	VMOVUPS     Z13, (R12)
 	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -57439,6 +57644,7 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R10)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -57712,7 +57918,9 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R11)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -58138,9 +58346,13 @@ take1_done:
 	VFMADD231PS (R10), Z16, Z17
 	VMOVUPS     Z17, (R13)
 	VXORPS      Z16, Z16, Z16
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -58387,6 +58599,7 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R10)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -58697,7 +58910,9 @@ take1_done:
 	VFMADD231PS (R8), Z10, Z11
 	VMOVUPS     Z11, (R11)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -59188,9 +59403,13 @@ take1_done:
 	VFMADD231PS (R10), Z20, Z21
 	VMOVUPS     Z21, (R13)
 	VXORPS      Z20, Z20, Z20
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -59467,6 +59686,7 @@ take1_done:
 	VFMADD231PS (DI), Z6, Z7
 	VMOVUPS     Z7, (R10)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -59814,7 +60034,9 @@ take1_done:
 	VFMADD231PS (R8), Z12, Z13
 	VMOVUPS     Z13, (R11)
 	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -60370,9 +60592,13 @@ take1_done:
 	VFMADD231PS (R10), Z24, Z25
 	VMOVUPS     Z25, (R13)
 	VXORPS      Z24, Z24, Z24
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -60684,6 +60910,7 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R11)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -61073,7 +61300,9 @@ take1_done:
 	VFMADD231PS (R9), Z14, Z15
 	VMOVUPS     Z15, (R12)
 	VXORPS      Z14, Z14, Z14
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -61387,6 +61616,7 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R11)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -61813,7 +62043,9 @@ take1_done:
 	VFMADD231PS (R9), Z16, Z17
 	VMOVUPS     Z17, (R12)
 	VXORPS      Z16, Z16, Z16
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -62153,6 +62385,7 @@ take1_done:
 	VFMADD231PS (R8), Z9, Z10
 	VMOVUPS     Z10, (R11)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -62616,7 +62849,9 @@ take1_done:
 	VFMADD231PS (R9), Z18, Z19
 	VMOVUPS     Z19, (R12)
 	VXORPS      Z18, Z18, Z18
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -62987,6 +63222,7 @@ take1_done:
 	VFMADD231PS (R9), Z10, Z11
 	VMOVUPS     Z11, (R12)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -63492,7 +63728,9 @@ take1_done:
 	VFMADD231PS (R10), Z20, Z21
 	VMOVUPS     Z21, (R13)
 	VXORPS      Z20, Z20, Z20
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -63889,6 +64127,7 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R12)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -64431,7 +64670,9 @@ take1_done:
 	VFMADD231PS (R10), Z22, Z23
 	VMOVUPS     Z23, (R13)
 	VXORPS      Z22, Z22, Z22
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -64854,6 +65095,7 @@ take1_done:
 	VFMADD231PS (R9), Z12, Z13
 	VMOVUPS     Z13, (R12)
 	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -65433,7 +65675,9 @@ take1_done:
 	VFMADD231PS (R10), Z24, Z25
 	VMOVUPS     Z25, (R13)
 	VXORPS      Z24, Z24, Z24
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -65633,6 +65877,7 @@ take1_done:
 	VFMADD231PS (BX), Z0, Z1
 	VMOVUPS     Z1, (SI)
 	VXORPS      Z0, Z0, Z0
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -65823,7 +66068,9 @@ take1_done:
 	VFMADD231PS (SI), Z1, Z2
 	VMOVUPS     Z2, (R8)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       DI, DI
 	JNZ         block
@@ -66128,9 +66375,13 @@ take1_done:
 	VFMADD231PS (R8), Z3, Z4
 	VMOVUPS     Z4, (R10)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -66286,6 +66537,7 @@ take1_done:
 	VFMADD231PS (SI), Z1, Z2
 	VMOVUPS     Z2, (DI)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -66511,7 +66763,9 @@ take1_done:
 	VFMADD231PS (DI), Z3, Z4
 	VMOVUPS     Z4, (R9)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -66877,9 +67131,13 @@ take1_done:
 	VFMADD231PS (R9), Z7, Z8
 	VMOVUPS     Z8, (R11)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -67056,6 +67314,7 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (DI)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -67315,7 +67574,9 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R9)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -67741,9 +68002,13 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R11)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -67946,6 +68211,7 @@ take1_done:
 	VFMADD231PS (DI), Z3, Z4
 	VMOVUPS     Z4, (R8)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -68244,7 +68510,9 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R10)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -68735,9 +69003,13 @@ take1_done:
 	VFMADD231PS (R10), Z15, Z16
 	VMOVUPS     Z16, (R12)
 	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -68961,6 +69233,7 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R8)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -69293,7 +69566,9 @@ take1_done:
 	VFMADD231PS (R8), Z9, Z10
 	VMOVUPS     Z10, (R10)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -69844,9 +70119,13 @@ take1_done:
 	VFMADD231PS (R10), Z19, Z20
 	VMOVUPS     Z20, (R12)
 	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -70091,6 +70370,7 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R8)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -70457,7 +70737,9 @@ take1_done:
 	VFMADD231PS (R8), Z11, Z12
 	VMOVUPS     Z12, (R10)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -71068,9 +71350,13 @@ take1_done:
 	VFMADD231PS (R10), Z23, Z24
 	VMOVUPS     Z24, (R12)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -71341,6 +71627,7 @@ take1_done:
 	VFMADD231PS (R8), Z6, Z7
 	VMOVUPS     Z7, (R9)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -71746,7 +72033,9 @@ take1_done:
 	VFMADD231PS (R9), Z13, Z14
 	VMOVUPS     Z14, (R11)
 	VXORPS      Z13, Z13, Z13
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -72038,6 +72327,7 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R9)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -72477,7 +72767,9 @@ take1_done:
 	VFMADD231PS (R9), Z15, Z16
 	VMOVUPS     Z16, (R11)
 	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -72790,6 +73082,7 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R9)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -73263,7 +73556,9 @@ take1_done:
 	VFMADD231PS (R9), Z17, Z18
 	VMOVUPS     Z18, (R11)
 	VXORPS      Z17, Z17, Z17
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -73602,6 +73897,7 @@ take1_done:
 	VFMADD231PS (R9), Z9, Z10
 	VMOVUPS     Z10, (R10)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -74114,7 +74410,9 @@ take1_done:
 	VFMADD231PS (R10), Z19, Z20
 	VMOVUPS     Z20, (R12)
 	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -74474,6 +74772,7 @@ take1_done:
 	VFMADD231PS (R9), Z10, Z11
 	VMOVUPS     Z11, (R10)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -75020,7 +75319,9 @@ take1_done:
 	VFMADD231PS (R10), Z21, Z22
 	VMOVUPS     Z22, (R12)
 	VXORPS      Z21, Z21, Z21
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -75401,6 +75702,7 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R10)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -75981,7 +76283,9 @@ take1_done:
 	VFMADD231PS (R10), Z23, Z24
 	VMOVUPS     Z24, (R12)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -90448,6 +90752,7 @@ take1_done:
 	VFMADD231PS (BX), Z0, Z1
 	VMOVUPS     Z1, (R8)
 	VXORPS      Z0, Z0, Z0
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
 	TESTQ       DI, DI
 	JNZ         block
@@ -90625,7 +90930,9 @@ take1_done:
 	VFMADD231PS (SI), Z1, Z2
 	VMOVUPS     Z2, (R9)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -90865,9 +91172,13 @@ take1_done:
 	VFMADD231PS (R8), Z3, Z4
 	VMOVUPS     Z4, (R11)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (BX)(DX*1)
 	ADDQ        $0x40, BX
+	PREFETCHT0  (SI)(DX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(DX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(DX*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -91027,6 +91338,7 @@ take1_done:
 	VFMADD231PS (SI), Z1, Z2
 	VMOVUPS     Z2, (R9)
 	VXORPS      Z1, Z1, Z1
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -91230,7 +91542,9 @@ take1_done:
 	VFMADD231PS (DI), Z3, Z4
 	VMOVUPS     Z4, (R10)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -91532,9 +91846,13 @@ take1_done:
 	VFMADD231PS (R9), Z7, Z8
 	VMOVUPS     Z8, (R12)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -91723,6 +92041,7 @@ take1_done:
 	VFMADD231PS (SI), Z2, Z3
 	VMOVUPS     Z3, (R9)
 	VXORPS      Z2, Z2, Z2
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -91961,7 +92280,9 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R10)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -92324,9 +92645,13 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R12)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -92549,6 +92874,7 @@ take1_done:
 	VFMADD231PS (DI), Z3, Z4
 	VMOVUPS     Z4, (R10)
 	VXORPS      Z3, Z3, Z3
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -92827,7 +93153,9 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R11)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -93256,9 +93584,13 @@ take1_done:
 	VFMADD231PS (R10), Z15, Z16
 	VMOVUPS     Z16, (R13)
 	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -93510,6 +93842,7 @@ take1_done:
 	VFMADD231PS (DI), Z4, Z5
 	VMOVUPS     Z5, (R10)
 	VXORPS      Z4, Z4, Z4
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -93823,7 +94156,9 @@ take1_done:
 	VFMADD231PS (R8), Z9, Z10
 	VMOVUPS     Z10, (R11)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -94313,9 +94648,13 @@ take1_done:
 	VFMADD231PS (R10), Z19, Z20
 	VMOVUPS     Z20, (R13)
 	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -94596,6 +94935,7 @@ take1_done:
 	VFMADD231PS (DI), Z5, Z6
 	VMOVUPS     Z6, (R10)
 	VXORPS      Z5, Z5, Z5
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -94944,7 +95284,9 @@ take1_done:
 	VFMADD231PS (R8), Z11, Z12
 	VMOVUPS     Z12, (R11)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -95495,9 +95837,13 @@ take1_done:
 	VFMADD231PS (R10), Z23, Z24
 	VMOVUPS     Z24, (R13)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -95812,6 +96158,7 @@ take1_done:
 	VFMADD231PS (R8), Z6, Z7
 	VMOVUPS     Z7, (R11)
 	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -96200,7 +96547,9 @@ take1_done:
 	VFMADD231PS (R9), Z13, Z14
 	VMOVUPS     Z14, (R12)
 	VXORPS      Z13, Z13, Z13
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -96516,6 +96865,7 @@ take1_done:
 	VFMADD231PS (R8), Z7, Z8
 	VMOVUPS     Z8, (R11)
 	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -96939,7 +97289,9 @@ take1_done:
 	VFMADD231PS (R9), Z15, Z16
 	VMOVUPS     Z16, (R12)
 	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -97280,6 +97632,7 @@ take1_done:
 	VFMADD231PS (R8), Z8, Z9
 	VMOVUPS     Z9, (R11)
 	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -97738,7 +98091,9 @@ take1_done:
 	VFMADD231PS (R9), Z17, Z18
 	VMOVUPS     Z18, (R12)
 	VXORPS      Z17, Z17, Z17
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -98109,6 +98464,7 @@ take1_done:
 	VFMADD231PS (R9), Z9, Z10
 	VMOVUPS     Z10, (R12)
 	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -98607,7 +98963,9 @@ take1_done:
 	VFMADD231PS (R10), Z19, Z20
 	VMOVUPS     Z20, (R13)
 	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -99003,6 +99361,7 @@ take1_done:
 	VFMADD231PS (R9), Z10, Z11
 	VMOVUPS     Z11, (R12)
 	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -99536,7 +99895,9 @@ take1_done:
 	VFMADD231PS (R10), Z21, Z22
 	VMOVUPS     Z22, (R13)
 	VXORPS      Z21, Z21, Z21
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -99957,6 +100318,7 @@ take1_done:
 	VFMADD231PS (R9), Z11, Z12
 	VMOVUPS     Z12, (R12)
 	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -100525,7 +100887,9 @@ take1_done:
 	VFMADD231PS (R10), Z23, Z24
 	VMOVUPS     Z24, (R13)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -100619,12 +100983,18 @@ TEXT ·bf16ByScaledFP8_1x1AVX512BF16(SB), $336-129
 	MOVL     AX, 4(SP)
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), CX
 	ANDQ     $-64, CX
 
 tile:
 	MOVQ    x+24(FP), DX
-	VXORPS  Z0, Z0, Z0
+	VXORPS  Z6, Z6, Z6
 	MOVQ    ahead+104(FP), BX
 	MOVQ    panels+48(FP), SI
 	MOVLQSX (SI), SI
@@ -100647,43 +101017,32 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z1
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z2
-	VMOVUPS      unpackOrder<>+0(SB), Z3
 	PREFETCHT0   (SI)(BX*1)
-	VPERMQ       (SI), Z3, Z4
-	VMOVDQA64    Z4, Z5
-	VMOVDQA64    Z4, Z6
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z1, Z5
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z2, Z6
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW   Z6, Z5, Z4
-	VPUNPCKHBW   Z6, Z5, Z6
-	VMOVDQA64    Z4, (CX)
-	VMOVDQA64    Z6, 64(CX)
+	VPERMQ       (SI), Z2, Z7
+	VMOVDQA64    Z7, Z8
+	VMOVDQA64    Z7, Z9
+	VPERMI2B     Z3, Z0, Z8
+	VPERMI2B     Z4, Z1, Z9
+	VPTERNLOGD   $0xf8, Z5, Z7, Z9
+	VPUNPCKLBW   Z9, Z8, Z7
+	VPUNPCKHBW   Z9, Z8, Z9
+	VPBROADCASTD (DX), Z8
+	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
+	VPBROADCASTD 4(DX), Z7
+	LONG $0x4846d262; WORD $0xf152 // VDPBF16PS Z9, Z7, Z6
 	PREFETCHT0   64(SI)(BX*1)
-	VPERMQ       64(SI), Z3, Z3
-	VMOVDQA64    Z3, Z4
-	VMOVDQA64    Z3, Z5
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z1, Z4
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z2, Z5
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z3, Z5
-	VPUNPCKLBW   Z5, Z4, Z3
-	VPUNPCKHBW   Z5, Z4, Z5
-	VMOVDQA64    Z3, 128(CX)
-	VMOVDQA64    Z5, 192(CX)
-	VMOVUPS      (CX), Z1
-	VPBROADCASTD (DX), Z2
-	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
-	VMOVUPS      64(CX), Z1
-	VPBROADCASTD 4(DX), Z2
-	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
-	VMOVUPS      128(CX), Z1
-	VPBROADCASTD 8(DX), Z2
-	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
-	VMOVUPS      192(CX), Z1
-	VPBROADCASTD 12(DX), Z2
-	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VPERMQ       64(SI), Z2, Z7
+	VMOVDQA64    Z7, Z8
+	VMOVDQA64    Z7, Z9
+	VPERMI2B     Z3, Z0, Z8
+	VPERMI2B     Z4, Z1, Z9
+	VPTERNLOGD   $0xf8, Z5, Z7, Z9
+	VPUNPCKLBW   Z9, Z8, Z7
+	VPUNPCKHBW   Z9, Z8, Z9
+	VPBROADCASTD 8(DX), Z8
+	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
+	VPBROADCASTD 12(DX), Z7
+	LONG $0x4846d262; WORD $0xf152 // VDPBF16PS Z9, Z7, Z6
 	ADDQ         $0x10, DX
 	ADDQ         $0x00000080, SI
 	LEAQ         (BX)(AX*2), BX
@@ -100696,24 +101055,21 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z1
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z2
-	VMOVUPS         unpackOrder<>+0(SB), Z3
 	PREFETCHT0      (SI)(BX*1)
-	VBROADCASTI64X4 (SI), Z4
-	VPERMQ          Z4, Z3, Z3
-	VMOVDQA64       Z3, Z4
-	VMOVDQA64       Z3, Z5
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z1, Z4
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z2, Z5
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z3, Z5
-	VPUNPCKLBW      Z5, Z4, Z3
-	VPUNPCKHBW      Z5, Z4, Z5
-	VMOVDQA64       Z3, (CX)
-	VMOVDQA64       Z5, 64(CX)
-	VMOVUPS         (CX), Z1
-	VPBROADCASTD    (DX), Z2
-	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VBROADCASTI64X4 (SI), Z7
+	VPERMQ          Z7, Z2, Z7
+	VMOVDQA64       Z7, Z8
+	VMOVDQA64       Z7, Z9
+	VPERMI2B        Z3, Z0, Z8
+	VPERMI2B        Z4, Z1, Z9
+	VPTERNLOGD      $0xf8, Z5, Z7, Z9
+	VPUNPCKLBW      Z9, Z8, Z7
+	VPUNPCKHBW      Z9, Z8, Z9
+	VMOVDQA64       Z7, (CX)
+	VMOVDQA64       Z9, 64(CX)
+	VMOVUPS         (CX), Z7
+	VPBROADCASTD    (DX), Z8
+	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
 	ADDQ            $0x04, DX
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x02, DI
@@ -100725,27 +101081,24 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z1
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z2
-	VMOVUPS         unpackOrder<>+0(SB), Z3
 	PREFETCHT0      (SI)(BX*1)
-	VBROADCASTI64X4 (SI), Z4
-	VPERMQ          Z4, Z3, Z3
-	VMOVDQA64       Z3, Z4
-	VMOVDQA64       Z3, Z5
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z1, Z4
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z2, Z5
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z3, Z5
-	VPUNPCKLBW      Z5, Z4, Z3
-	VPUNPCKHBW      Z5, Z4, Z5
-	VMOVDQA64       Z3, (CX)
-	VMOVDQA64       Z5, 64(CX)
-	VMOVUPS         (CX), Z1
-	VPANDD          splat0000ffff<>+0(SB), Z1, Z1
-	VPORD           splat80000000<>+0(SB), Z1, Z1
-	VPBROADCASTD    (DX), Z2
-	VPANDD          splat0000ffff<>+0(SB), Z2, Z2
-	LONG $0x486ef262; WORD $0xc152 // VDPBF16PS Z1, Z2, Z0
+	VBROADCASTI64X4 (SI), Z7
+	VPERMQ          Z7, Z2, Z7
+	VMOVDQA64       Z7, Z8
+	VMOVDQA64       Z7, Z9
+	VPERMI2B        Z3, Z0, Z8
+	VPERMI2B        Z4, Z1, Z9
+	VPTERNLOGD      $0xf8, Z5, Z7, Z9
+	VPUNPCKLBW      Z9, Z8, Z7
+	VPUNPCKHBW      Z9, Z8, Z9
+	VMOVDQA64       Z7, (CX)
+	VMOVDQA64       Z9, 64(CX)
+	VMOVUPS         (CX), Z7
+	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
+	VPORD           splat80000000<>+0(SB), Z7, Z7
+	VPBROADCASTD    (DX), Z8
+	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
+	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
 	ADDQ            $0x02, DX
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x01, DI
@@ -100754,10 +101107,11 @@ take1:
 
 take1_done:
 	MOVQ        dst+0(FP), DI
-	VMOVUPS     (DI), Z1
-	VFMADD231PS (SI), Z0, Z1
-	VMOVUPS     Z1, (DI)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (DI), Z7
+	VFMADD231PS (SI), Z6, Z7
+	VMOVUPS     Z7, (DI)
+	VXORPS      Z6, Z6, Z6
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
 	TESTQ       R8, R8
 	JNZ         block
@@ -101121,13 +101475,19 @@ TEXT ·bf16ByScaledFP8_1x2AVX512BF16(SB), $600-129
 	MOVL     AX, 4(SP)
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), CX
 	ANDQ     $-64, CX
 
 tile:
 	MOVQ    x+24(FP), DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
 	MOVQ    ahead+104(FP), BX
 	MOVQ    panels+48(FP), SI
 	MOVLQSX (SI), DI
@@ -101156,73 +101516,54 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z2
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z3
-	VMOVUPS      unpackOrder<>+0(SB), Z4
 	PREFETCHT0   (SI)(BX*1)
-	VPERMQ       (SI), Z4, Z5
-	VMOVDQA64    Z5, Z6
-	VMOVDQA64    Z5, Z7
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z6
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z3, Z7
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW   Z7, Z6, Z5
-	VPUNPCKHBW   Z7, Z6, Z7
-	VMOVDQA64    Z5, (CX)
-	VMOVDQA64    Z7, 128(CX)
+	VPERMQ       (SI), Z2, Z8
+	VMOVDQA64    Z8, Z9
+	VMOVDQA64    Z8, Z10
+	VPERMI2B     Z3, Z0, Z9
+	VPERMI2B     Z4, Z1, Z10
+	VPTERNLOGD   $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW   Z10, Z9, Z8
+	VPUNPCKHBW   Z10, Z9, Z10
+	VPBROADCASTD (DX), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VPBROADCASTD 4(DX), Z8
+	LONG $0x483ed262; WORD $0xf252 // VDPBF16PS Z10, Z8, Z6
 	PREFETCHT0   (DI)(BX*1)
-	VPERMQ       (DI), Z4, Z5
-	VMOVDQA64    Z5, Z6
-	VMOVDQA64    Z5, Z7
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z6
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z3, Z7
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW   Z7, Z6, Z5
-	VPUNPCKHBW   Z7, Z6, Z7
-	VMOVDQA64    Z5, 64(CX)
-	VMOVDQA64    Z7, 192(CX)
+	VPERMQ       (DI), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
+	LONG $0x483ed262; WORD $0xfc52 // VDPBF16PS Z12, Z8, Z7
 	PREFETCHT0   64(SI)(BX*1)
-	VPERMQ       64(SI), Z4, Z5
-	VMOVDQA64    Z5, Z6
-	VMOVDQA64    Z5, Z7
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z6
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z3, Z7
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW   Z7, Z6, Z5
-	VPUNPCKHBW   Z7, Z6, Z7
-	VMOVDQA64    Z5, 256(CX)
-	VMOVDQA64    Z7, 384(CX)
+	VPERMQ       64(SI), Z2, Z8
+	VMOVDQA64    Z8, Z9
+	VMOVDQA64    Z8, Z10
+	VPERMI2B     Z3, Z0, Z9
+	VPERMI2B     Z4, Z1, Z10
+	VPTERNLOGD   $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW   Z10, Z9, Z8
+	VPUNPCKHBW   Z10, Z9, Z10
+	VPBROADCASTD 8(DX), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VPBROADCASTD 12(DX), Z8
+	LONG $0x483ed262; WORD $0xf252 // VDPBF16PS Z10, Z8, Z6
 	PREFETCHT0   64(DI)(BX*1)
-	VPERMQ       64(DI), Z4, Z4
-	VMOVDQA64    Z4, Z5
-	VMOVDQA64    Z4, Z6
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z5
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z3, Z6
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW   Z6, Z5, Z4
-	VPUNPCKHBW   Z6, Z5, Z6
-	VMOVDQA64    Z4, 320(CX)
-	VMOVDQA64    Z6, 448(CX)
-	VMOVUPS      (CX), Z2
-	VPBROADCASTD (DX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VMOVUPS      64(CX), Z2
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
-	VMOVUPS      128(CX), Z2
-	VPBROADCASTD 4(DX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VMOVUPS      192(CX), Z2
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
-	VMOVUPS      256(CX), Z2
-	VPBROADCASTD 8(DX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VMOVUPS      320(CX), Z2
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
-	VMOVUPS      384(CX), Z2
-	VPBROADCASTD 12(DX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VMOVUPS      448(CX), Z2
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VPERMQ       64(DI), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
+	LONG $0x483ed262; WORD $0xfc52 // VDPBF16PS Z12, Z8, Z7
 	ADDQ         $0x10, DX
 	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000080, DI
@@ -101236,38 +101577,35 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z2
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z3
-	VMOVUPS         unpackOrder<>+0(SB), Z4
 	PREFETCHT0      (SI)(BX*1)
-	VBROADCASTI64X4 (SI), Z5
-	VPERMQ          Z5, Z4, Z5
-	VMOVDQA64       Z5, Z6
-	VMOVDQA64       Z5, Z7
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z6
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z3, Z7
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW      Z7, Z6, Z5
-	VPUNPCKHBW      Z7, Z6, Z7
-	VMOVDQA64       Z5, (CX)
-	VMOVDQA64       Z7, 128(CX)
+	VBROADCASTI64X4 (SI), Z8
+	VPERMQ          Z8, Z2, Z8
+	VMOVDQA64       Z8, Z9
+	VMOVDQA64       Z8, Z10
+	VPERMI2B        Z3, Z0, Z9
+	VPERMI2B        Z4, Z1, Z10
+	VPTERNLOGD      $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW      Z10, Z9, Z8
+	VPUNPCKHBW      Z10, Z9, Z10
+	VMOVDQA64       Z8, (CX)
+	VMOVDQA64       Z10, 128(CX)
 	PREFETCHT0      (DI)(BX*1)
-	VBROADCASTI64X4 (DI), Z5
-	VPERMQ          Z5, Z4, Z4
-	VMOVDQA64       Z4, Z5
-	VMOVDQA64       Z4, Z6
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z5
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z3, Z6
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW      Z6, Z5, Z4
-	VPUNPCKHBW      Z6, Z5, Z6
-	VMOVDQA64       Z4, 64(CX)
-	VMOVDQA64       Z6, 192(CX)
-	VMOVUPS         (CX), Z2
-	VPBROADCASTD    (DX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VMOVUPS         64(CX), Z2
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VBROADCASTI64X4 (DI), Z8
+	VPERMQ          Z8, Z2, Z8
+	VMOVDQA64       Z8, Z9
+	VMOVDQA64       Z8, Z10
+	VPERMI2B        Z3, Z0, Z9
+	VPERMI2B        Z4, Z1, Z10
+	VPTERNLOGD      $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW      Z10, Z9, Z8
+	VPUNPCKHBW      Z10, Z9, Z10
+	VMOVDQA64       Z8, 64(CX)
+	VMOVDQA64       Z10, 192(CX)
+	VMOVUPS         (CX), Z8
+	VPBROADCASTD    (DX), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VMOVUPS         64(CX), Z8
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
 	ADDQ            $0x04, DX
 	ADDQ            $0x00000020, SI
 	ADDQ            $0x00000020, DI
@@ -101280,43 +101618,40 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z2
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z3
-	VMOVUPS         unpackOrder<>+0(SB), Z4
 	PREFETCHT0      (SI)(BX*1)
-	VBROADCASTI64X4 (SI), Z5
-	VPERMQ          Z5, Z4, Z5
-	VMOVDQA64       Z5, Z6
-	VMOVDQA64       Z5, Z7
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z6
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z3, Z7
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW      Z7, Z6, Z5
-	VPUNPCKHBW      Z7, Z6, Z7
-	VMOVDQA64       Z5, (CX)
-	VMOVDQA64       Z7, 128(CX)
+	VBROADCASTI64X4 (SI), Z8
+	VPERMQ          Z8, Z2, Z8
+	VMOVDQA64       Z8, Z9
+	VMOVDQA64       Z8, Z10
+	VPERMI2B        Z3, Z0, Z9
+	VPERMI2B        Z4, Z1, Z10
+	VPTERNLOGD      $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW      Z10, Z9, Z8
+	VPUNPCKHBW      Z10, Z9, Z10
+	VMOVDQA64       Z8, (CX)
+	VMOVDQA64       Z10, 128(CX)
 	PREFETCHT0      (DI)(BX*1)
-	VBROADCASTI64X4 (DI), Z5
-	VPERMQ          Z5, Z4, Z4
-	VMOVDQA64       Z4, Z5
-	VMOVDQA64       Z4, Z6
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z5
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z3, Z6
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW      Z6, Z5, Z4
-	VPUNPCKHBW      Z6, Z5, Z6
-	VMOVDQA64       Z4, 64(CX)
-	VMOVDQA64       Z6, 192(CX)
-	VMOVUPS         (CX), Z2
-	VPANDD          splat0000ffff<>+0(SB), Z2, Z2
-	VPORD           splat80000000<>+0(SB), Z2, Z2
-	VPBROADCASTD    (DX), Z3
-	VPANDD          splat0000ffff<>+0(SB), Z3, Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VMOVUPS         64(CX), Z2
-	VPANDD          splat0000ffff<>+0(SB), Z2, Z2
-	VPORD           splat80000000<>+0(SB), Z2, Z2
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VBROADCASTI64X4 (DI), Z8
+	VPERMQ          Z8, Z2, Z8
+	VMOVDQA64       Z8, Z9
+	VMOVDQA64       Z8, Z10
+	VPERMI2B        Z3, Z0, Z9
+	VPERMI2B        Z4, Z1, Z10
+	VPTERNLOGD      $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW      Z10, Z9, Z8
+	VPUNPCKHBW      Z10, Z9, Z10
+	VMOVDQA64       Z8, 64(CX)
+	VMOVDQA64       Z10, 192(CX)
+	VMOVUPS         (CX), Z8
+	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
+	VPORD           splat80000000<>+0(SB), Z8, Z8
+	VPBROADCASTD    (DX), Z9
+	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VMOVUPS         64(CX), Z8
+	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
+	VPORD           splat80000000<>+0(SB), Z8, Z8
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
 	ADDQ            $0x02, DX
 	ADDQ            $0x00000020, SI
 	ADDQ            $0x00000020, DI
@@ -101326,16 +101661,18 @@ take1:
 
 take1_done:
 	MOVQ        dst+0(FP), R9
-	VMOVUPS     (R9), Z2
-	VFMADD231PS (SI), Z0, Z2
-	VMOVUPS     Z2, (R9)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R9), Z8
+	VFMADD231PS (SI), Z6, Z8
+	VMOVUPS     Z8, (R9)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R9
-	VMOVUPS     (R9), Z2
-	VFMADD231PS (DI), Z1, Z2
-	VMOVUPS     Z2, (R9)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R9), Z8
+	VFMADD231PS (DI), Z7, Z8
+	VMOVUPS     Z8, (R9)
+	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
 	TESTQ       R8, R8
 	JNZ         block
@@ -101359,15 +101696,21 @@ TEXT ·bf16ByScaledFP8_1x4AVX512BF16(SB), $1128-129
 	MOVL     AX, 4(SP)
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), CX
 	ANDQ     $-64, CX
 
 tile:
 	MOVQ    x+24(FP), DX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
 	MOVQ    ahead+104(FP), BX
 	MOVQ    panels+48(FP), SI
 	MOVLQSX (SI), DI
@@ -101408,133 +101751,98 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS      unpackOrder<>+0(SB), Z6
 	PREFETCHT0   (SI)(BX*1)
-	VPERMQ       (SI), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, (CX)
-	VMOVDQA64    Z9, 256(CX)
+	VPERMQ       (SI), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	VPBROADCASTD (DX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD 4(DX), Z10
+	LONG $0x482ed262; WORD $0xf452 // VDPBF16PS Z12, Z10, Z6
 	PREFETCHT0   (DI)(BX*1)
-	VPERMQ       (DI), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 64(CX)
-	VMOVDQA64    Z9, 320(CX)
+	VPERMQ       (DI), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
+	LONG $0x482ed262; WORD $0xfe52 // VDPBF16PS Z14, Z10, Z7
 	PREFETCHT0   (R8)(BX*1)
-	VPERMQ       (R8), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 128(CX)
-	VMOVDQA64    Z9, 384(CX)
+	VPERMQ       (R8), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	LONG $0x48265262; WORD $0xc452 // VDPBF16PS Z12, Z11, Z8
+	LONG $0x482e5262; WORD $0xc652 // VDPBF16PS Z14, Z10, Z8
 	PREFETCHT0   (R9)(BX*1)
-	VPERMQ       (R9), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 192(CX)
-	VMOVDQA64    Z9, 448(CX)
+	VPERMQ       (R9), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
+	LONG $0x482e5262; WORD $0xce52 // VDPBF16PS Z14, Z10, Z9
 	PREFETCHT0   64(SI)(BX*1)
-	VPERMQ       64(SI), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 512(CX)
-	VMOVDQA64    Z9, 768(CX)
+	VPERMQ       64(SI), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	VPBROADCASTD 8(DX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD 12(DX), Z10
+	LONG $0x482ed262; WORD $0xf452 // VDPBF16PS Z12, Z10, Z6
 	PREFETCHT0   64(DI)(BX*1)
-	VPERMQ       64(DI), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 576(CX)
-	VMOVDQA64    Z9, 832(CX)
+	VPERMQ       64(DI), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
+	LONG $0x482ed262; WORD $0xfe52 // VDPBF16PS Z14, Z10, Z7
 	PREFETCHT0   64(R8)(BX*1)
-	VPERMQ       64(R8), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 640(CX)
-	VMOVDQA64    Z9, 896(CX)
+	VPERMQ       64(R8), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	LONG $0x48265262; WORD $0xc452 // VDPBF16PS Z12, Z11, Z8
+	LONG $0x482e5262; WORD $0xc652 // VDPBF16PS Z14, Z10, Z8
 	PREFETCHT0   64(R9)(BX*1)
-	VPERMQ       64(R9), Z6, Z6
-	VMOVDQA64    Z6, Z7
-	VMOVDQA64    Z6, Z8
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW   Z8, Z7, Z6
-	VPUNPCKHBW   Z8, Z7, Z8
-	VMOVDQA64    Z6, 704(CX)
-	VMOVDQA64    Z8, 960(CX)
-	VMOVUPS      (CX), Z4
-	VPBROADCASTD (DX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VMOVUPS      64(CX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VMOVUPS      128(CX), Z4
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VMOVUPS      192(CX), Z4
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
-	VMOVUPS      256(CX), Z4
-	VPBROADCASTD 4(DX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VMOVUPS      320(CX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VMOVUPS      384(CX), Z4
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VMOVUPS      448(CX), Z4
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
-	VMOVUPS      512(CX), Z4
-	VPBROADCASTD 8(DX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VMOVUPS      576(CX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VMOVUPS      640(CX), Z4
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VMOVUPS      704(CX), Z4
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
-	VMOVUPS      768(CX), Z4
-	VPBROADCASTD 12(DX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VMOVUPS      832(CX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VMOVUPS      896(CX), Z4
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VMOVUPS      960(CX), Z4
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VPERMQ       64(R9), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
+	LONG $0x482e5262; WORD $0xce52 // VDPBF16PS Z14, Z10, Z9
 	ADDQ         $0x10, DX
 	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000080, DI
@@ -101550,66 +101858,63 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS         unpackOrder<>+0(SB), Z6
 	PREFETCHT0      (SI)(BX*1)
-	VBROADCASTI64X4 (SI), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, (CX)
-	VMOVDQA64       Z9, 256(CX)
+	VBROADCASTI64X4 (SI), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, (CX)
+	VMOVDQA64       Z12, 256(CX)
 	PREFETCHT0      (DI)(BX*1)
-	VBROADCASTI64X4 (DI), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, 64(CX)
-	VMOVDQA64       Z9, 320(CX)
+	VBROADCASTI64X4 (DI), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 64(CX)
+	VMOVDQA64       Z12, 320(CX)
 	PREFETCHT0      (R8)(BX*1)
-	VBROADCASTI64X4 (R8), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, 128(CX)
-	VMOVDQA64       Z9, 384(CX)
+	VBROADCASTI64X4 (R8), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 128(CX)
+	VMOVDQA64       Z12, 384(CX)
 	PREFETCHT0      (R9)(BX*1)
-	VBROADCASTI64X4 (R9), Z7
-	VPERMQ          Z7, Z6, Z6
-	VMOVDQA64       Z6, Z7
-	VMOVDQA64       Z6, Z8
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW      Z8, Z7, Z6
-	VPUNPCKHBW      Z8, Z7, Z8
-	VMOVDQA64       Z6, 192(CX)
-	VMOVDQA64       Z8, 448(CX)
-	VMOVUPS         (CX), Z4
-	VPBROADCASTD    (DX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VMOVUPS         64(CX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VMOVUPS         128(CX), Z4
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VMOVUPS         192(CX), Z4
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VBROADCASTI64X4 (R9), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 192(CX)
+	VMOVDQA64       Z12, 448(CX)
+	VMOVUPS         (CX), Z10
+	VPBROADCASTD    (DX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VMOVUPS         64(CX), Z10
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VMOVUPS         128(CX), Z10
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	VMOVUPS         192(CX), Z10
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
 	ADDQ            $0x04, DX
 	ADDQ            $0x00000020, SI
 	ADDQ            $0x00000020, DI
@@ -101624,75 +101929,72 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS         unpackOrder<>+0(SB), Z6
 	PREFETCHT0      (SI)(BX*1)
-	VBROADCASTI64X4 (SI), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, (CX)
-	VMOVDQA64       Z9, 256(CX)
+	VBROADCASTI64X4 (SI), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, (CX)
+	VMOVDQA64       Z12, 256(CX)
 	PREFETCHT0      (DI)(BX*1)
-	VBROADCASTI64X4 (DI), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, 64(CX)
-	VMOVDQA64       Z9, 320(CX)
+	VBROADCASTI64X4 (DI), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 64(CX)
+	VMOVDQA64       Z12, 320(CX)
 	PREFETCHT0      (R8)(BX*1)
-	VBROADCASTI64X4 (R8), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, 128(CX)
-	VMOVDQA64       Z9, 384(CX)
+	VBROADCASTI64X4 (R8), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 128(CX)
+	VMOVDQA64       Z12, 384(CX)
 	PREFETCHT0      (R9)(BX*1)
-	VBROADCASTI64X4 (R9), Z7
-	VPERMQ          Z7, Z6, Z6
-	VMOVDQA64       Z6, Z7
-	VMOVDQA64       Z6, Z8
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW      Z8, Z7, Z6
-	VPUNPCKHBW      Z8, Z7, Z8
-	VMOVDQA64       Z6, 192(CX)
-	VMOVDQA64       Z8, 448(CX)
-	VMOVUPS         (CX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	VPBROADCASTD    (DX), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VMOVUPS         64(CX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VMOVUPS         128(CX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VMOVUPS         192(CX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VBROADCASTI64X4 (R9), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 192(CX)
+	VMOVDQA64       Z12, 448(CX)
+	VMOVUPS         (CX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	VPBROADCASTD    (DX), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VMOVUPS         64(CX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VMOVUPS         128(CX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	VMOVUPS         192(CX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
 	ADDQ            $0x02, DX
 	ADDQ            $0x00000020, SI
 	ADDQ            $0x00000020, DI
@@ -101704,28 +102006,32 @@ take1:
 
 take1_done:
 	MOVQ        dst+0(FP), R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (SI), Z0, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (SI), Z6, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (DI), Z1, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (DI), Z7, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (R8), Z2, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (R8), Z8, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (R9), Z3, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z3, Z3, Z3
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (R9), Z9, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (SI)(BX*1)
 	ADDQ        $0x40, SI
+	PREFETCHT0  (DI)(BX*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(BX*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(BX*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -101750,13 +102056,19 @@ TEXT ·bf16ByScaledFP8_2x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
 tile:
 	MOVQ    x+24(FP), BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
 	MOVQ    ahead+104(FP), SI
 	MOVQ    panels+48(FP), DI
 	MOVLQSX (DI), DI
@@ -101779,51 +102091,40 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z2
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z3
-	VMOVUPS      unpackOrder<>+0(SB), Z4
 	PREFETCHT0   (DI)(SI*1)
-	VPERMQ       (DI), Z4, Z5
-	VMOVDQA64    Z5, Z6
-	VMOVDQA64    Z5, Z7
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z6
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z3, Z7
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW   Z7, Z6, Z5
-	VPUNPCKHBW   Z7, Z6, Z7
-	VMOVDQA64    Z5, (DX)
-	VMOVDQA64    Z7, 64(DX)
+	VPERMQ       (DI), Z2, Z8
+	VMOVDQA64    Z8, Z9
+	VMOVDQA64    Z8, Z10
+	VPERMI2B     Z3, Z0, Z9
+	VPERMI2B     Z4, Z1, Z10
+	VPTERNLOGD   $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW   Z10, Z9, Z8
+	VPUNPCKHBW   Z10, Z9, Z10
+	VPBROADCASTD (BX), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VPBROADCASTD (BX)(CX*1), Z9
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
+	VPBROADCASTD 4(BX), Z8
+	LONG $0x483ed262; WORD $0xf252 // VDPBF16PS Z10, Z8, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z8
+	LONG $0x483ed262; WORD $0xfa52 // VDPBF16PS Z10, Z8, Z7
 	PREFETCHT0   64(DI)(SI*1)
-	VPERMQ       64(DI), Z4, Z4
-	VMOVDQA64    Z4, Z5
-	VMOVDQA64    Z4, Z6
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z5
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z3, Z6
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW   Z6, Z5, Z4
-	VPUNPCKHBW   Z6, Z5, Z6
-	VMOVDQA64    Z4, 128(DX)
-	VMOVDQA64    Z6, 192(DX)
-	VMOVUPS      (DX), Z2
-	VPBROADCASTD (BX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VPBROADCASTD (BX)(CX*1), Z3
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
-	VMOVUPS      64(DX), Z2
-	VPBROADCASTD 4(BX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z3
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
-	VMOVUPS      128(DX), Z2
-	VPBROADCASTD 8(BX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z3
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
-	VMOVUPS      192(DX), Z2
-	VPBROADCASTD 12(BX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z3
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VPERMQ       64(DI), Z2, Z8
+	VMOVDQA64    Z8, Z9
+	VMOVDQA64    Z8, Z10
+	VPERMI2B     Z3, Z0, Z9
+	VPERMI2B     Z4, Z1, Z10
+	VPTERNLOGD   $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW   Z10, Z9, Z8
+	VPUNPCKHBW   Z10, Z9, Z10
+	VPBROADCASTD 8(BX), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z9
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
+	VPBROADCASTD 12(BX), Z8
+	LONG $0x483ed262; WORD $0xf252 // VDPBF16PS Z10, Z8, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z8
+	LONG $0x483ed262; WORD $0xfa52 // VDPBF16PS Z10, Z8, Z7
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, DI
 	LEAQ         (SI)(AX*2), SI
@@ -101836,26 +102137,23 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z2
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z3
-	VMOVUPS         unpackOrder<>+0(SB), Z4
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z5
-	VPERMQ          Z5, Z4, Z4
-	VMOVDQA64       Z4, Z5
-	VMOVDQA64       Z4, Z6
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z5
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z3, Z6
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW      Z6, Z5, Z4
-	VPUNPCKHBW      Z6, Z5, Z6
-	VMOVDQA64       Z4, (DX)
-	VMOVDQA64       Z6, 64(DX)
-	VMOVUPS         (DX), Z2
-	VPBROADCASTD    (BX), Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VPBROADCASTD    (BX)(CX*1), Z3
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VBROADCASTI64X4 (DI), Z8
+	VPERMQ          Z8, Z2, Z8
+	VMOVDQA64       Z8, Z9
+	VMOVDQA64       Z8, Z10
+	VPERMI2B        Z3, Z0, Z9
+	VPERMI2B        Z4, Z1, Z10
+	VPTERNLOGD      $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW      Z10, Z9, Z8
+	VPUNPCKHBW      Z10, Z9, Z10
+	VMOVDQA64       Z8, (DX)
+	VMOVDQA64       Z10, 64(DX)
+	VMOVUPS         (DX), Z8
+	VPBROADCASTD    (BX), Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VPBROADCASTD    (BX)(CX*1), Z9
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
 	ADDQ            $0x04, BX
 	ADDQ            $0x00000020, DI
 	SUBQ            $0x02, R8
@@ -101867,30 +102165,27 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z2
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z3
-	VMOVUPS         unpackOrder<>+0(SB), Z4
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z5
-	VPERMQ          Z5, Z4, Z4
-	VMOVDQA64       Z4, Z5
-	VMOVDQA64       Z4, Z6
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z2, Z5
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z3, Z6
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z4, Z6
-	VPUNPCKLBW      Z6, Z5, Z4
-	VPUNPCKHBW      Z6, Z5, Z6
-	VMOVDQA64       Z4, (DX)
-	VMOVDQA64       Z6, 64(DX)
-	VMOVUPS         (DX), Z2
-	VPANDD          splat0000ffff<>+0(SB), Z2, Z2
-	VPORD           splat80000000<>+0(SB), Z2, Z2
-	VPBROADCASTD    (BX), Z3
-	VPANDD          splat0000ffff<>+0(SB), Z3, Z3
-	LONG $0x4866f262; WORD $0xc252 // VDPBF16PS Z2, Z3, Z0
-	VPBROADCASTD    (BX)(CX*1), Z3
-	VPANDD          splat0000ffff<>+0(SB), Z3, Z3
-	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
+	VBROADCASTI64X4 (DI), Z8
+	VPERMQ          Z8, Z2, Z8
+	VMOVDQA64       Z8, Z9
+	VMOVDQA64       Z8, Z10
+	VPERMI2B        Z3, Z0, Z9
+	VPERMI2B        Z4, Z1, Z10
+	VPTERNLOGD      $0xf8, Z5, Z8, Z10
+	VPUNPCKLBW      Z10, Z9, Z8
+	VPUNPCKHBW      Z10, Z9, Z10
+	VMOVDQA64       Z8, (DX)
+	VMOVDQA64       Z10, 64(DX)
+	VMOVUPS         (DX), Z8
+	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
+	VPORD           splat80000000<>+0(SB), Z8, Z8
+	VPBROADCASTD    (BX), Z9
+	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
+	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
+	VPBROADCASTD    (BX)(CX*1), Z9
+	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
+	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
 	ADDQ            $0x02, BX
 	ADDQ            $0x00000020, DI
 	SUBQ            $0x01, R8
@@ -101900,15 +102195,16 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R8
 	MOVQ        R8, R10
-	VMOVUPS     (R10), Z2
-	VFMADD231PS (DI), Z0, Z2
-	VMOVUPS     Z2, (R10)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R10), Z8
+	VFMADD231PS (DI), Z6, Z8
+	VMOVUPS     Z8, (R10)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R8
-	VMOVUPS     (R8), Z2
-	VFMADD231PS (DI), Z1, Z2
-	VMOVUPS     Z2, (R8)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R8), Z8
+	VFMADD231PS (DI), Z7, Z8
+	VMOVUPS     Z8, (R8)
+	VXORPS      Z7, Z7, Z7
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -101933,15 +102229,21 @@ TEXT ·bf16ByScaledFP8_2x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
 tile:
 	MOVQ    x+24(FP), BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
 	MOVQ    ahead+104(FP), SI
 	MOVQ    panels+48(FP), DI
 	MOVLQSX (DI), R8
@@ -101970,85 +102272,66 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS      unpackOrder<>+0(SB), Z6
 	PREFETCHT0   (DI)(SI*1)
-	VPERMQ       (DI), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, (DX)
-	VMOVDQA64    Z9, 128(DX)
+	VPERMQ       (DI), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	VPBROADCASTD (BX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD (BX)(CX*1), Z13
+	LONG $0x48165262; WORD $0xc252 // VDPBF16PS Z10, Z13, Z8
+	VPBROADCASTD 4(BX), Z10
+	LONG $0x482ed262; WORD $0xf452 // VDPBF16PS Z12, Z10, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z14
+	LONG $0x480e5262; WORD $0xc452 // VDPBF16PS Z12, Z14, Z8
 	PREFETCHT0   (R8)(SI*1)
-	VPERMQ       (R8), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 64(DX)
-	VMOVDQA64    Z9, 192(DX)
+	VPERMQ       (R8), Z2, Z12
+	VMOVDQA64    Z12, Z15
+	VMOVDQA64    Z12, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z12, Z16
+	VPUNPCKLBW   Z16, Z15, Z12
+	VPUNPCKHBW   Z16, Z15, Z16
+	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	LONG $0x482eb262; WORD $0xf852 // VDPBF16PS Z16, Z10, Z7
+	LONG $0x480e3262; WORD $0xc852 // VDPBF16PS Z16, Z14, Z9
 	PREFETCHT0   64(DI)(SI*1)
-	VPERMQ       64(DI), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 256(DX)
-	VMOVDQA64    Z9, 384(DX)
+	VPERMQ       64(DI), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	VPBROADCASTD 8(BX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z13
+	LONG $0x48165262; WORD $0xc252 // VDPBF16PS Z10, Z13, Z8
+	VPBROADCASTD 12(BX), Z10
+	LONG $0x482ed262; WORD $0xf452 // VDPBF16PS Z12, Z10, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z14
+	LONG $0x480e5262; WORD $0xc452 // VDPBF16PS Z12, Z14, Z8
 	PREFETCHT0   64(R8)(SI*1)
-	VPERMQ       64(R8), Z6, Z6
-	VMOVDQA64    Z6, Z7
-	VMOVDQA64    Z6, Z8
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW   Z8, Z7, Z6
-	VPUNPCKHBW   Z8, Z7, Z8
-	VMOVDQA64    Z6, 320(DX)
-	VMOVDQA64    Z8, 448(DX)
-	VMOVUPS      (DX), Z4
-	VPBROADCASTD (BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD (BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xd452 // VDPBF16PS Z4, Z6, Z2
-	VMOVUPS      64(DX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	LONG $0x484ef262; WORD $0xdc52 // VDPBF16PS Z4, Z6, Z3
-	VMOVUPS      128(DX), Z4
-	VPBROADCASTD 4(BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xd452 // VDPBF16PS Z4, Z6, Z2
-	VMOVUPS      192(DX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	LONG $0x484ef262; WORD $0xdc52 // VDPBF16PS Z4, Z6, Z3
-	VMOVUPS      256(DX), Z4
-	VPBROADCASTD 8(BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xd452 // VDPBF16PS Z4, Z6, Z2
-	VMOVUPS      320(DX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	LONG $0x484ef262; WORD $0xdc52 // VDPBF16PS Z4, Z6, Z3
-	VMOVUPS      384(DX), Z4
-	VPBROADCASTD 12(BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xd452 // VDPBF16PS Z4, Z6, Z2
-	VMOVUPS      448(DX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	LONG $0x484ef262; WORD $0xdc52 // VDPBF16PS Z4, Z6, Z3
+	VPERMQ       64(R8), Z2, Z12
+	VMOVDQA64    Z12, Z15
+	VMOVDQA64    Z12, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z12, Z16
+	VPUNPCKLBW   Z16, Z15, Z12
+	VPUNPCKHBW   Z16, Z15, Z16
+	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	LONG $0x482eb262; WORD $0xf852 // VDPBF16PS Z16, Z10, Z7
+	LONG $0x480e3262; WORD $0xc852 // VDPBF16PS Z16, Z14, Z9
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, DI
 	ADDQ         $0x00000080, R8
@@ -102062,41 +102345,38 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS         unpackOrder<>+0(SB), Z6
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, (DX)
-	VMOVDQA64       Z9, 128(DX)
+	VBROADCASTI64X4 (DI), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, (DX)
+	VMOVDQA64       Z12, 128(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z7
-	VPERMQ          Z7, Z6, Z6
-	VMOVDQA64       Z6, Z7
-	VMOVDQA64       Z6, Z8
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW      Z8, Z7, Z6
-	VPUNPCKHBW      Z8, Z7, Z8
-	VMOVDQA64       Z6, 64(DX)
-	VMOVDQA64       Z8, 192(DX)
-	VMOVUPS         (DX), Z4
-	VPBROADCASTD    (BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD    (BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xd452 // VDPBF16PS Z4, Z6, Z2
-	VMOVUPS         64(DX), Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	LONG $0x484ef262; WORD $0xdc52 // VDPBF16PS Z4, Z6, Z3
+	VBROADCASTI64X4 (R8), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 64(DX)
+	VMOVDQA64       Z12, 192(DX)
+	VMOVUPS         (DX), Z10
+	VPBROADCASTD    (BX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD    (BX)(CX*1), Z12
+	LONG $0x481e5262; WORD $0xc252 // VDPBF16PS Z10, Z12, Z8
+	VMOVUPS         64(DX), Z10
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	LONG $0x481e5262; WORD $0xca52 // VDPBF16PS Z10, Z12, Z9
 	ADDQ            $0x04, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -102109,47 +102389,44 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS         unpackOrder<>+0(SB), Z6
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z7
-	VPERMQ          Z7, Z6, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, (DX)
-	VMOVDQA64       Z9, 128(DX)
+	VBROADCASTI64X4 (DI), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, (DX)
+	VMOVDQA64       Z12, 128(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z7
-	VPERMQ          Z7, Z6, Z6
-	VMOVDQA64       Z6, Z7
-	VMOVDQA64       Z6, Z8
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW      Z8, Z7, Z6
-	VPUNPCKHBW      Z8, Z7, Z8
-	VMOVDQA64       Z6, 64(DX)
-	VMOVDQA64       Z8, 192(DX)
-	VMOVUPS         (DX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	VPBROADCASTD    (BX), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD    (BX)(CX*1), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	LONG $0x484ef262; WORD $0xd452 // VDPBF16PS Z4, Z6, Z2
-	VMOVUPS         64(DX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	LONG $0x484ef262; WORD $0xdc52 // VDPBF16PS Z4, Z6, Z3
+	VBROADCASTI64X4 (R8), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, 64(DX)
+	VMOVDQA64       Z12, 192(DX)
+	VMOVUPS         (DX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	VPBROADCASTD    (BX), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD    (BX)(CX*1), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	LONG $0x481e5262; WORD $0xc252 // VDPBF16PS Z10, Z12, Z8
+	VMOVUPS         64(DX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	LONG $0x481e5262; WORD $0xca52 // VDPBF16PS Z10, Z12, Z9
 	ADDQ            $0x02, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -102160,26 +102437,28 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R10
 	MOVQ        R10, R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (DI), Z0, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (DI), Z6, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (R8), Z1, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (R8), Z7, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R10
-	VMOVUPS     (R10), Z4
-	VFMADD231PS (DI), Z2, Z4
-	VMOVUPS     Z4, (R10)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R10), Z10
+	VFMADD231PS (DI), Z8, Z10
+	VMOVUPS     Z10, (R10)
+	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R10
-	VMOVUPS     (R10), Z4
-	VFMADD231PS (R8), Z3, Z4
-	VMOVUPS     Z4, (R10)
-	VXORPS      Z3, Z3, Z3
+	VMOVUPS     (R10), Z10
+	VFMADD231PS (R8), Z9, Z10
+	VMOVUPS     Z10, (R10)
+	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -102204,19 +102483,25 @@ TEXT ·bf16ByScaledFP8_2x4AVX512BF16(SB), $1128-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
 tile:
 	MOVQ    x+24(FP), BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
 	MOVQ    ahead+104(FP), SI
 	MOVQ    panels+48(FP), DI
 	MOVLQSX (DI), R8
@@ -102257,153 +102542,118 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS      unpackOrder<>+0(SB), Z10
 	PREFETCHT0   (DI)(SI*1)
-	VPERMQ       (DI), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, (DX)
-	VMOVDQA64    Z13, 256(DX)
+	VPERMQ       (DI), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD (BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD (BX)(CX*1), Z17
+	LONG $0x40765262; WORD $0xd652 // VDPBF16PS Z14, Z17, Z10
+	VPBROADCASTD 4(BX), Z14
+	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd052 // VDPBF16PS Z16, Z18, Z10
 	PREFETCHT0   (R8)(SI*1)
-	VPERMQ       (R8), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 64(DX)
-	VMOVDQA64    Z13, 320(DX)
+	VPERMQ       (R8), Z2, Z16
+	VMOVDQA64    Z16, Z19
+	VMOVDQA64    Z16, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z16, Z20
+	VPUNPCKLBW   Z20, Z19, Z16
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	LONG $0x480eb262; WORD $0xfc52 // VDPBF16PS Z20, Z14, Z7
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
 	PREFETCHT0   (R9)(SI*1)
-	VPERMQ       (R9), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 128(DX)
-	VMOVDQA64    Z13, 384(DX)
+	VPERMQ       (R9), Z2, Z16
+	VMOVDQA64    Z16, Z19
+	VMOVDQA64    Z16, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z16, Z20
+	VPUNPCKLBW   Z20, Z19, Z16
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x48063262; WORD $0xc052 // VDPBF16PS Z16, Z15, Z8
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	LONG $0x480e3262; WORD $0xc452 // VDPBF16PS Z20, Z14, Z8
+	LONG $0x406e3262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z12
 	PREFETCHT0   (R10)(SI*1)
-	VPERMQ       (R10), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 192(DX)
-	VMOVDQA64    Z13, 448(DX)
+	VPERMQ       (R10), Z2, Z16
+	VMOVDQA64    Z16, Z19
+	VMOVDQA64    Z16, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z16, Z20
+	VPUNPCKLBW   Z20, Z19, Z16
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	LONG $0x480e3262; WORD $0xcc52 // VDPBF16PS Z20, Z14, Z9
+	LONG $0x406e3262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z13
 	PREFETCHT0   64(DI)(SI*1)
-	VPERMQ       64(DI), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 512(DX)
-	VMOVDQA64    Z13, 768(DX)
+	VPERMQ       64(DI), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD 8(BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z17
+	LONG $0x40765262; WORD $0xd652 // VDPBF16PS Z14, Z17, Z10
+	VPBROADCASTD 12(BX), Z14
+	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd052 // VDPBF16PS Z16, Z18, Z10
 	PREFETCHT0   64(R8)(SI*1)
-	VPERMQ       64(R8), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 576(DX)
-	VMOVDQA64    Z13, 832(DX)
+	VPERMQ       64(R8), Z2, Z16
+	VMOVDQA64    Z16, Z19
+	VMOVDQA64    Z16, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z16, Z20
+	VPUNPCKLBW   Z20, Z19, Z16
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	LONG $0x480eb262; WORD $0xfc52 // VDPBF16PS Z20, Z14, Z7
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
 	PREFETCHT0   64(R9)(SI*1)
-	VPERMQ       64(R9), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 640(DX)
-	VMOVDQA64    Z13, 896(DX)
+	VPERMQ       64(R9), Z2, Z16
+	VMOVDQA64    Z16, Z19
+	VMOVDQA64    Z16, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z16, Z20
+	VPUNPCKLBW   Z20, Z19, Z16
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x48063262; WORD $0xc052 // VDPBF16PS Z16, Z15, Z8
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	LONG $0x480e3262; WORD $0xc452 // VDPBF16PS Z20, Z14, Z8
+	LONG $0x406e3262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z12
 	PREFETCHT0   64(R10)(SI*1)
-	VPERMQ       64(R10), Z10, Z10
-	VMOVDQA64    Z10, Z11
-	VMOVDQA64    Z10, Z12
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW   Z12, Z11, Z10
-	VPUNPCKHBW   Z12, Z11, Z12
-	VMOVDQA64    Z10, 704(DX)
-	VMOVDQA64    Z12, 960(DX)
-	VMOVUPS      (DX), Z8
-	VPBROADCASTD (BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD (BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe052 // VDPBF16PS Z8, Z10, Z4
-	VMOVUPS      64(DX), Z8
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	LONG $0x482ed262; WORD $0xe852 // VDPBF16PS Z8, Z10, Z5
-	VMOVUPS      128(DX), Z8
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x482ed262; WORD $0xf052 // VDPBF16PS Z8, Z10, Z6
-	VMOVUPS      192(DX), Z8
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	LONG $0x482ed262; WORD $0xf852 // VDPBF16PS Z8, Z10, Z7
-	VMOVUPS      256(DX), Z8
-	VPBROADCASTD 4(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe052 // VDPBF16PS Z8, Z10, Z4
-	VMOVUPS      320(DX), Z8
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	LONG $0x482ed262; WORD $0xe852 // VDPBF16PS Z8, Z10, Z5
-	VMOVUPS      384(DX), Z8
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x482ed262; WORD $0xf052 // VDPBF16PS Z8, Z10, Z6
-	VMOVUPS      448(DX), Z8
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	LONG $0x482ed262; WORD $0xf852 // VDPBF16PS Z8, Z10, Z7
-	VMOVUPS      512(DX), Z8
-	VPBROADCASTD 8(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe052 // VDPBF16PS Z8, Z10, Z4
-	VMOVUPS      576(DX), Z8
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	LONG $0x482ed262; WORD $0xe852 // VDPBF16PS Z8, Z10, Z5
-	VMOVUPS      640(DX), Z8
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x482ed262; WORD $0xf052 // VDPBF16PS Z8, Z10, Z6
-	VMOVUPS      704(DX), Z8
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	LONG $0x482ed262; WORD $0xf852 // VDPBF16PS Z8, Z10, Z7
-	VMOVUPS      768(DX), Z8
-	VPBROADCASTD 12(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe052 // VDPBF16PS Z8, Z10, Z4
-	VMOVUPS      832(DX), Z8
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	LONG $0x482ed262; WORD $0xe852 // VDPBF16PS Z8, Z10, Z5
-	VMOVUPS      896(DX), Z8
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x482ed262; WORD $0xf052 // VDPBF16PS Z8, Z10, Z6
-	VMOVUPS      960(DX), Z8
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	LONG $0x482ed262; WORD $0xf852 // VDPBF16PS Z8, Z10, Z7
+	VPERMQ       64(R10), Z2, Z16
+	VMOVDQA64    Z16, Z19
+	VMOVDQA64    Z16, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z16, Z20
+	VPUNPCKLBW   Z20, Z19, Z16
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	LONG $0x480e3262; WORD $0xcc52 // VDPBF16PS Z20, Z14, Z9
+	LONG $0x406e3262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z13
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, DI
 	ADDQ         $0x00000080, R8
@@ -102419,71 +102669,68 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS         unpackOrder<>+0(SB), Z10
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, (DX)
-	VMOVDQA64       Z13, 256(DX)
+	VBROADCASTI64X4 (DI), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, (DX)
+	VMOVDQA64       Z16, 256(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, 64(DX)
-	VMOVDQA64       Z13, 320(DX)
+	VBROADCASTI64X4 (R8), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 64(DX)
+	VMOVDQA64       Z16, 320(DX)
 	PREFETCHT0      (R9)(SI*1)
-	VBROADCASTI64X4 (R9), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, 128(DX)
-	VMOVDQA64       Z13, 384(DX)
+	VBROADCASTI64X4 (R9), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 128(DX)
+	VMOVDQA64       Z16, 384(DX)
 	PREFETCHT0      (R10)(SI*1)
-	VBROADCASTI64X4 (R10), Z11
-	VPERMQ          Z11, Z10, Z10
-	VMOVDQA64       Z10, Z11
-	VMOVDQA64       Z10, Z12
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW      Z12, Z11, Z10
-	VPUNPCKHBW      Z12, Z11, Z12
-	VMOVDQA64       Z10, 192(DX)
-	VMOVDQA64       Z12, 448(DX)
-	VMOVUPS         (DX), Z8
-	VPBROADCASTD    (BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD    (BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe052 // VDPBF16PS Z8, Z10, Z4
-	VMOVUPS         64(DX), Z8
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	LONG $0x482ed262; WORD $0xe852 // VDPBF16PS Z8, Z10, Z5
-	VMOVUPS         128(DX), Z8
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x482ed262; WORD $0xf052 // VDPBF16PS Z8, Z10, Z6
-	VMOVUPS         192(DX), Z8
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	LONG $0x482ed262; WORD $0xf852 // VDPBF16PS Z8, Z10, Z7
+	VBROADCASTI64X4 (R10), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 192(DX)
+	VMOVDQA64       Z16, 448(DX)
+	VMOVUPS         (DX), Z14
+	VPBROADCASTD    (BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD    (BX)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	VMOVUPS         64(DX), Z14
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	LONG $0x407e5262; WORD $0xde52 // VDPBF16PS Z14, Z16, Z11
+	VMOVUPS         128(DX), Z14
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	LONG $0x407e5262; WORD $0xe652 // VDPBF16PS Z14, Z16, Z12
+	VMOVUPS         192(DX), Z14
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	LONG $0x407e5262; WORD $0xee52 // VDPBF16PS Z14, Z16, Z13
 	ADDQ            $0x04, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -102498,81 +102745,78 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS         unpackOrder<>+0(SB), Z10
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, (DX)
-	VMOVDQA64       Z13, 256(DX)
+	VBROADCASTI64X4 (DI), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, (DX)
+	VMOVDQA64       Z16, 256(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, 64(DX)
-	VMOVDQA64       Z13, 320(DX)
+	VBROADCASTI64X4 (R8), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 64(DX)
+	VMOVDQA64       Z16, 320(DX)
 	PREFETCHT0      (R9)(SI*1)
-	VBROADCASTI64X4 (R9), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, 128(DX)
-	VMOVDQA64       Z13, 384(DX)
+	VBROADCASTI64X4 (R9), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 128(DX)
+	VMOVDQA64       Z16, 384(DX)
 	PREFETCHT0      (R10)(SI*1)
-	VBROADCASTI64X4 (R10), Z11
-	VPERMQ          Z11, Z10, Z10
-	VMOVDQA64       Z10, Z11
-	VMOVDQA64       Z10, Z12
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW      Z12, Z11, Z10
-	VPUNPCKHBW      Z12, Z11, Z12
-	VMOVDQA64       Z10, 192(DX)
-	VMOVDQA64       Z12, 448(DX)
-	VMOVUPS         (DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	VPBROADCASTD    (BX), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD    (BX)(CX*1), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xe052 // VDPBF16PS Z8, Z10, Z4
-	VMOVUPS         64(DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	LONG $0x482ed262; WORD $0xe852 // VDPBF16PS Z8, Z10, Z5
-	VMOVUPS         128(DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x482ed262; WORD $0xf052 // VDPBF16PS Z8, Z10, Z6
-	VMOVUPS         192(DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	LONG $0x482ed262; WORD $0xf852 // VDPBF16PS Z8, Z10, Z7
+	VBROADCASTI64X4 (R10), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 192(DX)
+	VMOVDQA64       Z16, 448(DX)
+	VMOVUPS         (DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	VPBROADCASTD    (BX), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD    (BX)(CX*1), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xd652 // VDPBF16PS Z14, Z16, Z10
+	VMOVUPS         64(DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	LONG $0x407e5262; WORD $0xde52 // VDPBF16PS Z14, Z16, Z11
+	VMOVUPS         128(DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	LONG $0x407e5262; WORD $0xe652 // VDPBF16PS Z14, Z16, Z12
+	VMOVUPS         192(DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	LONG $0x407e5262; WORD $0xee52 // VDPBF16PS Z14, Z16, Z13
 	ADDQ            $0x02, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -102585,48 +102829,52 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z8
-	VFMADD231PS (DI), Z0, Z8
-	VMOVUPS     Z8, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z8
-	VFMADD231PS (R8), Z1, Z8
-	VMOVUPS     Z8, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z8
-	VFMADD231PS (R9), Z2, Z8
-	VMOVUPS     Z8, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z8
-	VFMADD231PS (R10), Z3, Z8
-	VMOVUPS     Z8, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (DI), Z4, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R8), Z5, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z6, Z8
-	VMOVUPS     Z8, (R12)
+	VMOVUPS     (R13), Z14
+	VFMADD231PS (DI), Z6, Z14
+	VMOVUPS     Z14, (R13)
 	VXORPS      Z6, Z6, Z6
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R10), Z7, Z8
-	VMOVUPS     Z8, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z14
+	VFMADD231PS (R8), Z7, Z14
+	VMOVUPS     Z14, (R13)
 	VXORPS      Z7, Z7, Z7
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z14
+	VFMADD231PS (R9), Z8, Z14
+	VMOVUPS     Z14, (R13)
+	VXORPS      Z8, Z8, Z8
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z14
+	VFMADD231PS (R10), Z9, Z14
+	VMOVUPS     Z14, (R13)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (DI), Z10, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R8), Z11, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z12, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R10), Z13, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z13, Z13, Z13
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -102651,14 +102899,20 @@ TEXT ·bf16ByScaledFP8_3x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
 tile:
 	MOVQ    x+24(FP), BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
 	MOVQ    ahead+104(FP), SI
 	MOVQ    panels+48(FP), DI
 	MOVLQSX (DI), DI
@@ -102681,59 +102935,48 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z3
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z4
-	VMOVUPS      unpackOrder<>+0(SB), Z5
 	PREFETCHT0   (DI)(SI*1)
-	VPERMQ       (DI), Z5, Z6
-	VMOVDQA64    Z6, Z7
-	VMOVDQA64    Z6, Z8
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z3, Z7
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z4, Z8
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW   Z8, Z7, Z6
-	VPUNPCKHBW   Z8, Z7, Z8
-	VMOVDQA64    Z6, (DX)
-	VMOVDQA64    Z8, 64(DX)
+	VPERMQ       (DI), Z2, Z9
+	VMOVDQA64    Z9, Z10
+	VMOVDQA64    Z9, Z11
+	VPERMI2B     Z3, Z0, Z10
+	VPERMI2B     Z4, Z1, Z11
+	VPTERNLOGD   $0xf8, Z5, Z9, Z11
+	VPUNPCKLBW   Z11, Z10, Z9
+	VPUNPCKHBW   Z11, Z10, Z11
+	VPBROADCASTD (BX), Z10
+	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
+	VPBROADCASTD (BX)(CX*1), Z10
+	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
+	VPBROADCASTD (BX)(CX*2), Z10
+	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
+	VPBROADCASTD 4(BX), Z9
+	LONG $0x4836d262; WORD $0xf352 // VDPBF16PS Z11, Z9, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z9
+	LONG $0x4836d262; WORD $0xfb52 // VDPBF16PS Z11, Z9, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z9
+	LONG $0x48365262; WORD $0xc352 // VDPBF16PS Z11, Z9, Z8
 	PREFETCHT0   64(DI)(SI*1)
-	VPERMQ       64(DI), Z5, Z5
-	VMOVDQA64    Z5, Z6
-	VMOVDQA64    Z5, Z7
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z3, Z6
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z4, Z7
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW   Z7, Z6, Z5
-	VPUNPCKHBW   Z7, Z6, Z7
-	VMOVDQA64    Z5, 128(DX)
-	VMOVDQA64    Z7, 192(DX)
-	VMOVUPS      (DX), Z3
-	VPBROADCASTD (BX), Z4
-	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
-	VPBROADCASTD (BX)(CX*1), Z4
-	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
-	VPBROADCASTD (BX)(CX*2), Z4
-	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
-	VMOVUPS      64(DX), Z3
-	VPBROADCASTD 4(BX), Z4
-	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z4
-	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z4
-	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
-	VMOVUPS      128(DX), Z3
-	VPBROADCASTD 8(BX), Z4
-	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z4
-	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z4
-	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
-	VMOVUPS      192(DX), Z3
-	VPBROADCASTD 12(BX), Z4
-	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z4
-	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z4
-	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VPERMQ       64(DI), Z2, Z9
+	VMOVDQA64    Z9, Z10
+	VMOVDQA64    Z9, Z11
+	VPERMI2B     Z3, Z0, Z10
+	VPERMI2B     Z4, Z1, Z11
+	VPTERNLOGD   $0xf8, Z5, Z9, Z11
+	VPUNPCKLBW   Z11, Z10, Z9
+	VPUNPCKHBW   Z11, Z10, Z11
+	VPBROADCASTD 8(BX), Z10
+	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z10
+	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z10
+	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
+	VPBROADCASTD 12(BX), Z9
+	LONG $0x4836d262; WORD $0xf352 // VDPBF16PS Z11, Z9, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z9
+	LONG $0x4836d262; WORD $0xfb52 // VDPBF16PS Z11, Z9, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z9
+	LONG $0x48365262; WORD $0xc352 // VDPBF16PS Z11, Z9, Z8
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, DI
 	LEAQ         (SI)(AX*2), SI
@@ -102746,28 +102989,25 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z3
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z4
-	VMOVUPS         unpackOrder<>+0(SB), Z5
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z6
-	VPERMQ          Z6, Z5, Z5
-	VMOVDQA64       Z5, Z6
-	VMOVDQA64       Z5, Z7
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z3, Z6
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z4, Z7
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW      Z7, Z6, Z5
-	VPUNPCKHBW      Z7, Z6, Z7
-	VMOVDQA64       Z5, (DX)
-	VMOVDQA64       Z7, 64(DX)
-	VMOVUPS         (DX), Z3
-	VPBROADCASTD    (BX), Z4
-	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
-	VPBROADCASTD    (BX)(CX*1), Z4
-	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
-	VPBROADCASTD    (BX)(CX*2), Z4
-	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VBROADCASTI64X4 (DI), Z9
+	VPERMQ          Z9, Z2, Z9
+	VMOVDQA64       Z9, Z10
+	VMOVDQA64       Z9, Z11
+	VPERMI2B        Z3, Z0, Z10
+	VPERMI2B        Z4, Z1, Z11
+	VPTERNLOGD      $0xf8, Z5, Z9, Z11
+	VPUNPCKLBW      Z11, Z10, Z9
+	VPUNPCKHBW      Z11, Z10, Z11
+	VMOVDQA64       Z9, (DX)
+	VMOVDQA64       Z11, 64(DX)
+	VMOVUPS         (DX), Z9
+	VPBROADCASTD    (BX), Z10
+	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
+	VPBROADCASTD    (BX)(CX*1), Z10
+	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
+	VPBROADCASTD    (BX)(CX*2), Z10
+	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
 	ADDQ            $0x04, BX
 	ADDQ            $0x00000020, DI
 	SUBQ            $0x02, R8
@@ -102779,33 +103019,30 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z3
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z4
-	VMOVUPS         unpackOrder<>+0(SB), Z5
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z6
-	VPERMQ          Z6, Z5, Z5
-	VMOVDQA64       Z5, Z6
-	VMOVDQA64       Z5, Z7
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z3, Z6
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z4, Z7
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z5, Z7
-	VPUNPCKLBW      Z7, Z6, Z5
-	VPUNPCKHBW      Z7, Z6, Z7
-	VMOVDQA64       Z5, (DX)
-	VMOVDQA64       Z7, 64(DX)
-	VMOVUPS         (DX), Z3
-	VPANDD          splat0000ffff<>+0(SB), Z3, Z3
-	VPORD           splat80000000<>+0(SB), Z3, Z3
-	VPBROADCASTD    (BX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	LONG $0x485ef262; WORD $0xc352 // VDPBF16PS Z3, Z4, Z0
-	VPBROADCASTD    (BX)(CX*1), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	LONG $0x485ef262; WORD $0xcb52 // VDPBF16PS Z3, Z4, Z1
-	VPBROADCASTD    (BX)(CX*2), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	LONG $0x485ef262; WORD $0xd352 // VDPBF16PS Z3, Z4, Z2
+	VBROADCASTI64X4 (DI), Z9
+	VPERMQ          Z9, Z2, Z9
+	VMOVDQA64       Z9, Z10
+	VMOVDQA64       Z9, Z11
+	VPERMI2B        Z3, Z0, Z10
+	VPERMI2B        Z4, Z1, Z11
+	VPTERNLOGD      $0xf8, Z5, Z9, Z11
+	VPUNPCKLBW      Z11, Z10, Z9
+	VPUNPCKHBW      Z11, Z10, Z11
+	VMOVDQA64       Z9, (DX)
+	VMOVDQA64       Z11, 64(DX)
+	VMOVUPS         (DX), Z9
+	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
+	VPORD           splat80000000<>+0(SB), Z9, Z9
+	VPBROADCASTD    (BX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
+	VPBROADCASTD    (BX)(CX*1), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
+	VPBROADCASTD    (BX)(CX*2), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
 	ADDQ            $0x02, BX
 	ADDQ            $0x00000020, DI
 	SUBQ            $0x01, R8
@@ -102815,21 +103052,22 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R8
 	MOVQ        R8, R10
-	VMOVUPS     (R10), Z3
-	VFMADD231PS (DI), Z0, Z3
-	VMOVUPS     Z3, (R10)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R10), Z9
+	VFMADD231PS (DI), Z6, Z9
+	VMOVUPS     Z9, (R10)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R8
 	MOVQ        R8, R10
-	VMOVUPS     (R10), Z3
-	VFMADD231PS (DI), Z1, Z3
-	VMOVUPS     Z3, (R10)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R10), Z9
+	VFMADD231PS (DI), Z7, Z9
+	VMOVUPS     Z9, (R10)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R8
-	VMOVUPS     (R8), Z3
-	VFMADD231PS (DI), Z2, Z3
-	VMOVUPS     Z3, (R8)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R8), Z9
+	VFMADD231PS (DI), Z8, Z9
+	VMOVUPS     Z9, (R8)
+	VXORPS      Z8, Z8, Z8
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
 	TESTQ       R9, R9
 	JNZ         block
@@ -102854,17 +103092,23 @@ TEXT ·bf16ByScaledFP8_3x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
 tile:
 	MOVQ    x+24(FP), BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
 	MOVQ    ahead+104(FP), SI
 	MOVQ    panels+48(FP), DI
 	MOVLQSX (DI), R8
@@ -102893,97 +103137,78 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z6
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z7
-	VMOVUPS      unpackOrder<>+0(SB), Z8
 	PREFETCHT0   (DI)(SI*1)
-	VPERMQ       (DI), Z8, Z9
-	VMOVDQA64    Z9, Z10
-	VMOVDQA64    Z9, Z11
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z10
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z7, Z11
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW   Z11, Z10, Z9
-	VPUNPCKHBW   Z11, Z10, Z11
-	VMOVDQA64    Z9, (DX)
-	VMOVDQA64    Z11, 128(DX)
+	VPERMQ       (DI), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	VPBROADCASTD (BX), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VPBROADCASTD (BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
+	VPBROADCASTD (BX)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xd452 // VDPBF16PS Z12, Z16, Z10
+	VPBROADCASTD 4(BX), Z12
+	LONG $0x481ed262; WORD $0xf652 // VDPBF16PS Z14, Z12, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z17
+	LONG $0x40765262; WORD $0xc652 // VDPBF16PS Z14, Z17, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z18
+	LONG $0x406e5262; WORD $0xd652 // VDPBF16PS Z14, Z18, Z10
 	PREFETCHT0   (R8)(SI*1)
-	VPERMQ       (R8), Z8, Z9
-	VMOVDQA64    Z9, Z10
-	VMOVDQA64    Z9, Z11
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z10
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z7, Z11
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW   Z11, Z10, Z9
-	VPUNPCKHBW   Z11, Z10, Z11
-	VMOVDQA64    Z9, 64(DX)
-	VMOVDQA64    Z11, 192(DX)
+	VPERMQ       (R8), Z2, Z14
+	VMOVDQA64    Z14, Z19
+	VMOVDQA64    Z14, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z14, Z20
+	VPUNPCKLBW   Z20, Z19, Z14
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	LONG $0x407e5262; WORD $0xde52 // VDPBF16PS Z14, Z16, Z11
+	LONG $0x481eb262; WORD $0xfc52 // VDPBF16PS Z20, Z12, Z7
+	LONG $0x40763262; WORD $0xcc52 // VDPBF16PS Z20, Z17, Z9
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
 	PREFETCHT0   64(DI)(SI*1)
-	VPERMQ       64(DI), Z8, Z9
-	VMOVDQA64    Z9, Z10
-	VMOVDQA64    Z9, Z11
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z10
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z7, Z11
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW   Z11, Z10, Z9
-	VPUNPCKHBW   Z11, Z10, Z11
-	VMOVDQA64    Z9, 256(DX)
-	VMOVDQA64    Z11, 384(DX)
+	VPERMQ       64(DI), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	VPBROADCASTD 8(BX), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xd452 // VDPBF16PS Z12, Z16, Z10
+	VPBROADCASTD 12(BX), Z12
+	LONG $0x481ed262; WORD $0xf652 // VDPBF16PS Z14, Z12, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z17
+	LONG $0x40765262; WORD $0xc652 // VDPBF16PS Z14, Z17, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z18
+	LONG $0x406e5262; WORD $0xd652 // VDPBF16PS Z14, Z18, Z10
 	PREFETCHT0   64(R8)(SI*1)
-	VPERMQ       64(R8), Z8, Z8
-	VMOVDQA64    Z8, Z9
-	VMOVDQA64    Z8, Z10
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z9
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z7, Z10
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW   Z10, Z9, Z8
-	VPUNPCKHBW   Z10, Z9, Z10
-	VMOVDQA64    Z8, 320(DX)
-	VMOVDQA64    Z10, 448(DX)
-	VMOVUPS      (DX), Z6
-	VPBROADCASTD (BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VMOVUPS      64(DX), Z8
-	LONG $0x4846d262; WORD $0xc852 // VDPBF16PS Z8, Z7, Z1
-	VPBROADCASTD (BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	LONG $0x4846d262; WORD $0xd852 // VDPBF16PS Z8, Z7, Z3
-	VPBROADCASTD (BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	LONG $0x4846d262; WORD $0xe852 // VDPBF16PS Z8, Z7, Z5
-	VMOVUPS      128(DX), Z6
-	VPBROADCASTD 4(BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VMOVUPS      192(DX), Z8
-	LONG $0x4846d262; WORD $0xc852 // VDPBF16PS Z8, Z7, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	LONG $0x4846d262; WORD $0xd852 // VDPBF16PS Z8, Z7, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	LONG $0x4846d262; WORD $0xe852 // VDPBF16PS Z8, Z7, Z5
-	VMOVUPS      256(DX), Z6
-	VPBROADCASTD 8(BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VMOVUPS      320(DX), Z8
-	LONG $0x4846d262; WORD $0xc852 // VDPBF16PS Z8, Z7, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	LONG $0x4846d262; WORD $0xd852 // VDPBF16PS Z8, Z7, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	LONG $0x4846d262; WORD $0xe852 // VDPBF16PS Z8, Z7, Z5
-	VMOVUPS      384(DX), Z6
-	VPBROADCASTD 12(BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VMOVUPS      448(DX), Z8
-	LONG $0x4846d262; WORD $0xc852 // VDPBF16PS Z8, Z7, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	LONG $0x4846d262; WORD $0xd852 // VDPBF16PS Z8, Z7, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	LONG $0x4846d262; WORD $0xe852 // VDPBF16PS Z8, Z7, Z5
+	VPERMQ       64(R8), Z2, Z14
+	VMOVDQA64    Z14, Z19
+	VMOVDQA64    Z14, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z14, Z20
+	VPUNPCKLBW   Z20, Z19, Z14
+	VPUNPCKHBW   Z20, Z19, Z20
+	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	LONG $0x407e5262; WORD $0xde52 // VDPBF16PS Z14, Z16, Z11
+	LONG $0x481eb262; WORD $0xfc52 // VDPBF16PS Z20, Z12, Z7
+	LONG $0x40763262; WORD $0xcc52 // VDPBF16PS Z20, Z17, Z9
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, DI
 	ADDQ         $0x00000080, R8
@@ -102997,44 +103222,41 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z6
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z7
-	VMOVUPS         unpackOrder<>+0(SB), Z8
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z9
-	VPERMQ          Z9, Z8, Z9
-	VMOVDQA64       Z9, Z10
-	VMOVDQA64       Z9, Z11
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z10
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z7, Z11
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW      Z11, Z10, Z9
-	VPUNPCKHBW      Z11, Z10, Z11
-	VMOVDQA64       Z9, (DX)
-	VMOVDQA64       Z11, 128(DX)
+	VBROADCASTI64X4 (DI), Z12
+	VPERMQ          Z12, Z2, Z12
+	VMOVDQA64       Z12, Z13
+	VMOVDQA64       Z12, Z14
+	VPERMI2B        Z3, Z0, Z13
+	VPERMI2B        Z4, Z1, Z14
+	VPTERNLOGD      $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW      Z14, Z13, Z12
+	VPUNPCKHBW      Z14, Z13, Z14
+	VMOVDQA64       Z12, (DX)
+	VMOVDQA64       Z14, 128(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z9
-	VPERMQ          Z9, Z8, Z8
-	VMOVDQA64       Z8, Z9
-	VMOVDQA64       Z8, Z10
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z9
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z7, Z10
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW      Z10, Z9, Z8
-	VPUNPCKHBW      Z10, Z9, Z10
-	VMOVDQA64       Z8, 64(DX)
-	VMOVDQA64       Z10, 192(DX)
-	VMOVUPS         (DX), Z6
-	VPBROADCASTD    (BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VMOVUPS         64(DX), Z8
-	LONG $0x4846d262; WORD $0xc852 // VDPBF16PS Z8, Z7, Z1
-	VPBROADCASTD    (BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	LONG $0x4846d262; WORD $0xd852 // VDPBF16PS Z8, Z7, Z3
-	VPBROADCASTD    (BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	LONG $0x4846d262; WORD $0xe852 // VDPBF16PS Z8, Z7, Z5
+	VBROADCASTI64X4 (R8), Z12
+	VPERMQ          Z12, Z2, Z12
+	VMOVDQA64       Z12, Z13
+	VMOVDQA64       Z12, Z14
+	VPERMI2B        Z3, Z0, Z13
+	VPERMI2B        Z4, Z1, Z14
+	VPTERNLOGD      $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW      Z14, Z13, Z12
+	VPUNPCKHBW      Z14, Z13, Z14
+	VMOVDQA64       Z12, 64(DX)
+	VMOVDQA64       Z14, 192(DX)
+	VMOVUPS         (DX), Z12
+	VPBROADCASTD    (BX), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VMOVUPS         64(DX), Z14
+	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
+	VPBROADCASTD    (BX)(CX*1), Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
+	VPBROADCASTD    (BX)(CX*2), Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
 	ADDQ            $0x04, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -103047,51 +103269,48 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z6
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z7
-	VMOVUPS         unpackOrder<>+0(SB), Z8
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z9
-	VPERMQ          Z9, Z8, Z9
-	VMOVDQA64       Z9, Z10
-	VMOVDQA64       Z9, Z11
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z10
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z7, Z11
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW      Z11, Z10, Z9
-	VPUNPCKHBW      Z11, Z10, Z11
-	VMOVDQA64       Z9, (DX)
-	VMOVDQA64       Z11, 128(DX)
+	VBROADCASTI64X4 (DI), Z12
+	VPERMQ          Z12, Z2, Z12
+	VMOVDQA64       Z12, Z13
+	VMOVDQA64       Z12, Z14
+	VPERMI2B        Z3, Z0, Z13
+	VPERMI2B        Z4, Z1, Z14
+	VPTERNLOGD      $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW      Z14, Z13, Z12
+	VPUNPCKHBW      Z14, Z13, Z14
+	VMOVDQA64       Z12, (DX)
+	VMOVDQA64       Z14, 128(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z9
-	VPERMQ          Z9, Z8, Z8
-	VMOVDQA64       Z8, Z9
-	VMOVDQA64       Z8, Z10
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z9
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z7, Z10
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW      Z10, Z9, Z8
-	VPUNPCKHBW      Z10, Z9, Z10
-	VMOVDQA64       Z8, 64(DX)
-	VMOVDQA64       Z10, 192(DX)
-	VMOVUPS         (DX), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	VPORD           splat80000000<>+0(SB), Z6, Z6
-	VPBROADCASTD    (BX), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VMOVUPS         64(DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	LONG $0x4846d262; WORD $0xc852 // VDPBF16PS Z8, Z7, Z1
-	VPBROADCASTD    (BX)(CX*1), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	LONG $0x4846d262; WORD $0xd852 // VDPBF16PS Z8, Z7, Z3
-	VPBROADCASTD    (BX)(CX*2), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	LONG $0x4846d262; WORD $0xe852 // VDPBF16PS Z8, Z7, Z5
+	VBROADCASTI64X4 (R8), Z12
+	VPERMQ          Z12, Z2, Z12
+	VMOVDQA64       Z12, Z13
+	VMOVDQA64       Z12, Z14
+	VPERMI2B        Z3, Z0, Z13
+	VPERMI2B        Z4, Z1, Z14
+	VPTERNLOGD      $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW      Z14, Z13, Z12
+	VPUNPCKHBW      Z14, Z13, Z14
+	VMOVDQA64       Z12, 64(DX)
+	VMOVDQA64       Z14, 192(DX)
+	VMOVUPS         (DX), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	VPORD           splat80000000<>+0(SB), Z12, Z12
+	VPBROADCASTD    (BX), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VMOVUPS         64(DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
+	VPBROADCASTD    (BX)(CX*1), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
+	VPBROADCASTD    (BX)(CX*2), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
 	ADDQ            $0x02, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -103102,37 +103321,39 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R10
 	MOVQ        R10, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (DI), Z0, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (DI), Z6, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z1, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z7, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R10
 	MOVQ        R10, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (DI), Z2, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (DI), Z8, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z3, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z3, Z3, Z3
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z9, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R10
-	VMOVUPS     (R10), Z6
-	VFMADD231PS (DI), Z4, Z6
-	VMOVUPS     Z6, (R10)
-	VXORPS      Z4, Z4, Z4
+	VMOVUPS     (R10), Z12
+	VFMADD231PS (DI), Z10, Z12
+	VMOVUPS     Z12, (R10)
+	VXORPS      Z10, Z10, Z10
 	ADDQ        dstPanelStride+16(FP), R10
-	VMOVUPS     (R10), Z6
-	VFMADD231PS (R8), Z5, Z6
-	VMOVUPS     Z6, (R10)
-	VXORPS      Z5, Z5, Z5
+	VMOVUPS     (R10), Z12
+	VFMADD231PS (R8), Z11, Z12
+	VMOVUPS     Z12, (R10)
+	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R9, R9
 	JNZ         block
@@ -103157,23 +103378,29 @@ TEXT ·bf16ByScaledFP8_3x4AVX512BF16(SB), $1128-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
 tile:
 	MOVQ    x+24(FP), BX
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
 	MOVQ    ahead+104(FP), SI
 	MOVQ    panels+48(FP), DI
 	MOVLQSX (DI), R8
@@ -103214,173 +103441,138 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS      unpackOrder<>+0(SB), Z14
 	PREFETCHT0   (DI)(SI*1)
-	VPERMQ       (DI), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, (DX)
-	VMOVDQA64    Z17, 256(DX)
+	VPERMQ       (DI), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD (BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD (BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z10
+	VPBROADCASTD (BX)(CX*2), Z22
+	LONG $0x404e3262; WORD $0xf252 // VDPBF16PS Z18, Z22, Z14
+	VPBROADCASTD 4(BX), Z18
+	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xd452 // VDPBF16PS Z20, Z23, Z10
+	VPBROADCASTD 4(BX)(CX*2), Z24
+	LONG $0x403e3262; WORD $0xf452 // VDPBF16PS Z20, Z24, Z14
 	PREFETCHT0   (R8)(SI*1)
-	VPERMQ       (R8), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 64(DX)
-	VMOVDQA64    Z17, 320(DX)
+	VPERMQ       (R8), Z2, Z20
+	VMOVDQA64    Z20, Z25
+	VMOVDQA64    Z20, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z20, Z26
+	VPUNPCKLBW   Z26, Z25, Z20
+	VPUNPCKHBW   Z26, Z25, Z26
+	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
+	LONG $0x40563262; WORD $0xdc52 // VDPBF16PS Z20, Z21, Z11
+	LONG $0x404e3262; WORD $0xfc52 // VDPBF16PS Z20, Z22, Z15
+	LONG $0x406e9262; WORD $0xfa52 // VDPBF16PS Z26, Z18, Z7
+	LONG $0x40461262; WORD $0xda52 // VDPBF16PS Z26, Z23, Z11
+	LONG $0x403e1262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z15
 	PREFETCHT0   (R9)(SI*1)
-	VPERMQ       (R9), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 128(DX)
-	VMOVDQA64    Z17, 384(DX)
+	VPERMQ       (R9), Z2, Z20
+	VMOVDQA64    Z20, Z25
+	VMOVDQA64    Z20, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z20, Z26
+	VPUNPCKLBW   Z26, Z25, Z20
+	VPUNPCKHBW   Z26, Z25, Z26
+	LONG $0x40663262; WORD $0xc452 // VDPBF16PS Z20, Z19, Z8
+	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
+	LONG $0x404ea262; WORD $0xc452 // VDPBF16PS Z20, Z22, Z16
+	LONG $0x406e1262; WORD $0xc252 // VDPBF16PS Z26, Z18, Z8
+	LONG $0x40461262; WORD $0xe252 // VDPBF16PS Z26, Z23, Z12
+	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
 	PREFETCHT0   (R10)(SI*1)
-	VPERMQ       (R10), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 192(DX)
-	VMOVDQA64    Z17, 448(DX)
+	VPERMQ       (R10), Z2, Z20
+	VMOVDQA64    Z20, Z25
+	VMOVDQA64    Z20, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z20, Z26
+	VPUNPCKLBW   Z26, Z25, Z20
+	VPUNPCKHBW   Z26, Z25, Z26
+	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
+	LONG $0x40563262; WORD $0xec52 // VDPBF16PS Z20, Z21, Z13
+	LONG $0x404ea262; WORD $0xcc52 // VDPBF16PS Z20, Z22, Z17
+	LONG $0x406e1262; WORD $0xca52 // VDPBF16PS Z26, Z18, Z9
+	LONG $0x40461262; WORD $0xea52 // VDPBF16PS Z26, Z23, Z13
+	LONG $0x403e8262; WORD $0xca52 // VDPBF16PS Z26, Z24, Z17
 	PREFETCHT0   64(DI)(SI*1)
-	VPERMQ       64(DI), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 512(DX)
-	VMOVDQA64    Z17, 768(DX)
+	VPERMQ       64(DI), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD 8(BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xd252 // VDPBF16PS Z18, Z21, Z10
+	VPBROADCASTD 8(BX)(CX*2), Z22
+	LONG $0x404e3262; WORD $0xf252 // VDPBF16PS Z18, Z22, Z14
+	VPBROADCASTD 12(BX), Z18
+	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xd452 // VDPBF16PS Z20, Z23, Z10
+	VPBROADCASTD 12(BX)(CX*2), Z24
+	LONG $0x403e3262; WORD $0xf452 // VDPBF16PS Z20, Z24, Z14
 	PREFETCHT0   64(R8)(SI*1)
-	VPERMQ       64(R8), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 576(DX)
-	VMOVDQA64    Z17, 832(DX)
+	VPERMQ       64(R8), Z2, Z20
+	VMOVDQA64    Z20, Z25
+	VMOVDQA64    Z20, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z20, Z26
+	VPUNPCKLBW   Z26, Z25, Z20
+	VPUNPCKHBW   Z26, Z25, Z26
+	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
+	LONG $0x40563262; WORD $0xdc52 // VDPBF16PS Z20, Z21, Z11
+	LONG $0x404e3262; WORD $0xfc52 // VDPBF16PS Z20, Z22, Z15
+	LONG $0x406e9262; WORD $0xfa52 // VDPBF16PS Z26, Z18, Z7
+	LONG $0x40461262; WORD $0xda52 // VDPBF16PS Z26, Z23, Z11
+	LONG $0x403e1262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z15
 	PREFETCHT0   64(R9)(SI*1)
-	VPERMQ       64(R9), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 640(DX)
-	VMOVDQA64    Z17, 896(DX)
+	VPERMQ       64(R9), Z2, Z20
+	VMOVDQA64    Z20, Z25
+	VMOVDQA64    Z20, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z20, Z26
+	VPUNPCKLBW   Z26, Z25, Z20
+	VPUNPCKHBW   Z26, Z25, Z26
+	LONG $0x40663262; WORD $0xc452 // VDPBF16PS Z20, Z19, Z8
+	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
+	LONG $0x404ea262; WORD $0xc452 // VDPBF16PS Z20, Z22, Z16
+	LONG $0x406e1262; WORD $0xc252 // VDPBF16PS Z26, Z18, Z8
+	LONG $0x40461262; WORD $0xe252 // VDPBF16PS Z26, Z23, Z12
+	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
 	PREFETCHT0   64(R10)(SI*1)
-	VPERMQ       64(R10), Z14, Z14
-	VMOVDQA64    Z14, Z15
-	VMOVDQA64    Z14, Z16
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW   Z16, Z15, Z14
-	VPUNPCKHBW   Z16, Z15, Z16
-	VMOVDQA64    Z14, 704(DX)
-	VMOVDQA64    Z16, 960(DX)
-	VMOVUPS      (DX), Z12
-	VPBROADCASTD (BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD (BX)(CX*1), Z14
-	LONG $0x480ed262; WORD $0xe452 // VDPBF16PS Z12, Z14, Z4
-	VPBROADCASTD (BX)(CX*2), Z15
-	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
-	VMOVUPS      64(DX), Z12
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	LONG $0x480ed262; WORD $0xec52 // VDPBF16PS Z12, Z14, Z5
-	LONG $0x48065262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z9
-	VMOVUPS      128(DX), Z12
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x480ed262; WORD $0xf452 // VDPBF16PS Z12, Z14, Z6
-	LONG $0x48065262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z10
-	VMOVUPS      192(DX), Z12
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	LONG $0x480ed262; WORD $0xfc52 // VDPBF16PS Z12, Z14, Z7
-	LONG $0x48065262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z11
-	VMOVUPS      256(DX), Z12
-	VPBROADCASTD 4(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z14
-	LONG $0x480ed262; WORD $0xe452 // VDPBF16PS Z12, Z14, Z4
-	VPBROADCASTD 4(BX)(CX*2), Z15
-	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
-	VMOVUPS      320(DX), Z12
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	LONG $0x480ed262; WORD $0xec52 // VDPBF16PS Z12, Z14, Z5
-	LONG $0x48065262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z9
-	VMOVUPS      384(DX), Z12
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x480ed262; WORD $0xf452 // VDPBF16PS Z12, Z14, Z6
-	LONG $0x48065262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z10
-	VMOVUPS      448(DX), Z12
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	LONG $0x480ed262; WORD $0xfc52 // VDPBF16PS Z12, Z14, Z7
-	LONG $0x48065262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z11
-	VMOVUPS      512(DX), Z12
-	VPBROADCASTD 8(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z14
-	LONG $0x480ed262; WORD $0xe452 // VDPBF16PS Z12, Z14, Z4
-	VPBROADCASTD 8(BX)(CX*2), Z15
-	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
-	VMOVUPS      576(DX), Z12
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	LONG $0x480ed262; WORD $0xec52 // VDPBF16PS Z12, Z14, Z5
-	LONG $0x48065262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z9
-	VMOVUPS      640(DX), Z12
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x480ed262; WORD $0xf452 // VDPBF16PS Z12, Z14, Z6
-	LONG $0x48065262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z10
-	VMOVUPS      704(DX), Z12
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	LONG $0x480ed262; WORD $0xfc52 // VDPBF16PS Z12, Z14, Z7
-	LONG $0x48065262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z11
-	VMOVUPS      768(DX), Z12
-	VPBROADCASTD 12(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z14
-	LONG $0x480ed262; WORD $0xe452 // VDPBF16PS Z12, Z14, Z4
-	VPBROADCASTD 12(BX)(CX*2), Z15
-	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
-	VMOVUPS      832(DX), Z12
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	LONG $0x480ed262; WORD $0xec52 // VDPBF16PS Z12, Z14, Z5
-	LONG $0x48065262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z9
-	VMOVUPS      896(DX), Z12
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x480ed262; WORD $0xf452 // VDPBF16PS Z12, Z14, Z6
-	LONG $0x48065262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z10
-	VMOVUPS      960(DX), Z12
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	LONG $0x480ed262; WORD $0xfc52 // VDPBF16PS Z12, Z14, Z7
-	LONG $0x48065262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z11
+	VPERMQ       64(R10), Z2, Z20
+	VMOVDQA64    Z20, Z25
+	VMOVDQA64    Z20, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z20, Z26
+	VPUNPCKLBW   Z26, Z25, Z20
+	VPUNPCKHBW   Z26, Z25, Z26
+	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
+	LONG $0x40563262; WORD $0xec52 // VDPBF16PS Z20, Z21, Z13
+	LONG $0x404ea262; WORD $0xcc52 // VDPBF16PS Z20, Z22, Z17
+	LONG $0x406e1262; WORD $0xca52 // VDPBF16PS Z26, Z18, Z9
+	LONG $0x40461262; WORD $0xea52 // VDPBF16PS Z26, Z23, Z13
+	LONG $0x403e8262; WORD $0xca52 // VDPBF16PS Z26, Z24, Z17
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000080, DI
 	ADDQ         $0x00000080, R8
@@ -103396,76 +103588,73 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS         unpackOrder<>+0(SB), Z14
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, (DX)
-	VMOVDQA64       Z17, 256(DX)
+	VBROADCASTI64X4 (DI), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, (DX)
+	VMOVDQA64       Z20, 256(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, 64(DX)
-	VMOVDQA64       Z17, 320(DX)
+	VBROADCASTI64X4 (R8), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 64(DX)
+	VMOVDQA64       Z20, 320(DX)
 	PREFETCHT0      (R9)(SI*1)
-	VBROADCASTI64X4 (R9), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, 128(DX)
-	VMOVDQA64       Z17, 384(DX)
+	VBROADCASTI64X4 (R9), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 128(DX)
+	VMOVDQA64       Z20, 384(DX)
 	PREFETCHT0      (R10)(SI*1)
-	VBROADCASTI64X4 (R10), Z15
-	VPERMQ          Z15, Z14, Z14
-	VMOVDQA64       Z14, Z15
-	VMOVDQA64       Z14, Z16
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW      Z16, Z15, Z14
-	VPUNPCKHBW      Z16, Z15, Z16
-	VMOVDQA64       Z14, 192(DX)
-	VMOVDQA64       Z16, 448(DX)
-	VMOVUPS         (DX), Z12
-	VPBROADCASTD    (BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD    (BX)(CX*1), Z14
-	LONG $0x480ed262; WORD $0xe452 // VDPBF16PS Z12, Z14, Z4
-	VPBROADCASTD    (BX)(CX*2), Z15
-	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
-	VMOVUPS         64(DX), Z12
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	LONG $0x480ed262; WORD $0xec52 // VDPBF16PS Z12, Z14, Z5
-	LONG $0x48065262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z9
-	VMOVUPS         128(DX), Z12
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x480ed262; WORD $0xf452 // VDPBF16PS Z12, Z14, Z6
-	LONG $0x48065262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z10
-	VMOVUPS         192(DX), Z12
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	LONG $0x480ed262; WORD $0xfc52 // VDPBF16PS Z12, Z14, Z7
-	LONG $0x48065262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z11
+	VBROADCASTI64X4 (R10), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 192(DX)
+	VMOVDQA64       Z20, 448(DX)
+	VMOVUPS         (DX), Z18
+	VPBROADCASTD    (BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD    (BX)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	VPBROADCASTD    (BX)(CX*2), Z21
+	LONG $0x40563262; WORD $0xf252 // VDPBF16PS Z18, Z21, Z14
+	VMOVUPS         64(DX), Z18
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	LONG $0x405e3262; WORD $0xda52 // VDPBF16PS Z18, Z20, Z11
+	LONG $0x40563262; WORD $0xfa52 // VDPBF16PS Z18, Z21, Z15
+	VMOVUPS         128(DX), Z18
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	LONG $0x405e3262; WORD $0xe252 // VDPBF16PS Z18, Z20, Z12
+	LONG $0x4056a262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z16
+	VMOVUPS         192(DX), Z18
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	LONG $0x405e3262; WORD $0xea52 // VDPBF16PS Z18, Z20, Z13
+	LONG $0x4056a262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z17
 	ADDQ            $0x04, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -103480,87 +103669,84 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS         unpackOrder<>+0(SB), Z14
 	PREFETCHT0      (DI)(SI*1)
-	VBROADCASTI64X4 (DI), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, (DX)
-	VMOVDQA64       Z17, 256(DX)
+	VBROADCASTI64X4 (DI), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, (DX)
+	VMOVDQA64       Z20, 256(DX)
 	PREFETCHT0      (R8)(SI*1)
-	VBROADCASTI64X4 (R8), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, 64(DX)
-	VMOVDQA64       Z17, 320(DX)
+	VBROADCASTI64X4 (R8), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 64(DX)
+	VMOVDQA64       Z20, 320(DX)
 	PREFETCHT0      (R9)(SI*1)
-	VBROADCASTI64X4 (R9), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, 128(DX)
-	VMOVDQA64       Z17, 384(DX)
+	VBROADCASTI64X4 (R9), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 128(DX)
+	VMOVDQA64       Z20, 384(DX)
 	PREFETCHT0      (R10)(SI*1)
-	VBROADCASTI64X4 (R10), Z15
-	VPERMQ          Z15, Z14, Z14
-	VMOVDQA64       Z14, Z15
-	VMOVDQA64       Z14, Z16
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW      Z16, Z15, Z14
-	VPUNPCKHBW      Z16, Z15, Z16
-	VMOVDQA64       Z14, 192(DX)
-	VMOVDQA64       Z16, 448(DX)
-	VMOVUPS         (DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	VPBROADCASTD    (BX), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD    (BX)(CX*1), Z14
-	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
-	LONG $0x480ed262; WORD $0xe452 // VDPBF16PS Z12, Z14, Z4
-	VPBROADCASTD    (BX)(CX*2), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x48065262; WORD $0xc452 // VDPBF16PS Z12, Z15, Z8
-	VMOVUPS         64(DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	LONG $0x480ed262; WORD $0xec52 // VDPBF16PS Z12, Z14, Z5
-	LONG $0x48065262; WORD $0xcc52 // VDPBF16PS Z12, Z15, Z9
-	VMOVUPS         128(DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x480ed262; WORD $0xf452 // VDPBF16PS Z12, Z14, Z6
-	LONG $0x48065262; WORD $0xd452 // VDPBF16PS Z12, Z15, Z10
-	VMOVUPS         192(DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	LONG $0x480ed262; WORD $0xfc52 // VDPBF16PS Z12, Z14, Z7
-	LONG $0x48065262; WORD $0xdc52 // VDPBF16PS Z12, Z15, Z11
+	VBROADCASTI64X4 (R10), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 192(DX)
+	VMOVDQA64       Z20, 448(DX)
+	VMOVUPS         (DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	VPBROADCASTD    (BX), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD    (BX)(CX*1), Z20
+	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
+	LONG $0x405e3262; WORD $0xd252 // VDPBF16PS Z18, Z20, Z10
+	VPBROADCASTD    (BX)(CX*2), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x40563262; WORD $0xf252 // VDPBF16PS Z18, Z21, Z14
+	VMOVUPS         64(DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	LONG $0x405e3262; WORD $0xda52 // VDPBF16PS Z18, Z20, Z11
+	LONG $0x40563262; WORD $0xfa52 // VDPBF16PS Z18, Z21, Z15
+	VMOVUPS         128(DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	LONG $0x405e3262; WORD $0xe252 // VDPBF16PS Z18, Z20, Z12
+	LONG $0x4056a262; WORD $0xc252 // VDPBF16PS Z18, Z21, Z16
+	VMOVUPS         192(DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	LONG $0x405e3262; WORD $0xea52 // VDPBF16PS Z18, Z20, Z13
+	LONG $0x4056a262; WORD $0xca52 // VDPBF16PS Z18, Z21, Z17
 	ADDQ            $0x02, BX
 	ADDQ            $0x00000020, DI
 	ADDQ            $0x00000020, R8
@@ -103573,69 +103759,73 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (DI), Z0, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R8), Z1, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R9), Z2, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z3, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (DI), Z4, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R8), Z5, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R9), Z6, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (DI), Z6, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z7, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R8), Z7, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z7, Z7, Z7
-	ADDQ        dstStride+8(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (DI), Z8, Z12
-	VMOVUPS     Z12, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R9), Z8, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z8, Z8, Z8
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R8), Z9, Z12
-	VMOVUPS     Z12, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z9, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z9, Z9, Z9
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R9), Z10, Z12
-	VMOVUPS     Z12, (R12)
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (DI), Z10, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z10, Z10, Z10
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R10), Z11, Z12
-	VMOVUPS     Z12, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R8), Z11, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z11, Z11, Z11
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R9), Z12, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z13, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (DI), Z14, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R8), Z15, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z15, Z15, Z15
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R9), Z16, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R10), Z17, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z17, Z17, Z17
+	PREFETCHT0  (DI)(SI*1)
 	ADDQ        $0x40, DI
+	PREFETCHT0  (R8)(SI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(SI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(SI*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -103660,6 +103850,12 @@ TEXT ·bf16ByScaledFP8_4x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -103667,10 +103863,10 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R8
@@ -103693,67 +103889,56 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS      unpackOrder<>+0(SB), Z6
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z6, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, (DX)
-	VMOVDQA64    Z9, 64(DX)
+	VPERMQ       (R8), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	VPBROADCASTD (BX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD (BX)(CX*1), Z11
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VPBROADCASTD (BX)(CX*2), Z11
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	VPBROADCASTD (SI), Z11
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
+	VPBROADCASTD 4(BX), Z10
+	LONG $0x482ed262; WORD $0xf452 // VDPBF16PS Z12, Z10, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z10
+	LONG $0x482ed262; WORD $0xfc52 // VDPBF16PS Z12, Z10, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z10
+	LONG $0x482e5262; WORD $0xc452 // VDPBF16PS Z12, Z10, Z8
+	VPBROADCASTD 4(SI), Z10
+	LONG $0x482e5262; WORD $0xcc52 // VDPBF16PS Z12, Z10, Z9
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z6, Z6
-	VMOVDQA64    Z6, Z7
-	VMOVDQA64    Z6, Z8
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW   Z8, Z7, Z6
-	VPUNPCKHBW   Z8, Z7, Z8
-	VMOVDQA64    Z6, 128(DX)
-	VMOVDQA64    Z8, 192(DX)
-	VMOVUPS      (DX), Z4
-	VPBROADCASTD (BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD (BX)(CX*1), Z5
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VPBROADCASTD (BX)(CX*2), Z5
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VPBROADCASTD (SI), Z5
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
-	VMOVUPS      64(DX), Z4
-	VPBROADCASTD 4(BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z5
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z5
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VPBROADCASTD 4(SI), Z5
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
-	VMOVUPS      128(DX), Z4
-	VPBROADCASTD 8(BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z5
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z5
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VPBROADCASTD 8(SI), Z5
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
-	VMOVUPS      192(DX), Z4
-	VPBROADCASTD 12(BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z5
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z5
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VPBROADCASTD 12(SI), Z5
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VPERMQ       64(R8), Z2, Z10
+	VMOVDQA64    Z10, Z11
+	VMOVDQA64    Z10, Z12
+	VPERMI2B     Z3, Z0, Z11
+	VPERMI2B     Z4, Z1, Z12
+	VPTERNLOGD   $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW   Z12, Z11, Z10
+	VPUNPCKHBW   Z12, Z11, Z12
+	VPBROADCASTD 8(BX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z11
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z11
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	VPBROADCASTD 8(SI), Z11
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
+	VPBROADCASTD 12(BX), Z10
+	LONG $0x482ed262; WORD $0xf452 // VDPBF16PS Z12, Z10, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z10
+	LONG $0x482ed262; WORD $0xfc52 // VDPBF16PS Z12, Z10, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z10
+	LONG $0x482e5262; WORD $0xc452 // VDPBF16PS Z12, Z10, Z8
+	VPBROADCASTD 12(SI), Z10
+	LONG $0x482e5262; WORD $0xcc52 // VDPBF16PS Z12, Z10, Z9
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -103767,30 +103952,27 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS         unpackOrder<>+0(SB), Z6
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z7
-	VPERMQ          Z7, Z6, Z6
-	VMOVDQA64       Z6, Z7
-	VMOVDQA64       Z6, Z8
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW      Z8, Z7, Z6
-	VPUNPCKHBW      Z8, Z7, Z8
-	VMOVDQA64       Z6, (DX)
-	VMOVDQA64       Z8, 64(DX)
-	VMOVUPS         (DX), Z4
-	VPBROADCASTD    (BX), Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD    (BX)(CX*1), Z5
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VPBROADCASTD    (BX)(CX*2), Z5
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VPBROADCASTD    (SI), Z5
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VBROADCASTI64X4 (R8), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, (DX)
+	VMOVDQA64       Z12, 64(DX)
+	VMOVUPS         (DX), Z10
+	VPBROADCASTD    (BX), Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD    (BX)(CX*1), Z11
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VPBROADCASTD    (BX)(CX*2), Z11
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	VPBROADCASTD    (SI), Z11
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -103803,36 +103985,33 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z4
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z5
-	VMOVUPS         unpackOrder<>+0(SB), Z6
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z7
-	VPERMQ          Z7, Z6, Z6
-	VMOVDQA64       Z6, Z7
-	VMOVDQA64       Z6, Z8
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z4, Z7
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z5, Z8
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z6, Z8
-	VPUNPCKLBW      Z8, Z7, Z6
-	VPUNPCKHBW      Z8, Z7, Z8
-	VMOVDQA64       Z6, (DX)
-	VMOVDQA64       Z8, 64(DX)
-	VMOVUPS         (DX), Z4
-	VPANDD          splat0000ffff<>+0(SB), Z4, Z4
-	VPORD           splat80000000<>+0(SB), Z4, Z4
-	VPBROADCASTD    (BX), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	LONG $0x4856f262; WORD $0xc452 // VDPBF16PS Z4, Z5, Z0
-	VPBROADCASTD    (BX)(CX*1), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	LONG $0x4856f262; WORD $0xcc52 // VDPBF16PS Z4, Z5, Z1
-	VPBROADCASTD    (BX)(CX*2), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	LONG $0x4856f262; WORD $0xd452 // VDPBF16PS Z4, Z5, Z2
-	VPBROADCASTD    (SI), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
+	VBROADCASTI64X4 (R8), Z10
+	VPERMQ          Z10, Z2, Z10
+	VMOVDQA64       Z10, Z11
+	VMOVDQA64       Z10, Z12
+	VPERMI2B        Z3, Z0, Z11
+	VPERMI2B        Z4, Z1, Z12
+	VPTERNLOGD      $0xf8, Z5, Z10, Z12
+	VPUNPCKLBW      Z12, Z11, Z10
+	VPUNPCKHBW      Z12, Z11, Z12
+	VMOVDQA64       Z10, (DX)
+	VMOVDQA64       Z12, 64(DX)
+	VMOVUPS         (DX), Z10
+	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
+	VPORD           splat80000000<>+0(SB), Z10, Z10
+	VPBROADCASTD    (BX), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
+	VPBROADCASTD    (BX)(CX*1), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
+	VPBROADCASTD    (BX)(CX*2), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
+	VPBROADCASTD    (SI), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -103843,27 +104022,28 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (R8), Z0, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (R8), Z6, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (R8), Z1, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (R8), Z7, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z4
-	VFMADD231PS (R8), Z2, Z4
-	VMOVUPS     Z4, (R11)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R11), Z10
+	VFMADD231PS (R8), Z8, Z10
+	VMOVUPS     Z10, (R11)
+	VXORPS      Z8, Z8, Z8
 	ADDQ        dstStride+8(FP), R9
-	VMOVUPS     (R9), Z4
-	VFMADD231PS (R8), Z3, Z4
-	VMOVUPS     Z4, (R9)
-	VXORPS      Z3, Z3, Z3
+	VMOVUPS     (R9), Z10
+	VFMADD231PS (R8), Z9, Z10
+	VMOVUPS     Z10, (R9)
+	VXORPS      Z9, Z9, Z9
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -103888,6 +104068,12 @@ TEXT ·bf16ByScaledFP8_4x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -103895,14 +104081,14 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R9
@@ -103931,109 +104117,106 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS      unpackOrder<>+0(SB), Z10
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, (DX)
-	VMOVDQA64    Z13, 128(DX)
+	VPERMQ       (R8), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD (BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD (BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	VPBROADCASTD (BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	VPBROADCASTD (SI), Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	VPBROADCASTD 4(BX), Z14
+	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xc052 // VDPBF16PS Z16, Z14, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z10
+	VPBROADCASTD 4(SI), Z14
+	LONG $0x480e3262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z12
 	PREFETCHT0   (R9)(DI*1)
-	VPERMQ       (R9), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 64(DX)
-	VMOVDQA64    Z13, 192(DX)
+	VPERMQ       (R9), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD (BX), Z15
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	VPBROADCASTD (BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	VPBROADCASTD (BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xde52 // VDPBF16PS Z14, Z15, Z11
+	VPBROADCASTD (SI), Z15
+	LONG $0x48065262; WORD $0xee52 // VDPBF16PS Z14, Z15, Z13
+	VPBROADCASTD 4(BX), Z14
+	LONG $0x480eb262; WORD $0xf852 // VDPBF16PS Z16, Z14, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xc852 // VDPBF16PS Z16, Z14, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xd852 // VDPBF16PS Z16, Z14, Z11
+	VPBROADCASTD 4(SI), Z14
+	LONG $0x480e3262; WORD $0xe852 // VDPBF16PS Z16, Z14, Z13
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 256(DX)
-	VMOVDQA64    Z13, 384(DX)
+	VPERMQ       64(R8), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD 8(BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	VPBROADCASTD 8(SI), Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	VPBROADCASTD 12(BX), Z14
+	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xc052 // VDPBF16PS Z16, Z14, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z10
+	VPBROADCASTD 12(SI), Z14
+	LONG $0x480e3262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z12
 	PREFETCHT0   64(R9)(DI*1)
-	VPERMQ       64(R9), Z10, Z10
-	VMOVDQA64    Z10, Z11
-	VMOVDQA64    Z10, Z12
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW   Z12, Z11, Z10
-	VPUNPCKHBW   Z12, Z11, Z12
-	VMOVDQA64    Z10, 320(DX)
-	VMOVDQA64    Z12, 448(DX)
-	VMOVUPS      (DX), Z8
-	VPBROADCASTD (BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VMOVUPS      64(DX), Z10
-	LONG $0x4836d262; WORD $0xca52 // VDPBF16PS Z10, Z9, Z1
-	VPBROADCASTD (BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x4836d262; WORD $0xda52 // VDPBF16PS Z10, Z9, Z3
-	VPBROADCASTD (BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	LONG $0x4836d262; WORD $0xea52 // VDPBF16PS Z10, Z9, Z5
-	VPBROADCASTD (SI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
-	VMOVUPS      128(DX), Z8
-	VPBROADCASTD 4(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VMOVUPS      192(DX), Z10
-	LONG $0x4836d262; WORD $0xca52 // VDPBF16PS Z10, Z9, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x4836d262; WORD $0xda52 // VDPBF16PS Z10, Z9, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	LONG $0x4836d262; WORD $0xea52 // VDPBF16PS Z10, Z9, Z5
-	VPBROADCASTD 4(SI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
-	VMOVUPS      256(DX), Z8
-	VPBROADCASTD 8(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VMOVUPS      320(DX), Z10
-	LONG $0x4836d262; WORD $0xca52 // VDPBF16PS Z10, Z9, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x4836d262; WORD $0xda52 // VDPBF16PS Z10, Z9, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	LONG $0x4836d262; WORD $0xea52 // VDPBF16PS Z10, Z9, Z5
-	VPBROADCASTD 8(SI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
-	VMOVUPS      384(DX), Z8
-	VPBROADCASTD 12(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VMOVUPS      448(DX), Z10
-	LONG $0x4836d262; WORD $0xca52 // VDPBF16PS Z10, Z9, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x4836d262; WORD $0xda52 // VDPBF16PS Z10, Z9, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	LONG $0x4836d262; WORD $0xea52 // VDPBF16PS Z10, Z9, Z5
-	VPBROADCASTD 12(SI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
+	VPERMQ       64(R9), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD 8(BX), Z15
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xde52 // VDPBF16PS Z14, Z15, Z11
+	VPBROADCASTD 8(SI), Z15
+	LONG $0x48065262; WORD $0xee52 // VDPBF16PS Z14, Z15, Z13
+	VPBROADCASTD 12(BX), Z14
+	LONG $0x480eb262; WORD $0xf852 // VDPBF16PS Z16, Z14, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xc852 // VDPBF16PS Z16, Z14, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xd852 // VDPBF16PS Z16, Z14, Z11
+	VPBROADCASTD 12(SI), Z14
+	LONG $0x480e3262; WORD $0xe852 // VDPBF16PS Z16, Z14, Z13
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -104048,47 +104231,44 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS         unpackOrder<>+0(SB), Z10
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, (DX)
-	VMOVDQA64       Z13, 128(DX)
+	VBROADCASTI64X4 (R8), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, (DX)
+	VMOVDQA64       Z16, 128(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z11
-	VPERMQ          Z11, Z10, Z10
-	VMOVDQA64       Z10, Z11
-	VMOVDQA64       Z10, Z12
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW      Z12, Z11, Z10
-	VPUNPCKHBW      Z12, Z11, Z12
-	VMOVDQA64       Z10, 64(DX)
-	VMOVDQA64       Z12, 192(DX)
-	VMOVUPS         (DX), Z8
-	VPBROADCASTD    (BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VMOVUPS         64(DX), Z10
-	LONG $0x4836d262; WORD $0xca52 // VDPBF16PS Z10, Z9, Z1
-	VPBROADCASTD    (BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x4836d262; WORD $0xda52 // VDPBF16PS Z10, Z9, Z3
-	VPBROADCASTD    (BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	LONG $0x4836d262; WORD $0xea52 // VDPBF16PS Z10, Z9, Z5
-	VPBROADCASTD    (SI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
+	VBROADCASTI64X4 (R9), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 64(DX)
+	VMOVDQA64       Z16, 192(DX)
+	VMOVUPS         (DX), Z14
+	VPBROADCASTD    (BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VMOVUPS         64(DX), Z16
+	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
+	VPBROADCASTD    (BX)(CX*1), Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
+	VPBROADCASTD    (BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
+	VPBROADCASTD    (SI), Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -104102,55 +104282,52 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS         unpackOrder<>+0(SB), Z10
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z11
-	VPERMQ          Z11, Z10, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, (DX)
-	VMOVDQA64       Z13, 128(DX)
+	VBROADCASTI64X4 (R8), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, (DX)
+	VMOVDQA64       Z16, 128(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z11
-	VPERMQ          Z11, Z10, Z10
-	VMOVDQA64       Z10, Z11
-	VMOVDQA64       Z10, Z12
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW      Z12, Z11, Z10
-	VPUNPCKHBW      Z12, Z11, Z12
-	VMOVDQA64       Z10, 64(DX)
-	VMOVDQA64       Z12, 192(DX)
-	VMOVUPS         (DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	VPBROADCASTD    (BX), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VMOVUPS         64(DX), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	VPORD           splat80000000<>+0(SB), Z10, Z10
-	LONG $0x4836d262; WORD $0xca52 // VDPBF16PS Z10, Z9, Z1
-	VPBROADCASTD    (BX)(CX*1), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	LONG $0x4836d262; WORD $0xda52 // VDPBF16PS Z10, Z9, Z3
-	VPBROADCASTD    (BX)(CX*2), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	LONG $0x4836d262; WORD $0xea52 // VDPBF16PS Z10, Z9, Z5
-	VPBROADCASTD    (SI), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	LONG $0x4836d262; WORD $0xfa52 // VDPBF16PS Z10, Z9, Z7
+	VBROADCASTI64X4 (R9), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, 64(DX)
+	VMOVDQA64       Z16, 192(DX)
+	VMOVUPS         (DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	VPBROADCASTD    (BX), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VMOVUPS         64(DX), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	VPORD           splat80000000<>+0(SB), Z16, Z16
+	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
+	VPBROADCASTD    (BX)(CX*1), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
+	VPBROADCASTD    (BX)(CX*2), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
+	VPBROADCASTD    (SI), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -104162,48 +104339,50 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R11
 	MOVQ        R11, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R8), Z0, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z1, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R8), Z2, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z3, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R8), Z4, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z5, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R11
-	VMOVUPS     (R11), Z8
-	VFMADD231PS (R8), Z6, Z8
-	VMOVUPS     Z8, (R11)
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R8), Z6, Z14
+	VMOVUPS     Z14, (R12)
 	VXORPS      Z6, Z6, Z6
-	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z8
-	VFMADD231PS (R9), Z7, Z8
-	VMOVUPS     Z8, (R11)
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z7, Z14
+	VMOVUPS     Z14, (R12)
 	VXORPS      Z7, Z7, Z7
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R8), Z8, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z8, Z8, Z8
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z9, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R8), Z10, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z11, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z14
+	VFMADD231PS (R8), Z12, Z14
+	VMOVUPS     Z14, (R11)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z14
+	VFMADD231PS (R9), Z13, Z14
+	VMOVUPS     Z14, (R11)
+	VXORPS      Z13, Z13, Z13
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -104228,6 +104407,12 @@ TEXT ·bf16ByScaledFP8_4x4AVX512BF16(SB), $1128-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -104235,12 +104420,6 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
@@ -104251,6 +104430,12 @@ tile:
 	VXORPS  Z13, Z13, Z13
 	VXORPS  Z14, Z14, Z14
 	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R9
@@ -104291,193 +104476,206 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z16
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z17
-	VMOVUPS      unpackOrder<>+0(SB), Z18
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, (DX)
-	VMOVDQA64    Z21, 256(DX)
+	VPERMQ       (R8), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD (BX), Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VPBROADCASTD (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z10
+	VPBROADCASTD (BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z14
+	VPBROADCASTD (SI), Z23
+	LONG $0x4046a262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z18
+	VPBROADCASTD 4(BX), Z22
+	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
+	VPBROADCASTD 4(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
+	VPBROADCASTD 4(SI), Z22
+	LONG $0x404e8262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z18
 	PREFETCHT0   (R9)(DI*1)
-	VPERMQ       (R9), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 64(DX)
-	VMOVDQA64    Z21, 320(DX)
+	VPERMQ       (R9), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD (BX), Z23
+	LONG $0x4046b262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z7
+	VPBROADCASTD (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z11
+	VPBROADCASTD (BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z15
+	VPBROADCASTD (SI), Z23
+	LONG $0x4046a262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z19
+	VPBROADCASTD 4(BX), Z22
+	LONG $0x404e9262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z11
+	VPBROADCASTD 4(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z15
+	VPBROADCASTD 4(SI), Z22
+	LONG $0x404e8262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z19
 	PREFETCHT0   (R10)(DI*1)
-	VPERMQ       (R10), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 128(DX)
-	VMOVDQA64    Z21, 384(DX)
+	VPERMQ       (R10), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD (BX), Z23
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	VPBROADCASTD (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z12
+	VPBROADCASTD (BX)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z16
+	VPBROADCASTD (SI), Z23
+	LONG $0x4046a262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z20
+	VPBROADCASTD 4(BX), Z22
+	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
+	VPBROADCASTD 4(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
+	VPBROADCASTD 4(BX)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z16
+	VPBROADCASTD 4(SI), Z22
+	LONG $0x404e8262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z20
 	PREFETCHT0   (R11)(DI*1)
-	VPERMQ       (R11), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 192(DX)
-	VMOVDQA64    Z21, 448(DX)
+	VPERMQ       (R11), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD (BX), Z23
+	LONG $0x40463262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z9
+	VPBROADCASTD (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z13
+	VPBROADCASTD (BX)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z17
+	VPBROADCASTD (SI), Z23
+	LONG $0x4046a262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z21
+	VPBROADCASTD 4(BX), Z22
+	LONG $0x404e1262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z9
+	VPBROADCASTD 4(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z13
+	VPBROADCASTD 4(BX)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z17
+	VPBROADCASTD 4(SI), Z22
+	LONG $0x404e8262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z21
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 512(DX)
-	VMOVDQA64    Z21, 768(DX)
+	VPERMQ       64(R8), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD 8(BX), Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z10
+	VPBROADCASTD 8(BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z14
+	VPBROADCASTD 8(SI), Z23
+	LONG $0x4046a262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z18
+	VPBROADCASTD 12(BX), Z22
+	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
+	VPBROADCASTD 12(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
+	VPBROADCASTD 12(SI), Z22
+	LONG $0x404e8262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z18
 	PREFETCHT0   64(R9)(DI*1)
-	VPERMQ       64(R9), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 576(DX)
-	VMOVDQA64    Z21, 832(DX)
+	VPERMQ       64(R9), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD 8(BX), Z23
+	LONG $0x4046b262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z11
+	VPBROADCASTD 8(BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z15
+	VPBROADCASTD 8(SI), Z23
+	LONG $0x4046a262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z19
+	VPBROADCASTD 12(BX), Z22
+	LONG $0x404e9262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z11
+	VPBROADCASTD 12(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z15
+	VPBROADCASTD 12(SI), Z22
+	LONG $0x404e8262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z19
 	PREFETCHT0   64(R10)(DI*1)
-	VPERMQ       64(R10), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 640(DX)
-	VMOVDQA64    Z21, 896(DX)
+	VPERMQ       64(R10), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD 8(BX), Z23
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	VPBROADCASTD 8(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z12
+	VPBROADCASTD 8(BX)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z16
+	VPBROADCASTD 8(SI), Z23
+	LONG $0x4046a262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z20
+	VPBROADCASTD 12(BX), Z22
+	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
+	VPBROADCASTD 12(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
+	VPBROADCASTD 12(BX)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z16
+	VPBROADCASTD 12(SI), Z22
+	LONG $0x404e8262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z20
 	PREFETCHT0   64(R11)(DI*1)
-	VPERMQ       64(R11), Z18, Z18
-	VMOVDQA64    Z18, Z19
-	VMOVDQA64    Z18, Z20
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z19
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z20
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z18, Z20
-	VPUNPCKLBW   Z20, Z19, Z18
-	VPUNPCKHBW   Z20, Z19, Z20
-	VMOVDQA64    Z18, 704(DX)
-	VMOVDQA64    Z20, 960(DX)
-	VMOVUPS      (DX), Z16
-	VPBROADCASTD (BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VPBROADCASTD (BX)(CX*1), Z18
-	LONG $0x406eb262; WORD $0xe052 // VDPBF16PS Z16, Z18, Z4
-	VPBROADCASTD (BX)(CX*2), Z19
-	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
-	VPBROADCASTD (SI), Z20
-	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
-	VMOVUPS      64(DX), Z16
-	LONG $0x4076b262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z1
-	LONG $0x406eb262; WORD $0xe852 // VDPBF16PS Z16, Z18, Z5
-	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
-	LONG $0x405e3262; WORD $0xe852 // VDPBF16PS Z16, Z20, Z13
-	VMOVUPS      128(DX), Z16
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x406eb262; WORD $0xf052 // VDPBF16PS Z16, Z18, Z6
-	LONG $0x40663262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z10
-	LONG $0x405e3262; WORD $0xf052 // VDPBF16PS Z16, Z20, Z14
-	VMOVUPS      192(DX), Z16
-	LONG $0x4076b262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z3
-	LONG $0x406eb262; WORD $0xf852 // VDPBF16PS Z16, Z18, Z7
-	LONG $0x40663262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z11
-	LONG $0x405e3262; WORD $0xf852 // VDPBF16PS Z16, Z20, Z15
-	VMOVUPS      256(DX), Z16
-	VPBROADCASTD 4(BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z18
-	LONG $0x406eb262; WORD $0xe052 // VDPBF16PS Z16, Z18, Z4
-	VPBROADCASTD 4(BX)(CX*2), Z19
-	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
-	VPBROADCASTD 4(SI), Z20
-	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
-	VMOVUPS      320(DX), Z16
-	LONG $0x4076b262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z1
-	LONG $0x406eb262; WORD $0xe852 // VDPBF16PS Z16, Z18, Z5
-	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
-	LONG $0x405e3262; WORD $0xe852 // VDPBF16PS Z16, Z20, Z13
-	VMOVUPS      384(DX), Z16
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x406eb262; WORD $0xf052 // VDPBF16PS Z16, Z18, Z6
-	LONG $0x40663262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z10
-	LONG $0x405e3262; WORD $0xf052 // VDPBF16PS Z16, Z20, Z14
-	VMOVUPS      448(DX), Z16
-	LONG $0x4076b262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z3
-	LONG $0x406eb262; WORD $0xf852 // VDPBF16PS Z16, Z18, Z7
-	LONG $0x40663262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z11
-	LONG $0x405e3262; WORD $0xf852 // VDPBF16PS Z16, Z20, Z15
-	VMOVUPS      512(DX), Z16
-	VPBROADCASTD 8(BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z18
-	LONG $0x406eb262; WORD $0xe052 // VDPBF16PS Z16, Z18, Z4
-	VPBROADCASTD 8(BX)(CX*2), Z19
-	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
-	VPBROADCASTD 8(SI), Z20
-	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
-	VMOVUPS      576(DX), Z16
-	LONG $0x4076b262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z1
-	LONG $0x406eb262; WORD $0xe852 // VDPBF16PS Z16, Z18, Z5
-	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
-	LONG $0x405e3262; WORD $0xe852 // VDPBF16PS Z16, Z20, Z13
-	VMOVUPS      640(DX), Z16
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x406eb262; WORD $0xf052 // VDPBF16PS Z16, Z18, Z6
-	LONG $0x40663262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z10
-	LONG $0x405e3262; WORD $0xf052 // VDPBF16PS Z16, Z20, Z14
-	VMOVUPS      704(DX), Z16
-	LONG $0x4076b262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z3
-	LONG $0x406eb262; WORD $0xf852 // VDPBF16PS Z16, Z18, Z7
-	LONG $0x40663262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z11
-	LONG $0x405e3262; WORD $0xf852 // VDPBF16PS Z16, Z20, Z15
-	VMOVUPS      768(DX), Z16
-	VPBROADCASTD 12(BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z18
-	LONG $0x406eb262; WORD $0xe052 // VDPBF16PS Z16, Z18, Z4
-	VPBROADCASTD 12(BX)(CX*2), Z19
-	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
-	VPBROADCASTD 12(SI), Z20
-	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
-	VMOVUPS      832(DX), Z16
-	LONG $0x4076b262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z1
-	LONG $0x406eb262; WORD $0xe852 // VDPBF16PS Z16, Z18, Z5
-	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
-	LONG $0x405e3262; WORD $0xe852 // VDPBF16PS Z16, Z20, Z13
-	VMOVUPS      896(DX), Z16
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x406eb262; WORD $0xf052 // VDPBF16PS Z16, Z18, Z6
-	LONG $0x40663262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z10
-	LONG $0x405e3262; WORD $0xf052 // VDPBF16PS Z16, Z20, Z14
-	VMOVUPS      960(DX), Z16
-	LONG $0x4076b262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z3
-	LONG $0x406eb262; WORD $0xf852 // VDPBF16PS Z16, Z18, Z7
-	LONG $0x40663262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z11
-	LONG $0x405e3262; WORD $0xf852 // VDPBF16PS Z16, Z20, Z15
+	VPERMQ       64(R11), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD 8(BX), Z23
+	LONG $0x40463262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z9
+	VPBROADCASTD 8(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z13
+	VPBROADCASTD 8(BX)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z17
+	VPBROADCASTD 8(SI), Z23
+	LONG $0x4046a262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z21
+	VPBROADCASTD 12(BX), Z22
+	LONG $0x404e1262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z9
+	VPBROADCASTD 12(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z13
+	VPBROADCASTD 12(BX)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z17
+	VPBROADCASTD 12(SI), Z22
+	LONG $0x404e8262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z21
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -104494,81 +104692,78 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z16
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z17
-	VMOVUPS         unpackOrder<>+0(SB), Z18
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, (DX)
-	VMOVDQA64       Z21, 256(DX)
+	VBROADCASTI64X4 (R8), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, (DX)
+	VMOVDQA64       Z24, 256(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, 64(DX)
-	VMOVDQA64       Z21, 320(DX)
+	VBROADCASTI64X4 (R9), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 64(DX)
+	VMOVDQA64       Z24, 320(DX)
 	PREFETCHT0      (R10)(DI*1)
-	VBROADCASTI64X4 (R10), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, 128(DX)
-	VMOVDQA64       Z21, 384(DX)
+	VBROADCASTI64X4 (R10), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 128(DX)
+	VMOVDQA64       Z24, 384(DX)
 	PREFETCHT0      (R11)(DI*1)
-	VBROADCASTI64X4 (R11), Z19
-	VPERMQ          Z19, Z18, Z18
-	VMOVDQA64       Z18, Z19
-	VMOVDQA64       Z18, Z20
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z19
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z20
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z18, Z20
-	VPUNPCKLBW      Z20, Z19, Z18
-	VPUNPCKHBW      Z20, Z19, Z20
-	VMOVDQA64       Z18, 192(DX)
-	VMOVDQA64       Z20, 448(DX)
-	VMOVUPS         (DX), Z16
-	VPBROADCASTD    (BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VPBROADCASTD    (BX)(CX*1), Z18
-	LONG $0x406eb262; WORD $0xe052 // VDPBF16PS Z16, Z18, Z4
-	VPBROADCASTD    (BX)(CX*2), Z19
-	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
-	VPBROADCASTD    (SI), Z20
-	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
-	VMOVUPS         64(DX), Z16
-	LONG $0x4076b262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z1
-	LONG $0x406eb262; WORD $0xe852 // VDPBF16PS Z16, Z18, Z5
-	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
-	LONG $0x405e3262; WORD $0xe852 // VDPBF16PS Z16, Z20, Z13
-	VMOVUPS         128(DX), Z16
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x406eb262; WORD $0xf052 // VDPBF16PS Z16, Z18, Z6
-	LONG $0x40663262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z10
-	LONG $0x405e3262; WORD $0xf052 // VDPBF16PS Z16, Z20, Z14
-	VMOVUPS         192(DX), Z16
-	LONG $0x4076b262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z3
-	LONG $0x406eb262; WORD $0xf852 // VDPBF16PS Z16, Z18, Z7
-	LONG $0x40663262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z11
-	LONG $0x405e3262; WORD $0xf852 // VDPBF16PS Z16, Z20, Z15
+	VBROADCASTI64X4 (R11), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 192(DX)
+	VMOVDQA64       Z24, 448(DX)
+	VMOVUPS         (DX), Z22
+	VPBROADCASTD    (BX), Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VPBROADCASTD    (BX)(CX*1), Z24
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	VPBROADCASTD    (BX)(CX*2), Z25
+	LONG $0x40363262; WORD $0xf652 // VDPBF16PS Z22, Z25, Z14
+	VPBROADCASTD    (SI), Z26
+	LONG $0x402ea262; WORD $0xd652 // VDPBF16PS Z22, Z26, Z18
+	VMOVUPS         64(DX), Z22
+	LONG $0x4046b262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z7
+	LONG $0x403e3262; WORD $0xde52 // VDPBF16PS Z22, Z24, Z11
+	LONG $0x40363262; WORD $0xfe52 // VDPBF16PS Z22, Z25, Z15
+	LONG $0x402ea262; WORD $0xde52 // VDPBF16PS Z22, Z26, Z19
+	VMOVUPS         128(DX), Z22
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	LONG $0x403e3262; WORD $0xe652 // VDPBF16PS Z22, Z24, Z12
+	LONG $0x4036a262; WORD $0xc652 // VDPBF16PS Z22, Z25, Z16
+	LONG $0x402ea262; WORD $0xe652 // VDPBF16PS Z22, Z26, Z20
+	VMOVUPS         192(DX), Z22
+	LONG $0x40463262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z9
+	LONG $0x403e3262; WORD $0xee52 // VDPBF16PS Z22, Z24, Z13
+	LONG $0x4036a262; WORD $0xce52 // VDPBF16PS Z22, Z25, Z17
+	LONG $0x402ea262; WORD $0xee52 // VDPBF16PS Z22, Z26, Z21
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -104584,93 +104779,90 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z16
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z17
-	VMOVUPS         unpackOrder<>+0(SB), Z18
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, (DX)
-	VMOVDQA64       Z21, 256(DX)
+	VBROADCASTI64X4 (R8), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, (DX)
+	VMOVDQA64       Z24, 256(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, 64(DX)
-	VMOVDQA64       Z21, 320(DX)
+	VBROADCASTI64X4 (R9), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 64(DX)
+	VMOVDQA64       Z24, 320(DX)
 	PREFETCHT0      (R10)(DI*1)
-	VBROADCASTI64X4 (R10), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, 128(DX)
-	VMOVDQA64       Z21, 384(DX)
+	VBROADCASTI64X4 (R10), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 128(DX)
+	VMOVDQA64       Z24, 384(DX)
 	PREFETCHT0      (R11)(DI*1)
-	VBROADCASTI64X4 (R11), Z19
-	VPERMQ          Z19, Z18, Z18
-	VMOVDQA64       Z18, Z19
-	VMOVDQA64       Z18, Z20
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z19
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z20
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z18, Z20
-	VPUNPCKLBW      Z20, Z19, Z18
-	VPUNPCKHBW      Z20, Z19, Z20
-	VMOVDQA64       Z18, 192(DX)
-	VMOVDQA64       Z20, 448(DX)
-	VMOVUPS         (DX), Z16
-	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
-	VPORD           splat80000000<>+0(SB), Z16, Z16
-	VPBROADCASTD    (BX), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VPBROADCASTD    (BX)(CX*1), Z18
-	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
-	LONG $0x406eb262; WORD $0xe052 // VDPBF16PS Z16, Z18, Z4
-	VPBROADCASTD    (BX)(CX*2), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x40663262; WORD $0xc052 // VDPBF16PS Z16, Z19, Z8
-	VPBROADCASTD    (SI), Z20
-	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
-	LONG $0x405e3262; WORD $0xe052 // VDPBF16PS Z16, Z20, Z12
-	VMOVUPS         64(DX), Z16
-	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
-	VPORD           splat80000000<>+0(SB), Z16, Z16
-	LONG $0x4076b262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z1
-	LONG $0x406eb262; WORD $0xe852 // VDPBF16PS Z16, Z18, Z5
-	LONG $0x40663262; WORD $0xc852 // VDPBF16PS Z16, Z19, Z9
-	LONG $0x405e3262; WORD $0xe852 // VDPBF16PS Z16, Z20, Z13
-	VMOVUPS         128(DX), Z16
-	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
-	VPORD           splat80000000<>+0(SB), Z16, Z16
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x406eb262; WORD $0xf052 // VDPBF16PS Z16, Z18, Z6
-	LONG $0x40663262; WORD $0xd052 // VDPBF16PS Z16, Z19, Z10
-	LONG $0x405e3262; WORD $0xf052 // VDPBF16PS Z16, Z20, Z14
-	VMOVUPS         192(DX), Z16
-	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
-	VPORD           splat80000000<>+0(SB), Z16, Z16
-	LONG $0x4076b262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z3
-	LONG $0x406eb262; WORD $0xf852 // VDPBF16PS Z16, Z18, Z7
-	LONG $0x40663262; WORD $0xd852 // VDPBF16PS Z16, Z19, Z11
-	LONG $0x405e3262; WORD $0xf852 // VDPBF16PS Z16, Z20, Z15
+	VBROADCASTI64X4 (R11), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 192(DX)
+	VMOVDQA64       Z24, 448(DX)
+	VMOVUPS         (DX), Z22
+	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
+	VPORD           splat80000000<>+0(SB), Z22, Z22
+	VPBROADCASTD    (BX), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VPBROADCASTD    (BX)(CX*1), Z24
+	VPANDD          splat0000ffff<>+0(SB), Z24, Z24
+	LONG $0x403e3262; WORD $0xd652 // VDPBF16PS Z22, Z24, Z10
+	VPBROADCASTD    (BX)(CX*2), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40363262; WORD $0xf652 // VDPBF16PS Z22, Z25, Z14
+	VPBROADCASTD    (SI), Z26
+	VPANDD          splat0000ffff<>+0(SB), Z26, Z26
+	LONG $0x402ea262; WORD $0xd652 // VDPBF16PS Z22, Z26, Z18
+	VMOVUPS         64(DX), Z22
+	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
+	VPORD           splat80000000<>+0(SB), Z22, Z22
+	LONG $0x4046b262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z7
+	LONG $0x403e3262; WORD $0xde52 // VDPBF16PS Z22, Z24, Z11
+	LONG $0x40363262; WORD $0xfe52 // VDPBF16PS Z22, Z25, Z15
+	LONG $0x402ea262; WORD $0xde52 // VDPBF16PS Z22, Z26, Z19
+	VMOVUPS         128(DX), Z22
+	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
+	VPORD           splat80000000<>+0(SB), Z22, Z22
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	LONG $0x403e3262; WORD $0xe652 // VDPBF16PS Z22, Z24, Z12
+	LONG $0x4036a262; WORD $0xc652 // VDPBF16PS Z22, Z25, Z16
+	LONG $0x402ea262; WORD $0xe652 // VDPBF16PS Z22, Z26, Z20
+	VMOVUPS         192(DX), Z22
+	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
+	VPORD           splat80000000<>+0(SB), Z22, Z22
+	LONG $0x40463262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z9
+	LONG $0x403e3262; WORD $0xee52 // VDPBF16PS Z22, Z24, Z13
+	LONG $0x4036a262; WORD $0xce52 // VDPBF16PS Z22, Z25, Z17
+	LONG $0x402ea262; WORD $0xee52 // VDPBF16PS Z22, Z26, Z21
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -104684,90 +104876,94 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R8), Z0, Z16
-	VMOVUPS     Z16, (R14)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R9), Z1, Z16
-	VMOVUPS     Z16, (R14)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R10), Z2, Z16
-	VMOVUPS     Z16, (R14)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R11), Z3, Z16
-	VMOVUPS     Z16, (R14)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R8), Z4, Z16
-	VMOVUPS     Z16, (R14)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R9), Z5, Z16
-	VMOVUPS     Z16, (R14)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R10), Z6, Z16
-	VMOVUPS     Z16, (R14)
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R8), Z6, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R11), Z7, Z16
-	VMOVUPS     Z16, (R14)
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R9), Z7, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z7, Z7, Z7
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R8), Z8, Z16
-	VMOVUPS     Z16, (R14)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R10), Z8, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R9), Z9, Z16
-	VMOVUPS     Z16, (R14)
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R11), Z9, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z9, Z9, Z9
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R10), Z10, Z16
-	VMOVUPS     Z16, (R14)
+	ADDQ        dstStride+8(FP), R13
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R8), Z10, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z10, Z10, Z10
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z16
-	VFMADD231PS (R11), Z11, Z16
-	VMOVUPS     Z16, (R14)
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R9), Z11, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z11, Z11, Z11
-	ADDQ        dstStride+8(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R8), Z12, Z16
-	VMOVUPS     Z16, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R10), Z12, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z12, Z12, Z12
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z13, Z16
-	VMOVUPS     Z16, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R11), Z13, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z13, Z13, Z13
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z14, Z16
-	VMOVUPS     Z16, (R13)
+	ADDQ        dstStride+8(FP), R13
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R8), Z14, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z14, Z14, Z14
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R11), Z15, Z16
-	VMOVUPS     Z16, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R9), Z15, Z22
+	VMOVUPS     Z22, (R14)
 	VXORPS      Z15, Z15, Z15
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R10), Z16, Z22
+	VMOVUPS     Z22, (R14)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z22
+	VFMADD231PS (R11), Z17, Z22
+	VMOVUPS     Z22, (R14)
+	VXORPS      Z17, Z17, Z17
+	ADDQ        dstStride+8(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R8), Z18, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z18, Z18, Z18
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z19, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z19, Z19, Z19
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z20, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z20, Z20, Z20
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R11), Z21, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z21, Z21, Z21
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(DI*1)
 	ADDQ        $0x40, R10
+	PREFETCHT0  (R11)(DI*1)
 	ADDQ        $0x40, R11
 	TESTQ       R12, R12
 	JNZ         block
@@ -104792,6 +104988,12 @@ TEXT ·bf16ByScaledFP8_5x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -104799,11 +105001,11 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R8
@@ -104826,75 +105028,64 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z5
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z6
-	VMOVUPS      unpackOrder<>+0(SB), Z7
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z7, Z8
-	VMOVDQA64    Z8, Z9
-	VMOVDQA64    Z8, Z10
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z5, Z9
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z6, Z10
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW   Z10, Z9, Z8
-	VPUNPCKHBW   Z10, Z9, Z10
-	VMOVDQA64    Z8, (DX)
-	VMOVDQA64    Z10, 64(DX)
+	VPERMQ       (R8), Z2, Z11
+	VMOVDQA64    Z11, Z12
+	VMOVDQA64    Z11, Z13
+	VPERMI2B     Z3, Z0, Z12
+	VPERMI2B     Z4, Z1, Z13
+	VPTERNLOGD   $0xf8, Z5, Z11, Z13
+	VPUNPCKLBW   Z13, Z12, Z11
+	VPUNPCKHBW   Z13, Z12, Z13
+	VPBROADCASTD (BX), Z12
+	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
+	VPBROADCASTD (BX)(CX*1), Z12
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VPBROADCASTD (BX)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
+	VPBROADCASTD (SI), Z12
+	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
+	VPBROADCASTD (SI)(CX*1), Z12
+	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
+	VPBROADCASTD 4(BX), Z11
+	LONG $0x4826d262; WORD $0xf552 // VDPBF16PS Z13, Z11, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z11
+	LONG $0x4826d262; WORD $0xfd52 // VDPBF16PS Z13, Z11, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z11
+	LONG $0x48265262; WORD $0xc552 // VDPBF16PS Z13, Z11, Z8
+	VPBROADCASTD 4(SI), Z11
+	LONG $0x48265262; WORD $0xcd52 // VDPBF16PS Z13, Z11, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z11
+	LONG $0x48265262; WORD $0xd552 // VDPBF16PS Z13, Z11, Z10
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z7, Z7
-	VMOVDQA64    Z7, Z8
-	VMOVDQA64    Z7, Z9
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z5, Z8
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z6, Z9
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW   Z9, Z8, Z7
-	VPUNPCKHBW   Z9, Z8, Z9
-	VMOVDQA64    Z7, 128(DX)
-	VMOVDQA64    Z9, 192(DX)
-	VMOVUPS      (DX), Z5
-	VPBROADCASTD (BX), Z6
-	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
-	VPBROADCASTD (BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
-	VPBROADCASTD (BX)(CX*2), Z6
-	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
-	VPBROADCASTD (SI), Z6
-	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
-	VPBROADCASTD (SI)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
-	VMOVUPS      64(DX), Z5
-	VPBROADCASTD 4(BX), Z6
-	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z6
-	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
-	VPBROADCASTD 4(SI), Z6
-	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
-	VMOVUPS      128(DX), Z5
-	VPBROADCASTD 8(BX), Z6
-	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z6
-	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
-	VPBROADCASTD 8(SI), Z6
-	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
-	VMOVUPS      192(DX), Z5
-	VPBROADCASTD 12(BX), Z6
-	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z6
-	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
-	VPBROADCASTD 12(SI), Z6
-	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VPERMQ       64(R8), Z2, Z11
+	VMOVDQA64    Z11, Z12
+	VMOVDQA64    Z11, Z13
+	VPERMI2B     Z3, Z0, Z12
+	VPERMI2B     Z4, Z1, Z13
+	VPTERNLOGD   $0xf8, Z5, Z11, Z13
+	VPUNPCKLBW   Z13, Z12, Z11
+	VPUNPCKHBW   Z13, Z12, Z13
+	VPBROADCASTD 8(BX), Z12
+	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z12
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
+	VPBROADCASTD 8(SI), Z12
+	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z12
+	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
+	VPBROADCASTD 12(BX), Z11
+	LONG $0x4826d262; WORD $0xf552 // VDPBF16PS Z13, Z11, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z11
+	LONG $0x4826d262; WORD $0xfd52 // VDPBF16PS Z13, Z11, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z11
+	LONG $0x48265262; WORD $0xc552 // VDPBF16PS Z13, Z11, Z8
+	VPBROADCASTD 12(SI), Z11
+	LONG $0x48265262; WORD $0xcd52 // VDPBF16PS Z13, Z11, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z11
+	LONG $0x48265262; WORD $0xd552 // VDPBF16PS Z13, Z11, Z10
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -104908,32 +105099,29 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z5
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z6
-	VMOVUPS         unpackOrder<>+0(SB), Z7
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z8
-	VPERMQ          Z8, Z7, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z5, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z6, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, (DX)
-	VMOVDQA64       Z9, 64(DX)
-	VMOVUPS         (DX), Z5
-	VPBROADCASTD    (BX), Z6
-	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
-	VPBROADCASTD    (BX)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
-	VPBROADCASTD    (BX)(CX*2), Z6
-	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
-	VPBROADCASTD    (SI), Z6
-	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
-	VPBROADCASTD    (SI)(CX*1), Z6
-	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VBROADCASTI64X4 (R8), Z11
+	VPERMQ          Z11, Z2, Z11
+	VMOVDQA64       Z11, Z12
+	VMOVDQA64       Z11, Z13
+	VPERMI2B        Z3, Z0, Z12
+	VPERMI2B        Z4, Z1, Z13
+	VPTERNLOGD      $0xf8, Z5, Z11, Z13
+	VPUNPCKLBW      Z13, Z12, Z11
+	VPUNPCKHBW      Z13, Z12, Z13
+	VMOVDQA64       Z11, (DX)
+	VMOVDQA64       Z13, 64(DX)
+	VMOVUPS         (DX), Z11
+	VPBROADCASTD    (BX), Z12
+	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
+	VPBROADCASTD    (BX)(CX*1), Z12
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VPBROADCASTD    (BX)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
+	VPBROADCASTD    (SI), Z12
+	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
+	VPBROADCASTD    (SI)(CX*1), Z12
+	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -104946,39 +105134,36 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z5
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z6
-	VMOVUPS         unpackOrder<>+0(SB), Z7
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z8
-	VPERMQ          Z8, Z7, Z7
-	VMOVDQA64       Z7, Z8
-	VMOVDQA64       Z7, Z9
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z5, Z8
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z6, Z9
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z7, Z9
-	VPUNPCKLBW      Z9, Z8, Z7
-	VPUNPCKHBW      Z9, Z8, Z9
-	VMOVDQA64       Z7, (DX)
-	VMOVDQA64       Z9, 64(DX)
-	VMOVUPS         (DX), Z5
-	VPANDD          splat0000ffff<>+0(SB), Z5, Z5
-	VPORD           splat80000000<>+0(SB), Z5, Z5
-	VPBROADCASTD    (BX), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	LONG $0x484ef262; WORD $0xc552 // VDPBF16PS Z5, Z6, Z0
-	VPBROADCASTD    (BX)(CX*1), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	LONG $0x484ef262; WORD $0xcd52 // VDPBF16PS Z5, Z6, Z1
-	VPBROADCASTD    (BX)(CX*2), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	LONG $0x484ef262; WORD $0xd552 // VDPBF16PS Z5, Z6, Z2
-	VPBROADCASTD    (SI), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	LONG $0x484ef262; WORD $0xdd52 // VDPBF16PS Z5, Z6, Z3
-	VPBROADCASTD    (SI)(CX*1), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	LONG $0x484ef262; WORD $0xe552 // VDPBF16PS Z5, Z6, Z4
+	VBROADCASTI64X4 (R8), Z11
+	VPERMQ          Z11, Z2, Z11
+	VMOVDQA64       Z11, Z12
+	VMOVDQA64       Z11, Z13
+	VPERMI2B        Z3, Z0, Z12
+	VPERMI2B        Z4, Z1, Z13
+	VPTERNLOGD      $0xf8, Z5, Z11, Z13
+	VPUNPCKLBW      Z13, Z12, Z11
+	VPUNPCKHBW      Z13, Z12, Z13
+	VMOVDQA64       Z11, (DX)
+	VMOVDQA64       Z13, 64(DX)
+	VMOVUPS         (DX), Z11
+	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
+	VPORD           splat80000000<>+0(SB), Z11, Z11
+	VPBROADCASTD    (BX), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
+	VPBROADCASTD    (BX)(CX*1), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
+	VPBROADCASTD    (BX)(CX*2), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
+	VPBROADCASTD    (SI), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
+	VPBROADCASTD    (SI)(CX*1), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -104989,33 +105174,34 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z5
-	VFMADD231PS (R8), Z0, Z5
-	VMOVUPS     Z5, (R11)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R11), Z11
+	VFMADD231PS (R8), Z6, Z11
+	VMOVUPS     Z11, (R11)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z5
-	VFMADD231PS (R8), Z1, Z5
-	VMOVUPS     Z5, (R11)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R11), Z11
+	VFMADD231PS (R8), Z7, Z11
+	VMOVUPS     Z11, (R11)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z5
-	VFMADD231PS (R8), Z2, Z5
-	VMOVUPS     Z5, (R11)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R11), Z11
+	VFMADD231PS (R8), Z8, Z11
+	VMOVUPS     Z11, (R11)
+	VXORPS      Z8, Z8, Z8
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z5
-	VFMADD231PS (R8), Z3, Z5
-	VMOVUPS     Z5, (R11)
-	VXORPS      Z3, Z3, Z3
+	VMOVUPS     (R11), Z11
+	VFMADD231PS (R8), Z9, Z11
+	VMOVUPS     Z11, (R11)
+	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R9
-	VMOVUPS     (R9), Z5
-	VFMADD231PS (R8), Z4, Z5
-	VMOVUPS     Z5, (R9)
-	VXORPS      Z4, Z4, Z4
+	VMOVUPS     (R9), Z11
+	VFMADD231PS (R8), Z10, Z11
+	VMOVUPS     Z11, (R9)
+	VXORPS      Z10, Z10, Z10
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -105040,6 +105226,12 @@ TEXT ·bf16ByScaledFP8_5x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -105047,16 +105239,16 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R9
@@ -105085,121 +105277,122 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z10
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z11
-	VMOVUPS      unpackOrder<>+0(SB), Z12
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z12, Z13
-	VMOVDQA64    Z13, Z14
-	VMOVDQA64    Z13, Z15
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z14
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z11, Z15
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW   Z15, Z14, Z13
-	VPUNPCKHBW   Z15, Z14, Z15
-	VMOVDQA64    Z13, (DX)
-	VMOVDQA64    Z15, 128(DX)
+	VPERMQ       (R8), Z2, Z16
+	VMOVDQA64    Z16, Z17
+	VMOVDQA64    Z16, Z18
+	VPERMI2B     Z3, Z0, Z17
+	VPERMI2B     Z4, Z1, Z18
+	VPTERNLOGD   $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW   Z18, Z17, Z16
+	VPUNPCKHBW   Z18, Z17, Z18
+	VPBROADCASTD (BX), Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VPBROADCASTD (BX)(CX*1), Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	VPBROADCASTD (BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	VPBROADCASTD (SI), Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	VPBROADCASTD (SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	VPBROADCASTD 4(BX), Z16
+	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z10
+	VPBROADCASTD 4(SI), Z16
+	LONG $0x407e3262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z12
+	VPBROADCASTD 4(SI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z14
 	PREFETCHT0   (R9)(DI*1)
-	VPERMQ       (R9), Z12, Z13
-	VMOVDQA64    Z13, Z14
-	VMOVDQA64    Z13, Z15
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z14
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z11, Z15
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW   Z15, Z14, Z13
-	VPUNPCKHBW   Z15, Z14, Z15
-	VMOVDQA64    Z13, 64(DX)
-	VMOVDQA64    Z15, 192(DX)
+	VPERMQ       (R9), Z2, Z16
+	VMOVDQA64    Z16, Z17
+	VMOVDQA64    Z16, Z18
+	VPERMI2B     Z3, Z0, Z17
+	VPERMI2B     Z4, Z1, Z18
+	VPTERNLOGD   $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW   Z18, Z17, Z16
+	VPUNPCKHBW   Z18, Z17, Z18
+	VPBROADCASTD (BX), Z17
+	LONG $0x4076b262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z7
+	VPBROADCASTD (BX)(CX*1), Z17
+	LONG $0x40763262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z9
+	VPBROADCASTD (BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	VPBROADCASTD (SI), Z17
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	VPBROADCASTD (SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z15
+	VPBROADCASTD 4(BX), Z16
+	LONG $0x407eb262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xca52 // VDPBF16PS Z18, Z16, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xda52 // VDPBF16PS Z18, Z16, Z11
+	VPBROADCASTD 4(SI), Z16
+	LONG $0x407e3262; WORD $0xea52 // VDPBF16PS Z18, Z16, Z13
+	VPBROADCASTD 4(SI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z15
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z12, Z13
-	VMOVDQA64    Z13, Z14
-	VMOVDQA64    Z13, Z15
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z14
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z11, Z15
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW   Z15, Z14, Z13
-	VPUNPCKHBW   Z15, Z14, Z15
-	VMOVDQA64    Z13, 256(DX)
-	VMOVDQA64    Z15, 384(DX)
+	VPERMQ       64(R8), Z2, Z16
+	VMOVDQA64    Z16, Z17
+	VMOVDQA64    Z16, Z18
+	VPERMI2B     Z3, Z0, Z17
+	VPERMI2B     Z4, Z1, Z18
+	VPTERNLOGD   $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW   Z18, Z17, Z16
+	VPUNPCKHBW   Z18, Z17, Z18
+	VPBROADCASTD 8(BX), Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	VPBROADCASTD 8(SI), Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	VPBROADCASTD 8(SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	VPBROADCASTD 12(BX), Z16
+	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z10
+	VPBROADCASTD 12(SI), Z16
+	LONG $0x407e3262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z12
+	VPBROADCASTD 12(SI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z14
 	PREFETCHT0   64(R9)(DI*1)
-	VPERMQ       64(R9), Z12, Z12
-	VMOVDQA64    Z12, Z13
-	VMOVDQA64    Z12, Z14
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z13
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z11, Z14
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW   Z14, Z13, Z12
-	VPUNPCKHBW   Z14, Z13, Z14
-	VMOVDQA64    Z12, 320(DX)
-	VMOVDQA64    Z14, 448(DX)
-	VMOVUPS      (DX), Z10
-	VPBROADCASTD (BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VMOVUPS      64(DX), Z12
-	LONG $0x4826d262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z1
-	VPBROADCASTD (BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	LONG $0x4826d262; WORD $0xdc52 // VDPBF16PS Z12, Z11, Z3
-	VPBROADCASTD (BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	LONG $0x4826d262; WORD $0xec52 // VDPBF16PS Z12, Z11, Z5
-	VPBROADCASTD (SI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
-	VPBROADCASTD (SI)(CX*1), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
-	VMOVUPS      128(DX), Z10
-	VPBROADCASTD 4(BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VMOVUPS      192(DX), Z12
-	LONG $0x4826d262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	LONG $0x4826d262; WORD $0xdc52 // VDPBF16PS Z12, Z11, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	LONG $0x4826d262; WORD $0xec52 // VDPBF16PS Z12, Z11, Z5
-	VPBROADCASTD 4(SI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
-	VPBROADCASTD 4(SI)(CX*1), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
-	VMOVUPS      256(DX), Z10
-	VPBROADCASTD 8(BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VMOVUPS      320(DX), Z12
-	LONG $0x4826d262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	LONG $0x4826d262; WORD $0xdc52 // VDPBF16PS Z12, Z11, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	LONG $0x4826d262; WORD $0xec52 // VDPBF16PS Z12, Z11, Z5
-	VPBROADCASTD 8(SI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
-	VPBROADCASTD 8(SI)(CX*1), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
-	VMOVUPS      384(DX), Z10
-	VPBROADCASTD 12(BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VMOVUPS      448(DX), Z12
-	LONG $0x4826d262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	LONG $0x4826d262; WORD $0xdc52 // VDPBF16PS Z12, Z11, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	LONG $0x4826d262; WORD $0xec52 // VDPBF16PS Z12, Z11, Z5
-	VPBROADCASTD 12(SI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
-	VPBROADCASTD 12(SI)(CX*1), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
+	VPERMQ       64(R9), Z2, Z16
+	VMOVDQA64    Z16, Z17
+	VMOVDQA64    Z16, Z18
+	VPERMI2B     Z3, Z0, Z17
+	VPERMI2B     Z4, Z1, Z18
+	VPTERNLOGD   $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW   Z18, Z17, Z16
+	VPUNPCKHBW   Z18, Z17, Z18
+	VPBROADCASTD 8(BX), Z17
+	LONG $0x4076b262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z17
+	LONG $0x40763262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	VPBROADCASTD 8(SI), Z17
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	VPBROADCASTD 8(SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z15
+	VPBROADCASTD 12(BX), Z16
+	LONG $0x407eb262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xca52 // VDPBF16PS Z18, Z16, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xda52 // VDPBF16PS Z18, Z16, Z11
+	VPBROADCASTD 12(SI), Z16
+	LONG $0x407e3262; WORD $0xea52 // VDPBF16PS Z18, Z16, Z13
+	VPBROADCASTD 12(SI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z15
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -105214,50 +105407,47 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z10
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z11
-	VMOVUPS         unpackOrder<>+0(SB), Z12
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z13
-	VPERMQ          Z13, Z12, Z13
-	VMOVDQA64       Z13, Z14
-	VMOVDQA64       Z13, Z15
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z14
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z11, Z15
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW      Z15, Z14, Z13
-	VPUNPCKHBW      Z15, Z14, Z15
-	VMOVDQA64       Z13, (DX)
-	VMOVDQA64       Z15, 128(DX)
+	VBROADCASTI64X4 (R8), Z16
+	VPERMQ          Z16, Z2, Z16
+	VMOVDQA64       Z16, Z17
+	VMOVDQA64       Z16, Z18
+	VPERMI2B        Z3, Z0, Z17
+	VPERMI2B        Z4, Z1, Z18
+	VPTERNLOGD      $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW      Z18, Z17, Z16
+	VPUNPCKHBW      Z18, Z17, Z18
+	VMOVDQA64       Z16, (DX)
+	VMOVDQA64       Z18, 128(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z13
-	VPERMQ          Z13, Z12, Z12
-	VMOVDQA64       Z12, Z13
-	VMOVDQA64       Z12, Z14
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z13
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z11, Z14
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW      Z14, Z13, Z12
-	VPUNPCKHBW      Z14, Z13, Z14
-	VMOVDQA64       Z12, 64(DX)
-	VMOVDQA64       Z14, 192(DX)
-	VMOVUPS         (DX), Z10
-	VPBROADCASTD    (BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VMOVUPS         64(DX), Z12
-	LONG $0x4826d262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z1
-	VPBROADCASTD    (BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	LONG $0x4826d262; WORD $0xdc52 // VDPBF16PS Z12, Z11, Z3
-	VPBROADCASTD    (BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	LONG $0x4826d262; WORD $0xec52 // VDPBF16PS Z12, Z11, Z5
-	VPBROADCASTD    (SI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
-	VPBROADCASTD    (SI)(CX*1), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
+	VBROADCASTI64X4 (R9), Z16
+	VPERMQ          Z16, Z2, Z16
+	VMOVDQA64       Z16, Z17
+	VMOVDQA64       Z16, Z18
+	VPERMI2B        Z3, Z0, Z17
+	VPERMI2B        Z4, Z1, Z18
+	VPTERNLOGD      $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW      Z18, Z17, Z16
+	VPUNPCKHBW      Z18, Z17, Z18
+	VMOVDQA64       Z16, 64(DX)
+	VMOVDQA64       Z18, 192(DX)
+	VMOVUPS         (DX), Z16
+	VPBROADCASTD    (BX), Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VMOVUPS         64(DX), Z18
+	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
+	VPBROADCASTD    (BX)(CX*1), Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
+	VPBROADCASTD    (BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
+	VPBROADCASTD    (SI), Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
+	VPBROADCASTD    (SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -105271,59 +105461,56 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z10
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z11
-	VMOVUPS         unpackOrder<>+0(SB), Z12
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z13
-	VPERMQ          Z13, Z12, Z13
-	VMOVDQA64       Z13, Z14
-	VMOVDQA64       Z13, Z15
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z14
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z11, Z15
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW      Z15, Z14, Z13
-	VPUNPCKHBW      Z15, Z14, Z15
-	VMOVDQA64       Z13, (DX)
-	VMOVDQA64       Z15, 128(DX)
+	VBROADCASTI64X4 (R8), Z16
+	VPERMQ          Z16, Z2, Z16
+	VMOVDQA64       Z16, Z17
+	VMOVDQA64       Z16, Z18
+	VPERMI2B        Z3, Z0, Z17
+	VPERMI2B        Z4, Z1, Z18
+	VPTERNLOGD      $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW      Z18, Z17, Z16
+	VPUNPCKHBW      Z18, Z17, Z18
+	VMOVDQA64       Z16, (DX)
+	VMOVDQA64       Z18, 128(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z13
-	VPERMQ          Z13, Z12, Z12
-	VMOVDQA64       Z12, Z13
-	VMOVDQA64       Z12, Z14
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z13
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z11, Z14
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW      Z14, Z13, Z12
-	VPUNPCKHBW      Z14, Z13, Z14
-	VMOVDQA64       Z12, 64(DX)
-	VMOVDQA64       Z14, 192(DX)
-	VMOVUPS         (DX), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	VPORD           splat80000000<>+0(SB), Z10, Z10
-	VPBROADCASTD    (BX), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VMOVUPS         64(DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	LONG $0x4826d262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z1
-	VPBROADCASTD    (BX)(CX*1), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	LONG $0x4826d262; WORD $0xdc52 // VDPBF16PS Z12, Z11, Z3
-	VPBROADCASTD    (BX)(CX*2), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	LONG $0x4826d262; WORD $0xec52 // VDPBF16PS Z12, Z11, Z5
-	VPBROADCASTD    (SI), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	LONG $0x4826d262; WORD $0xfc52 // VDPBF16PS Z12, Z11, Z7
-	VPBROADCASTD    (SI)(CX*1), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	LONG $0x48265262; WORD $0xcc52 // VDPBF16PS Z12, Z11, Z9
+	VBROADCASTI64X4 (R9), Z16
+	VPERMQ          Z16, Z2, Z16
+	VMOVDQA64       Z16, Z17
+	VMOVDQA64       Z16, Z18
+	VPERMI2B        Z3, Z0, Z17
+	VPERMI2B        Z4, Z1, Z18
+	VPTERNLOGD      $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW      Z18, Z17, Z16
+	VPUNPCKHBW      Z18, Z17, Z18
+	VMOVDQA64       Z16, 64(DX)
+	VMOVDQA64       Z18, 192(DX)
+	VMOVUPS         (DX), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	VPORD           splat80000000<>+0(SB), Z16, Z16
+	VPBROADCASTD    (BX), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VMOVUPS         64(DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
+	VPBROADCASTD    (BX)(CX*1), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
+	VPBROADCASTD    (BX)(CX*2), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
+	VPBROADCASTD    (SI), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
+	VPBROADCASTD    (SI)(CX*1), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -105335,59 +105522,61 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R11
 	MOVQ        R11, R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R8), Z0, Z10
-	VMOVUPS     Z10, (R12)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R9), Z1, Z10
-	VMOVUPS     Z10, (R12)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R8), Z2, Z10
-	VMOVUPS     Z10, (R12)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R9), Z3, Z10
-	VMOVUPS     Z10, (R12)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R8), Z4, Z10
-	VMOVUPS     Z10, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R9), Z5, Z10
-	VMOVUPS     Z10, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R8), Z6, Z10
-	VMOVUPS     Z10, (R12)
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R8), Z6, Z16
+	VMOVUPS     Z16, (R12)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z10
-	VFMADD231PS (R9), Z7, Z10
-	VMOVUPS     Z10, (R12)
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R9), Z7, Z16
+	VMOVUPS     Z16, (R12)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R11
-	VMOVUPS     (R11), Z10
-	VFMADD231PS (R8), Z8, Z10
-	VMOVUPS     Z10, (R11)
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R8), Z8, Z16
+	VMOVUPS     Z16, (R12)
 	VXORPS      Z8, Z8, Z8
-	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z10
-	VFMADD231PS (R9), Z9, Z10
-	VMOVUPS     Z10, (R11)
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R9), Z9, Z16
+	VMOVUPS     Z16, (R12)
 	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R8), Z10, Z16
+	VMOVUPS     Z16, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R9), Z11, Z16
+	VMOVUPS     Z16, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R8), Z12, Z16
+	VMOVUPS     Z16, (R12)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z16
+	VFMADD231PS (R9), Z13, Z16
+	VMOVUPS     Z16, (R12)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z16
+	VFMADD231PS (R8), Z14, Z16
+	VMOVUPS     Z16, (R11)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z16
+	VFMADD231PS (R9), Z15, Z16
+	VMOVUPS     Z16, (R11)
+	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -105412,6 +105601,12 @@ TEXT ·bf16ByScaledFP8_5x4AVX512BF16(SB), $1128-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -105419,12 +105614,6 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
@@ -105439,6 +105628,12 @@ tile:
 	VXORPS  Z17, Z17, Z17
 	VXORPS  Z18, Z18, Z18
 	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	VXORPS  Z24, Z24, Z24
+	VXORPS  Z25, Z25, Z25
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R9
@@ -105479,213 +105674,238 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z20
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z21
-	VMOVUPS      unpackOrder<>+0(SB), Z22
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, (DX)
-	VMOVDQA64    Z25, 256(DX)
+	VPERMQ       (R8), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD (BX), Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VPBROADCASTD (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	VPBROADCASTD (BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	VPBROADCASTD (SI), Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	VPBROADCASTD (SI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	VPBROADCASTD 4(BX), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	VPBROADCASTD 4(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	VPBROADCASTD 4(SI), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	VPBROADCASTD 4(SI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z22
 	PREFETCHT0   (R9)(DI*1)
-	VPERMQ       (R9), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 64(DX)
-	VMOVDQA64    Z25, 320(DX)
+	VPERMQ       (R9), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD (BX), Z27
+	LONG $0x40269262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z7
+	VPBROADCASTD (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z11
+	VPBROADCASTD (BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z15
+	VPBROADCASTD (SI), Z27
+	LONG $0x40268262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z19
+	VPBROADCASTD (SI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z23
+	VPBROADCASTD 4(BX), Z26
+	LONG $0x402e9262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z11
+	VPBROADCASTD 4(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z15
+	VPBROADCASTD 4(SI), Z26
+	LONG $0x402e8262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z19
+	VPBROADCASTD 4(SI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z23
 	PREFETCHT0   (R10)(DI*1)
-	VPERMQ       (R10), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 128(DX)
-	VMOVDQA64    Z25, 384(DX)
+	VPERMQ       (R10), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD (BX), Z27
+	LONG $0x40261262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z8
+	VPBROADCASTD (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z12
+	VPBROADCASTD (BX)(CX*2), Z27
+	LONG $0x40268262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z16
+	VPBROADCASTD (SI), Z27
+	LONG $0x40268262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z20
+	VPBROADCASTD (SI)(CX*1), Z27
+	LONG $0x40260262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z24
+	VPBROADCASTD 4(BX), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	VPBROADCASTD 4(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	VPBROADCASTD 4(BX)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	VPBROADCASTD 4(SI), Z26
+	LONG $0x402e8262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z20
+	VPBROADCASTD 4(SI)(CX*1), Z26
+	LONG $0x402e0262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z24
 	PREFETCHT0   (R11)(DI*1)
-	VPERMQ       (R11), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 192(DX)
-	VMOVDQA64    Z25, 448(DX)
+	VPERMQ       (R11), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD (BX), Z27
+	LONG $0x40261262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z9
+	VPBROADCASTD (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z13
+	VPBROADCASTD (BX)(CX*2), Z27
+	LONG $0x40268262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z17
+	VPBROADCASTD (SI), Z27
+	LONG $0x40268262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z21
+	VPBROADCASTD (SI)(CX*1), Z27
+	LONG $0x40260262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z25
+	VPBROADCASTD 4(BX), Z26
+	LONG $0x402e1262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z9
+	VPBROADCASTD 4(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z13
+	VPBROADCASTD 4(BX)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z17
+	VPBROADCASTD 4(SI), Z26
+	LONG $0x402e8262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z21
+	VPBROADCASTD 4(SI)(CX*1), Z26
+	LONG $0x402e0262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z25
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 512(DX)
-	VMOVDQA64    Z25, 768(DX)
+	VPERMQ       64(R8), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD 8(BX), Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	VPBROADCASTD 8(BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	VPBROADCASTD 8(SI), Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	VPBROADCASTD 8(SI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	VPBROADCASTD 12(BX), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	VPBROADCASTD 12(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	VPBROADCASTD 12(SI), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	VPBROADCASTD 12(SI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z22
 	PREFETCHT0   64(R9)(DI*1)
-	VPERMQ       64(R9), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 576(DX)
-	VMOVDQA64    Z25, 832(DX)
+	VPERMQ       64(R9), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD 8(BX), Z27
+	LONG $0x40269262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z11
+	VPBROADCASTD 8(BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z15
+	VPBROADCASTD 8(SI), Z27
+	LONG $0x40268262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z19
+	VPBROADCASTD 8(SI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z23
+	VPBROADCASTD 12(BX), Z26
+	LONG $0x402e9262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z11
+	VPBROADCASTD 12(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z15
+	VPBROADCASTD 12(SI), Z26
+	LONG $0x402e8262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z19
+	VPBROADCASTD 12(SI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z23
 	PREFETCHT0   64(R10)(DI*1)
-	VPERMQ       64(R10), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 640(DX)
-	VMOVDQA64    Z25, 896(DX)
+	VPERMQ       64(R10), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD 8(BX), Z27
+	LONG $0x40261262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z8
+	VPBROADCASTD 8(BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z12
+	VPBROADCASTD 8(BX)(CX*2), Z27
+	LONG $0x40268262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z16
+	VPBROADCASTD 8(SI), Z27
+	LONG $0x40268262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z20
+	VPBROADCASTD 8(SI)(CX*1), Z27
+	LONG $0x40260262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z24
+	VPBROADCASTD 12(BX), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	VPBROADCASTD 12(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	VPBROADCASTD 12(BX)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	VPBROADCASTD 12(SI), Z26
+	LONG $0x402e8262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z20
+	VPBROADCASTD 12(SI)(CX*1), Z26
+	LONG $0x402e0262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z24
 	PREFETCHT0   64(R11)(DI*1)
-	VPERMQ       64(R11), Z22, Z22
-	VMOVDQA64    Z22, Z23
-	VMOVDQA64    Z22, Z24
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z23
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z24
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z22, Z24
-	VPUNPCKLBW   Z24, Z23, Z22
-	VPUNPCKHBW   Z24, Z23, Z24
-	VMOVDQA64    Z22, 704(DX)
-	VMOVDQA64    Z24, 960(DX)
-	VMOVUPS      (DX), Z20
-	VPBROADCASTD (BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      64(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VMOVUPS      128(DX), Z23
-	LONG $0x4056b262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z2
-	VMOVUPS      192(DX), Z24
-	LONG $0x40569262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z3
-	VPBROADCASTD (BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	LONG $0x4056b262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z6
-	LONG $0x40569262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z7
-	VPBROADCASTD (BX)(CX*2), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	LONG $0x40563262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z10
-	LONG $0x40561262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z11
-	VPBROADCASTD (SI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	LONG $0x40563262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z14
-	LONG $0x40561262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z15
-	VPBROADCASTD (SI)(CX*1), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	LONG $0x4056a262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z18
-	LONG $0x40568262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z19
-	VMOVUPS      256(DX), Z20
-	VPBROADCASTD 4(BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      320(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VMOVUPS      384(DX), Z23
-	LONG $0x4056b262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z2
-	VMOVUPS      448(DX), Z24
-	LONG $0x40569262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z3
-	VPBROADCASTD 4(BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	LONG $0x4056b262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z6
-	LONG $0x40569262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z7
-	VPBROADCASTD 4(BX)(CX*2), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	LONG $0x40563262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z10
-	LONG $0x40561262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z11
-	VPBROADCASTD 4(SI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	LONG $0x40563262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z14
-	LONG $0x40561262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z15
-	VPBROADCASTD 4(SI)(CX*1), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	LONG $0x4056a262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z18
-	LONG $0x40568262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z19
-	VMOVUPS      512(DX), Z20
-	VPBROADCASTD 8(BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      576(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VMOVUPS      640(DX), Z23
-	LONG $0x4056b262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z2
-	VMOVUPS      704(DX), Z24
-	LONG $0x40569262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z3
-	VPBROADCASTD 8(BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	LONG $0x4056b262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z6
-	LONG $0x40569262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z7
-	VPBROADCASTD 8(BX)(CX*2), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	LONG $0x40563262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z10
-	LONG $0x40561262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z11
-	VPBROADCASTD 8(SI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	LONG $0x40563262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z14
-	LONG $0x40561262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z15
-	VPBROADCASTD 8(SI)(CX*1), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	LONG $0x4056a262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z18
-	LONG $0x40568262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z19
-	VMOVUPS      768(DX), Z20
-	VPBROADCASTD 12(BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      832(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VMOVUPS      896(DX), Z23
-	LONG $0x4056b262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z2
-	VMOVUPS      960(DX), Z24
-	LONG $0x40569262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z3
-	VPBROADCASTD 12(BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	LONG $0x4056b262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z6
-	LONG $0x40569262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z7
-	VPBROADCASTD 12(BX)(CX*2), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	LONG $0x40563262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z10
-	LONG $0x40561262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z11
-	VPBROADCASTD 12(SI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	LONG $0x40563262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z14
-	LONG $0x40561262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z15
-	VPBROADCASTD 12(SI)(CX*1), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	LONG $0x4056a262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z18
-	LONG $0x40568262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z19
+	VPERMQ       64(R11), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD 8(BX), Z27
+	LONG $0x40261262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z9
+	VPBROADCASTD 8(BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z13
+	VPBROADCASTD 8(BX)(CX*2), Z27
+	LONG $0x40268262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z17
+	VPBROADCASTD 8(SI), Z27
+	LONG $0x40268262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z21
+	VPBROADCASTD 8(SI)(CX*1), Z27
+	LONG $0x40260262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z25
+	VPBROADCASTD 12(BX), Z26
+	LONG $0x402e1262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z9
+	VPBROADCASTD 12(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z13
+	VPBROADCASTD 12(BX)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z17
+	VPBROADCASTD 12(SI), Z26
+	LONG $0x402e8262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z21
+	VPBROADCASTD 12(SI)(CX*1), Z26
+	LONG $0x402e0262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z25
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -105702,86 +105922,83 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z20
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z21
-	VMOVUPS         unpackOrder<>+0(SB), Z22
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, (DX)
-	VMOVDQA64       Z25, 256(DX)
+	VBROADCASTI64X4 (R8), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, (DX)
+	VMOVDQA64       Z28, 256(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, 64(DX)
-	VMOVDQA64       Z25, 320(DX)
+	VBROADCASTI64X4 (R9), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 64(DX)
+	VMOVDQA64       Z28, 320(DX)
 	PREFETCHT0      (R10)(DI*1)
-	VBROADCASTI64X4 (R10), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, 128(DX)
-	VMOVDQA64       Z25, 384(DX)
+	VBROADCASTI64X4 (R10), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 128(DX)
+	VMOVDQA64       Z28, 384(DX)
 	PREFETCHT0      (R11)(DI*1)
-	VBROADCASTI64X4 (R11), Z23
-	VPERMQ          Z23, Z22, Z22
-	VMOVDQA64       Z22, Z23
-	VMOVDQA64       Z22, Z24
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z23
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z24
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z22, Z24
-	VPUNPCKLBW      Z24, Z23, Z22
-	VPUNPCKHBW      Z24, Z23, Z24
-	VMOVDQA64       Z22, 192(DX)
-	VMOVDQA64       Z24, 448(DX)
-	VMOVUPS         (DX), Z20
-	VPBROADCASTD    (BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS         64(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VMOVUPS         128(DX), Z23
-	LONG $0x4056b262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z2
-	VMOVUPS         192(DX), Z24
-	LONG $0x40569262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z3
-	VPBROADCASTD    (BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	LONG $0x4056b262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z6
-	LONG $0x40569262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z7
-	VPBROADCASTD    (BX)(CX*2), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	LONG $0x40563262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z10
-	LONG $0x40561262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z11
-	VPBROADCASTD    (SI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	LONG $0x40563262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z14
-	LONG $0x40561262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z15
-	VPBROADCASTD    (SI)(CX*1), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	LONG $0x4056a262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z18
-	LONG $0x40568262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z19
+	VBROADCASTI64X4 (R11), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 192(DX)
+	VMOVDQA64       Z28, 448(DX)
+	VMOVUPS         (DX), Z26
+	VPBROADCASTD    (BX), Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VMOVUPS         64(DX), Z28
+	LONG $0x40269262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z7
+	VMOVUPS         128(DX), Z29
+	LONG $0x40261262; WORD $0xc552 // VDPBF16PS Z29, Z27, Z8
+	VMOVUPS         192(DX), Z30
+	LONG $0x40261262; WORD $0xce52 // VDPBF16PS Z30, Z27, Z9
+	VPBROADCASTD    (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	LONG $0x40261262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z11
+	LONG $0x40261262; WORD $0xe552 // VDPBF16PS Z29, Z27, Z12
+	LONG $0x40261262; WORD $0xee52 // VDPBF16PS Z30, Z27, Z13
+	VPBROADCASTD    (BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	LONG $0x40261262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z15
+	LONG $0x40268262; WORD $0xc552 // VDPBF16PS Z29, Z27, Z16
+	LONG $0x40268262; WORD $0xce52 // VDPBF16PS Z30, Z27, Z17
+	VPBROADCASTD    (SI), Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	LONG $0x40268262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z19
+	LONG $0x40268262; WORD $0xe552 // VDPBF16PS Z29, Z27, Z20
+	LONG $0x40268262; WORD $0xee52 // VDPBF16PS Z30, Z27, Z21
+	VPBROADCASTD    (SI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	LONG $0x40268262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z23
+	LONG $0x40260262; WORD $0xc552 // VDPBF16PS Z29, Z27, Z24
+	LONG $0x40260262; WORD $0xce52 // VDPBF16PS Z30, Z27, Z25
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -105797,99 +106014,96 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z20
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z21
-	VMOVUPS         unpackOrder<>+0(SB), Z22
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, (DX)
-	VMOVDQA64       Z25, 256(DX)
+	VBROADCASTI64X4 (R8), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, (DX)
+	VMOVDQA64       Z28, 256(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, 64(DX)
-	VMOVDQA64       Z25, 320(DX)
+	VBROADCASTI64X4 (R9), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 64(DX)
+	VMOVDQA64       Z28, 320(DX)
 	PREFETCHT0      (R10)(DI*1)
-	VBROADCASTI64X4 (R10), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, 128(DX)
-	VMOVDQA64       Z25, 384(DX)
+	VBROADCASTI64X4 (R10), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 128(DX)
+	VMOVDQA64       Z28, 384(DX)
 	PREFETCHT0      (R11)(DI*1)
-	VBROADCASTI64X4 (R11), Z23
-	VPERMQ          Z23, Z22, Z22
-	VMOVDQA64       Z22, Z23
-	VMOVDQA64       Z22, Z24
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z23
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z24
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z22, Z24
-	VPUNPCKLBW      Z24, Z23, Z22
-	VPUNPCKHBW      Z24, Z23, Z24
-	VMOVDQA64       Z22, 192(DX)
-	VMOVDQA64       Z24, 448(DX)
-	VMOVUPS         (DX), Z20
-	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
-	VPORD           splat80000000<>+0(SB), Z20, Z20
-	VPBROADCASTD    (BX), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS         64(DX), Z22
-	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
-	VPORD           splat80000000<>+0(SB), Z22, Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VMOVUPS         128(DX), Z23
-	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
-	VPORD           splat80000000<>+0(SB), Z23, Z23
-	LONG $0x4056b262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z2
-	VMOVUPS         192(DX), Z24
-	VPANDD          splat0000ffff<>+0(SB), Z24, Z24
-	VPORD           splat80000000<>+0(SB), Z24, Z24
-	LONG $0x40569262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z3
-	VPBROADCASTD    (BX)(CX*1), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	LONG $0x4056b262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z6
-	LONG $0x40569262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z7
-	VPBROADCASTD    (BX)(CX*2), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	LONG $0x40563262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z10
-	LONG $0x40561262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z11
-	VPBROADCASTD    (SI), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	LONG $0x40563262; WORD $0xf752 // VDPBF16PS Z23, Z21, Z14
-	LONG $0x40561262; WORD $0xf852 // VDPBF16PS Z24, Z21, Z15
-	VPBROADCASTD    (SI)(CX*1), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	LONG $0x4056a262; WORD $0xd752 // VDPBF16PS Z23, Z21, Z18
-	LONG $0x40568262; WORD $0xd852 // VDPBF16PS Z24, Z21, Z19
+	VBROADCASTI64X4 (R11), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 192(DX)
+	VMOVDQA64       Z28, 448(DX)
+	VMOVUPS         (DX), Z26
+	VPANDD          splat0000ffff<>+0(SB), Z26, Z26
+	VPORD           splat80000000<>+0(SB), Z26, Z26
+	VPBROADCASTD    (BX), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VMOVUPS         64(DX), Z28
+	VPANDD          splat0000ffff<>+0(SB), Z28, Z28
+	VPORD           splat80000000<>+0(SB), Z28, Z28
+	LONG $0x40269262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z7
+	VMOVUPS         128(DX), Z29
+	VPANDD          splat0000ffff<>+0(SB), Z29, Z29
+	VPORD           splat80000000<>+0(SB), Z29, Z29
+	LONG $0x40261262; WORD $0xc552 // VDPBF16PS Z29, Z27, Z8
+	VMOVUPS         192(DX), Z30
+	VPANDD          splat0000ffff<>+0(SB), Z30, Z30
+	VPORD           splat80000000<>+0(SB), Z30, Z30
+	LONG $0x40261262; WORD $0xce52 // VDPBF16PS Z30, Z27, Z9
+	VPBROADCASTD    (BX)(CX*1), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	LONG $0x40261262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z11
+	LONG $0x40261262; WORD $0xe552 // VDPBF16PS Z29, Z27, Z12
+	LONG $0x40261262; WORD $0xee52 // VDPBF16PS Z30, Z27, Z13
+	VPBROADCASTD    (BX)(CX*2), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	LONG $0x40261262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z15
+	LONG $0x40268262; WORD $0xc552 // VDPBF16PS Z29, Z27, Z16
+	LONG $0x40268262; WORD $0xce52 // VDPBF16PS Z30, Z27, Z17
+	VPBROADCASTD    (SI), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	LONG $0x40268262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z19
+	LONG $0x40268262; WORD $0xe552 // VDPBF16PS Z29, Z27, Z20
+	LONG $0x40268262; WORD $0xee52 // VDPBF16PS Z30, Z27, Z21
+	VPBROADCASTD    (SI)(CX*1), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	LONG $0x40268262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z23
+	LONG $0x40260262; WORD $0xc552 // VDPBF16PS Z29, Z27, Z24
+	LONG $0x40260262; WORD $0xce52 // VDPBF16PS Z30, Z27, Z25
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -105903,111 +106117,115 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R8), Z0, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R9), Z1, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z2, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z3, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R8), Z4, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R9), Z5, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z6, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R8), Z6, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z7, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R9), Z7, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z7, Z7, Z7
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R8), Z8, Z20
-	VMOVUPS     Z20, (R14)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z8, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R9), Z9, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z9, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z9, Z9, Z9
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z10, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z10, Z10, Z10
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z11, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z11, Z11, Z11
 	ADDQ        dstStride+8(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R8), Z12, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R8), Z10, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R9), Z11, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z12, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z12, Z12, Z12
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R9), Z13, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z13, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z13, Z13, Z13
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z14, Z20
-	VMOVUPS     Z20, (R14)
+	ADDQ        dstStride+8(FP), R13
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R8), Z14, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z14, Z14, Z14
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z15, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R9), Z15, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z15, Z15, Z15
-	ADDQ        dstStride+8(FP), R13
-	VMOVUPS     (R13), Z20
-	VFMADD231PS (R8), Z16, Z20
-	VMOVUPS     Z20, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z16, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z16, Z16, Z16
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z20
-	VFMADD231PS (R9), Z17, Z20
-	VMOVUPS     Z20, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z17, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z17, Z17, Z17
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z20
-	VFMADD231PS (R10), Z18, Z20
-	VMOVUPS     Z20, (R13)
+	ADDQ        dstStride+8(FP), R13
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R8), Z18, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z18, Z18, Z18
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z20
-	VFMADD231PS (R11), Z19, Z20
-	VMOVUPS     Z20, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R9), Z19, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z19, Z19, Z19
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z20, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z20, Z20, Z20
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z21, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z21, Z21, Z21
+	ADDQ        dstStride+8(FP), R13
+	VMOVUPS     (R13), Z26
+	VFMADD231PS (R8), Z22, Z26
+	VMOVUPS     Z26, (R13)
+	VXORPS      Z22, Z22, Z22
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z26
+	VFMADD231PS (R9), Z23, Z26
+	VMOVUPS     Z26, (R13)
+	VXORPS      Z23, Z23, Z23
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z26
+	VFMADD231PS (R10), Z24, Z26
+	VMOVUPS     Z26, (R13)
+	VXORPS      Z24, Z24, Z24
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z26
+	VFMADD231PS (R11), Z25, Z26
+	VMOVUPS     Z26, (R13)
+	VXORPS      Z25, Z25, Z25
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(DI*1)
 	ADDQ        $0x40, R10
+	PREFETCHT0  (R11)(DI*1)
 	ADDQ        $0x40, R11
 	TESTQ       R12, R12
 	JNZ         block
@@ -106032,6 +106250,12 @@ TEXT ·bf16ByScaledFP8_6x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -106039,12 +106263,12 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R8
@@ -106067,83 +106291,72 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z6
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z7
-	VMOVUPS      unpackOrder<>+0(SB), Z8
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z8, Z9
-	VMOVDQA64    Z9, Z10
-	VMOVDQA64    Z9, Z11
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z10
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z7, Z11
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW   Z11, Z10, Z9
-	VPUNPCKHBW   Z11, Z10, Z11
-	VMOVDQA64    Z9, (DX)
-	VMOVDQA64    Z11, 64(DX)
+	VPERMQ       (R8), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	VPBROADCASTD (BX), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VPBROADCASTD (BX)(CX*1), Z13
+	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
+	VPBROADCASTD (BX)(CX*2), Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	VPBROADCASTD (SI), Z13
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	VPBROADCASTD (SI)(CX*1), Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	VPBROADCASTD (SI)(CX*2), Z13
+	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
+	VPBROADCASTD 4(BX), Z12
+	LONG $0x481ed262; WORD $0xf652 // VDPBF16PS Z14, Z12, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z12
+	LONG $0x481ed262; WORD $0xfe52 // VDPBF16PS Z14, Z12, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xc652 // VDPBF16PS Z14, Z12, Z8
+	VPBROADCASTD 4(SI), Z12
+	LONG $0x481e5262; WORD $0xce52 // VDPBF16PS Z14, Z12, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z12
+	LONG $0x481e5262; WORD $0xd652 // VDPBF16PS Z14, Z12, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xde52 // VDPBF16PS Z14, Z12, Z11
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z8, Z8
-	VMOVDQA64    Z8, Z9
-	VMOVDQA64    Z8, Z10
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z9
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z7, Z10
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW   Z10, Z9, Z8
-	VPUNPCKHBW   Z10, Z9, Z10
-	VMOVDQA64    Z8, 128(DX)
-	VMOVDQA64    Z10, 192(DX)
-	VMOVUPS      (DX), Z6
-	VPBROADCASTD (BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VPBROADCASTD (BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
-	VPBROADCASTD (BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	VPBROADCASTD (SI), Z7
-	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
-	VPBROADCASTD (SI)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	VPBROADCASTD (SI)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
-	VMOVUPS      64(DX), Z6
-	VPBROADCASTD 4(BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	VPBROADCASTD 4(SI), Z7
-	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
-	VMOVUPS      128(DX), Z6
-	VPBROADCASTD 8(BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	VPBROADCASTD 8(SI), Z7
-	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
-	VMOVUPS      192(DX), Z6
-	VPBROADCASTD 12(BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	VPBROADCASTD 12(SI), Z7
-	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VPERMQ       64(R8), Z2, Z12
+	VMOVDQA64    Z12, Z13
+	VMOVDQA64    Z12, Z14
+	VPERMI2B     Z3, Z0, Z13
+	VPERMI2B     Z4, Z1, Z14
+	VPTERNLOGD   $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW   Z14, Z13, Z12
+	VPUNPCKHBW   Z14, Z13, Z14
+	VPBROADCASTD 8(BX), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z13
+	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	VPBROADCASTD 8(SI), Z13
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z13
+	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
+	VPBROADCASTD 12(BX), Z12
+	LONG $0x481ed262; WORD $0xf652 // VDPBF16PS Z14, Z12, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z12
+	LONG $0x481ed262; WORD $0xfe52 // VDPBF16PS Z14, Z12, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xc652 // VDPBF16PS Z14, Z12, Z8
+	VPBROADCASTD 12(SI), Z12
+	LONG $0x481e5262; WORD $0xce52 // VDPBF16PS Z14, Z12, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z12
+	LONG $0x481e5262; WORD $0xd652 // VDPBF16PS Z14, Z12, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z12
+	LONG $0x481e5262; WORD $0xde52 // VDPBF16PS Z14, Z12, Z11
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -106157,34 +106370,31 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z6
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z7
-	VMOVUPS         unpackOrder<>+0(SB), Z8
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z9
-	VPERMQ          Z9, Z8, Z8
-	VMOVDQA64       Z8, Z9
-	VMOVDQA64       Z8, Z10
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z9
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z7, Z10
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW      Z10, Z9, Z8
-	VPUNPCKHBW      Z10, Z9, Z10
-	VMOVDQA64       Z8, (DX)
-	VMOVDQA64       Z10, 64(DX)
-	VMOVUPS         (DX), Z6
-	VPBROADCASTD    (BX), Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VPBROADCASTD    (BX)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
-	VPBROADCASTD    (BX)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	VPBROADCASTD    (SI), Z7
-	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
-	VPBROADCASTD    (SI)(CX*1), Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	VPBROADCASTD    (SI)(CX*2), Z7
-	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VBROADCASTI64X4 (R8), Z12
+	VPERMQ          Z12, Z2, Z12
+	VMOVDQA64       Z12, Z13
+	VMOVDQA64       Z12, Z14
+	VPERMI2B        Z3, Z0, Z13
+	VPERMI2B        Z4, Z1, Z14
+	VPTERNLOGD      $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW      Z14, Z13, Z12
+	VPUNPCKHBW      Z14, Z13, Z14
+	VMOVDQA64       Z12, (DX)
+	VMOVDQA64       Z14, 64(DX)
+	VMOVUPS         (DX), Z12
+	VPBROADCASTD    (BX), Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VPBROADCASTD    (BX)(CX*1), Z13
+	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
+	VPBROADCASTD    (BX)(CX*2), Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	VPBROADCASTD    (SI), Z13
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	VPBROADCASTD    (SI)(CX*1), Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	VPBROADCASTD    (SI)(CX*2), Z13
+	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -106197,42 +106407,39 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z6
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z7
-	VMOVUPS         unpackOrder<>+0(SB), Z8
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z9
-	VPERMQ          Z9, Z8, Z8
-	VMOVDQA64       Z8, Z9
-	VMOVDQA64       Z8, Z10
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z6, Z9
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z7, Z10
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z8, Z10
-	VPUNPCKLBW      Z10, Z9, Z8
-	VPUNPCKHBW      Z10, Z9, Z10
-	VMOVDQA64       Z8, (DX)
-	VMOVDQA64       Z10, 64(DX)
-	VMOVUPS         (DX), Z6
-	VPANDD          splat0000ffff<>+0(SB), Z6, Z6
-	VPORD           splat80000000<>+0(SB), Z6, Z6
-	VPBROADCASTD    (BX), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xc652 // VDPBF16PS Z6, Z7, Z0
-	VPBROADCASTD    (BX)(CX*1), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xce52 // VDPBF16PS Z6, Z7, Z1
-	VPBROADCASTD    (BX)(CX*2), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xd652 // VDPBF16PS Z6, Z7, Z2
-	VPBROADCASTD    (SI), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xde52 // VDPBF16PS Z6, Z7, Z3
-	VPBROADCASTD    (SI)(CX*1), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xe652 // VDPBF16PS Z6, Z7, Z4
-	VPBROADCASTD    (SI)(CX*2), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
+	VBROADCASTI64X4 (R8), Z12
+	VPERMQ          Z12, Z2, Z12
+	VMOVDQA64       Z12, Z13
+	VMOVDQA64       Z12, Z14
+	VPERMI2B        Z3, Z0, Z13
+	VPERMI2B        Z4, Z1, Z14
+	VPTERNLOGD      $0xf8, Z5, Z12, Z14
+	VPUNPCKLBW      Z14, Z13, Z12
+	VPUNPCKHBW      Z14, Z13, Z14
+	VMOVDQA64       Z12, (DX)
+	VMOVDQA64       Z14, 64(DX)
+	VMOVUPS         (DX), Z12
+	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
+	VPORD           splat80000000<>+0(SB), Z12, Z12
+	VPBROADCASTD    (BX), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
+	VPBROADCASTD    (BX)(CX*1), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
+	VPBROADCASTD    (BX)(CX*2), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
+	VPBROADCASTD    (SI), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
+	VPBROADCASTD    (SI)(CX*1), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
+	VPBROADCASTD    (SI)(CX*2), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -106243,39 +106450,40 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z0, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z0, Z0, Z0
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z6, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z1, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z1, Z1, Z1
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z7, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z2, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z2, Z2, Z2
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z8, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z8, Z8, Z8
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z3, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z3, Z3, Z3
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z9, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R9
 	MOVQ        R9, R11
-	VMOVUPS     (R11), Z6
-	VFMADD231PS (R8), Z4, Z6
-	VMOVUPS     Z6, (R11)
-	VXORPS      Z4, Z4, Z4
+	VMOVUPS     (R11), Z12
+	VFMADD231PS (R8), Z10, Z12
+	VMOVUPS     Z12, (R11)
+	VXORPS      Z10, Z10, Z10
 	ADDQ        dstStride+8(FP), R9
-	VMOVUPS     (R9), Z6
-	VFMADD231PS (R8), Z5, Z6
-	VMOVUPS     Z6, (R9)
-	VXORPS      Z5, Z5, Z5
+	VMOVUPS     (R9), Z12
+	VFMADD231PS (R8), Z11, Z12
+	VMOVUPS     Z12, (R9)
+	VXORPS      Z11, Z11, Z11
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
 	TESTQ       R10, R10
 	JNZ         block
@@ -106300,6 +106508,12 @@ TEXT ·bf16ByScaledFP8_6x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -106307,18 +106521,18 @@ tile:
 	MOVQ    x+24(FP), BX
 	LEAQ    (CX)(CX*2), SI
 	ADDQ    BX, SI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
 	MOVQ    ahead+104(FP), DI
 	MOVQ    panels+48(FP), R8
 	MOVLQSX (R8), R9
@@ -106347,133 +106561,138 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS      unpackOrder<>+0(SB), Z14
 	PREFETCHT0   (R8)(DI*1)
-	VPERMQ       (R8), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, (DX)
-	VMOVDQA64    Z17, 128(DX)
+	VPERMQ       (R8), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD (BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD (BX)(CX*1), Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	VPBROADCASTD (BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	VPBROADCASTD (SI), Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	VPBROADCASTD (SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	VPBROADCASTD (SI)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	VPBROADCASTD 4(BX), Z18
+	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
+	VPBROADCASTD 4(SI), Z18
+	LONG $0x406e3262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z12
+	VPBROADCASTD 4(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z14
+	VPBROADCASTD 4(SI)(CX*2), Z18
+	LONG $0x406ea262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z16
 	PREFETCHT0   (R9)(DI*1)
-	VPERMQ       (R9), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 64(DX)
-	VMOVDQA64    Z17, 192(DX)
+	VPERMQ       (R9), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD (BX), Z19
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	VPBROADCASTD (BX)(CX*1), Z19
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	VPBROADCASTD (BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xda52 // VDPBF16PS Z18, Z19, Z11
+	VPBROADCASTD (SI), Z19
+	LONG $0x40663262; WORD $0xea52 // VDPBF16PS Z18, Z19, Z13
+	VPBROADCASTD (SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z15
+	VPBROADCASTD (SI)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z17
+	VPBROADCASTD 4(BX), Z18
+	LONG $0x406eb262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
+	VPBROADCASTD 4(SI), Z18
+	LONG $0x406e3262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z13
+	VPBROADCASTD 4(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z15
+	VPBROADCASTD 4(SI)(CX*2), Z18
+	LONG $0x406ea262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z17
 	PREFETCHT0   64(R8)(DI*1)
-	VPERMQ       64(R8), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, 256(DX)
-	VMOVDQA64    Z17, 384(DX)
+	VPERMQ       64(R8), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD 8(BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	VPBROADCASTD 8(SI), Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	VPBROADCASTD 8(SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	VPBROADCASTD 8(SI)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	VPBROADCASTD 12(BX), Z18
+	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
+	VPBROADCASTD 12(SI), Z18
+	LONG $0x406e3262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z12
+	VPBROADCASTD 12(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z14
+	VPBROADCASTD 12(SI)(CX*2), Z18
+	LONG $0x406ea262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z16
 	PREFETCHT0   64(R9)(DI*1)
-	VPERMQ       64(R9), Z14, Z14
-	VMOVDQA64    Z14, Z15
-	VMOVDQA64    Z14, Z16
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW   Z16, Z15, Z14
-	VPUNPCKHBW   Z16, Z15, Z16
-	VMOVDQA64    Z14, 320(DX)
-	VMOVDQA64    Z16, 448(DX)
-	VMOVUPS      (DX), Z12
-	VPBROADCASTD (BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VMOVUPS      64(DX), Z14
-	LONG $0x4816d262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z1
-	VPBROADCASTD (BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x4816d262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z3
-	VPBROADCASTD (BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	LONG $0x4816d262; WORD $0xee52 // VDPBF16PS Z14, Z13, Z5
-	VPBROADCASTD (SI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
-	VPBROADCASTD (SI)(CX*1), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
-	VPBROADCASTD (SI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
-	VMOVUPS      128(DX), Z12
-	VPBROADCASTD 4(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VMOVUPS      192(DX), Z14
-	LONG $0x4816d262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x4816d262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	LONG $0x4816d262; WORD $0xee52 // VDPBF16PS Z14, Z13, Z5
-	VPBROADCASTD 4(SI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
-	VPBROADCASTD 4(SI)(CX*1), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
-	VPBROADCASTD 4(SI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
-	VMOVUPS      256(DX), Z12
-	VPBROADCASTD 8(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VMOVUPS      320(DX), Z14
-	LONG $0x4816d262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x4816d262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	LONG $0x4816d262; WORD $0xee52 // VDPBF16PS Z14, Z13, Z5
-	VPBROADCASTD 8(SI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
-	VPBROADCASTD 8(SI)(CX*1), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
-	VPBROADCASTD 8(SI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
-	VMOVUPS      384(DX), Z12
-	VPBROADCASTD 12(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VMOVUPS      448(DX), Z14
-	LONG $0x4816d262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x4816d262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	LONG $0x4816d262; WORD $0xee52 // VDPBF16PS Z14, Z13, Z5
-	VPBROADCASTD 12(SI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
-	VPBROADCASTD 12(SI)(CX*1), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
-	VPBROADCASTD 12(SI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
+	VPERMQ       64(R9), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD 8(BX), Z19
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z19
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xda52 // VDPBF16PS Z18, Z19, Z11
+	VPBROADCASTD 8(SI), Z19
+	LONG $0x40663262; WORD $0xea52 // VDPBF16PS Z18, Z19, Z13
+	VPBROADCASTD 8(SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z15
+	VPBROADCASTD 8(SI)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z17
+	VPBROADCASTD 12(BX), Z18
+	LONG $0x406eb262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
+	VPBROADCASTD 12(SI), Z18
+	LONG $0x406e3262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z13
+	VPBROADCASTD 12(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z15
+	VPBROADCASTD 12(SI)(CX*2), Z18
+	LONG $0x406ea262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z17
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000080, R8
@@ -106488,53 +106707,50 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS         unpackOrder<>+0(SB), Z14
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, (DX)
-	VMOVDQA64       Z17, 128(DX)
+	VBROADCASTI64X4 (R8), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, (DX)
+	VMOVDQA64       Z20, 128(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z15
-	VPERMQ          Z15, Z14, Z14
-	VMOVDQA64       Z14, Z15
-	VMOVDQA64       Z14, Z16
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW      Z16, Z15, Z14
-	VPUNPCKHBW      Z16, Z15, Z16
-	VMOVDQA64       Z14, 64(DX)
-	VMOVDQA64       Z16, 192(DX)
-	VMOVUPS         (DX), Z12
-	VPBROADCASTD    (BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VMOVUPS         64(DX), Z14
-	LONG $0x4816d262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z1
-	VPBROADCASTD    (BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x4816d262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z3
-	VPBROADCASTD    (BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	LONG $0x4816d262; WORD $0xee52 // VDPBF16PS Z14, Z13, Z5
-	VPBROADCASTD    (SI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
-	VPBROADCASTD    (SI)(CX*1), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
-	VPBROADCASTD    (SI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
+	VBROADCASTI64X4 (R9), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 64(DX)
+	VMOVDQA64       Z20, 192(DX)
+	VMOVUPS         (DX), Z18
+	VPBROADCASTD    (BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VMOVUPS         64(DX), Z20
+	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
+	VPBROADCASTD    (BX)(CX*1), Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
+	VPBROADCASTD    (BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
+	VPBROADCASTD    (SI), Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
+	VPBROADCASTD    (SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
+	VPBROADCASTD    (SI)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x00000020, R8
@@ -106548,63 +106764,60 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS         unpackOrder<>+0(SB), Z14
 	PREFETCHT0      (R8)(DI*1)
-	VBROADCASTI64X4 (R8), Z15
-	VPERMQ          Z15, Z14, Z15
-	VMOVDQA64       Z15, Z16
-	VMOVDQA64       Z15, Z17
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW      Z17, Z16, Z15
-	VPUNPCKHBW      Z17, Z16, Z17
-	VMOVDQA64       Z15, (DX)
-	VMOVDQA64       Z17, 128(DX)
+	VBROADCASTI64X4 (R8), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, (DX)
+	VMOVDQA64       Z20, 128(DX)
 	PREFETCHT0      (R9)(DI*1)
-	VBROADCASTI64X4 (R9), Z15
-	VPERMQ          Z15, Z14, Z14
-	VMOVDQA64       Z14, Z15
-	VMOVDQA64       Z14, Z16
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW      Z16, Z15, Z14
-	VPUNPCKHBW      Z16, Z15, Z16
-	VMOVDQA64       Z14, 64(DX)
-	VMOVDQA64       Z16, 192(DX)
-	VMOVUPS         (DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	VPBROADCASTD    (BX), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VMOVUPS         64(DX), Z14
-	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
-	VPORD           splat80000000<>+0(SB), Z14, Z14
-	LONG $0x4816d262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z1
-	VPBROADCASTD    (BX)(CX*1), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	LONG $0x4816d262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z3
-	VPBROADCASTD    (BX)(CX*2), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	LONG $0x4816d262; WORD $0xee52 // VDPBF16PS Z14, Z13, Z5
-	VPBROADCASTD    (SI), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	LONG $0x4816d262; WORD $0xfe52 // VDPBF16PS Z14, Z13, Z7
-	VPBROADCASTD    (SI)(CX*1), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	LONG $0x48165262; WORD $0xce52 // VDPBF16PS Z14, Z13, Z9
-	VPBROADCASTD    (SI)(CX*2), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	LONG $0x48165262; WORD $0xde52 // VDPBF16PS Z14, Z13, Z11
+	VBROADCASTI64X4 (R9), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, 64(DX)
+	VMOVDQA64       Z20, 192(DX)
+	VMOVUPS         (DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	VPBROADCASTD    (BX), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VMOVUPS         64(DX), Z20
+	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
+	VPORD           splat80000000<>+0(SB), Z20, Z20
+	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
+	VPBROADCASTD    (BX)(CX*1), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
+	VPBROADCASTD    (BX)(CX*2), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
+	VPBROADCASTD    (SI), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
+	VPBROADCASTD    (SI)(CX*1), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
+	VPBROADCASTD    (SI)(CX*2), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x00000020, R8
@@ -106616,70 +106829,72 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R11
 	MOVQ        R11, R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R8), Z0, Z12
-	VMOVUPS     Z12, (R12)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R9), Z1, Z12
-	VMOVUPS     Z12, (R12)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R8), Z2, Z12
-	VMOVUPS     Z12, (R12)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R9), Z3, Z12
-	VMOVUPS     Z12, (R12)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R8), Z4, Z12
-	VMOVUPS     Z12, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R9), Z5, Z12
-	VMOVUPS     Z12, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R8), Z6, Z12
-	VMOVUPS     Z12, (R12)
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R8), Z6, Z18
+	VMOVUPS     Z18, (R12)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R9), Z7, Z12
-	VMOVUPS     Z12, (R12)
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R9), Z7, Z18
+	VMOVUPS     Z18, (R12)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R8), Z8, Z12
-	VMOVUPS     Z12, (R12)
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R8), Z8, Z18
+	VMOVUPS     Z18, (R12)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z12
-	VFMADD231PS (R9), Z9, Z12
-	VMOVUPS     Z12, (R12)
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R9), Z9, Z18
+	VMOVUPS     Z18, (R12)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R11
-	VMOVUPS     (R11), Z12
-	VFMADD231PS (R8), Z10, Z12
-	VMOVUPS     Z12, (R11)
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R8), Z10, Z18
+	VMOVUPS     Z18, (R12)
 	VXORPS      Z10, Z10, Z10
-	ADDQ        dstPanelStride+16(FP), R11
-	VMOVUPS     (R11), Z12
-	VFMADD231PS (R9), Z11, Z12
-	VMOVUPS     Z12, (R11)
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R9), Z11, Z18
+	VMOVUPS     Z18, (R12)
 	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R8), Z12, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R9), Z13, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R8), Z14, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z18
+	VFMADD231PS (R9), Z15, Z18
+	VMOVUPS     Z18, (R12)
+	VXORPS      Z15, Z15, Z15
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS (R8), Z16, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS (R9), Z17, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z17, Z17, Z17
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
 	TESTQ       R10, R10
 	JNZ         block
@@ -107353,9 +107568,13 @@ take1_done:
 	VFMADD231PS (R11), Z23, Z24
 	VMOVUPS     Z24, (R13)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (R8)(DI*1)
 	ADDQ        $0x40, R8
+	PREFETCHT0  (R9)(DI*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(DI*1)
 	ADDQ        $0x40, R10
+	PREFETCHT0  (R11)(DI*1)
 	ADDQ        $0x40, R11
 	TESTQ       R12, R12
 	JNZ         block
@@ -107380,6 +107599,12 @@ TEXT ·bf16ByScaledFP8_7x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -107389,13 +107614,13 @@ tile:
 	ADDQ    BX, SI
 	LEAQ    (CX)(CX*2), DI
 	ADDQ    SI, DI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
 	MOVQ    ahead+104(FP), R8
 	MOVQ    panels+48(FP), R9
 	MOVLQSX (R9), R9
@@ -107418,91 +107643,80 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z7
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z8
-	VMOVUPS      unpackOrder<>+0(SB), Z9
 	PREFETCHT0   (R9)(R8*1)
-	VPERMQ       (R9), Z9, Z10
-	VMOVDQA64    Z10, Z11
-	VMOVDQA64    Z10, Z12
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z7, Z11
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z8, Z12
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW   Z12, Z11, Z10
-	VPUNPCKHBW   Z12, Z11, Z12
-	VMOVDQA64    Z10, (DX)
-	VMOVDQA64    Z12, 64(DX)
+	VPERMQ       (R9), Z2, Z13
+	VMOVDQA64    Z13, Z14
+	VMOVDQA64    Z13, Z15
+	VPERMI2B     Z3, Z0, Z14
+	VPERMI2B     Z4, Z1, Z15
+	VPTERNLOGD   $0xf8, Z5, Z13, Z15
+	VPUNPCKLBW   Z15, Z14, Z13
+	VPUNPCKHBW   Z15, Z14, Z15
+	VPBROADCASTD (BX), Z14
+	LONG $0x480ed262; WORD $0xf552 // VDPBF16PS Z13, Z14, Z6
+	VPBROADCASTD (BX)(CX*1), Z14
+	LONG $0x480ed262; WORD $0xfd52 // VDPBF16PS Z13, Z14, Z7
+	VPBROADCASTD (BX)(CX*2), Z14
+	LONG $0x480e5262; WORD $0xc552 // VDPBF16PS Z13, Z14, Z8
+	VPBROADCASTD (SI), Z14
+	LONG $0x480e5262; WORD $0xcd52 // VDPBF16PS Z13, Z14, Z9
+	VPBROADCASTD (SI)(CX*1), Z14
+	LONG $0x480e5262; WORD $0xd552 // VDPBF16PS Z13, Z14, Z10
+	VPBROADCASTD (SI)(CX*2), Z14
+	LONG $0x480e5262; WORD $0xdd52 // VDPBF16PS Z13, Z14, Z11
+	VPBROADCASTD (DI), Z14
+	LONG $0x480e5262; WORD $0xe552 // VDPBF16PS Z13, Z14, Z12
+	VPBROADCASTD 4(BX), Z13
+	LONG $0x4816d262; WORD $0xf752 // VDPBF16PS Z15, Z13, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z13
+	LONG $0x4816d262; WORD $0xff52 // VDPBF16PS Z15, Z13, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z13
+	LONG $0x48165262; WORD $0xc752 // VDPBF16PS Z15, Z13, Z8
+	VPBROADCASTD 4(SI), Z13
+	LONG $0x48165262; WORD $0xcf52 // VDPBF16PS Z15, Z13, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z13
+	LONG $0x48165262; WORD $0xd752 // VDPBF16PS Z15, Z13, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z13
+	LONG $0x48165262; WORD $0xdf52 // VDPBF16PS Z15, Z13, Z11
+	VPBROADCASTD 4(DI), Z13
+	LONG $0x48165262; WORD $0xe752 // VDPBF16PS Z15, Z13, Z12
 	PREFETCHT0   64(R9)(R8*1)
-	VPERMQ       64(R9), Z9, Z9
-	VMOVDQA64    Z9, Z10
-	VMOVDQA64    Z9, Z11
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z7, Z10
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z8, Z11
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW   Z11, Z10, Z9
-	VPUNPCKHBW   Z11, Z10, Z11
-	VMOVDQA64    Z9, 128(DX)
-	VMOVDQA64    Z11, 192(DX)
-	VMOVUPS      (DX), Z7
-	VPBROADCASTD (BX), Z8
-	LONG $0x483ef262; WORD $0xc752 // VDPBF16PS Z7, Z8, Z0
-	VPBROADCASTD (BX)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xcf52 // VDPBF16PS Z7, Z8, Z1
-	VPBROADCASTD (BX)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xd752 // VDPBF16PS Z7, Z8, Z2
-	VPBROADCASTD (SI), Z8
-	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
-	VPBROADCASTD (SI)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xe752 // VDPBF16PS Z7, Z8, Z4
-	VPBROADCASTD (SI)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xef52 // VDPBF16PS Z7, Z8, Z5
-	VPBROADCASTD (DI), Z8
-	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
-	VMOVUPS      64(DX), Z7
-	VPBROADCASTD 4(BX), Z8
-	LONG $0x483ef262; WORD $0xc752 // VDPBF16PS Z7, Z8, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xcf52 // VDPBF16PS Z7, Z8, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xd752 // VDPBF16PS Z7, Z8, Z2
-	VPBROADCASTD 4(SI), Z8
-	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xe752 // VDPBF16PS Z7, Z8, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xef52 // VDPBF16PS Z7, Z8, Z5
-	VPBROADCASTD 4(DI), Z8
-	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
-	VMOVUPS      128(DX), Z7
-	VPBROADCASTD 8(BX), Z8
-	LONG $0x483ef262; WORD $0xc752 // VDPBF16PS Z7, Z8, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xcf52 // VDPBF16PS Z7, Z8, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xd752 // VDPBF16PS Z7, Z8, Z2
-	VPBROADCASTD 8(SI), Z8
-	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xe752 // VDPBF16PS Z7, Z8, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xef52 // VDPBF16PS Z7, Z8, Z5
-	VPBROADCASTD 8(DI), Z8
-	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
-	VMOVUPS      192(DX), Z7
-	VPBROADCASTD 12(BX), Z8
-	LONG $0x483ef262; WORD $0xc752 // VDPBF16PS Z7, Z8, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xcf52 // VDPBF16PS Z7, Z8, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xd752 // VDPBF16PS Z7, Z8, Z2
-	VPBROADCASTD 12(SI), Z8
-	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xe752 // VDPBF16PS Z7, Z8, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xef52 // VDPBF16PS Z7, Z8, Z5
-	VPBROADCASTD 12(DI), Z8
-	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
+	VPERMQ       64(R9), Z2, Z13
+	VMOVDQA64    Z13, Z14
+	VMOVDQA64    Z13, Z15
+	VPERMI2B     Z3, Z0, Z14
+	VPERMI2B     Z4, Z1, Z15
+	VPTERNLOGD   $0xf8, Z5, Z13, Z15
+	VPUNPCKLBW   Z15, Z14, Z13
+	VPUNPCKHBW   Z15, Z14, Z15
+	VPBROADCASTD 8(BX), Z14
+	LONG $0x480ed262; WORD $0xf552 // VDPBF16PS Z13, Z14, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z14
+	LONG $0x480ed262; WORD $0xfd52 // VDPBF16PS Z13, Z14, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z14
+	LONG $0x480e5262; WORD $0xc552 // VDPBF16PS Z13, Z14, Z8
+	VPBROADCASTD 8(SI), Z14
+	LONG $0x480e5262; WORD $0xcd52 // VDPBF16PS Z13, Z14, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z14
+	LONG $0x480e5262; WORD $0xd552 // VDPBF16PS Z13, Z14, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z14
+	LONG $0x480e5262; WORD $0xdd52 // VDPBF16PS Z13, Z14, Z11
+	VPBROADCASTD 8(DI), Z14
+	LONG $0x480e5262; WORD $0xe552 // VDPBF16PS Z13, Z14, Z12
+	VPBROADCASTD 12(BX), Z13
+	LONG $0x4816d262; WORD $0xf752 // VDPBF16PS Z15, Z13, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z13
+	LONG $0x4816d262; WORD $0xff52 // VDPBF16PS Z15, Z13, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z13
+	LONG $0x48165262; WORD $0xc752 // VDPBF16PS Z15, Z13, Z8
+	VPBROADCASTD 12(SI), Z13
+	LONG $0x48165262; WORD $0xcf52 // VDPBF16PS Z15, Z13, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z13
+	LONG $0x48165262; WORD $0xd752 // VDPBF16PS Z15, Z13, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z13
+	LONG $0x48165262; WORD $0xdf52 // VDPBF16PS Z15, Z13, Z11
+	VPBROADCASTD 12(DI), Z13
+	LONG $0x48165262; WORD $0xe752 // VDPBF16PS Z15, Z13, Z12
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -107517,36 +107731,33 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z7
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z8
-	VMOVUPS         unpackOrder<>+0(SB), Z9
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z10
-	VPERMQ          Z10, Z9, Z9
-	VMOVDQA64       Z9, Z10
-	VMOVDQA64       Z9, Z11
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z7, Z10
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z8, Z11
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW      Z11, Z10, Z9
-	VPUNPCKHBW      Z11, Z10, Z11
-	VMOVDQA64       Z9, (DX)
-	VMOVDQA64       Z11, 64(DX)
-	VMOVUPS         (DX), Z7
-	VPBROADCASTD    (BX), Z8
-	LONG $0x483ef262; WORD $0xc752 // VDPBF16PS Z7, Z8, Z0
-	VPBROADCASTD    (BX)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xcf52 // VDPBF16PS Z7, Z8, Z1
-	VPBROADCASTD    (BX)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xd752 // VDPBF16PS Z7, Z8, Z2
-	VPBROADCASTD    (SI), Z8
-	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
-	VPBROADCASTD    (SI)(CX*1), Z8
-	LONG $0x483ef262; WORD $0xe752 // VDPBF16PS Z7, Z8, Z4
-	VPBROADCASTD    (SI)(CX*2), Z8
-	LONG $0x483ef262; WORD $0xef52 // VDPBF16PS Z7, Z8, Z5
-	VPBROADCASTD    (DI), Z8
-	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
+	VBROADCASTI64X4 (R9), Z13
+	VPERMQ          Z13, Z2, Z13
+	VMOVDQA64       Z13, Z14
+	VMOVDQA64       Z13, Z15
+	VPERMI2B        Z3, Z0, Z14
+	VPERMI2B        Z4, Z1, Z15
+	VPTERNLOGD      $0xf8, Z5, Z13, Z15
+	VPUNPCKLBW      Z15, Z14, Z13
+	VPUNPCKHBW      Z15, Z14, Z15
+	VMOVDQA64       Z13, (DX)
+	VMOVDQA64       Z15, 64(DX)
+	VMOVUPS         (DX), Z13
+	VPBROADCASTD    (BX), Z14
+	LONG $0x480ed262; WORD $0xf552 // VDPBF16PS Z13, Z14, Z6
+	VPBROADCASTD    (BX)(CX*1), Z14
+	LONG $0x480ed262; WORD $0xfd52 // VDPBF16PS Z13, Z14, Z7
+	VPBROADCASTD    (BX)(CX*2), Z14
+	LONG $0x480e5262; WORD $0xc552 // VDPBF16PS Z13, Z14, Z8
+	VPBROADCASTD    (SI), Z14
+	LONG $0x480e5262; WORD $0xcd52 // VDPBF16PS Z13, Z14, Z9
+	VPBROADCASTD    (SI)(CX*1), Z14
+	LONG $0x480e5262; WORD $0xd552 // VDPBF16PS Z13, Z14, Z10
+	VPBROADCASTD    (SI)(CX*2), Z14
+	LONG $0x480e5262; WORD $0xdd52 // VDPBF16PS Z13, Z14, Z11
+	VPBROADCASTD    (DI), Z14
+	LONG $0x480e5262; WORD $0xe552 // VDPBF16PS Z13, Z14, Z12
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -107560,45 +107771,42 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z7
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z8
-	VMOVUPS         unpackOrder<>+0(SB), Z9
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z10
-	VPERMQ          Z10, Z9, Z9
-	VMOVDQA64       Z9, Z10
-	VMOVDQA64       Z9, Z11
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z7, Z10
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z8, Z11
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z9, Z11
-	VPUNPCKLBW      Z11, Z10, Z9
-	VPUNPCKHBW      Z11, Z10, Z11
-	VMOVDQA64       Z9, (DX)
-	VMOVDQA64       Z11, 64(DX)
-	VMOVUPS         (DX), Z7
-	VPANDD          splat0000ffff<>+0(SB), Z7, Z7
-	VPORD           splat80000000<>+0(SB), Z7, Z7
-	VPBROADCASTD    (BX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xc752 // VDPBF16PS Z7, Z8, Z0
-	VPBROADCASTD    (BX)(CX*1), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xcf52 // VDPBF16PS Z7, Z8, Z1
-	VPBROADCASTD    (BX)(CX*2), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xd752 // VDPBF16PS Z7, Z8, Z2
-	VPBROADCASTD    (SI), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xdf52 // VDPBF16PS Z7, Z8, Z3
-	VPBROADCASTD    (SI)(CX*1), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xe752 // VDPBF16PS Z7, Z8, Z4
-	VPBROADCASTD    (SI)(CX*2), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xef52 // VDPBF16PS Z7, Z8, Z5
-	VPBROADCASTD    (DI), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	LONG $0x483ef262; WORD $0xf752 // VDPBF16PS Z7, Z8, Z6
+	VBROADCASTI64X4 (R9), Z13
+	VPERMQ          Z13, Z2, Z13
+	VMOVDQA64       Z13, Z14
+	VMOVDQA64       Z13, Z15
+	VPERMI2B        Z3, Z0, Z14
+	VPERMI2B        Z4, Z1, Z15
+	VPTERNLOGD      $0xf8, Z5, Z13, Z15
+	VPUNPCKLBW      Z15, Z14, Z13
+	VPUNPCKHBW      Z15, Z14, Z15
+	VMOVDQA64       Z13, (DX)
+	VMOVDQA64       Z15, 64(DX)
+	VMOVUPS         (DX), Z13
+	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
+	VPORD           splat80000000<>+0(SB), Z13, Z13
+	VPBROADCASTD    (BX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480ed262; WORD $0xf552 // VDPBF16PS Z13, Z14, Z6
+	VPBROADCASTD    (BX)(CX*1), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480ed262; WORD $0xfd52 // VDPBF16PS Z13, Z14, Z7
+	VPBROADCASTD    (BX)(CX*2), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480e5262; WORD $0xc552 // VDPBF16PS Z13, Z14, Z8
+	VPBROADCASTD    (SI), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480e5262; WORD $0xcd52 // VDPBF16PS Z13, Z14, Z9
+	VPBROADCASTD    (SI)(CX*1), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480e5262; WORD $0xd552 // VDPBF16PS Z13, Z14, Z10
+	VPBROADCASTD    (SI)(CX*2), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480e5262; WORD $0xdd52 // VDPBF16PS Z13, Z14, Z11
+	VPBROADCASTD    (DI), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	LONG $0x480e5262; WORD $0xe552 // VDPBF16PS Z13, Z14, Z12
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -107610,45 +107818,46 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R10
 	MOVQ        R10, R12
-	VMOVUPS     (R12), Z7
-	VFMADD231PS (R9), Z0, Z7
-	VMOVUPS     Z7, (R12)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z7
-	VFMADD231PS (R9), Z1, Z7
-	VMOVUPS     Z7, (R12)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z7
-	VFMADD231PS (R9), Z2, Z7
-	VMOVUPS     Z7, (R12)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z7
-	VFMADD231PS (R9), Z3, Z7
-	VMOVUPS     Z7, (R12)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z7
-	VFMADD231PS (R9), Z4, Z7
-	VMOVUPS     Z7, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z7
-	VFMADD231PS (R9), Z5, Z7
-	VMOVUPS     Z7, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R10
-	VMOVUPS     (R10), Z7
-	VFMADD231PS (R9), Z6, Z7
-	VMOVUPS     Z7, (R10)
+	VMOVUPS     (R12), Z13
+	VFMADD231PS (R9), Z6, Z13
+	VMOVUPS     Z13, (R12)
 	VXORPS      Z6, Z6, Z6
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z13
+	VFMADD231PS (R9), Z7, Z13
+	VMOVUPS     Z13, (R12)
+	VXORPS      Z7, Z7, Z7
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z13
+	VFMADD231PS (R9), Z8, Z13
+	VMOVUPS     Z13, (R12)
+	VXORPS      Z8, Z8, Z8
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z13
+	VFMADD231PS (R9), Z9, Z13
+	VMOVUPS     Z13, (R12)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z13
+	VFMADD231PS (R9), Z10, Z13
+	VMOVUPS     Z13, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z13
+	VFMADD231PS (R9), Z11, Z13
+	VMOVUPS     Z13, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R10
+	VMOVUPS     (R10), Z13
+	VFMADD231PS (R9), Z12, Z13
+	VMOVUPS     Z13, (R10)
+	VXORPS      Z12, Z12, Z12
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -107673,6 +107882,12 @@ TEXT ·bf16ByScaledFP8_7x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -107682,12 +107897,6 @@ tile:
 	ADDQ    BX, SI
 	LEAQ    (CX)(CX*2), DI
 	ADDQ    SI, DI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
@@ -107696,6 +107905,12 @@ tile:
 	VXORPS  Z11, Z11, Z11
 	VXORPS  Z12, Z12, Z12
 	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
 	MOVQ    ahead+104(FP), R8
 	MOVQ    panels+48(FP), R9
 	MOVLQSX (R9), R10
@@ -107724,145 +107939,154 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z14
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z15
-	VMOVUPS      unpackOrder<>+0(SB), Z16
 	PREFETCHT0   (R9)(R8*1)
-	VPERMQ       (R9), Z16, Z17
-	VMOVDQA64    Z17, Z18
-	VMOVDQA64    Z17, Z19
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z18
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z15, Z19
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z17, Z19
-	VPUNPCKLBW   Z19, Z18, Z17
-	VPUNPCKHBW   Z19, Z18, Z19
-	VMOVDQA64    Z17, (DX)
-	VMOVDQA64    Z19, 128(DX)
+	VPERMQ       (R9), Z2, Z20
+	VMOVDQA64    Z20, Z21
+	VMOVDQA64    Z20, Z22
+	VPERMI2B     Z3, Z0, Z21
+	VPERMI2B     Z4, Z1, Z22
+	VPTERNLOGD   $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW   Z22, Z21, Z20
+	VPUNPCKHBW   Z22, Z21, Z22
+	VPBROADCASTD (BX), Z21
+	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
+	VPBROADCASTD (BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
+	VPBROADCASTD (BX)(CX*2), Z21
+	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
+	VPBROADCASTD (SI), Z21
+	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
+	VPBROADCASTD (SI)(CX*1), Z21
+	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
+	VPBROADCASTD (SI)(CX*2), Z21
+	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
+	VPBROADCASTD (DI), Z21
+	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
+	VPBROADCASTD 4(BX), Z20
+	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z20
+	LONG $0x405e3262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z10
+	VPBROADCASTD 4(SI), Z20
+	LONG $0x405e3262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z12
+	VPBROADCASTD 4(SI)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z14
+	VPBROADCASTD 4(SI)(CX*2), Z20
+	LONG $0x405ea262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z16
+	VPBROADCASTD 4(DI), Z20
+	LONG $0x405ea262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z18
 	PREFETCHT0   (R10)(R8*1)
-	VPERMQ       (R10), Z16, Z17
-	VMOVDQA64    Z17, Z18
-	VMOVDQA64    Z17, Z19
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z18
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z15, Z19
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z17, Z19
-	VPUNPCKLBW   Z19, Z18, Z17
-	VPUNPCKHBW   Z19, Z18, Z19
-	VMOVDQA64    Z17, 64(DX)
-	VMOVDQA64    Z19, 192(DX)
+	VPERMQ       (R10), Z2, Z20
+	VMOVDQA64    Z20, Z21
+	VMOVDQA64    Z20, Z22
+	VPERMI2B     Z3, Z0, Z21
+	VPERMI2B     Z4, Z1, Z22
+	VPTERNLOGD   $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW   Z22, Z21, Z20
+	VPUNPCKHBW   Z22, Z21, Z22
+	VPBROADCASTD (BX), Z21
+	LONG $0x4056b262; WORD $0xfc52 // VDPBF16PS Z20, Z21, Z7
+	VPBROADCASTD (BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xcc52 // VDPBF16PS Z20, Z21, Z9
+	VPBROADCASTD (BX)(CX*2), Z21
+	LONG $0x40563262; WORD $0xdc52 // VDPBF16PS Z20, Z21, Z11
+	VPBROADCASTD (SI), Z21
+	LONG $0x40563262; WORD $0xec52 // VDPBF16PS Z20, Z21, Z13
+	VPBROADCASTD (SI)(CX*1), Z21
+	LONG $0x40563262; WORD $0xfc52 // VDPBF16PS Z20, Z21, Z15
+	VPBROADCASTD (SI)(CX*2), Z21
+	LONG $0x4056a262; WORD $0xcc52 // VDPBF16PS Z20, Z21, Z17
+	VPBROADCASTD (DI), Z21
+	LONG $0x4056a262; WORD $0xdc52 // VDPBF16PS Z20, Z21, Z19
+	VPBROADCASTD 4(BX), Z20
+	LONG $0x405eb262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xce52 // VDPBF16PS Z22, Z20, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z20
+	LONG $0x405e3262; WORD $0xde52 // VDPBF16PS Z22, Z20, Z11
+	VPBROADCASTD 4(SI), Z20
+	LONG $0x405e3262; WORD $0xee52 // VDPBF16PS Z22, Z20, Z13
+	VPBROADCASTD 4(SI)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z15
+	VPBROADCASTD 4(SI)(CX*2), Z20
+	LONG $0x405ea262; WORD $0xce52 // VDPBF16PS Z22, Z20, Z17
+	VPBROADCASTD 4(DI), Z20
+	LONG $0x405ea262; WORD $0xde52 // VDPBF16PS Z22, Z20, Z19
 	PREFETCHT0   64(R9)(R8*1)
-	VPERMQ       64(R9), Z16, Z17
-	VMOVDQA64    Z17, Z18
-	VMOVDQA64    Z17, Z19
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z18
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z15, Z19
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z17, Z19
-	VPUNPCKLBW   Z19, Z18, Z17
-	VPUNPCKHBW   Z19, Z18, Z19
-	VMOVDQA64    Z17, 256(DX)
-	VMOVDQA64    Z19, 384(DX)
+	VPERMQ       64(R9), Z2, Z20
+	VMOVDQA64    Z20, Z21
+	VMOVDQA64    Z20, Z22
+	VPERMI2B     Z3, Z0, Z21
+	VPERMI2B     Z4, Z1, Z22
+	VPTERNLOGD   $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW   Z22, Z21, Z20
+	VPUNPCKHBW   Z22, Z21, Z22
+	VPBROADCASTD 8(BX), Z21
+	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z21
+	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
+	VPBROADCASTD 8(SI), Z21
+	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
+	VPBROADCASTD 8(SI)(CX*1), Z21
+	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
+	VPBROADCASTD 8(SI)(CX*2), Z21
+	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
+	VPBROADCASTD 8(DI), Z21
+	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
+	VPBROADCASTD 12(BX), Z20
+	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z20
+	LONG $0x405e3262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z10
+	VPBROADCASTD 12(SI), Z20
+	LONG $0x405e3262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z12
+	VPBROADCASTD 12(SI)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z14
+	VPBROADCASTD 12(SI)(CX*2), Z20
+	LONG $0x405ea262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z16
+	VPBROADCASTD 12(DI), Z20
+	LONG $0x405ea262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z18
 	PREFETCHT0   64(R10)(R8*1)
-	VPERMQ       64(R10), Z16, Z16
-	VMOVDQA64    Z16, Z17
-	VMOVDQA64    Z16, Z18
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z17
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z15, Z18
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z16, Z18
-	VPUNPCKLBW   Z18, Z17, Z16
-	VPUNPCKHBW   Z18, Z17, Z18
-	VMOVDQA64    Z16, 320(DX)
-	VMOVDQA64    Z18, 448(DX)
-	VMOVUPS      (DX), Z14
-	VPBROADCASTD (BX), Z15
-	LONG $0x4806d262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z0
-	VMOVUPS      64(DX), Z16
-	LONG $0x4806b262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z1
-	VPBROADCASTD (BX)(CX*1), Z15
-	LONG $0x4806d262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z2
-	LONG $0x4806b262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z3
-	VPBROADCASTD (BX)(CX*2), Z15
-	LONG $0x4806d262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z4
-	LONG $0x4806b262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z5
-	VPBROADCASTD (SI), Z15
-	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
-	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
-	VPBROADCASTD (SI)(CX*1), Z15
-	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
-	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
-	VPBROADCASTD (SI)(CX*2), Z15
-	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
-	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
-	VPBROADCASTD (DI), Z15
-	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
-	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
-	VMOVUPS      128(DX), Z14
-	VPBROADCASTD 4(BX), Z15
-	LONG $0x4806d262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z0
-	VMOVUPS      192(DX), Z16
-	LONG $0x4806b262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z15
-	LONG $0x4806d262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z2
-	LONG $0x4806b262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z15
-	LONG $0x4806d262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z4
-	LONG $0x4806b262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z5
-	VPBROADCASTD 4(SI), Z15
-	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
-	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
-	VPBROADCASTD 4(SI)(CX*1), Z15
-	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
-	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
-	VPBROADCASTD 4(SI)(CX*2), Z15
-	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
-	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
-	VPBROADCASTD 4(DI), Z15
-	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
-	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
-	VMOVUPS      256(DX), Z14
-	VPBROADCASTD 8(BX), Z15
-	LONG $0x4806d262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z0
-	VMOVUPS      320(DX), Z16
-	LONG $0x4806b262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z15
-	LONG $0x4806d262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z2
-	LONG $0x4806b262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z15
-	LONG $0x4806d262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z4
-	LONG $0x4806b262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z5
-	VPBROADCASTD 8(SI), Z15
-	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
-	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
-	VPBROADCASTD 8(SI)(CX*1), Z15
-	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
-	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
-	VPBROADCASTD 8(SI)(CX*2), Z15
-	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
-	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
-	VPBROADCASTD 8(DI), Z15
-	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
-	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
-	VMOVUPS      384(DX), Z14
-	VPBROADCASTD 12(BX), Z15
-	LONG $0x4806d262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z0
-	VMOVUPS      448(DX), Z16
-	LONG $0x4806b262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z15
-	LONG $0x4806d262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z2
-	LONG $0x4806b262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z15
-	LONG $0x4806d262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z4
-	LONG $0x4806b262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z5
-	VPBROADCASTD 12(SI), Z15
-	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
-	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
-	VPBROADCASTD 12(SI)(CX*1), Z15
-	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
-	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
-	VPBROADCASTD 12(SI)(CX*2), Z15
-	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
-	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
-	VPBROADCASTD 12(DI), Z15
-	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
-	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
+	VPERMQ       64(R10), Z2, Z20
+	VMOVDQA64    Z20, Z21
+	VMOVDQA64    Z20, Z22
+	VPERMI2B     Z3, Z0, Z21
+	VPERMI2B     Z4, Z1, Z22
+	VPTERNLOGD   $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW   Z22, Z21, Z20
+	VPUNPCKHBW   Z22, Z21, Z22
+	VPBROADCASTD 8(BX), Z21
+	LONG $0x4056b262; WORD $0xfc52 // VDPBF16PS Z20, Z21, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xcc52 // VDPBF16PS Z20, Z21, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z21
+	LONG $0x40563262; WORD $0xdc52 // VDPBF16PS Z20, Z21, Z11
+	VPBROADCASTD 8(SI), Z21
+	LONG $0x40563262; WORD $0xec52 // VDPBF16PS Z20, Z21, Z13
+	VPBROADCASTD 8(SI)(CX*1), Z21
+	LONG $0x40563262; WORD $0xfc52 // VDPBF16PS Z20, Z21, Z15
+	VPBROADCASTD 8(SI)(CX*2), Z21
+	LONG $0x4056a262; WORD $0xcc52 // VDPBF16PS Z20, Z21, Z17
+	VPBROADCASTD 8(DI), Z21
+	LONG $0x4056a262; WORD $0xdc52 // VDPBF16PS Z20, Z21, Z19
+	VPBROADCASTD 12(BX), Z20
+	LONG $0x405eb262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xce52 // VDPBF16PS Z22, Z20, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z20
+	LONG $0x405e3262; WORD $0xde52 // VDPBF16PS Z22, Z20, Z11
+	VPBROADCASTD 12(SI), Z20
+	LONG $0x405e3262; WORD $0xee52 // VDPBF16PS Z22, Z20, Z13
+	VPBROADCASTD 12(SI)(CX*1), Z20
+	LONG $0x405e3262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z15
+	VPBROADCASTD 12(SI)(CX*2), Z20
+	LONG $0x405ea262; WORD $0xce52 // VDPBF16PS Z22, Z20, Z17
+	VPBROADCASTD 12(DI), Z20
+	LONG $0x405ea262; WORD $0xde52 // VDPBF16PS Z22, Z20, Z19
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -107878,56 +108102,53 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z14
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z15
-	VMOVUPS         unpackOrder<>+0(SB), Z16
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z17
-	VPERMQ          Z17, Z16, Z17
-	VMOVDQA64       Z17, Z18
-	VMOVDQA64       Z17, Z19
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z18
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z15, Z19
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z17, Z19
-	VPUNPCKLBW      Z19, Z18, Z17
-	VPUNPCKHBW      Z19, Z18, Z19
-	VMOVDQA64       Z17, (DX)
-	VMOVDQA64       Z19, 128(DX)
+	VBROADCASTI64X4 (R9), Z20
+	VPERMQ          Z20, Z2, Z20
+	VMOVDQA64       Z20, Z21
+	VMOVDQA64       Z20, Z22
+	VPERMI2B        Z3, Z0, Z21
+	VPERMI2B        Z4, Z1, Z22
+	VPTERNLOGD      $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW      Z22, Z21, Z20
+	VPUNPCKHBW      Z22, Z21, Z22
+	VMOVDQA64       Z20, (DX)
+	VMOVDQA64       Z22, 128(DX)
 	PREFETCHT0      (R10)(R8*1)
-	VBROADCASTI64X4 (R10), Z17
-	VPERMQ          Z17, Z16, Z16
-	VMOVDQA64       Z16, Z17
-	VMOVDQA64       Z16, Z18
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z17
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z15, Z18
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z16, Z18
-	VPUNPCKLBW      Z18, Z17, Z16
-	VPUNPCKHBW      Z18, Z17, Z18
-	VMOVDQA64       Z16, 64(DX)
-	VMOVDQA64       Z18, 192(DX)
-	VMOVUPS         (DX), Z14
-	VPBROADCASTD    (BX), Z15
-	LONG $0x4806d262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z0
-	VMOVUPS         64(DX), Z16
-	LONG $0x4806b262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z1
-	VPBROADCASTD    (BX)(CX*1), Z15
-	LONG $0x4806d262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z2
-	LONG $0x4806b262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z3
-	VPBROADCASTD    (BX)(CX*2), Z15
-	LONG $0x4806d262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z4
-	LONG $0x4806b262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z5
-	VPBROADCASTD    (SI), Z15
-	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
-	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
-	VPBROADCASTD    (SI)(CX*1), Z15
-	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
-	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
-	VPBROADCASTD    (SI)(CX*2), Z15
-	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
-	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
-	VPBROADCASTD    (DI), Z15
-	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
-	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
+	VBROADCASTI64X4 (R10), Z20
+	VPERMQ          Z20, Z2, Z20
+	VMOVDQA64       Z20, Z21
+	VMOVDQA64       Z20, Z22
+	VPERMI2B        Z3, Z0, Z21
+	VPERMI2B        Z4, Z1, Z22
+	VPTERNLOGD      $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW      Z22, Z21, Z20
+	VPUNPCKHBW      Z22, Z21, Z22
+	VMOVDQA64       Z20, 64(DX)
+	VMOVDQA64       Z22, 192(DX)
+	VMOVUPS         (DX), Z20
+	VPBROADCASTD    (BX), Z21
+	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
+	VMOVUPS         64(DX), Z22
+	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
+	VPBROADCASTD    (BX)(CX*1), Z21
+	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
+	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
+	VPBROADCASTD    (BX)(CX*2), Z21
+	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
+	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
+	VPBROADCASTD    (SI), Z21
+	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
+	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
+	VPBROADCASTD    (SI)(CX*1), Z21
+	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
+	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
+	VPBROADCASTD    (SI)(CX*2), Z21
+	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
+	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
+	VPBROADCASTD    (DI), Z21
+	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
+	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -107942,67 +108163,64 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z14
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z15
-	VMOVUPS         unpackOrder<>+0(SB), Z16
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z17
-	VPERMQ          Z17, Z16, Z17
-	VMOVDQA64       Z17, Z18
-	VMOVDQA64       Z17, Z19
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z18
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z15, Z19
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z17, Z19
-	VPUNPCKLBW      Z19, Z18, Z17
-	VPUNPCKHBW      Z19, Z18, Z19
-	VMOVDQA64       Z17, (DX)
-	VMOVDQA64       Z19, 128(DX)
+	VBROADCASTI64X4 (R9), Z20
+	VPERMQ          Z20, Z2, Z20
+	VMOVDQA64       Z20, Z21
+	VMOVDQA64       Z20, Z22
+	VPERMI2B        Z3, Z0, Z21
+	VPERMI2B        Z4, Z1, Z22
+	VPTERNLOGD      $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW      Z22, Z21, Z20
+	VPUNPCKHBW      Z22, Z21, Z22
+	VMOVDQA64       Z20, (DX)
+	VMOVDQA64       Z22, 128(DX)
 	PREFETCHT0      (R10)(R8*1)
-	VBROADCASTI64X4 (R10), Z17
-	VPERMQ          Z17, Z16, Z16
-	VMOVDQA64       Z16, Z17
-	VMOVDQA64       Z16, Z18
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z14, Z17
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z15, Z18
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z16, Z18
-	VPUNPCKLBW      Z18, Z17, Z16
-	VPUNPCKHBW      Z18, Z17, Z18
-	VMOVDQA64       Z16, 64(DX)
-	VMOVDQA64       Z18, 192(DX)
-	VMOVUPS         (DX), Z14
-	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
-	VPORD           splat80000000<>+0(SB), Z14, Z14
-	VPBROADCASTD    (BX), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x4806d262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z0
-	VMOVUPS         64(DX), Z16
-	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
-	VPORD           splat80000000<>+0(SB), Z16, Z16
-	LONG $0x4806b262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z1
-	VPBROADCASTD    (BX)(CX*1), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x4806d262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z2
-	LONG $0x4806b262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z3
-	VPBROADCASTD    (BX)(CX*2), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x4806d262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z4
-	LONG $0x4806b262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z5
-	VPBROADCASTD    (SI), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
-	LONG $0x4806b262; WORD $0xf852 // VDPBF16PS Z16, Z15, Z7
-	VPBROADCASTD    (SI)(CX*1), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
-	LONG $0x48063262; WORD $0xc852 // VDPBF16PS Z16, Z15, Z9
-	VPBROADCASTD    (SI)(CX*2), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
-	LONG $0x48063262; WORD $0xd852 // VDPBF16PS Z16, Z15, Z11
-	VPBROADCASTD    (DI), Z15
-	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
-	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
-	LONG $0x48063262; WORD $0xe852 // VDPBF16PS Z16, Z15, Z13
+	VBROADCASTI64X4 (R10), Z20
+	VPERMQ          Z20, Z2, Z20
+	VMOVDQA64       Z20, Z21
+	VMOVDQA64       Z20, Z22
+	VPERMI2B        Z3, Z0, Z21
+	VPERMI2B        Z4, Z1, Z22
+	VPTERNLOGD      $0xf8, Z5, Z20, Z22
+	VPUNPCKLBW      Z22, Z21, Z20
+	VPUNPCKHBW      Z22, Z21, Z22
+	VMOVDQA64       Z20, 64(DX)
+	VMOVDQA64       Z22, 192(DX)
+	VMOVUPS         (DX), Z20
+	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
+	VPORD           splat80000000<>+0(SB), Z20, Z20
+	VPBROADCASTD    (BX), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
+	VMOVUPS         64(DX), Z22
+	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
+	VPORD           splat80000000<>+0(SB), Z22, Z22
+	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
+	VPBROADCASTD    (BX)(CX*1), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
+	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
+	VPBROADCASTD    (BX)(CX*2), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
+	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
+	VPBROADCASTD    (SI), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
+	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
+	VPBROADCASTD    (SI)(CX*1), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
+	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
+	VPBROADCASTD    (SI)(CX*2), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
+	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
+	VPBROADCASTD    (DI), Z21
+	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
+	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
+	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -108015,81 +108233,83 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R9), Z0, Z14
-	VMOVUPS     Z14, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R10), Z1, Z14
-	VMOVUPS     Z14, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R9), Z2, Z14
-	VMOVUPS     Z14, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R10), Z3, Z14
-	VMOVUPS     Z14, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R9), Z4, Z14
-	VMOVUPS     Z14, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R10), Z5, Z14
-	VMOVUPS     Z14, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R9), Z6, Z14
-	VMOVUPS     Z14, (R13)
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R9), Z6, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R10), Z7, Z14
-	VMOVUPS     Z14, (R13)
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R10), Z7, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R9), Z8, Z14
-	VMOVUPS     Z14, (R13)
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R9), Z8, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R10), Z9, Z14
-	VMOVUPS     Z14, (R13)
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R10), Z9, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R9), Z10, Z14
-	VMOVUPS     Z14, (R13)
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R9), Z10, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z10, Z10, Z10
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z14
-	VFMADD231PS (R10), Z11, Z14
-	VMOVUPS     Z14, (R13)
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R10), Z11, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z11, Z11, Z11
 	ADDQ        dstStride+8(FP), R12
-	VMOVUPS     (R12), Z14
-	VFMADD231PS (R9), Z12, Z14
-	VMOVUPS     Z14, (R12)
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R9), Z12, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z12, Z12, Z12
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z14
-	VFMADD231PS (R10), Z13, Z14
-	VMOVUPS     Z14, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R10), Z13, Z20
+	VMOVUPS     Z20, (R13)
 	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R9), Z14, Z20
+	VMOVUPS     Z20, (R13)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R10), Z15, Z20
+	VMOVUPS     Z20, (R13)
+	VXORPS      Z15, Z15, Z15
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R9), Z16, Z20
+	VMOVUPS     Z20, (R13)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z20
+	VFMADD231PS (R10), Z17, Z20
+	VMOVUPS     Z20, (R13)
+	VXORPS      Z17, Z17, Z17
+	ADDQ        dstStride+8(FP), R12
+	VMOVUPS     (R12), Z20
+	VFMADD231PS (R9), Z18, Z20
+	VMOVUPS     Z20, (R12)
+	VXORPS      Z18, Z18, Z18
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z20
+	VFMADD231PS (R10), Z19, Z20
+	VMOVUPS     Z20, (R12)
+	VXORPS      Z19, Z19, Z19
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -108114,6 +108334,12 @@ TEXT ·bf16ByScaledFP8_8x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -108123,14 +108349,14 @@ tile:
 	ADDQ    BX, SI
 	LEAQ    (CX)(CX*2), DI
 	ADDQ    SI, DI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
 	MOVQ    ahead+104(FP), R8
 	MOVQ    panels+48(FP), R9
 	MOVLQSX (R9), R9
@@ -108153,99 +108379,88 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS      unpackOrder<>+0(SB), Z10
 	PREFETCHT0   (R9)(R8*1)
-	VPERMQ       (R9), Z10, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, (DX)
-	VMOVDQA64    Z13, 64(DX)
+	VPERMQ       (R9), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD (BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD (BX)(CX*1), Z15
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	VPBROADCASTD (BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	VPBROADCASTD (SI), Z15
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	VPBROADCASTD (SI)(CX*1), Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	VPBROADCASTD (SI)(CX*2), Z15
+	LONG $0x48065262; WORD $0xde52 // VDPBF16PS Z14, Z15, Z11
+	VPBROADCASTD (DI), Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	VPBROADCASTD (DI)(CX*1), Z15
+	LONG $0x48065262; WORD $0xee52 // VDPBF16PS Z14, Z15, Z13
+	VPBROADCASTD 4(BX), Z14
+	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z14
+	LONG $0x480eb262; WORD $0xf852 // VDPBF16PS Z16, Z14, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xc052 // VDPBF16PS Z16, Z14, Z8
+	VPBROADCASTD 4(SI), Z14
+	LONG $0x480e3262; WORD $0xc852 // VDPBF16PS Z16, Z14, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xd852 // VDPBF16PS Z16, Z14, Z11
+	VPBROADCASTD 4(DI), Z14
+	LONG $0x480e3262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z12
+	VPBROADCASTD 4(DI)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xe852 // VDPBF16PS Z16, Z14, Z13
 	PREFETCHT0   64(R9)(R8*1)
-	VPERMQ       64(R9), Z10, Z10
-	VMOVDQA64    Z10, Z11
-	VMOVDQA64    Z10, Z12
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW   Z12, Z11, Z10
-	VPUNPCKHBW   Z12, Z11, Z12
-	VMOVDQA64    Z10, 128(DX)
-	VMOVDQA64    Z12, 192(DX)
-	VMOVUPS      (DX), Z8
-	VPBROADCASTD (BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD (BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	VPBROADCASTD (BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	VPBROADCASTD (SI), Z9
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	VPBROADCASTD (SI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	VPBROADCASTD (SI)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
-	VPBROADCASTD (DI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	VPBROADCASTD (DI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
-	VMOVUPS      64(DX), Z8
-	VPBROADCASTD 4(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	VPBROADCASTD 4(SI), Z9
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
-	VPBROADCASTD 4(DI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	VPBROADCASTD 4(DI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
-	VMOVUPS      128(DX), Z8
-	VPBROADCASTD 8(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	VPBROADCASTD 8(SI), Z9
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
-	VPBROADCASTD 8(DI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	VPBROADCASTD 8(DI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
-	VMOVUPS      192(DX), Z8
-	VPBROADCASTD 12(BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	VPBROADCASTD 12(SI), Z9
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
-	VPBROADCASTD 12(DI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	VPBROADCASTD 12(DI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
+	VPERMQ       64(R9), Z2, Z14
+	VMOVDQA64    Z14, Z15
+	VMOVDQA64    Z14, Z16
+	VPERMI2B     Z3, Z0, Z15
+	VPERMI2B     Z4, Z1, Z16
+	VPTERNLOGD   $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW   Z16, Z15, Z14
+	VPUNPCKHBW   Z16, Z15, Z16
+	VPBROADCASTD 8(BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z15
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	VPBROADCASTD 8(SI), Z15
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z15
+	LONG $0x48065262; WORD $0xde52 // VDPBF16PS Z14, Z15, Z11
+	VPBROADCASTD 8(DI), Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	VPBROADCASTD 8(DI)(CX*1), Z15
+	LONG $0x48065262; WORD $0xee52 // VDPBF16PS Z14, Z15, Z13
+	VPBROADCASTD 12(BX), Z14
+	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z14
+	LONG $0x480eb262; WORD $0xf852 // VDPBF16PS Z16, Z14, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xc052 // VDPBF16PS Z16, Z14, Z8
+	VPBROADCASTD 12(SI), Z14
+	LONG $0x480e3262; WORD $0xc852 // VDPBF16PS Z16, Z14, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z14
+	LONG $0x480e3262; WORD $0xd852 // VDPBF16PS Z16, Z14, Z11
+	VPBROADCASTD 12(DI), Z14
+	LONG $0x480e3262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z12
+	VPBROADCASTD 12(DI)(CX*1), Z14
+	LONG $0x480e3262; WORD $0xe852 // VDPBF16PS Z16, Z14, Z13
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -108260,38 +108475,35 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS         unpackOrder<>+0(SB), Z10
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z11
-	VPERMQ          Z11, Z10, Z10
-	VMOVDQA64       Z10, Z11
-	VMOVDQA64       Z10, Z12
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW      Z12, Z11, Z10
-	VPUNPCKHBW      Z12, Z11, Z12
-	VMOVDQA64       Z10, (DX)
-	VMOVDQA64       Z12, 64(DX)
-	VMOVUPS         (DX), Z8
-	VPBROADCASTD    (BX), Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD    (BX)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	VPBROADCASTD    (BX)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	VPBROADCASTD    (SI), Z9
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	VPBROADCASTD    (SI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	VPBROADCASTD    (SI)(CX*2), Z9
-	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
-	VPBROADCASTD    (DI), Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	VPBROADCASTD    (DI)(CX*1), Z9
-	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
+	VBROADCASTI64X4 (R9), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, (DX)
+	VMOVDQA64       Z16, 64(DX)
+	VMOVUPS         (DX), Z14
+	VPBROADCASTD    (BX), Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD    (BX)(CX*1), Z15
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	VPBROADCASTD    (BX)(CX*2), Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	VPBROADCASTD    (SI), Z15
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	VPBROADCASTD    (SI)(CX*1), Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	VPBROADCASTD    (SI)(CX*2), Z15
+	LONG $0x48065262; WORD $0xde52 // VDPBF16PS Z14, Z15, Z11
+	VPBROADCASTD    (DI), Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	VPBROADCASTD    (DI)(CX*1), Z15
+	LONG $0x48065262; WORD $0xee52 // VDPBF16PS Z14, Z15, Z13
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -108305,48 +108517,45 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z8
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z9
-	VMOVUPS         unpackOrder<>+0(SB), Z10
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z11
-	VPERMQ          Z11, Z10, Z10
-	VMOVDQA64       Z10, Z11
-	VMOVDQA64       Z10, Z12
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z8, Z11
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z9, Z12
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z10, Z12
-	VPUNPCKLBW      Z12, Z11, Z10
-	VPUNPCKHBW      Z12, Z11, Z12
-	VMOVDQA64       Z10, (DX)
-	VMOVDQA64       Z12, 64(DX)
-	VMOVUPS         (DX), Z8
-	VPANDD          splat0000ffff<>+0(SB), Z8, Z8
-	VPORD           splat80000000<>+0(SB), Z8, Z8
-	VPBROADCASTD    (BX), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xc052 // VDPBF16PS Z8, Z9, Z0
-	VPBROADCASTD    (BX)(CX*1), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xc852 // VDPBF16PS Z8, Z9, Z1
-	VPBROADCASTD    (BX)(CX*2), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xd052 // VDPBF16PS Z8, Z9, Z2
-	VPBROADCASTD    (SI), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xd852 // VDPBF16PS Z8, Z9, Z3
-	VPBROADCASTD    (SI)(CX*1), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xe052 // VDPBF16PS Z8, Z9, Z4
-	VPBROADCASTD    (SI)(CX*2), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xe852 // VDPBF16PS Z8, Z9, Z5
-	VPBROADCASTD    (DI), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xf052 // VDPBF16PS Z8, Z9, Z6
-	VPBROADCASTD    (DI)(CX*1), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
+	VBROADCASTI64X4 (R9), Z14
+	VPERMQ          Z14, Z2, Z14
+	VMOVDQA64       Z14, Z15
+	VMOVDQA64       Z14, Z16
+	VPERMI2B        Z3, Z0, Z15
+	VPERMI2B        Z4, Z1, Z16
+	VPTERNLOGD      $0xf8, Z5, Z14, Z16
+	VPUNPCKLBW      Z16, Z15, Z14
+	VPUNPCKHBW      Z16, Z15, Z16
+	VMOVDQA64       Z14, (DX)
+	VMOVDQA64       Z16, 64(DX)
+	VMOVUPS         (DX), Z14
+	VPANDD          splat0000ffff<>+0(SB), Z14, Z14
+	VPORD           splat80000000<>+0(SB), Z14, Z14
+	VPBROADCASTD    (BX), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x4806d262; WORD $0xf652 // VDPBF16PS Z14, Z15, Z6
+	VPBROADCASTD    (BX)(CX*1), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x4806d262; WORD $0xfe52 // VDPBF16PS Z14, Z15, Z7
+	VPBROADCASTD    (BX)(CX*2), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xc652 // VDPBF16PS Z14, Z15, Z8
+	VPBROADCASTD    (SI), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xce52 // VDPBF16PS Z14, Z15, Z9
+	VPBROADCASTD    (SI)(CX*1), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xd652 // VDPBF16PS Z14, Z15, Z10
+	VPBROADCASTD    (SI)(CX*2), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xde52 // VDPBF16PS Z14, Z15, Z11
+	VPBROADCASTD    (DI), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xe652 // VDPBF16PS Z14, Z15, Z12
+	VPBROADCASTD    (DI)(CX*1), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	LONG $0x48065262; WORD $0xee52 // VDPBF16PS Z14, Z15, Z13
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -108358,51 +108567,52 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R10
 	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z0, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z1, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z2, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z3, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z4, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z5, Z8
-	VMOVUPS     Z8, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z8
-	VFMADD231PS (R9), Z6, Z8
-	VMOVUPS     Z8, (R12)
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z6, Z14
+	VMOVUPS     Z14, (R12)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R10
-	VMOVUPS     (R10), Z8
-	VFMADD231PS (R9), Z7, Z8
-	VMOVUPS     Z8, (R10)
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z7, Z14
+	VMOVUPS     Z14, (R12)
 	VXORPS      Z7, Z7, Z7
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z8, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z8, Z8, Z8
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z9, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z10, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z11, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z14
+	VFMADD231PS (R9), Z12, Z14
+	VMOVUPS     Z14, (R12)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstStride+8(FP), R10
+	VMOVUPS     (R10), Z14
+	VFMADD231PS (R9), Z13, Z14
+	VMOVUPS     Z14, (R10)
+	VXORPS      Z13, Z13, Z13
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -108427,6 +108637,12 @@ TEXT ·bf16ByScaledFP8_8x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -108436,12 +108652,6 @@ tile:
 	ADDQ    BX, SI
 	LEAQ    (CX)(CX*2), DI
 	ADDQ    SI, DI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
@@ -108452,6 +108662,12 @@ tile:
 	VXORPS  Z13, Z13, Z13
 	VXORPS  Z14, Z14, Z14
 	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
 	MOVQ    ahead+104(FP), R8
 	MOVQ    panels+48(FP), R9
 	MOVLQSX (R9), R10
@@ -108480,157 +108696,170 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z16
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z17
-	VMOVUPS      unpackOrder<>+0(SB), Z18
 	PREFETCHT0   (R9)(R8*1)
-	VPERMQ       (R9), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, (DX)
-	VMOVDQA64    Z21, 128(DX)
+	VPERMQ       (R9), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD (BX), Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VPBROADCASTD (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	VPBROADCASTD (BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z10
+	VPBROADCASTD (SI), Z23
+	LONG $0x40463262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z12
+	VPBROADCASTD (SI)(CX*1), Z23
+	LONG $0x40463262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z14
+	VPBROADCASTD (SI)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z16
+	VPBROADCASTD (DI), Z23
+	LONG $0x4046a262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z18
+	VPBROADCASTD (DI)(CX*1), Z23
+	LONG $0x4046a262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z20
+	VPBROADCASTD 4(BX), Z22
+	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
+	VPBROADCASTD 4(SI), Z22
+	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
+	VPBROADCASTD 4(SI)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
+	VPBROADCASTD 4(SI)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z16
+	VPBROADCASTD 4(DI), Z22
+	LONG $0x404e8262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z18
+	VPBROADCASTD 4(DI)(CX*1), Z22
+	LONG $0x404e8262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z20
 	PREFETCHT0   (R10)(R8*1)
-	VPERMQ       (R10), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 64(DX)
-	VMOVDQA64    Z21, 192(DX)
+	VPERMQ       (R10), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD (BX), Z23
+	LONG $0x4046b262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z7
+	VPBROADCASTD (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z9
+	VPBROADCASTD (BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z11
+	VPBROADCASTD (SI), Z23
+	LONG $0x40463262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z13
+	VPBROADCASTD (SI)(CX*1), Z23
+	LONG $0x40463262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z15
+	VPBROADCASTD (SI)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z17
+	VPBROADCASTD (DI), Z23
+	LONG $0x4046a262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z19
+	VPBROADCASTD (DI)(CX*1), Z23
+	LONG $0x4046a262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z21
+	VPBROADCASTD 4(BX), Z22
+	LONG $0x404e9262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z11
+	VPBROADCASTD 4(SI), Z22
+	LONG $0x404e1262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z13
+	VPBROADCASTD 4(SI)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z15
+	VPBROADCASTD 4(SI)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z17
+	VPBROADCASTD 4(DI), Z22
+	LONG $0x404e8262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z19
+	VPBROADCASTD 4(DI)(CX*1), Z22
+	LONG $0x404e8262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z21
 	PREFETCHT0   64(R9)(R8*1)
-	VPERMQ       64(R9), Z18, Z19
-	VMOVDQA64    Z19, Z20
-	VMOVDQA64    Z19, Z21
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW   Z21, Z20, Z19
-	VPUNPCKHBW   Z21, Z20, Z21
-	VMOVDQA64    Z19, 256(DX)
-	VMOVDQA64    Z21, 384(DX)
+	VPERMQ       64(R9), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD 8(BX), Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z10
+	VPBROADCASTD 8(SI), Z23
+	LONG $0x40463262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z12
+	VPBROADCASTD 8(SI)(CX*1), Z23
+	LONG $0x40463262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z14
+	VPBROADCASTD 8(SI)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z16
+	VPBROADCASTD 8(DI), Z23
+	LONG $0x4046a262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z18
+	VPBROADCASTD 8(DI)(CX*1), Z23
+	LONG $0x4046a262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z20
+	VPBROADCASTD 12(BX), Z22
+	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
+	VPBROADCASTD 12(SI), Z22
+	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
+	VPBROADCASTD 12(SI)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
+	VPBROADCASTD 12(SI)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z16
+	VPBROADCASTD 12(DI), Z22
+	LONG $0x404e8262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z18
+	VPBROADCASTD 12(DI)(CX*1), Z22
+	LONG $0x404e8262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z20
 	PREFETCHT0   64(R10)(R8*1)
-	VPERMQ       64(R10), Z18, Z18
-	VMOVDQA64    Z18, Z19
-	VMOVDQA64    Z18, Z20
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z19
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z17, Z20
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z18, Z20
-	VPUNPCKLBW   Z20, Z19, Z18
-	VPUNPCKHBW   Z20, Z19, Z20
-	VMOVDQA64    Z18, 320(DX)
-	VMOVDQA64    Z20, 448(DX)
-	VMOVUPS      (DX), Z16
-	VPBROADCASTD (BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VMOVUPS      64(DX), Z18
-	LONG $0x4076b262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z1
-	VPBROADCASTD (BX)(CX*1), Z17
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x4076b262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z3
-	VPBROADCASTD (BX)(CX*2), Z17
-	LONG $0x4076b262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z4
-	LONG $0x4076b262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z5
-	VPBROADCASTD (SI), Z17
-	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
-	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
-	VPBROADCASTD (SI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
-	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
-	VPBROADCASTD (SI)(CX*2), Z17
-	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
-	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
-	VPBROADCASTD (DI), Z17
-	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
-	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
-	VPBROADCASTD (DI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
-	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
-	VMOVUPS      128(DX), Z16
-	VPBROADCASTD 4(BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VMOVUPS      192(DX), Z18
-	LONG $0x4076b262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z17
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x4076b262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z17
-	LONG $0x4076b262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z4
-	LONG $0x4076b262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z5
-	VPBROADCASTD 4(SI), Z17
-	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
-	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
-	VPBROADCASTD 4(SI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
-	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
-	VPBROADCASTD 4(SI)(CX*2), Z17
-	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
-	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
-	VPBROADCASTD 4(DI), Z17
-	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
-	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
-	VPBROADCASTD 4(DI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
-	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
-	VMOVUPS      256(DX), Z16
-	VPBROADCASTD 8(BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VMOVUPS      320(DX), Z18
-	LONG $0x4076b262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z17
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x4076b262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z17
-	LONG $0x4076b262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z4
-	LONG $0x4076b262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z5
-	VPBROADCASTD 8(SI), Z17
-	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
-	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
-	VPBROADCASTD 8(SI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
-	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
-	VPBROADCASTD 8(SI)(CX*2), Z17
-	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
-	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
-	VPBROADCASTD 8(DI), Z17
-	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
-	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
-	VPBROADCASTD 8(DI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
-	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
-	VMOVUPS      384(DX), Z16
-	VPBROADCASTD 12(BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VMOVUPS      448(DX), Z18
-	LONG $0x4076b262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z17
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x4076b262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z17
-	LONG $0x4076b262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z4
-	LONG $0x4076b262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z5
-	VPBROADCASTD 12(SI), Z17
-	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
-	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
-	VPBROADCASTD 12(SI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
-	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
-	VPBROADCASTD 12(SI)(CX*2), Z17
-	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
-	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
-	VPBROADCASTD 12(DI), Z17
-	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
-	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
-	VPBROADCASTD 12(DI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
-	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
+	VPERMQ       64(R10), Z2, Z22
+	VMOVDQA64    Z22, Z23
+	VMOVDQA64    Z22, Z24
+	VPERMI2B     Z3, Z0, Z23
+	VPERMI2B     Z4, Z1, Z24
+	VPTERNLOGD   $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW   Z24, Z23, Z22
+	VPUNPCKHBW   Z24, Z23, Z24
+	VPBROADCASTD 8(BX), Z23
+	LONG $0x4046b262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z11
+	VPBROADCASTD 8(SI), Z23
+	LONG $0x40463262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z13
+	VPBROADCASTD 8(SI)(CX*1), Z23
+	LONG $0x40463262; WORD $0xfe52 // VDPBF16PS Z22, Z23, Z15
+	VPBROADCASTD 8(SI)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xce52 // VDPBF16PS Z22, Z23, Z17
+	VPBROADCASTD 8(DI), Z23
+	LONG $0x4046a262; WORD $0xde52 // VDPBF16PS Z22, Z23, Z19
+	VPBROADCASTD 8(DI)(CX*1), Z23
+	LONG $0x4046a262; WORD $0xee52 // VDPBF16PS Z22, Z23, Z21
+	VPBROADCASTD 12(BX), Z22
+	LONG $0x404e9262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z22
+	LONG $0x404e1262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z11
+	VPBROADCASTD 12(SI), Z22
+	LONG $0x404e1262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z13
+	VPBROADCASTD 12(SI)(CX*1), Z22
+	LONG $0x404e1262; WORD $0xf852 // VDPBF16PS Z24, Z22, Z15
+	VPBROADCASTD 12(SI)(CX*2), Z22
+	LONG $0x404e8262; WORD $0xc852 // VDPBF16PS Z24, Z22, Z17
+	VPBROADCASTD 12(DI), Z22
+	LONG $0x404e8262; WORD $0xd852 // VDPBF16PS Z24, Z22, Z19
+	VPBROADCASTD 12(DI)(CX*1), Z22
+	LONG $0x404e8262; WORD $0xe852 // VDPBF16PS Z24, Z22, Z21
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -108646,59 +108875,56 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z16
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z17
-	VMOVUPS         unpackOrder<>+0(SB), Z18
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, (DX)
-	VMOVDQA64       Z21, 128(DX)
+	VBROADCASTI64X4 (R9), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, (DX)
+	VMOVDQA64       Z24, 128(DX)
 	PREFETCHT0      (R10)(R8*1)
-	VBROADCASTI64X4 (R10), Z19
-	VPERMQ          Z19, Z18, Z18
-	VMOVDQA64       Z18, Z19
-	VMOVDQA64       Z18, Z20
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z19
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z20
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z18, Z20
-	VPUNPCKLBW      Z20, Z19, Z18
-	VPUNPCKHBW      Z20, Z19, Z20
-	VMOVDQA64       Z18, 64(DX)
-	VMOVDQA64       Z20, 192(DX)
-	VMOVUPS         (DX), Z16
-	VPBROADCASTD    (BX), Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VMOVUPS         64(DX), Z18
-	LONG $0x4076b262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z1
-	VPBROADCASTD    (BX)(CX*1), Z17
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x4076b262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z3
-	VPBROADCASTD    (BX)(CX*2), Z17
-	LONG $0x4076b262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z4
-	LONG $0x4076b262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z5
-	VPBROADCASTD    (SI), Z17
-	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
-	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
-	VPBROADCASTD    (SI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
-	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
-	VPBROADCASTD    (SI)(CX*2), Z17
-	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
-	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
-	VPBROADCASTD    (DI), Z17
-	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
-	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
-	VPBROADCASTD    (DI)(CX*1), Z17
-	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
-	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
+	VBROADCASTI64X4 (R10), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 64(DX)
+	VMOVDQA64       Z24, 192(DX)
+	VMOVUPS         (DX), Z22
+	VPBROADCASTD    (BX), Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VMOVUPS         64(DX), Z24
+	LONG $0x40469262; WORD $0xf852 // VDPBF16PS Z24, Z23, Z7
+	VPBROADCASTD    (BX)(CX*1), Z23
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	LONG $0x40461262; WORD $0xc852 // VDPBF16PS Z24, Z23, Z9
+	VPBROADCASTD    (BX)(CX*2), Z23
+	LONG $0x40463262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z10
+	LONG $0x40461262; WORD $0xd852 // VDPBF16PS Z24, Z23, Z11
+	VPBROADCASTD    (SI), Z23
+	LONG $0x40463262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z12
+	LONG $0x40461262; WORD $0xe852 // VDPBF16PS Z24, Z23, Z13
+	VPBROADCASTD    (SI)(CX*1), Z23
+	LONG $0x40463262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z14
+	LONG $0x40461262; WORD $0xf852 // VDPBF16PS Z24, Z23, Z15
+	VPBROADCASTD    (SI)(CX*2), Z23
+	LONG $0x4046a262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z16
+	LONG $0x40468262; WORD $0xc852 // VDPBF16PS Z24, Z23, Z17
+	VPBROADCASTD    (DI), Z23
+	LONG $0x4046a262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z18
+	LONG $0x40468262; WORD $0xd852 // VDPBF16PS Z24, Z23, Z19
+	VPBROADCASTD    (DI)(CX*1), Z23
+	LONG $0x4046a262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z20
+	LONG $0x40468262; WORD $0xe852 // VDPBF16PS Z24, Z23, Z21
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -108713,71 +108939,68 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z16
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z17
-	VMOVUPS         unpackOrder<>+0(SB), Z18
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z19
-	VPERMQ          Z19, Z18, Z19
-	VMOVDQA64       Z19, Z20
-	VMOVDQA64       Z19, Z21
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z20
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z21
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z19, Z21
-	VPUNPCKLBW      Z21, Z20, Z19
-	VPUNPCKHBW      Z21, Z20, Z21
-	VMOVDQA64       Z19, (DX)
-	VMOVDQA64       Z21, 128(DX)
+	VBROADCASTI64X4 (R9), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, (DX)
+	VMOVDQA64       Z24, 128(DX)
 	PREFETCHT0      (R10)(R8*1)
-	VBROADCASTI64X4 (R10), Z19
-	VPERMQ          Z19, Z18, Z18
-	VMOVDQA64       Z18, Z19
-	VMOVDQA64       Z18, Z20
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z16, Z19
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z17, Z20
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z18, Z20
-	VPUNPCKLBW      Z20, Z19, Z18
-	VPUNPCKHBW      Z20, Z19, Z20
-	VMOVDQA64       Z18, 64(DX)
-	VMOVDQA64       Z20, 192(DX)
-	VMOVUPS         (DX), Z16
-	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
-	VPORD           splat80000000<>+0(SB), Z16, Z16
-	VPBROADCASTD    (BX), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x4076b262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z0
-	VMOVUPS         64(DX), Z18
-	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
-	VPORD           splat80000000<>+0(SB), Z18, Z18
-	LONG $0x4076b262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z1
-	VPBROADCASTD    (BX)(CX*1), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x4076b262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z2
-	LONG $0x4076b262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z3
-	VPBROADCASTD    (BX)(CX*2), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x4076b262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z4
-	LONG $0x4076b262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z5
-	VPBROADCASTD    (SI), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
-	LONG $0x4076b262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z7
-	VPBROADCASTD    (SI)(CX*1), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
-	LONG $0x40763262; WORD $0xca52 // VDPBF16PS Z18, Z17, Z9
-	VPBROADCASTD    (SI)(CX*2), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
-	LONG $0x40763262; WORD $0xda52 // VDPBF16PS Z18, Z17, Z11
-	VPBROADCASTD    (DI), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
-	LONG $0x40763262; WORD $0xea52 // VDPBF16PS Z18, Z17, Z13
-	VPBROADCASTD    (DI)(CX*1), Z17
-	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
-	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
-	LONG $0x40763262; WORD $0xfa52 // VDPBF16PS Z18, Z17, Z15
+	VBROADCASTI64X4 (R10), Z22
+	VPERMQ          Z22, Z2, Z22
+	VMOVDQA64       Z22, Z23
+	VMOVDQA64       Z22, Z24
+	VPERMI2B        Z3, Z0, Z23
+	VPERMI2B        Z4, Z1, Z24
+	VPTERNLOGD      $0xf8, Z5, Z22, Z24
+	VPUNPCKLBW      Z24, Z23, Z22
+	VPUNPCKHBW      Z24, Z23, Z24
+	VMOVDQA64       Z22, 64(DX)
+	VMOVDQA64       Z24, 192(DX)
+	VMOVUPS         (DX), Z22
+	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
+	VPORD           splat80000000<>+0(SB), Z22, Z22
+	VPBROADCASTD    (BX), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x4046b262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z6
+	VMOVUPS         64(DX), Z24
+	VPANDD          splat0000ffff<>+0(SB), Z24, Z24
+	VPORD           splat80000000<>+0(SB), Z24, Z24
+	LONG $0x40469262; WORD $0xf852 // VDPBF16PS Z24, Z23, Z7
+	VPBROADCASTD    (BX)(CX*1), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x40463262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z8
+	LONG $0x40461262; WORD $0xc852 // VDPBF16PS Z24, Z23, Z9
+	VPBROADCASTD    (BX)(CX*2), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x40463262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z10
+	LONG $0x40461262; WORD $0xd852 // VDPBF16PS Z24, Z23, Z11
+	VPBROADCASTD    (SI), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x40463262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z12
+	LONG $0x40461262; WORD $0xe852 // VDPBF16PS Z24, Z23, Z13
+	VPBROADCASTD    (SI)(CX*1), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x40463262; WORD $0xf652 // VDPBF16PS Z22, Z23, Z14
+	LONG $0x40461262; WORD $0xf852 // VDPBF16PS Z24, Z23, Z15
+	VPBROADCASTD    (SI)(CX*2), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x4046a262; WORD $0xc652 // VDPBF16PS Z22, Z23, Z16
+	LONG $0x40468262; WORD $0xc852 // VDPBF16PS Z24, Z23, Z17
+	VPBROADCASTD    (DI), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x4046a262; WORD $0xd652 // VDPBF16PS Z22, Z23, Z18
+	LONG $0x40468262; WORD $0xd852 // VDPBF16PS Z24, Z23, Z19
+	VPBROADCASTD    (DI)(CX*1), Z23
+	VPANDD          splat0000ffff<>+0(SB), Z23, Z23
+	LONG $0x4046a262; WORD $0xe652 // VDPBF16PS Z22, Z23, Z20
+	LONG $0x40468262; WORD $0xe852 // VDPBF16PS Z24, Z23, Z21
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -108790,92 +109013,94 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z0, Z16
-	VMOVUPS     Z16, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z1, Z16
-	VMOVUPS     Z16, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z2, Z16
-	VMOVUPS     Z16, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z3, Z16
-	VMOVUPS     Z16, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z4, Z16
-	VMOVUPS     Z16, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z5, Z16
-	VMOVUPS     Z16, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z6, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z6, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z7, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z7, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z8, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z8, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z9, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z9, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z10, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z10, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z10, Z10, Z10
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z11, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z11, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z11, Z11, Z11
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R9), Z12, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z12, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z12, Z12, Z12
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z16
-	VFMADD231PS (R10), Z13, Z16
-	VMOVUPS     Z16, (R13)
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z13, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z13, Z13, Z13
 	ADDQ        dstStride+8(FP), R12
-	VMOVUPS     (R12), Z16
-	VFMADD231PS (R9), Z14, Z16
-	VMOVUPS     Z16, (R12)
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z14, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z14, Z14, Z14
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z16
-	VFMADD231PS (R10), Z15, Z16
-	VMOVUPS     Z16, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z15, Z22
+	VMOVUPS     Z22, (R13)
 	VXORPS      Z15, Z15, Z15
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z16, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z17, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z17, Z17, Z17
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R9), Z18, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z18, Z18, Z18
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z22
+	VFMADD231PS (R10), Z19, Z22
+	VMOVUPS     Z22, (R13)
+	VXORPS      Z19, Z19, Z19
+	ADDQ        dstStride+8(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS (R9), Z20, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z20, Z20, Z20
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS (R10), Z21, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z21, Z21, Z21
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -108900,6 +109125,12 @@ TEXT ·bf16ByScaledFP8_9x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -108909,15 +109140,15 @@ tile:
 	ADDQ    BX, SI
 	LEAQ    (CX)(CX*2), DI
 	ADDQ    SI, DI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
 	MOVQ    ahead+104(FP), R8
 	MOVQ    panels+48(FP), R9
 	MOVLQSX (R9), R9
@@ -108940,107 +109171,96 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z9
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z10
-	VMOVUPS      unpackOrder<>+0(SB), Z11
 	PREFETCHT0   (R9)(R8*1)
-	VPERMQ       (R9), Z11, Z12
-	VMOVDQA64    Z12, Z13
-	VMOVDQA64    Z12, Z14
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z9, Z13
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z10, Z14
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW   Z14, Z13, Z12
-	VPUNPCKHBW   Z14, Z13, Z14
-	VMOVDQA64    Z12, (DX)
-	VMOVDQA64    Z14, 64(DX)
+	VPERMQ       (R9), Z2, Z15
+	VMOVDQA64    Z15, Z16
+	VMOVDQA64    Z15, Z17
+	VPERMI2B     Z3, Z0, Z16
+	VPERMI2B     Z4, Z1, Z17
+	VPTERNLOGD   $0xf8, Z5, Z15, Z17
+	VPUNPCKLBW   Z17, Z16, Z15
+	VPUNPCKHBW   Z17, Z16, Z17
+	VPBROADCASTD (BX), Z16
+	LONG $0x407ed262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z6
+	VPBROADCASTD (BX)(CX*1), Z16
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VPBROADCASTD (BX)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xc752 // VDPBF16PS Z15, Z16, Z8
+	VPBROADCASTD (SI), Z16
+	LONG $0x407e5262; WORD $0xcf52 // VDPBF16PS Z15, Z16, Z9
+	VPBROADCASTD (SI)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xd752 // VDPBF16PS Z15, Z16, Z10
+	VPBROADCASTD (SI)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VPBROADCASTD (DI), Z16
+	LONG $0x407e5262; WORD $0xe752 // VDPBF16PS Z15, Z16, Z12
+	VPBROADCASTD (DI)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xef52 // VDPBF16PS Z15, Z16, Z13
+	VPBROADCASTD (DI)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z14
+	VPBROADCASTD 4(BX), Z15
+	LONG $0x4806b262; WORD $0xf152 // VDPBF16PS Z17, Z15, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z15
+	LONG $0x4806b262; WORD $0xf952 // VDPBF16PS Z17, Z15, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z15
+	LONG $0x48063262; WORD $0xc152 // VDPBF16PS Z17, Z15, Z8
+	VPBROADCASTD 4(SI), Z15
+	LONG $0x48063262; WORD $0xc952 // VDPBF16PS Z17, Z15, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z15
+	LONG $0x48063262; WORD $0xd152 // VDPBF16PS Z17, Z15, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z15
+	LONG $0x48063262; WORD $0xd952 // VDPBF16PS Z17, Z15, Z11
+	VPBROADCASTD 4(DI), Z15
+	LONG $0x48063262; WORD $0xe152 // VDPBF16PS Z17, Z15, Z12
+	VPBROADCASTD 4(DI)(CX*1), Z15
+	LONG $0x48063262; WORD $0xe952 // VDPBF16PS Z17, Z15, Z13
+	VPBROADCASTD 4(DI)(CX*2), Z15
+	LONG $0x48063262; WORD $0xf152 // VDPBF16PS Z17, Z15, Z14
 	PREFETCHT0   64(R9)(R8*1)
-	VPERMQ       64(R9), Z11, Z11
-	VMOVDQA64    Z11, Z12
-	VMOVDQA64    Z11, Z13
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z9, Z12
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z10, Z13
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW   Z13, Z12, Z11
-	VPUNPCKHBW   Z13, Z12, Z13
-	VMOVDQA64    Z11, 128(DX)
-	VMOVDQA64    Z13, 192(DX)
-	VMOVUPS      (DX), Z9
-	VPBROADCASTD (BX), Z10
-	LONG $0x482ed262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z0
-	VPBROADCASTD (BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xc952 // VDPBF16PS Z9, Z10, Z1
-	VPBROADCASTD (BX)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xd152 // VDPBF16PS Z9, Z10, Z2
-	VPBROADCASTD (SI), Z10
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
-	VPBROADCASTD (SI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe152 // VDPBF16PS Z9, Z10, Z4
-	VPBROADCASTD (SI)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xe952 // VDPBF16PS Z9, Z10, Z5
-	VPBROADCASTD (DI), Z10
-	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
-	VPBROADCASTD (DI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
-	VPBROADCASTD (DI)(CX*2), Z10
-	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
-	VMOVUPS      64(DX), Z9
-	VPBROADCASTD 4(BX), Z10
-	LONG $0x482ed262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xc952 // VDPBF16PS Z9, Z10, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xd152 // VDPBF16PS Z9, Z10, Z2
-	VPBROADCASTD 4(SI), Z10
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe152 // VDPBF16PS Z9, Z10, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xe952 // VDPBF16PS Z9, Z10, Z5
-	VPBROADCASTD 4(DI), Z10
-	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
-	VPBROADCASTD 4(DI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
-	VPBROADCASTD 4(DI)(CX*2), Z10
-	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
-	VMOVUPS      128(DX), Z9
-	VPBROADCASTD 8(BX), Z10
-	LONG $0x482ed262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xc952 // VDPBF16PS Z9, Z10, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xd152 // VDPBF16PS Z9, Z10, Z2
-	VPBROADCASTD 8(SI), Z10
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe152 // VDPBF16PS Z9, Z10, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xe952 // VDPBF16PS Z9, Z10, Z5
-	VPBROADCASTD 8(DI), Z10
-	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
-	VPBROADCASTD 8(DI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
-	VPBROADCASTD 8(DI)(CX*2), Z10
-	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
-	VMOVUPS      192(DX), Z9
-	VPBROADCASTD 12(BX), Z10
-	LONG $0x482ed262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xc952 // VDPBF16PS Z9, Z10, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xd152 // VDPBF16PS Z9, Z10, Z2
-	VPBROADCASTD 12(SI), Z10
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe152 // VDPBF16PS Z9, Z10, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xe952 // VDPBF16PS Z9, Z10, Z5
-	VPBROADCASTD 12(DI), Z10
-	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
-	VPBROADCASTD 12(DI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
-	VPBROADCASTD 12(DI)(CX*2), Z10
-	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
+	VPERMQ       64(R9), Z2, Z15
+	VMOVDQA64    Z15, Z16
+	VMOVDQA64    Z15, Z17
+	VPERMI2B     Z3, Z0, Z16
+	VPERMI2B     Z4, Z1, Z17
+	VPTERNLOGD   $0xf8, Z5, Z15, Z17
+	VPUNPCKLBW   Z17, Z16, Z15
+	VPUNPCKHBW   Z17, Z16, Z17
+	VPBROADCASTD 8(BX), Z16
+	LONG $0x407ed262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z16
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xc752 // VDPBF16PS Z15, Z16, Z8
+	VPBROADCASTD 8(SI), Z16
+	LONG $0x407e5262; WORD $0xcf52 // VDPBF16PS Z15, Z16, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xd752 // VDPBF16PS Z15, Z16, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VPBROADCASTD 8(DI), Z16
+	LONG $0x407e5262; WORD $0xe752 // VDPBF16PS Z15, Z16, Z12
+	VPBROADCASTD 8(DI)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xef52 // VDPBF16PS Z15, Z16, Z13
+	VPBROADCASTD 8(DI)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z14
+	VPBROADCASTD 12(BX), Z15
+	LONG $0x4806b262; WORD $0xf152 // VDPBF16PS Z17, Z15, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z15
+	LONG $0x4806b262; WORD $0xf952 // VDPBF16PS Z17, Z15, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z15
+	LONG $0x48063262; WORD $0xc152 // VDPBF16PS Z17, Z15, Z8
+	VPBROADCASTD 12(SI), Z15
+	LONG $0x48063262; WORD $0xc952 // VDPBF16PS Z17, Z15, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z15
+	LONG $0x48063262; WORD $0xd152 // VDPBF16PS Z17, Z15, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z15
+	LONG $0x48063262; WORD $0xd952 // VDPBF16PS Z17, Z15, Z11
+	VPBROADCASTD 12(DI), Z15
+	LONG $0x48063262; WORD $0xe152 // VDPBF16PS Z17, Z15, Z12
+	VPBROADCASTD 12(DI)(CX*1), Z15
+	LONG $0x48063262; WORD $0xe952 // VDPBF16PS Z17, Z15, Z13
+	VPBROADCASTD 12(DI)(CX*2), Z15
+	LONG $0x48063262; WORD $0xf152 // VDPBF16PS Z17, Z15, Z14
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -109055,40 +109275,37 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z9
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z10
-	VMOVUPS         unpackOrder<>+0(SB), Z11
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z12
-	VPERMQ          Z12, Z11, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z9, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z10, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, (DX)
-	VMOVDQA64       Z13, 64(DX)
-	VMOVUPS         (DX), Z9
-	VPBROADCASTD    (BX), Z10
-	LONG $0x482ed262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z0
-	VPBROADCASTD    (BX)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xc952 // VDPBF16PS Z9, Z10, Z1
-	VPBROADCASTD    (BX)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xd152 // VDPBF16PS Z9, Z10, Z2
-	VPBROADCASTD    (SI), Z10
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
-	VPBROADCASTD    (SI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xe152 // VDPBF16PS Z9, Z10, Z4
-	VPBROADCASTD    (SI)(CX*2), Z10
-	LONG $0x482ed262; WORD $0xe952 // VDPBF16PS Z9, Z10, Z5
-	VPBROADCASTD    (DI), Z10
-	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
-	VPBROADCASTD    (DI)(CX*1), Z10
-	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
-	VPBROADCASTD    (DI)(CX*2), Z10
-	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
+	VBROADCASTI64X4 (R9), Z15
+	VPERMQ          Z15, Z2, Z15
+	VMOVDQA64       Z15, Z16
+	VMOVDQA64       Z15, Z17
+	VPERMI2B        Z3, Z0, Z16
+	VPERMI2B        Z4, Z1, Z17
+	VPTERNLOGD      $0xf8, Z5, Z15, Z17
+	VPUNPCKLBW      Z17, Z16, Z15
+	VPUNPCKHBW      Z17, Z16, Z17
+	VMOVDQA64       Z15, (DX)
+	VMOVDQA64       Z17, 64(DX)
+	VMOVUPS         (DX), Z15
+	VPBROADCASTD    (BX), Z16
+	LONG $0x407ed262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z6
+	VPBROADCASTD    (BX)(CX*1), Z16
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VPBROADCASTD    (BX)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xc752 // VDPBF16PS Z15, Z16, Z8
+	VPBROADCASTD    (SI), Z16
+	LONG $0x407e5262; WORD $0xcf52 // VDPBF16PS Z15, Z16, Z9
+	VPBROADCASTD    (SI)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xd752 // VDPBF16PS Z15, Z16, Z10
+	VPBROADCASTD    (SI)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VPBROADCASTD    (DI), Z16
+	LONG $0x407e5262; WORD $0xe752 // VDPBF16PS Z15, Z16, Z12
+	VPBROADCASTD    (DI)(CX*1), Z16
+	LONG $0x407e5262; WORD $0xef52 // VDPBF16PS Z15, Z16, Z13
+	VPBROADCASTD    (DI)(CX*2), Z16
+	LONG $0x407e5262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z14
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -109102,51 +109319,48 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z9
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z10
-	VMOVUPS         unpackOrder<>+0(SB), Z11
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z12
-	VPERMQ          Z12, Z11, Z11
-	VMOVDQA64       Z11, Z12
-	VMOVDQA64       Z11, Z13
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z9, Z12
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z10, Z13
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z11, Z13
-	VPUNPCKLBW      Z13, Z12, Z11
-	VPUNPCKHBW      Z13, Z12, Z13
-	VMOVDQA64       Z11, (DX)
-	VMOVDQA64       Z13, 64(DX)
-	VMOVUPS         (DX), Z9
-	VPANDD          splat0000ffff<>+0(SB), Z9, Z9
-	VPORD           splat80000000<>+0(SB), Z9, Z9
-	VPBROADCASTD    (BX), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z0
-	VPBROADCASTD    (BX)(CX*1), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xc952 // VDPBF16PS Z9, Z10, Z1
-	VPBROADCASTD    (BX)(CX*2), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xd152 // VDPBF16PS Z9, Z10, Z2
-	VPBROADCASTD    (SI), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
-	VPBROADCASTD    (SI)(CX*1), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xe152 // VDPBF16PS Z9, Z10, Z4
-	VPBROADCASTD    (SI)(CX*2), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xe952 // VDPBF16PS Z9, Z10, Z5
-	VPBROADCASTD    (DI), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xf152 // VDPBF16PS Z9, Z10, Z6
-	VPBROADCASTD    (DI)(CX*1), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482ed262; WORD $0xf952 // VDPBF16PS Z9, Z10, Z7
-	VPBROADCASTD    (DI)(CX*2), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	LONG $0x482e5262; WORD $0xc152 // VDPBF16PS Z9, Z10, Z8
+	VBROADCASTI64X4 (R9), Z15
+	VPERMQ          Z15, Z2, Z15
+	VMOVDQA64       Z15, Z16
+	VMOVDQA64       Z15, Z17
+	VPERMI2B        Z3, Z0, Z16
+	VPERMI2B        Z4, Z1, Z17
+	VPTERNLOGD      $0xf8, Z5, Z15, Z17
+	VPUNPCKLBW      Z17, Z16, Z15
+	VPUNPCKHBW      Z17, Z16, Z17
+	VMOVDQA64       Z15, (DX)
+	VMOVDQA64       Z17, 64(DX)
+	VMOVUPS         (DX), Z15
+	VPANDD          splat0000ffff<>+0(SB), Z15, Z15
+	VPORD           splat80000000<>+0(SB), Z15, Z15
+	VPBROADCASTD    (BX), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407ed262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z6
+	VPBROADCASTD    (BX)(CX*1), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407ed262; WORD $0xff52 // VDPBF16PS Z15, Z16, Z7
+	VPBROADCASTD    (BX)(CX*2), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xc752 // VDPBF16PS Z15, Z16, Z8
+	VPBROADCASTD    (SI), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xcf52 // VDPBF16PS Z15, Z16, Z9
+	VPBROADCASTD    (SI)(CX*1), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xd752 // VDPBF16PS Z15, Z16, Z10
+	VPBROADCASTD    (SI)(CX*2), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z11
+	VPBROADCASTD    (DI), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xe752 // VDPBF16PS Z15, Z16, Z12
+	VPBROADCASTD    (DI)(CX*1), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xef52 // VDPBF16PS Z15, Z16, Z13
+	VPBROADCASTD    (DI)(CX*2), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	LONG $0x407e5262; WORD $0xf752 // VDPBF16PS Z15, Z16, Z14
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -109158,57 +109372,58 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R10
 	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z0, Z9
-	VMOVUPS     Z9, (R12)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z1, Z9
-	VMOVUPS     Z9, (R12)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z2, Z9
-	VMOVUPS     Z9, (R12)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z3, Z9
-	VMOVUPS     Z9, (R12)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z4, Z9
-	VMOVUPS     Z9, (R12)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z5, Z9
-	VMOVUPS     Z9, (R12)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R10
-	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z6, Z9
-	VMOVUPS     Z9, (R12)
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z6, Z15
+	VMOVUPS     Z15, (R12)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R10
 	MOVQ        R10, R12
-	VMOVUPS     (R12), Z9
-	VFMADD231PS (R9), Z7, Z9
-	VMOVUPS     Z9, (R12)
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z7, Z15
+	VMOVUPS     Z15, (R12)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R10
-	VMOVUPS     (R10), Z9
-	VFMADD231PS (R9), Z8, Z9
-	VMOVUPS     Z9, (R10)
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z8, Z15
+	VMOVUPS     Z15, (R12)
 	VXORPS      Z8, Z8, Z8
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z9, Z15
+	VMOVUPS     Z15, (R12)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z10, Z15
+	VMOVUPS     Z15, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z11, Z15
+	VMOVUPS     Z15, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z12, Z15
+	VMOVUPS     Z15, (R12)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R12
+	VMOVUPS     (R12), Z15
+	VFMADD231PS (R9), Z13, Z15
+	VMOVUPS     Z15, (R12)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R10
+	VMOVUPS     (R10), Z15
+	VFMADD231PS (R9), Z14, Z15
+	VMOVUPS     Z15, (R10)
+	VXORPS      Z14, Z14, Z14
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
 	TESTQ       R11, R11
 	JNZ         block
@@ -109233,6 +109448,12 @@ TEXT ·bf16ByScaledFP8_9x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -109242,12 +109463,6 @@ tile:
 	ADDQ    BX, SI
 	LEAQ    (CX)(CX*2), DI
 	ADDQ    SI, DI
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
@@ -109260,6 +109475,12 @@ tile:
 	VXORPS  Z15, Z15, Z15
 	VXORPS  Z16, Z16, Z16
 	VXORPS  Z17, Z17, Z17
+	VXORPS  Z18, Z18, Z18
+	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
 	MOVQ    ahead+104(FP), R8
 	MOVQ    panels+48(FP), R9
 	MOVLQSX (R9), R10
@@ -109288,169 +109509,186 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z18
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z19
-	VMOVUPS      unpackOrder<>+0(SB), Z20
 	PREFETCHT0   (R9)(R8*1)
-	VPERMQ       (R9), Z20, Z21
-	VMOVDQA64    Z21, Z22
-	VMOVDQA64    Z21, Z23
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z22
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z19, Z23
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z21, Z23
-	VPUNPCKLBW   Z23, Z22, Z21
-	VPUNPCKHBW   Z23, Z22, Z23
-	VMOVDQA64    Z21, (DX)
-	VMOVDQA64    Z23, 128(DX)
+	VPERMQ       (R9), Z2, Z24
+	VMOVDQA64    Z24, Z25
+	VMOVDQA64    Z24, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW   Z26, Z25, Z24
+	VPUNPCKHBW   Z26, Z25, Z26
+	VPBROADCASTD (BX), Z25
+	LONG $0x40369262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z6
+	VPBROADCASTD (BX)(CX*1), Z25
+	LONG $0x40361262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z8
+	VPBROADCASTD (BX)(CX*2), Z25
+	LONG $0x40361262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z10
+	VPBROADCASTD (SI), Z25
+	LONG $0x40361262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z12
+	VPBROADCASTD (SI)(CX*1), Z25
+	LONG $0x40361262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z14
+	VPBROADCASTD (SI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z16
+	VPBROADCASTD (DI), Z25
+	LONG $0x40368262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z18
+	VPBROADCASTD (DI)(CX*1), Z25
+	LONG $0x40368262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z20
+	VPBROADCASTD (DI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z22
+	VPBROADCASTD 4(BX), Z24
+	LONG $0x403e9262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z24
+	LONG $0x403e1262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z10
+	VPBROADCASTD 4(SI), Z24
+	LONG $0x403e1262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z12
+	VPBROADCASTD 4(SI)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z14
+	VPBROADCASTD 4(SI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
+	VPBROADCASTD 4(DI), Z24
+	LONG $0x403e8262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z18
+	VPBROADCASTD 4(DI)(CX*1), Z24
+	LONG $0x403e8262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z20
+	VPBROADCASTD 4(DI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z22
 	PREFETCHT0   (R10)(R8*1)
-	VPERMQ       (R10), Z20, Z21
-	VMOVDQA64    Z21, Z22
-	VMOVDQA64    Z21, Z23
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z22
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z19, Z23
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z21, Z23
-	VPUNPCKLBW   Z23, Z22, Z21
-	VPUNPCKHBW   Z23, Z22, Z23
-	VMOVDQA64    Z21, 64(DX)
-	VMOVDQA64    Z23, 192(DX)
+	VPERMQ       (R10), Z2, Z24
+	VMOVDQA64    Z24, Z25
+	VMOVDQA64    Z24, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW   Z26, Z25, Z24
+	VPUNPCKHBW   Z26, Z25, Z26
+	VPBROADCASTD (BX), Z25
+	LONG $0x40369262; WORD $0xf852 // VDPBF16PS Z24, Z25, Z7
+	VPBROADCASTD (BX)(CX*1), Z25
+	LONG $0x40361262; WORD $0xc852 // VDPBF16PS Z24, Z25, Z9
+	VPBROADCASTD (BX)(CX*2), Z25
+	LONG $0x40361262; WORD $0xd852 // VDPBF16PS Z24, Z25, Z11
+	VPBROADCASTD (SI), Z25
+	LONG $0x40361262; WORD $0xe852 // VDPBF16PS Z24, Z25, Z13
+	VPBROADCASTD (SI)(CX*1), Z25
+	LONG $0x40361262; WORD $0xf852 // VDPBF16PS Z24, Z25, Z15
+	VPBROADCASTD (SI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xc852 // VDPBF16PS Z24, Z25, Z17
+	VPBROADCASTD (DI), Z25
+	LONG $0x40368262; WORD $0xd852 // VDPBF16PS Z24, Z25, Z19
+	VPBROADCASTD (DI)(CX*1), Z25
+	LONG $0x40368262; WORD $0xe852 // VDPBF16PS Z24, Z25, Z21
+	VPBROADCASTD (DI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xf852 // VDPBF16PS Z24, Z25, Z23
+	VPBROADCASTD 4(BX), Z24
+	LONG $0x403e9262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xca52 // VDPBF16PS Z26, Z24, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z24
+	LONG $0x403e1262; WORD $0xda52 // VDPBF16PS Z26, Z24, Z11
+	VPBROADCASTD 4(SI), Z24
+	LONG $0x403e1262; WORD $0xea52 // VDPBF16PS Z26, Z24, Z13
+	VPBROADCASTD 4(SI)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z15
+	VPBROADCASTD 4(SI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xca52 // VDPBF16PS Z26, Z24, Z17
+	VPBROADCASTD 4(DI), Z24
+	LONG $0x403e8262; WORD $0xda52 // VDPBF16PS Z26, Z24, Z19
+	VPBROADCASTD 4(DI)(CX*1), Z24
+	LONG $0x403e8262; WORD $0xea52 // VDPBF16PS Z26, Z24, Z21
+	VPBROADCASTD 4(DI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z23
 	PREFETCHT0   64(R9)(R8*1)
-	VPERMQ       64(R9), Z20, Z21
-	VMOVDQA64    Z21, Z22
-	VMOVDQA64    Z21, Z23
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z22
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z19, Z23
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z21, Z23
-	VPUNPCKLBW   Z23, Z22, Z21
-	VPUNPCKHBW   Z23, Z22, Z23
-	VMOVDQA64    Z21, 256(DX)
-	VMOVDQA64    Z23, 384(DX)
+	VPERMQ       64(R9), Z2, Z24
+	VMOVDQA64    Z24, Z25
+	VMOVDQA64    Z24, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW   Z26, Z25, Z24
+	VPUNPCKHBW   Z26, Z25, Z26
+	VPBROADCASTD 8(BX), Z25
+	LONG $0x40369262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z25
+	LONG $0x40361262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z25
+	LONG $0x40361262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z10
+	VPBROADCASTD 8(SI), Z25
+	LONG $0x40361262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z12
+	VPBROADCASTD 8(SI)(CX*1), Z25
+	LONG $0x40361262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z14
+	VPBROADCASTD 8(SI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z16
+	VPBROADCASTD 8(DI), Z25
+	LONG $0x40368262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z18
+	VPBROADCASTD 8(DI)(CX*1), Z25
+	LONG $0x40368262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z20
+	VPBROADCASTD 8(DI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z22
+	VPBROADCASTD 12(BX), Z24
+	LONG $0x403e9262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z24
+	LONG $0x403e1262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z10
+	VPBROADCASTD 12(SI), Z24
+	LONG $0x403e1262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z12
+	VPBROADCASTD 12(SI)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z14
+	VPBROADCASTD 12(SI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
+	VPBROADCASTD 12(DI), Z24
+	LONG $0x403e8262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z18
+	VPBROADCASTD 12(DI)(CX*1), Z24
+	LONG $0x403e8262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z20
+	VPBROADCASTD 12(DI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z22
 	PREFETCHT0   64(R10)(R8*1)
-	VPERMQ       64(R10), Z20, Z20
-	VMOVDQA64    Z20, Z21
-	VMOVDQA64    Z20, Z22
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z21
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z19, Z22
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z20, Z22
-	VPUNPCKLBW   Z22, Z21, Z20
-	VPUNPCKHBW   Z22, Z21, Z22
-	VMOVDQA64    Z20, 320(DX)
-	VMOVDQA64    Z22, 448(DX)
-	VMOVUPS      (DX), Z18
-	VPBROADCASTD (BX), Z19
-	LONG $0x4066b262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z0
-	VMOVUPS      64(DX), Z20
-	LONG $0x4066b262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z1
-	VPBROADCASTD (BX)(CX*1), Z19
-	LONG $0x4066b262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z2
-	LONG $0x4066b262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z3
-	VPBROADCASTD (BX)(CX*2), Z19
-	LONG $0x4066b262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z4
-	LONG $0x4066b262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z5
-	VPBROADCASTD (SI), Z19
-	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
-	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
-	VPBROADCASTD (SI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
-	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
-	VPBROADCASTD (SI)(CX*2), Z19
-	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
-	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
-	VPBROADCASTD (DI), Z19
-	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
-	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
-	VPBROADCASTD (DI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
-	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
-	VPBROADCASTD (DI)(CX*2), Z19
-	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
-	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
-	VMOVUPS      128(DX), Z18
-	VPBROADCASTD 4(BX), Z19
-	LONG $0x4066b262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z0
-	VMOVUPS      192(DX), Z20
-	LONG $0x4066b262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z19
-	LONG $0x4066b262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z2
-	LONG $0x4066b262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z19
-	LONG $0x4066b262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z4
-	LONG $0x4066b262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z5
-	VPBROADCASTD 4(SI), Z19
-	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
-	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
-	VPBROADCASTD 4(SI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
-	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
-	VPBROADCASTD 4(SI)(CX*2), Z19
-	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
-	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
-	VPBROADCASTD 4(DI), Z19
-	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
-	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
-	VPBROADCASTD 4(DI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
-	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
-	VPBROADCASTD 4(DI)(CX*2), Z19
-	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
-	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
-	VMOVUPS      256(DX), Z18
-	VPBROADCASTD 8(BX), Z19
-	LONG $0x4066b262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z0
-	VMOVUPS      320(DX), Z20
-	LONG $0x4066b262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z19
-	LONG $0x4066b262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z2
-	LONG $0x4066b262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z19
-	LONG $0x4066b262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z4
-	LONG $0x4066b262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z5
-	VPBROADCASTD 8(SI), Z19
-	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
-	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
-	VPBROADCASTD 8(SI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
-	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
-	VPBROADCASTD 8(SI)(CX*2), Z19
-	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
-	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
-	VPBROADCASTD 8(DI), Z19
-	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
-	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
-	VPBROADCASTD 8(DI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
-	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
-	VPBROADCASTD 8(DI)(CX*2), Z19
-	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
-	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
-	VMOVUPS      384(DX), Z18
-	VPBROADCASTD 12(BX), Z19
-	LONG $0x4066b262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z0
-	VMOVUPS      448(DX), Z20
-	LONG $0x4066b262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z19
-	LONG $0x4066b262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z2
-	LONG $0x4066b262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z19
-	LONG $0x4066b262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z4
-	LONG $0x4066b262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z5
-	VPBROADCASTD 12(SI), Z19
-	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
-	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
-	VPBROADCASTD 12(SI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
-	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
-	VPBROADCASTD 12(SI)(CX*2), Z19
-	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
-	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
-	VPBROADCASTD 12(DI), Z19
-	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
-	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
-	VPBROADCASTD 12(DI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
-	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
-	VPBROADCASTD 12(DI)(CX*2), Z19
-	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
-	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
+	VPERMQ       64(R10), Z2, Z24
+	VMOVDQA64    Z24, Z25
+	VMOVDQA64    Z24, Z26
+	VPERMI2B     Z3, Z0, Z25
+	VPERMI2B     Z4, Z1, Z26
+	VPTERNLOGD   $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW   Z26, Z25, Z24
+	VPUNPCKHBW   Z26, Z25, Z26
+	VPBROADCASTD 8(BX), Z25
+	LONG $0x40369262; WORD $0xf852 // VDPBF16PS Z24, Z25, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z25
+	LONG $0x40361262; WORD $0xc852 // VDPBF16PS Z24, Z25, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z25
+	LONG $0x40361262; WORD $0xd852 // VDPBF16PS Z24, Z25, Z11
+	VPBROADCASTD 8(SI), Z25
+	LONG $0x40361262; WORD $0xe852 // VDPBF16PS Z24, Z25, Z13
+	VPBROADCASTD 8(SI)(CX*1), Z25
+	LONG $0x40361262; WORD $0xf852 // VDPBF16PS Z24, Z25, Z15
+	VPBROADCASTD 8(SI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xc852 // VDPBF16PS Z24, Z25, Z17
+	VPBROADCASTD 8(DI), Z25
+	LONG $0x40368262; WORD $0xd852 // VDPBF16PS Z24, Z25, Z19
+	VPBROADCASTD 8(DI)(CX*1), Z25
+	LONG $0x40368262; WORD $0xe852 // VDPBF16PS Z24, Z25, Z21
+	VPBROADCASTD 8(DI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xf852 // VDPBF16PS Z24, Z25, Z23
+	VPBROADCASTD 12(BX), Z24
+	LONG $0x403e9262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xca52 // VDPBF16PS Z26, Z24, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z24
+	LONG $0x403e1262; WORD $0xda52 // VDPBF16PS Z26, Z24, Z11
+	VPBROADCASTD 12(SI), Z24
+	LONG $0x403e1262; WORD $0xea52 // VDPBF16PS Z26, Z24, Z13
+	VPBROADCASTD 12(SI)(CX*1), Z24
+	LONG $0x403e1262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z15
+	VPBROADCASTD 12(SI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xca52 // VDPBF16PS Z26, Z24, Z17
+	VPBROADCASTD 12(DI), Z24
+	LONG $0x403e8262; WORD $0xda52 // VDPBF16PS Z26, Z24, Z19
+	VPBROADCASTD 12(DI)(CX*1), Z24
+	LONG $0x403e8262; WORD $0xea52 // VDPBF16PS Z26, Z24, Z21
+	VPBROADCASTD 12(DI)(CX*2), Z24
+	LONG $0x403e8262; WORD $0xfa52 // VDPBF16PS Z26, Z24, Z23
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -109466,62 +109704,59 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z18
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z19
-	VMOVUPS         unpackOrder<>+0(SB), Z20
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z21
-	VPERMQ          Z21, Z20, Z21
-	VMOVDQA64       Z21, Z22
-	VMOVDQA64       Z21, Z23
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z22
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z19, Z23
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z21, Z23
-	VPUNPCKLBW      Z23, Z22, Z21
-	VPUNPCKHBW      Z23, Z22, Z23
-	VMOVDQA64       Z21, (DX)
-	VMOVDQA64       Z23, 128(DX)
+	VBROADCASTI64X4 (R9), Z24
+	VPERMQ          Z24, Z2, Z24
+	VMOVDQA64       Z24, Z25
+	VMOVDQA64       Z24, Z26
+	VPERMI2B        Z3, Z0, Z25
+	VPERMI2B        Z4, Z1, Z26
+	VPTERNLOGD      $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW      Z26, Z25, Z24
+	VPUNPCKHBW      Z26, Z25, Z26
+	VMOVDQA64       Z24, (DX)
+	VMOVDQA64       Z26, 128(DX)
 	PREFETCHT0      (R10)(R8*1)
-	VBROADCASTI64X4 (R10), Z21
-	VPERMQ          Z21, Z20, Z20
-	VMOVDQA64       Z20, Z21
-	VMOVDQA64       Z20, Z22
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z21
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z19, Z22
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z20, Z22
-	VPUNPCKLBW      Z22, Z21, Z20
-	VPUNPCKHBW      Z22, Z21, Z22
-	VMOVDQA64       Z20, 64(DX)
-	VMOVDQA64       Z22, 192(DX)
-	VMOVUPS         (DX), Z18
-	VPBROADCASTD    (BX), Z19
-	LONG $0x4066b262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z0
-	VMOVUPS         64(DX), Z20
-	LONG $0x4066b262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z1
-	VPBROADCASTD    (BX)(CX*1), Z19
-	LONG $0x4066b262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z2
-	LONG $0x4066b262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z3
-	VPBROADCASTD    (BX)(CX*2), Z19
-	LONG $0x4066b262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z4
-	LONG $0x4066b262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z5
-	VPBROADCASTD    (SI), Z19
-	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
-	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
-	VPBROADCASTD    (SI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
-	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
-	VPBROADCASTD    (SI)(CX*2), Z19
-	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
-	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
-	VPBROADCASTD    (DI), Z19
-	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
-	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
-	VPBROADCASTD    (DI)(CX*1), Z19
-	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
-	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
-	VPBROADCASTD    (DI)(CX*2), Z19
-	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
-	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
+	VBROADCASTI64X4 (R10), Z24
+	VPERMQ          Z24, Z2, Z24
+	VMOVDQA64       Z24, Z25
+	VMOVDQA64       Z24, Z26
+	VPERMI2B        Z3, Z0, Z25
+	VPERMI2B        Z4, Z1, Z26
+	VPTERNLOGD      $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW      Z26, Z25, Z24
+	VPUNPCKHBW      Z26, Z25, Z26
+	VMOVDQA64       Z24, 64(DX)
+	VMOVDQA64       Z26, 192(DX)
+	VMOVUPS         (DX), Z24
+	VPBROADCASTD    (BX), Z25
+	LONG $0x40369262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z6
+	VMOVUPS         64(DX), Z26
+	LONG $0x40369262; WORD $0xfa52 // VDPBF16PS Z26, Z25, Z7
+	VPBROADCASTD    (BX)(CX*1), Z25
+	LONG $0x40361262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z8
+	LONG $0x40361262; WORD $0xca52 // VDPBF16PS Z26, Z25, Z9
+	VPBROADCASTD    (BX)(CX*2), Z25
+	LONG $0x40361262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z10
+	LONG $0x40361262; WORD $0xda52 // VDPBF16PS Z26, Z25, Z11
+	VPBROADCASTD    (SI), Z25
+	LONG $0x40361262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z12
+	LONG $0x40361262; WORD $0xea52 // VDPBF16PS Z26, Z25, Z13
+	VPBROADCASTD    (SI)(CX*1), Z25
+	LONG $0x40361262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z14
+	LONG $0x40361262; WORD $0xfa52 // VDPBF16PS Z26, Z25, Z15
+	VPBROADCASTD    (SI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z16
+	LONG $0x40368262; WORD $0xca52 // VDPBF16PS Z26, Z25, Z17
+	VPBROADCASTD    (DI), Z25
+	LONG $0x40368262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z18
+	LONG $0x40368262; WORD $0xda52 // VDPBF16PS Z26, Z25, Z19
+	VPBROADCASTD    (DI)(CX*1), Z25
+	LONG $0x40368262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z20
+	LONG $0x40368262; WORD $0xea52 // VDPBF16PS Z26, Z25, Z21
+	VPBROADCASTD    (DI)(CX*2), Z25
+	LONG $0x40368262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z22
+	LONG $0x40368262; WORD $0xfa52 // VDPBF16PS Z26, Z25, Z23
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -109536,75 +109771,72 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z18
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z19
-	VMOVUPS         unpackOrder<>+0(SB), Z20
 	PREFETCHT0      (R9)(R8*1)
-	VBROADCASTI64X4 (R9), Z21
-	VPERMQ          Z21, Z20, Z21
-	VMOVDQA64       Z21, Z22
-	VMOVDQA64       Z21, Z23
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z22
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z19, Z23
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z21, Z23
-	VPUNPCKLBW      Z23, Z22, Z21
-	VPUNPCKHBW      Z23, Z22, Z23
-	VMOVDQA64       Z21, (DX)
-	VMOVDQA64       Z23, 128(DX)
+	VBROADCASTI64X4 (R9), Z24
+	VPERMQ          Z24, Z2, Z24
+	VMOVDQA64       Z24, Z25
+	VMOVDQA64       Z24, Z26
+	VPERMI2B        Z3, Z0, Z25
+	VPERMI2B        Z4, Z1, Z26
+	VPTERNLOGD      $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW      Z26, Z25, Z24
+	VPUNPCKHBW      Z26, Z25, Z26
+	VMOVDQA64       Z24, (DX)
+	VMOVDQA64       Z26, 128(DX)
 	PREFETCHT0      (R10)(R8*1)
-	VBROADCASTI64X4 (R10), Z21
-	VPERMQ          Z21, Z20, Z20
-	VMOVDQA64       Z20, Z21
-	VMOVDQA64       Z20, Z22
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z18, Z21
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z19, Z22
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z20, Z22
-	VPUNPCKLBW      Z22, Z21, Z20
-	VPUNPCKHBW      Z22, Z21, Z22
-	VMOVDQA64       Z20, 64(DX)
-	VMOVDQA64       Z22, 192(DX)
-	VMOVUPS         (DX), Z18
-	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
-	VPORD           splat80000000<>+0(SB), Z18, Z18
-	VPBROADCASTD    (BX), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x4066b262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z0
-	VMOVUPS         64(DX), Z20
-	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
-	VPORD           splat80000000<>+0(SB), Z20, Z20
-	LONG $0x4066b262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z1
-	VPBROADCASTD    (BX)(CX*1), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x4066b262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z2
-	LONG $0x4066b262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z3
-	VPBROADCASTD    (BX)(CX*2), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x4066b262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z4
-	LONG $0x4066b262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z5
-	VPBROADCASTD    (SI), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
-	LONG $0x4066b262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z7
-	VPBROADCASTD    (SI)(CX*1), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
-	LONG $0x40663262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z9
-	VPBROADCASTD    (SI)(CX*2), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
-	LONG $0x40663262; WORD $0xdc52 // VDPBF16PS Z20, Z19, Z11
-	VPBROADCASTD    (DI), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
-	LONG $0x40663262; WORD $0xec52 // VDPBF16PS Z20, Z19, Z13
-	VPBROADCASTD    (DI)(CX*1), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
-	LONG $0x40663262; WORD $0xfc52 // VDPBF16PS Z20, Z19, Z15
-	VPBROADCASTD    (DI)(CX*2), Z19
-	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
-	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
-	LONG $0x4066a262; WORD $0xcc52 // VDPBF16PS Z20, Z19, Z17
+	VBROADCASTI64X4 (R10), Z24
+	VPERMQ          Z24, Z2, Z24
+	VMOVDQA64       Z24, Z25
+	VMOVDQA64       Z24, Z26
+	VPERMI2B        Z3, Z0, Z25
+	VPERMI2B        Z4, Z1, Z26
+	VPTERNLOGD      $0xf8, Z5, Z24, Z26
+	VPUNPCKLBW      Z26, Z25, Z24
+	VPUNPCKHBW      Z26, Z25, Z26
+	VMOVDQA64       Z24, 64(DX)
+	VMOVDQA64       Z26, 192(DX)
+	VMOVUPS         (DX), Z24
+	VPANDD          splat0000ffff<>+0(SB), Z24, Z24
+	VPORD           splat80000000<>+0(SB), Z24, Z24
+	VPBROADCASTD    (BX), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40369262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z6
+	VMOVUPS         64(DX), Z26
+	VPANDD          splat0000ffff<>+0(SB), Z26, Z26
+	VPORD           splat80000000<>+0(SB), Z26, Z26
+	LONG $0x40369262; WORD $0xfa52 // VDPBF16PS Z26, Z25, Z7
+	VPBROADCASTD    (BX)(CX*1), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40361262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z8
+	LONG $0x40361262; WORD $0xca52 // VDPBF16PS Z26, Z25, Z9
+	VPBROADCASTD    (BX)(CX*2), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40361262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z10
+	LONG $0x40361262; WORD $0xda52 // VDPBF16PS Z26, Z25, Z11
+	VPBROADCASTD    (SI), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40361262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z12
+	LONG $0x40361262; WORD $0xea52 // VDPBF16PS Z26, Z25, Z13
+	VPBROADCASTD    (SI)(CX*1), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40361262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z14
+	LONG $0x40361262; WORD $0xfa52 // VDPBF16PS Z26, Z25, Z15
+	VPBROADCASTD    (SI)(CX*2), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40368262; WORD $0xc052 // VDPBF16PS Z24, Z25, Z16
+	LONG $0x40368262; WORD $0xca52 // VDPBF16PS Z26, Z25, Z17
+	VPBROADCASTD    (DI), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40368262; WORD $0xd052 // VDPBF16PS Z24, Z25, Z18
+	LONG $0x40368262; WORD $0xda52 // VDPBF16PS Z26, Z25, Z19
+	VPBROADCASTD    (DI)(CX*1), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40368262; WORD $0xe052 // VDPBF16PS Z24, Z25, Z20
+	LONG $0x40368262; WORD $0xea52 // VDPBF16PS Z26, Z25, Z21
+	VPBROADCASTD    (DI)(CX*2), Z25
+	VPANDD          splat0000ffff<>+0(SB), Z25, Z25
+	LONG $0x40368262; WORD $0xf052 // VDPBF16PS Z24, Z25, Z22
+	LONG $0x40368262; WORD $0xfa52 // VDPBF16PS Z26, Z25, Z23
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -109617,103 +109849,105 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z0, Z18
-	VMOVUPS     Z18, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z1, Z18
-	VMOVUPS     Z18, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z2, Z18
-	VMOVUPS     Z18, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z3, Z18
-	VMOVUPS     Z18, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z4, Z18
-	VMOVUPS     Z18, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z5, Z18
-	VMOVUPS     Z18, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R12
-	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z6, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z6, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z7, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z7, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z8, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z8, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z9, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z9, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z10, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z10, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z10, Z10, Z10
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z11, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z11, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z11, Z11, Z11
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z12, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z12, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z12, Z12, Z12
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z13, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z13, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z13, Z13, Z13
 	ADDQ        dstStride+8(FP), R12
 	MOVQ        R12, R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R9), Z14, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z14, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z14, Z14, Z14
 	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z18
-	VFMADD231PS (R10), Z15, Z18
-	VMOVUPS     Z18, (R13)
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z15, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z15, Z15, Z15
 	ADDQ        dstStride+8(FP), R12
-	VMOVUPS     (R12), Z18
-	VFMADD231PS (R9), Z16, Z18
-	VMOVUPS     Z18, (R12)
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z16, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z16, Z16, Z16
-	ADDQ        dstPanelStride+16(FP), R12
-	VMOVUPS     (R12), Z18
-	VFMADD231PS (R10), Z17, Z18
-	VMOVUPS     Z18, (R12)
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z17, Z24
+	VMOVUPS     Z24, (R13)
 	VXORPS      Z17, Z17, Z17
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z18, Z24
+	VMOVUPS     Z24, (R13)
+	VXORPS      Z18, Z18, Z18
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z19, Z24
+	VMOVUPS     Z24, (R13)
+	VXORPS      Z19, Z19, Z19
+	ADDQ        dstStride+8(FP), R12
+	MOVQ        R12, R13
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R9), Z20, Z24
+	VMOVUPS     Z24, (R13)
+	VXORPS      Z20, Z20, Z20
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z24
+	VFMADD231PS (R10), Z21, Z24
+	VMOVUPS     Z24, (R13)
+	VXORPS      Z21, Z21, Z21
+	ADDQ        dstStride+8(FP), R12
+	VMOVUPS     (R12), Z24
+	VFMADD231PS (R9), Z22, Z24
+	VMOVUPS     Z24, (R12)
+	VXORPS      Z22, Z22, Z22
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z24
+	VFMADD231PS (R10), Z23, Z24
+	VMOVUPS     Z24, (R12)
+	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (R9)(R8*1)
 	ADDQ        $0x40, R9
+	PREFETCHT0  (R10)(R8*1)
 	ADDQ        $0x40, R10
 	TESTQ       R11, R11
 	JNZ         block
@@ -109738,6 +109972,12 @@ TEXT ·bf16ByScaledFP8_10x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -109749,16 +109989,16 @@ tile:
 	ADDQ    SI, DI
 	LEAQ    (CX)(CX*2), R8
 	ADDQ    DI, R8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
 	MOVQ    ahead+104(FP), R9
 	MOVQ    panels+48(FP), R10
 	MOVLQSX (R10), R10
@@ -109781,115 +110021,104 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z10
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z11
-	VMOVUPS      unpackOrder<>+0(SB), Z12
 	PREFETCHT0   (R10)(R9*1)
-	VPERMQ       (R10), Z12, Z13
-	VMOVDQA64    Z13, Z14
-	VMOVDQA64    Z13, Z15
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z14
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z11, Z15
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW   Z15, Z14, Z13
-	VPUNPCKHBW   Z15, Z14, Z15
-	VMOVDQA64    Z13, (DX)
-	VMOVDQA64    Z15, 64(DX)
+	VPERMQ       (R10), Z2, Z16
+	VMOVDQA64    Z16, Z17
+	VMOVDQA64    Z16, Z18
+	VPERMI2B     Z3, Z0, Z17
+	VPERMI2B     Z4, Z1, Z18
+	VPTERNLOGD   $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW   Z18, Z17, Z16
+	VPUNPCKHBW   Z18, Z17, Z18
+	VPBROADCASTD (BX), Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VPBROADCASTD (BX)(CX*1), Z17
+	LONG $0x4076b262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z7
+	VPBROADCASTD (BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	VPBROADCASTD (SI), Z17
+	LONG $0x40763262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z9
+	VPBROADCASTD (SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	VPBROADCASTD (SI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	VPBROADCASTD (DI), Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	VPBROADCASTD (DI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	VPBROADCASTD (DI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	VPBROADCASTD (R8), Z17
+	LONG $0x40763262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z15
+	VPBROADCASTD 4(BX), Z16
+	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z16
+	LONG $0x407eb262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
+	VPBROADCASTD 4(SI), Z16
+	LONG $0x407e3262; WORD $0xca52 // VDPBF16PS Z18, Z16, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xda52 // VDPBF16PS Z18, Z16, Z11
+	VPBROADCASTD 4(DI), Z16
+	LONG $0x407e3262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z12
+	VPBROADCASTD 4(DI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xea52 // VDPBF16PS Z18, Z16, Z13
+	VPBROADCASTD 4(DI)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z14
+	VPBROADCASTD 4(R8), Z16
+	LONG $0x407e3262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z15
 	PREFETCHT0   64(R10)(R9*1)
-	VPERMQ       64(R10), Z12, Z12
-	VMOVDQA64    Z12, Z13
-	VMOVDQA64    Z12, Z14
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z13
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z11, Z14
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW   Z14, Z13, Z12
-	VPUNPCKHBW   Z14, Z13, Z14
-	VMOVDQA64    Z12, 128(DX)
-	VMOVDQA64    Z14, 192(DX)
-	VMOVUPS      (DX), Z10
-	VPBROADCASTD (BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VPBROADCASTD (BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
-	VPBROADCASTD (BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	VPBROADCASTD (SI), Z11
-	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
-	VPBROADCASTD (SI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	VPBROADCASTD (SI)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
-	VPBROADCASTD (DI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	VPBROADCASTD (DI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
-	VPBROADCASTD (DI)(CX*2), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	VPBROADCASTD (R8), Z11
-	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
-	VMOVUPS      64(DX), Z10
-	VPBROADCASTD 4(BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	VPBROADCASTD 4(SI), Z11
-	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
-	VPBROADCASTD 4(DI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	VPBROADCASTD 4(DI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
-	VPBROADCASTD 4(DI)(CX*2), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	VPBROADCASTD 4(R8), Z11
-	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
-	VMOVUPS      128(DX), Z10
-	VPBROADCASTD 8(BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	VPBROADCASTD 8(SI), Z11
-	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
-	VPBROADCASTD 8(DI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	VPBROADCASTD 8(DI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
-	VPBROADCASTD 8(DI)(CX*2), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	VPBROADCASTD 8(R8), Z11
-	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
-	VMOVUPS      192(DX), Z10
-	VPBROADCASTD 12(BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	VPBROADCASTD 12(SI), Z11
-	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
-	VPBROADCASTD 12(DI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	VPBROADCASTD 12(DI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
-	VPBROADCASTD 12(DI)(CX*2), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	VPBROADCASTD 12(R8), Z11
-	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
+	VPERMQ       64(R10), Z2, Z16
+	VMOVDQA64    Z16, Z17
+	VMOVDQA64    Z16, Z18
+	VPERMI2B     Z3, Z0, Z17
+	VPERMI2B     Z4, Z1, Z18
+	VPTERNLOGD   $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW   Z18, Z17, Z16
+	VPUNPCKHBW   Z18, Z17, Z18
+	VPBROADCASTD 8(BX), Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z17
+	LONG $0x4076b262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	VPBROADCASTD 8(SI), Z17
+	LONG $0x40763262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	VPBROADCASTD 8(DI), Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	VPBROADCASTD 8(DI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	VPBROADCASTD 8(DI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	VPBROADCASTD 8(R8), Z17
+	LONG $0x40763262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z15
+	VPBROADCASTD 12(BX), Z16
+	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z16
+	LONG $0x407eb262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
+	VPBROADCASTD 12(SI), Z16
+	LONG $0x407e3262; WORD $0xca52 // VDPBF16PS Z18, Z16, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xda52 // VDPBF16PS Z18, Z16, Z11
+	VPBROADCASTD 12(DI), Z16
+	LONG $0x407e3262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z12
+	VPBROADCASTD 12(DI)(CX*1), Z16
+	LONG $0x407e3262; WORD $0xea52 // VDPBF16PS Z18, Z16, Z13
+	VPBROADCASTD 12(DI)(CX*2), Z16
+	LONG $0x407e3262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z14
+	VPBROADCASTD 12(R8), Z16
+	LONG $0x407e3262; WORD $0xfa52 // VDPBF16PS Z18, Z16, Z15
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -109905,42 +110134,39 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z10
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z11
-	VMOVUPS         unpackOrder<>+0(SB), Z12
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z13
-	VPERMQ          Z13, Z12, Z12
-	VMOVDQA64       Z12, Z13
-	VMOVDQA64       Z12, Z14
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z13
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z11, Z14
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW      Z14, Z13, Z12
-	VPUNPCKHBW      Z14, Z13, Z14
-	VMOVDQA64       Z12, (DX)
-	VMOVDQA64       Z14, 64(DX)
-	VMOVUPS         (DX), Z10
-	VPBROADCASTD    (BX), Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VPBROADCASTD    (BX)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
-	VPBROADCASTD    (BX)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	VPBROADCASTD    (SI), Z11
-	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
-	VPBROADCASTD    (SI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	VPBROADCASTD    (SI)(CX*2), Z11
-	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
-	VPBROADCASTD    (DI), Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	VPBROADCASTD    (DI)(CX*1), Z11
-	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
-	VPBROADCASTD    (DI)(CX*2), Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	VPBROADCASTD    (R8), Z11
-	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
+	VBROADCASTI64X4 (R10), Z16
+	VPERMQ          Z16, Z2, Z16
+	VMOVDQA64       Z16, Z17
+	VMOVDQA64       Z16, Z18
+	VPERMI2B        Z3, Z0, Z17
+	VPERMI2B        Z4, Z1, Z18
+	VPTERNLOGD      $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW      Z18, Z17, Z16
+	VPUNPCKHBW      Z18, Z17, Z18
+	VMOVDQA64       Z16, (DX)
+	VMOVDQA64       Z18, 64(DX)
+	VMOVUPS         (DX), Z16
+	VPBROADCASTD    (BX), Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VPBROADCASTD    (BX)(CX*1), Z17
+	LONG $0x4076b262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z7
+	VPBROADCASTD    (BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	VPBROADCASTD    (SI), Z17
+	LONG $0x40763262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z9
+	VPBROADCASTD    (SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	VPBROADCASTD    (SI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	VPBROADCASTD    (DI), Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	VPBROADCASTD    (DI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	VPBROADCASTD    (DI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	VPBROADCASTD    (R8), Z17
+	LONG $0x40763262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z15
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -109955,54 +110181,51 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z10
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z11
-	VMOVUPS         unpackOrder<>+0(SB), Z12
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z13
-	VPERMQ          Z13, Z12, Z12
-	VMOVDQA64       Z12, Z13
-	VMOVDQA64       Z12, Z14
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z10, Z13
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z11, Z14
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z12, Z14
-	VPUNPCKLBW      Z14, Z13, Z12
-	VPUNPCKHBW      Z14, Z13, Z14
-	VMOVDQA64       Z12, (DX)
-	VMOVDQA64       Z14, 64(DX)
-	VMOVUPS         (DX), Z10
-	VPANDD          splat0000ffff<>+0(SB), Z10, Z10
-	VPORD           splat80000000<>+0(SB), Z10, Z10
-	VPBROADCASTD    (BX), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z0
-	VPBROADCASTD    (BX)(CX*1), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z1
-	VPBROADCASTD    (BX)(CX*2), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xd252 // VDPBF16PS Z10, Z11, Z2
-	VPBROADCASTD    (SI), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xda52 // VDPBF16PS Z10, Z11, Z3
-	VPBROADCASTD    (SI)(CX*1), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xe252 // VDPBF16PS Z10, Z11, Z4
-	VPBROADCASTD    (SI)(CX*2), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xea52 // VDPBF16PS Z10, Z11, Z5
-	VPBROADCASTD    (DI), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xf252 // VDPBF16PS Z10, Z11, Z6
-	VPBROADCASTD    (DI)(CX*1), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x4826d262; WORD $0xfa52 // VDPBF16PS Z10, Z11, Z7
-	VPBROADCASTD    (DI)(CX*2), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x48265262; WORD $0xc252 // VDPBF16PS Z10, Z11, Z8
-	VPBROADCASTD    (R8), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
+	VBROADCASTI64X4 (R10), Z16
+	VPERMQ          Z16, Z2, Z16
+	VMOVDQA64       Z16, Z17
+	VMOVDQA64       Z16, Z18
+	VPERMI2B        Z3, Z0, Z17
+	VPERMI2B        Z4, Z1, Z18
+	VPTERNLOGD      $0xf8, Z5, Z16, Z18
+	VPUNPCKLBW      Z18, Z17, Z16
+	VPUNPCKHBW      Z18, Z17, Z18
+	VMOVDQA64       Z16, (DX)
+	VMOVDQA64       Z18, 64(DX)
+	VMOVUPS         (DX), Z16
+	VPANDD          splat0000ffff<>+0(SB), Z16, Z16
+	VPORD           splat80000000<>+0(SB), Z16, Z16
+	VPBROADCASTD    (BX), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x4076b262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z6
+	VPBROADCASTD    (BX)(CX*1), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x4076b262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z7
+	VPBROADCASTD    (BX)(CX*2), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xc052 // VDPBF16PS Z16, Z17, Z8
+	VPBROADCASTD    (SI), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xc852 // VDPBF16PS Z16, Z17, Z9
+	VPBROADCASTD    (SI)(CX*1), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xd052 // VDPBF16PS Z16, Z17, Z10
+	VPBROADCASTD    (SI)(CX*2), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xd852 // VDPBF16PS Z16, Z17, Z11
+	VPBROADCASTD    (DI), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xe052 // VDPBF16PS Z16, Z17, Z12
+	VPBROADCASTD    (DI)(CX*1), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xe852 // VDPBF16PS Z16, Z17, Z13
+	VPBROADCASTD    (DI)(CX*2), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xf052 // VDPBF16PS Z16, Z17, Z14
+	VPBROADCASTD    (R8), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	LONG $0x40763262; WORD $0xf852 // VDPBF16PS Z16, Z17, Z15
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -110015,63 +110238,64 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z0, Z10
-	VMOVUPS     Z10, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z1, Z10
-	VMOVUPS     Z10, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z2, Z10
-	VMOVUPS     Z10, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z3, Z10
-	VMOVUPS     Z10, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z4, Z10
-	VMOVUPS     Z10, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z5, Z10
-	VMOVUPS     Z10, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z6, Z10
-	VMOVUPS     Z10, (R13)
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z6, Z16
+	VMOVUPS     Z16, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z7, Z10
-	VMOVUPS     Z10, (R13)
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z7, Z16
+	VMOVUPS     Z16, (R13)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z10
-	VFMADD231PS (R10), Z8, Z10
-	VMOVUPS     Z10, (R13)
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z8, Z16
+	VMOVUPS     Z16, (R13)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstStride+8(FP), R11
-	VMOVUPS     (R11), Z10
-	VFMADD231PS (R10), Z9, Z10
-	VMOVUPS     Z10, (R11)
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z9, Z16
+	VMOVUPS     Z16, (R13)
 	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z10, Z16
+	VMOVUPS     Z16, (R13)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z11, Z16
+	VMOVUPS     Z16, (R13)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z12, Z16
+	VMOVUPS     Z16, (R13)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z13, Z16
+	VMOVUPS     Z16, (R13)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z16
+	VFMADD231PS (R10), Z14, Z16
+	VMOVUPS     Z16, (R13)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z16
+	VFMADD231PS (R10), Z15, Z16
+	VMOVUPS     Z16, (R11)
+	VXORPS      Z15, Z15, Z15
+	PREFETCHT0  (R10)(R9*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -110096,6 +110320,12 @@ TEXT ·bf16ByScaledFP8_10x2AVX512BF16(SB), $600-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -110107,12 +110337,6 @@ tile:
 	ADDQ    SI, DI
 	LEAQ    (CX)(CX*2), R8
 	ADDQ    DI, R8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
@@ -110127,6 +110351,12 @@ tile:
 	VXORPS  Z17, Z17, Z17
 	VXORPS  Z18, Z18, Z18
 	VXORPS  Z19, Z19, Z19
+	VXORPS  Z20, Z20, Z20
+	VXORPS  Z21, Z21, Z21
+	VXORPS  Z22, Z22, Z22
+	VXORPS  Z23, Z23, Z23
+	VXORPS  Z24, Z24, Z24
+	VXORPS  Z25, Z25, Z25
 	MOVQ    ahead+104(FP), R9
 	MOVQ    panels+48(FP), R10
 	MOVLQSX (R10), R11
@@ -110155,181 +110385,202 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z20
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z21
-	VMOVUPS      unpackOrder<>+0(SB), Z22
 	PREFETCHT0   (R10)(R9*1)
-	VPERMQ       (R10), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, (DX)
-	VMOVDQA64    Z25, 128(DX)
+	VPERMQ       (R10), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD (BX), Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VPBROADCASTD (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z8
+	VPBROADCASTD (BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	VPBROADCASTD (SI), Z27
+	LONG $0x40261262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z12
+	VPBROADCASTD (SI)(CX*1), Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	VPBROADCASTD (SI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z16
+	VPBROADCASTD (DI), Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	VPBROADCASTD (DI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z20
+	VPBROADCASTD (DI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	VPBROADCASTD (R8), Z27
+	LONG $0x40260262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z24
+	VPBROADCASTD 4(BX), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	VPBROADCASTD 4(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	VPBROADCASTD 4(SI), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	VPBROADCASTD 4(SI)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	VPBROADCASTD 4(SI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	VPBROADCASTD 4(DI), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	VPBROADCASTD 4(DI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z20
+	VPBROADCASTD 4(DI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z22
+	VPBROADCASTD 4(R8), Z26
+	LONG $0x402e0262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z24
 	PREFETCHT0   (R11)(R9*1)
-	VPERMQ       (R11), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 64(DX)
-	VMOVDQA64    Z25, 192(DX)
+	VPERMQ       (R11), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD (BX), Z27
+	LONG $0x40269262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z7
+	VPBROADCASTD (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z9
+	VPBROADCASTD (BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z11
+	VPBROADCASTD (SI), Z27
+	LONG $0x40261262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z13
+	VPBROADCASTD (SI)(CX*1), Z27
+	LONG $0x40261262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z15
+	VPBROADCASTD (SI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z17
+	VPBROADCASTD (DI), Z27
+	LONG $0x40268262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z19
+	VPBROADCASTD (DI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z21
+	VPBROADCASTD (DI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z23
+	VPBROADCASTD (R8), Z27
+	LONG $0x40260262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z25
+	VPBROADCASTD 4(BX), Z26
+	LONG $0x402e9262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z7
+	VPBROADCASTD 4(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z9
+	VPBROADCASTD 4(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z11
+	VPBROADCASTD 4(SI), Z26
+	LONG $0x402e1262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z13
+	VPBROADCASTD 4(SI)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z15
+	VPBROADCASTD 4(SI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z17
+	VPBROADCASTD 4(DI), Z26
+	LONG $0x402e8262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z19
+	VPBROADCASTD 4(DI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z21
+	VPBROADCASTD 4(DI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z23
+	VPBROADCASTD 4(R8), Z26
+	LONG $0x402e0262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z25
 	PREFETCHT0   64(R10)(R9*1)
-	VPERMQ       64(R10), Z22, Z23
-	VMOVDQA64    Z23, Z24
-	VMOVDQA64    Z23, Z25
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW   Z25, Z24, Z23
-	VPUNPCKHBW   Z25, Z24, Z25
-	VMOVDQA64    Z23, 256(DX)
-	VMOVDQA64    Z25, 384(DX)
+	VPERMQ       64(R10), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD 8(BX), Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z8
+	VPBROADCASTD 8(BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	VPBROADCASTD 8(SI), Z27
+	LONG $0x40261262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z12
+	VPBROADCASTD 8(SI)(CX*1), Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	VPBROADCASTD 8(SI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z16
+	VPBROADCASTD 8(DI), Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	VPBROADCASTD 8(DI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z20
+	VPBROADCASTD 8(DI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	VPBROADCASTD 8(R8), Z27
+	LONG $0x40260262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z24
+	VPBROADCASTD 12(BX), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	VPBROADCASTD 12(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	VPBROADCASTD 12(SI), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	VPBROADCASTD 12(SI)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	VPBROADCASTD 12(SI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	VPBROADCASTD 12(DI), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	VPBROADCASTD 12(DI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z20
+	VPBROADCASTD 12(DI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z22
+	VPBROADCASTD 12(R8), Z26
+	LONG $0x402e0262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z24
 	PREFETCHT0   64(R11)(R9*1)
-	VPERMQ       64(R11), Z22, Z22
-	VMOVDQA64    Z22, Z23
-	VMOVDQA64    Z22, Z24
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z23
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z21, Z24
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z22, Z24
-	VPUNPCKLBW   Z24, Z23, Z22
-	VPUNPCKHBW   Z24, Z23, Z24
-	VMOVDQA64    Z22, 320(DX)
-	VMOVDQA64    Z24, 448(DX)
-	VMOVUPS      (DX), Z20
-	VPBROADCASTD (BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      64(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VPBROADCASTD (BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z2
-	LONG $0x4056b262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z3
-	VPBROADCASTD (BX)(CX*2), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	VPBROADCASTD (SI), Z21
-	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
-	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
-	VPBROADCASTD (SI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	VPBROADCASTD (SI)(CX*2), Z21
-	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
-	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
-	VPBROADCASTD (DI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	VPBROADCASTD (DI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
-	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
-	VPBROADCASTD (DI)(CX*2), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	VPBROADCASTD (R8), Z21
-	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
-	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
-	VMOVUPS      128(DX), Z20
-	VPBROADCASTD 4(BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      192(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VPBROADCASTD 4(BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z2
-	LONG $0x4056b262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z3
-	VPBROADCASTD 4(BX)(CX*2), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	VPBROADCASTD 4(SI), Z21
-	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
-	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
-	VPBROADCASTD 4(SI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	VPBROADCASTD 4(SI)(CX*2), Z21
-	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
-	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
-	VPBROADCASTD 4(DI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	VPBROADCASTD 4(DI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
-	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
-	VPBROADCASTD 4(DI)(CX*2), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	VPBROADCASTD 4(R8), Z21
-	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
-	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
-	VMOVUPS      256(DX), Z20
-	VPBROADCASTD 8(BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      320(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VPBROADCASTD 8(BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z2
-	LONG $0x4056b262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z3
-	VPBROADCASTD 8(BX)(CX*2), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	VPBROADCASTD 8(SI), Z21
-	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
-	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
-	VPBROADCASTD 8(SI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	VPBROADCASTD 8(SI)(CX*2), Z21
-	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
-	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
-	VPBROADCASTD 8(DI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	VPBROADCASTD 8(DI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
-	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
-	VPBROADCASTD 8(DI)(CX*2), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	VPBROADCASTD 8(R8), Z21
-	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
-	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
-	VMOVUPS      384(DX), Z20
-	VPBROADCASTD 12(BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS      448(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VPBROADCASTD 12(BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z2
-	LONG $0x4056b262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z3
-	VPBROADCASTD 12(BX)(CX*2), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	VPBROADCASTD 12(SI), Z21
-	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
-	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
-	VPBROADCASTD 12(SI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	VPBROADCASTD 12(SI)(CX*2), Z21
-	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
-	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
-	VPBROADCASTD 12(DI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	VPBROADCASTD 12(DI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
-	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
-	VPBROADCASTD 12(DI)(CX*2), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	VPBROADCASTD 12(R8), Z21
-	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
-	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
+	VPERMQ       64(R11), Z2, Z26
+	VMOVDQA64    Z26, Z27
+	VMOVDQA64    Z26, Z28
+	VPERMI2B     Z3, Z0, Z27
+	VPERMI2B     Z4, Z1, Z28
+	VPTERNLOGD   $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW   Z28, Z27, Z26
+	VPUNPCKHBW   Z28, Z27, Z28
+	VPBROADCASTD 8(BX), Z27
+	LONG $0x40269262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z7
+	VPBROADCASTD 8(BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z9
+	VPBROADCASTD 8(BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z11
+	VPBROADCASTD 8(SI), Z27
+	LONG $0x40261262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z13
+	VPBROADCASTD 8(SI)(CX*1), Z27
+	LONG $0x40261262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z15
+	VPBROADCASTD 8(SI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z17
+	VPBROADCASTD 8(DI), Z27
+	LONG $0x40268262; WORD $0xda52 // VDPBF16PS Z26, Z27, Z19
+	VPBROADCASTD 8(DI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xea52 // VDPBF16PS Z26, Z27, Z21
+	VPBROADCASTD 8(DI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xfa52 // VDPBF16PS Z26, Z27, Z23
+	VPBROADCASTD 8(R8), Z27
+	LONG $0x40260262; WORD $0xca52 // VDPBF16PS Z26, Z27, Z25
+	VPBROADCASTD 12(BX), Z26
+	LONG $0x402e9262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z7
+	VPBROADCASTD 12(BX)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z9
+	VPBROADCASTD 12(BX)(CX*2), Z26
+	LONG $0x402e1262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z11
+	VPBROADCASTD 12(SI), Z26
+	LONG $0x402e1262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z13
+	VPBROADCASTD 12(SI)(CX*1), Z26
+	LONG $0x402e1262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z15
+	VPBROADCASTD 12(SI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z17
+	VPBROADCASTD 12(DI), Z26
+	LONG $0x402e8262; WORD $0xdc52 // VDPBF16PS Z28, Z26, Z19
+	VPBROADCASTD 12(DI)(CX*1), Z26
+	LONG $0x402e8262; WORD $0xec52 // VDPBF16PS Z28, Z26, Z21
+	VPBROADCASTD 12(DI)(CX*2), Z26
+	LONG $0x402e8262; WORD $0xfc52 // VDPBF16PS Z28, Z26, Z23
+	VPBROADCASTD 12(R8), Z26
+	LONG $0x402e0262; WORD $0xcc52 // VDPBF16PS Z28, Z26, Z25
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -110346,65 +110597,62 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z20
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z21
-	VMOVUPS         unpackOrder<>+0(SB), Z22
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, (DX)
-	VMOVDQA64       Z25, 128(DX)
+	VBROADCASTI64X4 (R10), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, (DX)
+	VMOVDQA64       Z28, 128(DX)
 	PREFETCHT0      (R11)(R9*1)
-	VBROADCASTI64X4 (R11), Z23
-	VPERMQ          Z23, Z22, Z22
-	VMOVDQA64       Z22, Z23
-	VMOVDQA64       Z22, Z24
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z23
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z24
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z22, Z24
-	VPUNPCKLBW      Z24, Z23, Z22
-	VPUNPCKHBW      Z24, Z23, Z24
-	VMOVDQA64       Z22, 64(DX)
-	VMOVDQA64       Z24, 192(DX)
-	VMOVUPS         (DX), Z20
-	VPBROADCASTD    (BX), Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS         64(DX), Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VPBROADCASTD    (BX)(CX*1), Z21
-	LONG $0x4056b262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z2
-	LONG $0x4056b262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z3
-	VPBROADCASTD    (BX)(CX*2), Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	VPBROADCASTD    (SI), Z21
-	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
-	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
-	VPBROADCASTD    (SI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	VPBROADCASTD    (SI)(CX*2), Z21
-	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
-	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
-	VPBROADCASTD    (DI), Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	VPBROADCASTD    (DI)(CX*1), Z21
-	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
-	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
-	VPBROADCASTD    (DI)(CX*2), Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	VPBROADCASTD    (R8), Z21
-	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
-	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
+	VBROADCASTI64X4 (R11), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 64(DX)
+	VMOVDQA64       Z28, 192(DX)
+	VMOVUPS         (DX), Z26
+	VPBROADCASTD    (BX), Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VMOVUPS         64(DX), Z28
+	LONG $0x40269262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z7
+	VPBROADCASTD    (BX)(CX*1), Z27
+	LONG $0x40261262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z8
+	LONG $0x40261262; WORD $0xcc52 // VDPBF16PS Z28, Z27, Z9
+	VPBROADCASTD    (BX)(CX*2), Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	LONG $0x40261262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z11
+	VPBROADCASTD    (SI), Z27
+	LONG $0x40261262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z12
+	LONG $0x40261262; WORD $0xec52 // VDPBF16PS Z28, Z27, Z13
+	VPBROADCASTD    (SI)(CX*1), Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	LONG $0x40261262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z15
+	VPBROADCASTD    (SI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z16
+	LONG $0x40268262; WORD $0xcc52 // VDPBF16PS Z28, Z27, Z17
+	VPBROADCASTD    (DI), Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	LONG $0x40268262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z19
+	VPBROADCASTD    (DI)(CX*1), Z27
+	LONG $0x40268262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z20
+	LONG $0x40268262; WORD $0xec52 // VDPBF16PS Z28, Z27, Z21
+	VPBROADCASTD    (DI)(CX*2), Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	LONG $0x40268262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z23
+	VPBROADCASTD    (R8), Z27
+	LONG $0x40260262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z24
+	LONG $0x40260262; WORD $0xcc52 // VDPBF16PS Z28, Z27, Z25
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -110420,79 +110668,76 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z20
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z21
-	VMOVUPS         unpackOrder<>+0(SB), Z22
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z23
-	VPERMQ          Z23, Z22, Z23
-	VMOVDQA64       Z23, Z24
-	VMOVDQA64       Z23, Z25
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z24
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z25
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z23, Z25
-	VPUNPCKLBW      Z25, Z24, Z23
-	VPUNPCKHBW      Z25, Z24, Z25
-	VMOVDQA64       Z23, (DX)
-	VMOVDQA64       Z25, 128(DX)
+	VBROADCASTI64X4 (R10), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, (DX)
+	VMOVDQA64       Z28, 128(DX)
 	PREFETCHT0      (R11)(R9*1)
-	VBROADCASTI64X4 (R11), Z23
-	VPERMQ          Z23, Z22, Z22
-	VMOVDQA64       Z22, Z23
-	VMOVDQA64       Z22, Z24
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z20, Z23
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z21, Z24
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z22, Z24
-	VPUNPCKLBW      Z24, Z23, Z22
-	VPUNPCKHBW      Z24, Z23, Z24
-	VMOVDQA64       Z22, 64(DX)
-	VMOVDQA64       Z24, 192(DX)
-	VMOVUPS         (DX), Z20
-	VPANDD          splat0000ffff<>+0(SB), Z20, Z20
-	VPORD           splat80000000<>+0(SB), Z20, Z20
-	VPBROADCASTD    (BX), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056b262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z0
-	VMOVUPS         64(DX), Z22
-	VPANDD          splat0000ffff<>+0(SB), Z22, Z22
-	VPORD           splat80000000<>+0(SB), Z22, Z22
-	LONG $0x4056b262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z1
-	VPBROADCASTD    (BX)(CX*1), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056b262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z2
-	LONG $0x4056b262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z3
-	VPBROADCASTD    (BX)(CX*2), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056b262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z4
-	LONG $0x4056b262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z5
-	VPBROADCASTD    (SI), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056b262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z6
-	LONG $0x4056b262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z7
-	VPBROADCASTD    (SI)(CX*1), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x40563262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z8
-	LONG $0x40563262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z9
-	VPBROADCASTD    (SI)(CX*2), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x40563262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z10
-	LONG $0x40563262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z11
-	VPBROADCASTD    (DI), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x40563262; WORD $0xe452 // VDPBF16PS Z20, Z21, Z12
-	LONG $0x40563262; WORD $0xee52 // VDPBF16PS Z22, Z21, Z13
-	VPBROADCASTD    (DI)(CX*1), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x40563262; WORD $0xf452 // VDPBF16PS Z20, Z21, Z14
-	LONG $0x40563262; WORD $0xfe52 // VDPBF16PS Z22, Z21, Z15
-	VPBROADCASTD    (DI)(CX*2), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056a262; WORD $0xc452 // VDPBF16PS Z20, Z21, Z16
-	LONG $0x4056a262; WORD $0xce52 // VDPBF16PS Z22, Z21, Z17
-	VPBROADCASTD    (R8), Z21
-	VPANDD          splat0000ffff<>+0(SB), Z21, Z21
-	LONG $0x4056a262; WORD $0xd452 // VDPBF16PS Z20, Z21, Z18
-	LONG $0x4056a262; WORD $0xde52 // VDPBF16PS Z22, Z21, Z19
+	VBROADCASTI64X4 (R11), Z26
+	VPERMQ          Z26, Z2, Z26
+	VMOVDQA64       Z26, Z27
+	VMOVDQA64       Z26, Z28
+	VPERMI2B        Z3, Z0, Z27
+	VPERMI2B        Z4, Z1, Z28
+	VPTERNLOGD      $0xf8, Z5, Z26, Z28
+	VPUNPCKLBW      Z28, Z27, Z26
+	VPUNPCKHBW      Z28, Z27, Z28
+	VMOVDQA64       Z26, 64(DX)
+	VMOVDQA64       Z28, 192(DX)
+	VMOVUPS         (DX), Z26
+	VPANDD          splat0000ffff<>+0(SB), Z26, Z26
+	VPORD           splat80000000<>+0(SB), Z26, Z26
+	VPBROADCASTD    (BX), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40269262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z6
+	VMOVUPS         64(DX), Z28
+	VPANDD          splat0000ffff<>+0(SB), Z28, Z28
+	VPORD           splat80000000<>+0(SB), Z28, Z28
+	LONG $0x40269262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z7
+	VPBROADCASTD    (BX)(CX*1), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40261262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z8
+	LONG $0x40261262; WORD $0xcc52 // VDPBF16PS Z28, Z27, Z9
+	VPBROADCASTD    (BX)(CX*2), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40261262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z10
+	LONG $0x40261262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z11
+	VPBROADCASTD    (SI), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40261262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z12
+	LONG $0x40261262; WORD $0xec52 // VDPBF16PS Z28, Z27, Z13
+	VPBROADCASTD    (SI)(CX*1), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40261262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z14
+	LONG $0x40261262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z15
+	VPBROADCASTD    (SI)(CX*2), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40268262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z16
+	LONG $0x40268262; WORD $0xcc52 // VDPBF16PS Z28, Z27, Z17
+	VPBROADCASTD    (DI), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40268262; WORD $0xd252 // VDPBF16PS Z26, Z27, Z18
+	LONG $0x40268262; WORD $0xdc52 // VDPBF16PS Z28, Z27, Z19
+	VPBROADCASTD    (DI)(CX*1), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40268262; WORD $0xe252 // VDPBF16PS Z26, Z27, Z20
+	LONG $0x40268262; WORD $0xec52 // VDPBF16PS Z28, Z27, Z21
+	VPBROADCASTD    (DI)(CX*2), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40268262; WORD $0xf252 // VDPBF16PS Z26, Z27, Z22
+	LONG $0x40268262; WORD $0xfc52 // VDPBF16PS Z28, Z27, Z23
+	VPBROADCASTD    (R8), Z27
+	VPANDD          splat0000ffff<>+0(SB), Z27, Z27
+	LONG $0x40260262; WORD $0xc252 // VDPBF16PS Z26, Z27, Z24
+	LONG $0x40260262; WORD $0xcc52 // VDPBF16PS Z28, Z27, Z25
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -110506,114 +110751,116 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z0, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z1, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z2, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z3, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z4, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z5, Z20
-	VMOVUPS     Z20, (R14)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R13
-	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z6, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z6, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z7, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z7, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z8, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z8, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z9, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z9, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z10, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z10, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z10, Z10, Z10
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z11, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z11, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z11, Z11, Z11
 	ADDQ        dstStride+8(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z12, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z12, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z12, Z12, Z12
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z13, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z13, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z13, Z13, Z13
 	ADDQ        dstStride+8(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z14, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z14, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z14, Z14, Z14
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z15, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z15, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z15, Z15, Z15
 	ADDQ        dstStride+8(FP), R13
 	MOVQ        R13, R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R10), Z16, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z16, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z16, Z16, Z16
 	ADDQ        dstPanelStride+16(FP), R14
-	VMOVUPS     (R14), Z20
-	VFMADD231PS (R11), Z17, Z20
-	VMOVUPS     Z20, (R14)
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z17, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z17, Z17, Z17
 	ADDQ        dstStride+8(FP), R13
-	VMOVUPS     (R13), Z20
-	VFMADD231PS (R10), Z18, Z20
-	VMOVUPS     Z20, (R13)
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z18, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z18, Z18, Z18
-	ADDQ        dstPanelStride+16(FP), R13
-	VMOVUPS     (R13), Z20
-	VFMADD231PS (R11), Z19, Z20
-	VMOVUPS     Z20, (R13)
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z19, Z26
+	VMOVUPS     Z26, (R14)
 	VXORPS      Z19, Z19, Z19
+	ADDQ        dstStride+8(FP), R13
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z20, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z20, Z20, Z20
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z21, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z21, Z21, Z21
+	ADDQ        dstStride+8(FP), R13
+	MOVQ        R13, R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R10), Z22, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z22, Z22, Z22
+	ADDQ        dstPanelStride+16(FP), R14
+	VMOVUPS     (R14), Z26
+	VFMADD231PS (R11), Z23, Z26
+	VMOVUPS     Z26, (R14)
+	VXORPS      Z23, Z23, Z23
+	ADDQ        dstStride+8(FP), R13
+	VMOVUPS     (R13), Z26
+	VFMADD231PS (R10), Z24, Z26
+	VMOVUPS     Z26, (R13)
+	VXORPS      Z24, Z24, Z24
+	ADDQ        dstPanelStride+16(FP), R13
+	VMOVUPS     (R13), Z26
+	VFMADD231PS (R11), Z25, Z26
+	VMOVUPS     Z26, (R13)
+	VXORPS      Z25, Z25, Z25
+	PREFETCHT0  (R10)(R9*1)
 	ADDQ        $0x40, R10
+	PREFETCHT0  (R11)(R9*1)
 	ADDQ        $0x40, R11
 	TESTQ       R12, R12
 	JNZ         block
@@ -110638,6 +110885,12 @@ TEXT ·bf16ByScaledFP8_11x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -110649,17 +110902,17 @@ tile:
 	ADDQ    SI, DI
 	LEAQ    (CX)(CX*2), R8
 	ADDQ    DI, R8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
 	MOVQ    ahead+104(FP), R9
 	MOVQ    panels+48(FP), R10
 	MOVLQSX (R10), R10
@@ -110682,123 +110935,112 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z11
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z12
-	VMOVUPS      unpackOrder<>+0(SB), Z13
 	PREFETCHT0   (R10)(R9*1)
-	VPERMQ       (R10), Z13, Z14
-	VMOVDQA64    Z14, Z15
-	VMOVDQA64    Z14, Z16
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z11, Z15
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z12, Z16
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW   Z16, Z15, Z14
-	VPUNPCKHBW   Z16, Z15, Z16
-	VMOVDQA64    Z14, (DX)
-	VMOVDQA64    Z16, 64(DX)
+	VPERMQ       (R10), Z2, Z17
+	VMOVDQA64    Z17, Z18
+	VMOVDQA64    Z17, Z19
+	VPERMI2B     Z3, Z0, Z18
+	VPERMI2B     Z4, Z1, Z19
+	VPTERNLOGD   $0xf8, Z5, Z17, Z19
+	VPUNPCKLBW   Z19, Z18, Z17
+	VPUNPCKHBW   Z19, Z18, Z19
+	VPBROADCASTD (BX), Z18
+	LONG $0x406eb262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z6
+	VPBROADCASTD (BX)(CX*1), Z18
+	LONG $0x406eb262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z7
+	VPBROADCASTD (BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z8
+	VPBROADCASTD (SI), Z18
+	LONG $0x406e3262; WORD $0xc952 // VDPBF16PS Z17, Z18, Z9
+	VPBROADCASTD (SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd152 // VDPBF16PS Z17, Z18, Z10
+	VPBROADCASTD (SI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xd952 // VDPBF16PS Z17, Z18, Z11
+	VPBROADCASTD (DI), Z18
+	LONG $0x406e3262; WORD $0xe152 // VDPBF16PS Z17, Z18, Z12
+	VPBROADCASTD (DI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xe952 // VDPBF16PS Z17, Z18, Z13
+	VPBROADCASTD (DI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z14
+	VPBROADCASTD (R8), Z18
+	LONG $0x406e3262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z15
+	VPBROADCASTD (R8)(CX*1), Z18
+	LONG $0x406ea262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z16
+	VPBROADCASTD 4(BX), Z17
+	LONG $0x4076b262; WORD $0xf352 // VDPBF16PS Z19, Z17, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z17
+	LONG $0x4076b262; WORD $0xfb52 // VDPBF16PS Z19, Z17, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xc352 // VDPBF16PS Z19, Z17, Z8
+	VPBROADCASTD 4(SI), Z17
+	LONG $0x40763262; WORD $0xcb52 // VDPBF16PS Z19, Z17, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xd352 // VDPBF16PS Z19, Z17, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xdb52 // VDPBF16PS Z19, Z17, Z11
+	VPBROADCASTD 4(DI), Z17
+	LONG $0x40763262; WORD $0xe352 // VDPBF16PS Z19, Z17, Z12
+	VPBROADCASTD 4(DI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xeb52 // VDPBF16PS Z19, Z17, Z13
+	VPBROADCASTD 4(DI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xf352 // VDPBF16PS Z19, Z17, Z14
+	VPBROADCASTD 4(R8), Z17
+	LONG $0x40763262; WORD $0xfb52 // VDPBF16PS Z19, Z17, Z15
+	VPBROADCASTD 4(R8)(CX*1), Z17
+	LONG $0x4076a262; WORD $0xc352 // VDPBF16PS Z19, Z17, Z16
 	PREFETCHT0   64(R10)(R9*1)
-	VPERMQ       64(R10), Z13, Z13
-	VMOVDQA64    Z13, Z14
-	VMOVDQA64    Z13, Z15
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z11, Z14
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z12, Z15
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW   Z15, Z14, Z13
-	VPUNPCKHBW   Z15, Z14, Z15
-	VMOVDQA64    Z13, 128(DX)
-	VMOVDQA64    Z15, 192(DX)
-	VMOVUPS      (DX), Z11
-	VPBROADCASTD (BX), Z12
-	LONG $0x481ed262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z0
-	VPBROADCASTD (BX)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z1
-	VPBROADCASTD (BX)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z2
-	VPBROADCASTD (SI), Z12
-	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
-	VPBROADCASTD (SI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xe352 // VDPBF16PS Z11, Z12, Z4
-	VPBROADCASTD (SI)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
-	VPBROADCASTD (DI), Z12
-	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
-	VPBROADCASTD (DI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
-	VPBROADCASTD (DI)(CX*2), Z12
-	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
-	VPBROADCASTD (R8), Z12
-	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
-	VPBROADCASTD (R8)(CX*1), Z12
-	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
-	VMOVUPS      64(DX), Z11
-	VPBROADCASTD 4(BX), Z12
-	LONG $0x481ed262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z2
-	VPBROADCASTD 4(SI), Z12
-	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xe352 // VDPBF16PS Z11, Z12, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
-	VPBROADCASTD 4(DI), Z12
-	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
-	VPBROADCASTD 4(DI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
-	VPBROADCASTD 4(DI)(CX*2), Z12
-	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
-	VPBROADCASTD 4(R8), Z12
-	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
-	VPBROADCASTD 4(R8)(CX*1), Z12
-	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
-	VMOVUPS      128(DX), Z11
-	VPBROADCASTD 8(BX), Z12
-	LONG $0x481ed262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z2
-	VPBROADCASTD 8(SI), Z12
-	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xe352 // VDPBF16PS Z11, Z12, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
-	VPBROADCASTD 8(DI), Z12
-	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
-	VPBROADCASTD 8(DI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
-	VPBROADCASTD 8(DI)(CX*2), Z12
-	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
-	VPBROADCASTD 8(R8), Z12
-	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
-	VPBROADCASTD 8(R8)(CX*1), Z12
-	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
-	VMOVUPS      192(DX), Z11
-	VPBROADCASTD 12(BX), Z12
-	LONG $0x481ed262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z2
-	VPBROADCASTD 12(SI), Z12
-	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xe352 // VDPBF16PS Z11, Z12, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
-	VPBROADCASTD 12(DI), Z12
-	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
-	VPBROADCASTD 12(DI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
-	VPBROADCASTD 12(DI)(CX*2), Z12
-	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
-	VPBROADCASTD 12(R8), Z12
-	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
-	VPBROADCASTD 12(R8)(CX*1), Z12
-	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
+	VPERMQ       64(R10), Z2, Z17
+	VMOVDQA64    Z17, Z18
+	VMOVDQA64    Z17, Z19
+	VPERMI2B     Z3, Z0, Z18
+	VPERMI2B     Z4, Z1, Z19
+	VPTERNLOGD   $0xf8, Z5, Z17, Z19
+	VPUNPCKLBW   Z19, Z18, Z17
+	VPUNPCKHBW   Z19, Z18, Z19
+	VPBROADCASTD 8(BX), Z18
+	LONG $0x406eb262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z18
+	LONG $0x406eb262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z8
+	VPBROADCASTD 8(SI), Z18
+	LONG $0x406e3262; WORD $0xc952 // VDPBF16PS Z17, Z18, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd152 // VDPBF16PS Z17, Z18, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xd952 // VDPBF16PS Z17, Z18, Z11
+	VPBROADCASTD 8(DI), Z18
+	LONG $0x406e3262; WORD $0xe152 // VDPBF16PS Z17, Z18, Z12
+	VPBROADCASTD 8(DI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xe952 // VDPBF16PS Z17, Z18, Z13
+	VPBROADCASTD 8(DI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z14
+	VPBROADCASTD 8(R8), Z18
+	LONG $0x406e3262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z15
+	VPBROADCASTD 8(R8)(CX*1), Z18
+	LONG $0x406ea262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z16
+	VPBROADCASTD 12(BX), Z17
+	LONG $0x4076b262; WORD $0xf352 // VDPBF16PS Z19, Z17, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z17
+	LONG $0x4076b262; WORD $0xfb52 // VDPBF16PS Z19, Z17, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z17
+	LONG $0x40763262; WORD $0xc352 // VDPBF16PS Z19, Z17, Z8
+	VPBROADCASTD 12(SI), Z17
+	LONG $0x40763262; WORD $0xcb52 // VDPBF16PS Z19, Z17, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xd352 // VDPBF16PS Z19, Z17, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xdb52 // VDPBF16PS Z19, Z17, Z11
+	VPBROADCASTD 12(DI), Z17
+	LONG $0x40763262; WORD $0xe352 // VDPBF16PS Z19, Z17, Z12
+	VPBROADCASTD 12(DI)(CX*1), Z17
+	LONG $0x40763262; WORD $0xeb52 // VDPBF16PS Z19, Z17, Z13
+	VPBROADCASTD 12(DI)(CX*2), Z17
+	LONG $0x40763262; WORD $0xf352 // VDPBF16PS Z19, Z17, Z14
+	VPBROADCASTD 12(R8), Z17
+	LONG $0x40763262; WORD $0xfb52 // VDPBF16PS Z19, Z17, Z15
+	VPBROADCASTD 12(R8)(CX*1), Z17
+	LONG $0x4076a262; WORD $0xc352 // VDPBF16PS Z19, Z17, Z16
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -110814,44 +111056,41 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z11
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z12
-	VMOVUPS         unpackOrder<>+0(SB), Z13
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z14
-	VPERMQ          Z14, Z13, Z13
-	VMOVDQA64       Z13, Z14
-	VMOVDQA64       Z13, Z15
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z11, Z14
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z12, Z15
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW      Z15, Z14, Z13
-	VPUNPCKHBW      Z15, Z14, Z15
-	VMOVDQA64       Z13, (DX)
-	VMOVDQA64       Z15, 64(DX)
-	VMOVUPS         (DX), Z11
-	VPBROADCASTD    (BX), Z12
-	LONG $0x481ed262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z0
-	VPBROADCASTD    (BX)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z1
-	VPBROADCASTD    (BX)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z2
-	VPBROADCASTD    (SI), Z12
-	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
-	VPBROADCASTD    (SI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xe352 // VDPBF16PS Z11, Z12, Z4
-	VPBROADCASTD    (SI)(CX*2), Z12
-	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
-	VPBROADCASTD    (DI), Z12
-	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
-	VPBROADCASTD    (DI)(CX*1), Z12
-	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
-	VPBROADCASTD    (DI)(CX*2), Z12
-	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
-	VPBROADCASTD    (R8), Z12
-	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
-	VPBROADCASTD    (R8)(CX*1), Z12
-	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
+	VBROADCASTI64X4 (R10), Z17
+	VPERMQ          Z17, Z2, Z17
+	VMOVDQA64       Z17, Z18
+	VMOVDQA64       Z17, Z19
+	VPERMI2B        Z3, Z0, Z18
+	VPERMI2B        Z4, Z1, Z19
+	VPTERNLOGD      $0xf8, Z5, Z17, Z19
+	VPUNPCKLBW      Z19, Z18, Z17
+	VPUNPCKHBW      Z19, Z18, Z19
+	VMOVDQA64       Z17, (DX)
+	VMOVDQA64       Z19, 64(DX)
+	VMOVUPS         (DX), Z17
+	VPBROADCASTD    (BX), Z18
+	LONG $0x406eb262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z6
+	VPBROADCASTD    (BX)(CX*1), Z18
+	LONG $0x406eb262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z7
+	VPBROADCASTD    (BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z8
+	VPBROADCASTD    (SI), Z18
+	LONG $0x406e3262; WORD $0xc952 // VDPBF16PS Z17, Z18, Z9
+	VPBROADCASTD    (SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd152 // VDPBF16PS Z17, Z18, Z10
+	VPBROADCASTD    (SI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xd952 // VDPBF16PS Z17, Z18, Z11
+	VPBROADCASTD    (DI), Z18
+	LONG $0x406e3262; WORD $0xe152 // VDPBF16PS Z17, Z18, Z12
+	VPBROADCASTD    (DI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xe952 // VDPBF16PS Z17, Z18, Z13
+	VPBROADCASTD    (DI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z14
+	VPBROADCASTD    (R8), Z18
+	LONG $0x406e3262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z15
+	VPBROADCASTD    (R8)(CX*1), Z18
+	LONG $0x406ea262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z16
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -110866,57 +111105,54 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z11
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z12
-	VMOVUPS         unpackOrder<>+0(SB), Z13
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z14
-	VPERMQ          Z14, Z13, Z13
-	VMOVDQA64       Z13, Z14
-	VMOVDQA64       Z13, Z15
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z11, Z14
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z12, Z15
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z13, Z15
-	VPUNPCKLBW      Z15, Z14, Z13
-	VPUNPCKHBW      Z15, Z14, Z15
-	VMOVDQA64       Z13, (DX)
-	VMOVDQA64       Z15, 64(DX)
-	VMOVUPS         (DX), Z11
-	VPANDD          splat0000ffff<>+0(SB), Z11, Z11
-	VPORD           splat80000000<>+0(SB), Z11, Z11
-	VPBROADCASTD    (BX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z0
-	VPBROADCASTD    (BX)(CX*1), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z1
-	VPBROADCASTD    (BX)(CX*2), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z2
-	VPBROADCASTD    (SI), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xdb52 // VDPBF16PS Z11, Z12, Z3
-	VPBROADCASTD    (SI)(CX*1), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xe352 // VDPBF16PS Z11, Z12, Z4
-	VPBROADCASTD    (SI)(CX*2), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
-	VPBROADCASTD    (DI), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xf352 // VDPBF16PS Z11, Z12, Z6
-	VPBROADCASTD    (DI)(CX*1), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481ed262; WORD $0xfb52 // VDPBF16PS Z11, Z12, Z7
-	VPBROADCASTD    (DI)(CX*2), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481e5262; WORD $0xc352 // VDPBF16PS Z11, Z12, Z8
-	VPBROADCASTD    (R8), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481e5262; WORD $0xcb52 // VDPBF16PS Z11, Z12, Z9
-	VPBROADCASTD    (R8)(CX*1), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	LONG $0x481e5262; WORD $0xd352 // VDPBF16PS Z11, Z12, Z10
+	VBROADCASTI64X4 (R10), Z17
+	VPERMQ          Z17, Z2, Z17
+	VMOVDQA64       Z17, Z18
+	VMOVDQA64       Z17, Z19
+	VPERMI2B        Z3, Z0, Z18
+	VPERMI2B        Z4, Z1, Z19
+	VPTERNLOGD      $0xf8, Z5, Z17, Z19
+	VPUNPCKLBW      Z19, Z18, Z17
+	VPUNPCKHBW      Z19, Z18, Z19
+	VMOVDQA64       Z17, (DX)
+	VMOVDQA64       Z19, 64(DX)
+	VMOVUPS         (DX), Z17
+	VPANDD          splat0000ffff<>+0(SB), Z17, Z17
+	VPORD           splat80000000<>+0(SB), Z17, Z17
+	VPBROADCASTD    (BX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406eb262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z6
+	VPBROADCASTD    (BX)(CX*1), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406eb262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z7
+	VPBROADCASTD    (BX)(CX*2), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z8
+	VPBROADCASTD    (SI), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xc952 // VDPBF16PS Z17, Z18, Z9
+	VPBROADCASTD    (SI)(CX*1), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xd152 // VDPBF16PS Z17, Z18, Z10
+	VPBROADCASTD    (SI)(CX*2), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xd952 // VDPBF16PS Z17, Z18, Z11
+	VPBROADCASTD    (DI), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xe152 // VDPBF16PS Z17, Z18, Z12
+	VPBROADCASTD    (DI)(CX*1), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xe952 // VDPBF16PS Z17, Z18, Z13
+	VPBROADCASTD    (DI)(CX*2), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xf152 // VDPBF16PS Z17, Z18, Z14
+	VPBROADCASTD    (R8), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406e3262; WORD $0xf952 // VDPBF16PS Z17, Z18, Z15
+	VPBROADCASTD    (R8)(CX*1), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	LONG $0x406ea262; WORD $0xc152 // VDPBF16PS Z17, Z18, Z16
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -110929,69 +111165,70 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z0, Z11
-	VMOVUPS     Z11, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z1, Z11
-	VMOVUPS     Z11, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z2, Z11
-	VMOVUPS     Z11, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z3, Z11
-	VMOVUPS     Z11, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z4, Z11
-	VMOVUPS     Z11, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z5, Z11
-	VMOVUPS     Z11, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z6, Z11
-	VMOVUPS     Z11, (R13)
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z6, Z17
+	VMOVUPS     Z17, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z7, Z11
-	VMOVUPS     Z11, (R13)
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z7, Z17
+	VMOVUPS     Z17, (R13)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z8, Z11
-	VMOVUPS     Z11, (R13)
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z8, Z17
+	VMOVUPS     Z17, (R13)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z11
-	VFMADD231PS (R10), Z9, Z11
-	VMOVUPS     Z11, (R13)
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z9, Z17
+	VMOVUPS     Z17, (R13)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R11
-	VMOVUPS     (R11), Z11
-	VFMADD231PS (R10), Z10, Z11
-	VMOVUPS     Z11, (R11)
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z10, Z17
+	VMOVUPS     Z17, (R13)
 	VXORPS      Z10, Z10, Z10
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z11, Z17
+	VMOVUPS     Z17, (R13)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z12, Z17
+	VMOVUPS     Z17, (R13)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z13, Z17
+	VMOVUPS     Z17, (R13)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z14, Z17
+	VMOVUPS     Z17, (R13)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z17
+	VFMADD231PS (R10), Z15, Z17
+	VMOVUPS     Z17, (R13)
+	VXORPS      Z15, Z15, Z15
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z17
+	VFMADD231PS (R10), Z16, Z17
+	VMOVUPS     Z17, (R11)
+	VXORPS      Z16, Z16, Z16
+	PREFETCHT0  (R10)(R9*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -111565,7 +111802,9 @@ take1_done:
 	VFMADD231PS (R11), Z21, Z22
 	VMOVUPS     Z22, (R13)
 	VXORPS      Z21, Z21, Z21
+	PREFETCHT0  (R10)(R9*1)
 	ADDQ        $0x40, R10
+	PREFETCHT0  (R11)(R9*1)
 	ADDQ        $0x40, R11
 	TESTQ       R12, R12
 	JNZ         block
@@ -111590,6 +111829,12 @@ TEXT ·bf16ByScaledFP8_12x1AVX512BF16(SB), $336-129
 	VLDMXCSR 4(SP)
 	MOVQ     drift+112(FP), AX
 	MOVQ     xStride+32(FP), CX
+	VMOVUPS  fp8ScaledtrueHalf0Low<>+0(SB), Z0
+	VMOVUPS  fp8ScaledtrueHalf0High<>+0(SB), Z1
+	VMOVUPS  unpackOrder<>+0(SB), Z2
+	VMOVUPS  fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS  fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS  splat80808080<>+0(SB), Z5
 	LEAQ     71(SP), DX
 	ANDQ     $-64, DX
 
@@ -111601,18 +111846,18 @@ tile:
 	ADDQ    SI, DI
 	LEAQ    (CX)(CX*2), R8
 	ADDQ    DI, R8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
 	VXORPS  Z6, Z6, Z6
 	VXORPS  Z7, Z7, Z7
 	VXORPS  Z8, Z8, Z8
 	VXORPS  Z9, Z9, Z9
 	VXORPS  Z10, Z10, Z10
 	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	VXORPS  Z16, Z16, Z16
+	VXORPS  Z17, Z17, Z17
 	MOVQ    ahead+104(FP), R9
 	MOVQ    panels+48(FP), R10
 	MOVLQSX (R10), R10
@@ -111635,131 +111880,120 @@ block:
 	JLT     take8_done
 
 take8:
-	VMOVUPS      fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS      fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS      unpackOrder<>+0(SB), Z14
 	PREFETCHT0   (R10)(R9*1)
-	VPERMQ       (R10), Z14, Z15
-	VMOVDQA64    Z15, Z16
-	VMOVDQA64    Z15, Z17
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z16
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z17
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z15, Z17
-	VPUNPCKLBW   Z17, Z16, Z15
-	VPUNPCKHBW   Z17, Z16, Z17
-	VMOVDQA64    Z15, (DX)
-	VMOVDQA64    Z17, 64(DX)
+	VPERMQ       (R10), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD (BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD (BX)(CX*1), Z19
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	VPBROADCASTD (BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	VPBROADCASTD (SI), Z19
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	VPBROADCASTD (SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	VPBROADCASTD (SI)(CX*2), Z19
+	LONG $0x40663262; WORD $0xda52 // VDPBF16PS Z18, Z19, Z11
+	VPBROADCASTD (DI), Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	VPBROADCASTD (DI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xea52 // VDPBF16PS Z18, Z19, Z13
+	VPBROADCASTD (DI)(CX*2), Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	VPBROADCASTD (R8), Z19
+	LONG $0x40663262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z15
+	VPBROADCASTD (R8)(CX*1), Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	VPBROADCASTD (R8)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z17
+	VPBROADCASTD 4(BX), Z18
+	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
+	VPBROADCASTD 4(BX)(CX*1), Z18
+	LONG $0x406eb262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z7
+	VPBROADCASTD 4(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
+	VPBROADCASTD 4(SI), Z18
+	LONG $0x406e3262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z9
+	VPBROADCASTD 4(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
+	VPBROADCASTD 4(SI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
+	VPBROADCASTD 4(DI), Z18
+	LONG $0x406e3262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z12
+	VPBROADCASTD 4(DI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z13
+	VPBROADCASTD 4(DI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z14
+	VPBROADCASTD 4(R8), Z18
+	LONG $0x406e3262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z15
+	VPBROADCASTD 4(R8)(CX*1), Z18
+	LONG $0x406ea262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z16
+	VPBROADCASTD 4(R8)(CX*2), Z18
+	LONG $0x406ea262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z17
 	PREFETCHT0   64(R10)(R9*1)
-	VPERMQ       64(R10), Z14, Z14
-	VMOVDQA64    Z14, Z15
-	VMOVDQA64    Z14, Z16
-	VPERMI2B     fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B     fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD   $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW   Z16, Z15, Z14
-	VPUNPCKHBW   Z16, Z15, Z16
-	VMOVDQA64    Z14, 128(DX)
-	VMOVDQA64    Z16, 192(DX)
-	VMOVUPS      (DX), Z12
-	VPBROADCASTD (BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD (BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	VPBROADCASTD (BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	VPBROADCASTD (SI), Z13
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	VPBROADCASTD (SI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	VPBROADCASTD (SI)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
-	VPBROADCASTD (DI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	VPBROADCASTD (DI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
-	VPBROADCASTD (DI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	VPBROADCASTD (R8), Z13
-	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
-	VPBROADCASTD (R8)(CX*1), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	VPBROADCASTD (R8)(CX*2), Z13
-	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
-	VMOVUPS      64(DX), Z12
-	VPBROADCASTD 4(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD 4(BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	VPBROADCASTD 4(BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	VPBROADCASTD 4(SI), Z13
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	VPBROADCASTD 4(SI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	VPBROADCASTD 4(SI)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
-	VPBROADCASTD 4(DI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	VPBROADCASTD 4(DI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
-	VPBROADCASTD 4(DI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	VPBROADCASTD 4(R8), Z13
-	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
-	VPBROADCASTD 4(R8)(CX*1), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	VPBROADCASTD 4(R8)(CX*2), Z13
-	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
-	VMOVUPS      128(DX), Z12
-	VPBROADCASTD 8(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD 8(BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	VPBROADCASTD 8(BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	VPBROADCASTD 8(SI), Z13
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	VPBROADCASTD 8(SI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	VPBROADCASTD 8(SI)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
-	VPBROADCASTD 8(DI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	VPBROADCASTD 8(DI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
-	VPBROADCASTD 8(DI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	VPBROADCASTD 8(R8), Z13
-	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
-	VPBROADCASTD 8(R8)(CX*1), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	VPBROADCASTD 8(R8)(CX*2), Z13
-	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
-	VMOVUPS      192(DX), Z12
-	VPBROADCASTD 12(BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD 12(BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	VPBROADCASTD 12(BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	VPBROADCASTD 12(SI), Z13
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	VPBROADCASTD 12(SI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	VPBROADCASTD 12(SI)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
-	VPBROADCASTD 12(DI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	VPBROADCASTD 12(DI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
-	VPBROADCASTD 12(DI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	VPBROADCASTD 12(R8), Z13
-	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
-	VPBROADCASTD 12(R8)(CX*1), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	VPBROADCASTD 12(R8)(CX*2), Z13
-	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
+	VPERMQ       64(R10), Z2, Z18
+	VMOVDQA64    Z18, Z19
+	VMOVDQA64    Z18, Z20
+	VPERMI2B     Z3, Z0, Z19
+	VPERMI2B     Z4, Z1, Z20
+	VPTERNLOGD   $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW   Z20, Z19, Z18
+	VPUNPCKHBW   Z20, Z19, Z20
+	VPBROADCASTD 8(BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD 8(BX)(CX*1), Z19
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	VPBROADCASTD 8(BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	VPBROADCASTD 8(SI), Z19
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	VPBROADCASTD 8(SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	VPBROADCASTD 8(SI)(CX*2), Z19
+	LONG $0x40663262; WORD $0xda52 // VDPBF16PS Z18, Z19, Z11
+	VPBROADCASTD 8(DI), Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	VPBROADCASTD 8(DI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xea52 // VDPBF16PS Z18, Z19, Z13
+	VPBROADCASTD 8(DI)(CX*2), Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	VPBROADCASTD 8(R8), Z19
+	LONG $0x40663262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z15
+	VPBROADCASTD 8(R8)(CX*1), Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	VPBROADCASTD 8(R8)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z17
+	VPBROADCASTD 12(BX), Z18
+	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
+	VPBROADCASTD 12(BX)(CX*1), Z18
+	LONG $0x406eb262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z7
+	VPBROADCASTD 12(BX)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
+	VPBROADCASTD 12(SI), Z18
+	LONG $0x406e3262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z9
+	VPBROADCASTD 12(SI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
+	VPBROADCASTD 12(SI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z11
+	VPBROADCASTD 12(DI), Z18
+	LONG $0x406e3262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z12
+	VPBROADCASTD 12(DI)(CX*1), Z18
+	LONG $0x406e3262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z13
+	VPBROADCASTD 12(DI)(CX*2), Z18
+	LONG $0x406e3262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z14
+	VPBROADCASTD 12(R8), Z18
+	LONG $0x406e3262; WORD $0xfc52 // VDPBF16PS Z20, Z18, Z15
+	VPBROADCASTD 12(R8)(CX*1), Z18
+	LONG $0x406ea262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z16
+	VPBROADCASTD 12(R8)(CX*2), Z18
+	LONG $0x406ea262; WORD $0xcc52 // VDPBF16PS Z20, Z18, Z17
 	ADDQ         $0x10, BX
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
@@ -111775,46 +112009,43 @@ take8_done:
 	JLT  take2_done
 
 take2:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS         unpackOrder<>+0(SB), Z14
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z15
-	VPERMQ          Z15, Z14, Z14
-	VMOVDQA64       Z14, Z15
-	VMOVDQA64       Z14, Z16
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW      Z16, Z15, Z14
-	VPUNPCKHBW      Z16, Z15, Z16
-	VMOVDQA64       Z14, (DX)
-	VMOVDQA64       Z16, 64(DX)
-	VMOVUPS         (DX), Z12
-	VPBROADCASTD    (BX), Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD    (BX)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	VPBROADCASTD    (BX)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	VPBROADCASTD    (SI), Z13
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	VPBROADCASTD    (SI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	VPBROADCASTD    (SI)(CX*2), Z13
-	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
-	VPBROADCASTD    (DI), Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	VPBROADCASTD    (DI)(CX*1), Z13
-	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
-	VPBROADCASTD    (DI)(CX*2), Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	VPBROADCASTD    (R8), Z13
-	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
-	VPBROADCASTD    (R8)(CX*1), Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	VPBROADCASTD    (R8)(CX*2), Z13
-	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
+	VBROADCASTI64X4 (R10), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, (DX)
+	VMOVDQA64       Z20, 64(DX)
+	VMOVUPS         (DX), Z18
+	VPBROADCASTD    (BX), Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD    (BX)(CX*1), Z19
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	VPBROADCASTD    (BX)(CX*2), Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	VPBROADCASTD    (SI), Z19
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	VPBROADCASTD    (SI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	VPBROADCASTD    (SI)(CX*2), Z19
+	LONG $0x40663262; WORD $0xda52 // VDPBF16PS Z18, Z19, Z11
+	VPBROADCASTD    (DI), Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	VPBROADCASTD    (DI)(CX*1), Z19
+	LONG $0x40663262; WORD $0xea52 // VDPBF16PS Z18, Z19, Z13
+	VPBROADCASTD    (DI)(CX*2), Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	VPBROADCASTD    (R8), Z19
+	LONG $0x40663262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z15
+	VPBROADCASTD    (R8)(CX*1), Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	VPBROADCASTD    (R8)(CX*2), Z19
+	LONG $0x4066a262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z17
 	ADDQ            $0x04, BX
 	ADDQ            $0x04, SI
 	ADDQ            $0x04, DI
@@ -111829,60 +112060,57 @@ take2_done:
 	JLT  take1_done
 
 take1:
-	VMOVUPS         fp8ScaledtrueHalf0Low<>+0(SB), Z12
-	VMOVUPS         fp8ScaledtrueHalf0High<>+0(SB), Z13
-	VMOVUPS         unpackOrder<>+0(SB), Z14
 	PREFETCHT0      (R10)(R9*1)
-	VBROADCASTI64X4 (R10), Z15
-	VPERMQ          Z15, Z14, Z14
-	VMOVDQA64       Z14, Z15
-	VMOVDQA64       Z14, Z16
-	VPERMI2B        fp8ScaledtrueHalf1Low<>+0(SB), Z12, Z15
-	VPERMI2B        fp8ScaledtrueHalf1High<>+0(SB), Z13, Z16
-	VPTERNLOGD      $0xf8, splat80808080<>+0(SB), Z14, Z16
-	VPUNPCKLBW      Z16, Z15, Z14
-	VPUNPCKHBW      Z16, Z15, Z16
-	VMOVDQA64       Z14, (DX)
-	VMOVDQA64       Z16, 64(DX)
-	VMOVUPS         (DX), Z12
-	VPANDD          splat0000ffff<>+0(SB), Z12, Z12
-	VPORD           splat80000000<>+0(SB), Z12, Z12
-	VPBROADCASTD    (BX), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z0
-	VPBROADCASTD    (BX)(CX*1), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z1
-	VPBROADCASTD    (BX)(CX*2), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z2
-	VPBROADCASTD    (SI), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z3
-	VPBROADCASTD    (SI)(CX*1), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xe452 // VDPBF16PS Z12, Z13, Z4
-	VPBROADCASTD    (SI)(CX*2), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xec52 // VDPBF16PS Z12, Z13, Z5
-	VPBROADCASTD    (DI), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xf452 // VDPBF16PS Z12, Z13, Z6
-	VPBROADCASTD    (DI)(CX*1), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x4816d262; WORD $0xfc52 // VDPBF16PS Z12, Z13, Z7
-	VPBROADCASTD    (DI)(CX*2), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x48165262; WORD $0xc452 // VDPBF16PS Z12, Z13, Z8
-	VPBROADCASTD    (R8), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x48165262; WORD $0xcc52 // VDPBF16PS Z12, Z13, Z9
-	VPBROADCASTD    (R8)(CX*1), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x48165262; WORD $0xd452 // VDPBF16PS Z12, Z13, Z10
-	VPBROADCASTD    (R8)(CX*2), Z13
-	VPANDD          splat0000ffff<>+0(SB), Z13, Z13
-	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
+	VBROADCASTI64X4 (R10), Z18
+	VPERMQ          Z18, Z2, Z18
+	VMOVDQA64       Z18, Z19
+	VMOVDQA64       Z18, Z20
+	VPERMI2B        Z3, Z0, Z19
+	VPERMI2B        Z4, Z1, Z20
+	VPTERNLOGD      $0xf8, Z5, Z18, Z20
+	VPUNPCKLBW      Z20, Z19, Z18
+	VPUNPCKHBW      Z20, Z19, Z20
+	VMOVDQA64       Z18, (DX)
+	VMOVDQA64       Z20, 64(DX)
+	VMOVUPS         (DX), Z18
+	VPANDD          splat0000ffff<>+0(SB), Z18, Z18
+	VPORD           splat80000000<>+0(SB), Z18, Z18
+	VPBROADCASTD    (BX), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066b262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z6
+	VPBROADCASTD    (BX)(CX*1), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066b262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z7
+	VPBROADCASTD    (BX)(CX*2), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z8
+	VPBROADCASTD    (SI), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z9
+	VPBROADCASTD    (SI)(CX*1), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xd252 // VDPBF16PS Z18, Z19, Z10
+	VPBROADCASTD    (SI)(CX*2), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xda52 // VDPBF16PS Z18, Z19, Z11
+	VPBROADCASTD    (DI), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xe252 // VDPBF16PS Z18, Z19, Z12
+	VPBROADCASTD    (DI)(CX*1), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xea52 // VDPBF16PS Z18, Z19, Z13
+	VPBROADCASTD    (DI)(CX*2), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xf252 // VDPBF16PS Z18, Z19, Z14
+	VPBROADCASTD    (R8), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x40663262; WORD $0xfa52 // VDPBF16PS Z18, Z19, Z15
+	VPBROADCASTD    (R8)(CX*1), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066a262; WORD $0xc252 // VDPBF16PS Z18, Z19, Z16
+	VPBROADCASTD    (R8)(CX*2), Z19
+	VPANDD          splat0000ffff<>+0(SB), Z19, Z19
+	LONG $0x4066a262; WORD $0xca52 // VDPBF16PS Z18, Z19, Z17
 	ADDQ            $0x02, BX
 	ADDQ            $0x02, SI
 	ADDQ            $0x02, DI
@@ -111895,75 +112123,76 @@ take1:
 take1_done:
 	MOVQ        dst+0(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z0, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z0, Z0, Z0
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z1, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z1, Z1, Z1
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z2, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z2, Z2, Z2
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z3, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z3, Z3, Z3
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z4, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z4, Z4, Z4
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z5, Z12
-	VMOVUPS     Z12, (R13)
-	VXORPS      Z5, Z5, Z5
-	ADDQ        dstStride+8(FP), R11
-	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z6, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z6, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z6, Z6, Z6
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z7, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z7, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z7, Z7, Z7
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z8, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z8, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z8, Z8, Z8
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z9, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z9, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z9, Z9, Z9
 	ADDQ        dstStride+8(FP), R11
 	MOVQ        R11, R13
-	VMOVUPS     (R13), Z12
-	VFMADD231PS (R10), Z10, Z12
-	VMOVUPS     Z12, (R13)
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z10, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z10, Z10, Z10
 	ADDQ        dstStride+8(FP), R11
-	VMOVUPS     (R11), Z12
-	VFMADD231PS (R10), Z11, Z12
-	VMOVUPS     Z12, (R11)
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z11, Z18
+	VMOVUPS     Z18, (R13)
 	VXORPS      Z11, Z11, Z11
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z12, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z13, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z14, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z15, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z15, Z15, Z15
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R13
+	VMOVUPS     (R13), Z18
+	VFMADD231PS (R10), Z16, Z18
+	VMOVUPS     Z18, (R13)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS (R10), Z17, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z17, Z17, Z17
+	PREFETCHT0  (R10)(R9*1)
 	ADDQ        $0x40, R10
 	TESTQ       R12, R12
 	JNZ         block
@@ -112569,7 +112798,9 @@ take1_done:
 	VFMADD231PS (R11), Z23, Z24
 	VMOVUPS     Z24, (R13)
 	VXORPS      Z23, Z23, Z23
+	PREFETCHT0  (R10)(R9*1)
 	ADDQ        $0x40, R10
+	PREFETCHT0  (R11)(R9*1)
 	ADDQ        $0x40, R11
 	TESTQ       R12, R12
 	JNZ         block
@@ -123297,6 +123528,9 @@ TEXT ·widenFP8PanelAVX512BF16(SB), NOSPLIT, $0-72
 	VMOVUPS fp8ScaledtrueHalf0Low<>+0(SB), Z0
 	VMOVUPS fp8ScaledtrueHalf0High<>+0(SB), Z1
 	VMOVUPS unpackOrder<>+0(SB), Z2
+	VMOVUPS fp8ScaledtrueHalf1Low<>+0(SB), Z3
+	VMOVUPS fp8ScaledtrueHalf1High<>+0(SB), Z4
+	VMOVUPS splat80808080<>+0(SB), Z5
 	MOVQ    format_inputs+24(FP), BX
 
 block:
@@ -123307,24 +123541,24 @@ block:
 
 row:
 	PREFETCHT0 (DX)(CX*1)
-	VPERMQ     (DX), Z2, Z3
-	VMOVDQA64  Z3, Z4
-	VMOVDQA64  Z3, Z5
-	VPERMI2B   fp8ScaledtrueHalf1Low<>+0(SB), Z0, Z4
-	VPERMI2B   fp8ScaledtrueHalf1High<>+0(SB), Z1, Z5
-	VPTERNLOGD $0xf8, splat80808080<>+0(SB), Z3, Z5
-	VPUNPCKLBW Z5, Z4, Z3
-	VPUNPCKHBW Z5, Z4, Z5
-	VMOVUPS    Z3, (AX)
-	VMOVUPS    Z5, 64(AX)
+	VPERMQ     (DX), Z2, Z6
+	VMOVDQA64  Z6, Z7
+	VMOVDQA64  Z6, Z8
+	VPERMI2B   Z3, Z0, Z7
+	VPERMI2B   Z4, Z1, Z8
+	VPTERNLOGD $0xf8, Z5, Z6, Z8
+	VPUNPCKLBW Z8, Z7, Z6
+	VPUNPCKHBW Z8, Z7, Z8
+	VMOVUPS    Z6, (AX)
+	VMOVUPS    Z8, 64(AX)
 	ADDQ       $0x00000080, AX
 	ADDQ       $0x00000040, DX
 	SUBQ       $0x04, SI
 	JGT        row
 	PREFETCHT0 (DX)(CX*1)
-	VMOVUPS    (DX), Z3
+	VMOVUPS    (DX), Z6
 	ADDQ       $0x00000040, DX
-	VMOVUPS    Z3, (AX)
+	VMOVUPS    Z6, (AX)
 	ADDQ       $0x00000040, AX
 	TESTQ      BX, BX
 	JNZ        block
@@ -124502,6 +124736,340 @@ have_scales:
 	VZEROUPPER
 	RET
 
+// func bf16ByINT4_3x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, CMOV, MMX+
+TEXT ·bf16ByINT4_3x4AVX512BF16(SB), NOSPLIT, $8-112
+	VSTMXCSR (SP)
+	MOVL     (SP), AX
+	ORL      $0x00008040, AX
+	MOVL     AX, 4(SP)
+	VLDMXCSR 4(SP)
+	MOVQ     ahead+56(FP), AX
+	MOVQ     w+40(FP), CX
+	MOVQ     panelStride+48(FP), DX
+	ADDQ     CX, DX
+	MOVQ     panelStride+48(FP), BX
+	ADDQ     DX, BX
+	MOVQ     panelStride+48(FP), SI
+	ADDQ     BX, SI
+	VMOVUPS  int4Values<>+0(SB), Z0
+	VMOVUPS  splat000f000f<>+0(SB), Z1
+	MOVQ     xStride+32(FP), DI
+	MOVQ     x+24(FP), R8
+	VXORPS   Z2, Z2, Z2
+	VXORPS   Z3, Z3, Z3
+	VXORPS   Z4, Z4, Z4
+	VXORPS   Z5, Z5, Z5
+	VXORPS   Z6, Z6, Z6
+	VXORPS   Z7, Z7, Z7
+	VXORPS   Z8, Z8, Z8
+	VXORPS   Z9, Z9, Z9
+	VXORPS   Z10, Z10, Z10
+	VXORPS   Z11, Z11, Z11
+	VXORPS   Z12, Z12, Z12
+	VXORPS   Z13, Z13, Z13
+	MOVQ     dst+0(FP), R9
+	MOVQ     R9, R10
+	VMOVUPS  Z2, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z3, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z4, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z5, (R10)
+	ADDQ     dstStride+8(FP), R9
+	MOVQ     R9, R10
+	VMOVUPS  Z6, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z7, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z8, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z9, (R10)
+	ADDQ     dstStride+8(FP), R9
+	VMOVUPS  Z10, (R9)
+	ADDQ     dstPanelStride+16(FP), R9
+	VMOVUPS  Z11, (R9)
+	ADDQ     dstPanelStride+16(FP), R9
+	VMOVUPS  Z12, (R9)
+	ADDQ     dstPanelStride+16(FP), R9
+	VMOVUPS  Z13, (R9)
+	MOVQ     format_inputs+64(FP), R9
+
+block:
+	MOVQ         format_block+72(FP), R10
+	CMPQ         R9, R10
+	CMOVQLT      R9, R10
+	SUBQ         R10, R9
+	VPBROADCASTD format_zeroPoint+88(FP), Z14
+	VPBROADCASTD format_zeroPoint+88(FP), Z15
+	VPBROADCASTD format_zeroPoint+88(FP), Z16
+	VPBROADCASTD format_zeroPoint+88(FP), Z17
+	CMPQ         format_zeroPoint+88(FP), $0x00
+	JGE          have_zero_points
+	VPMOVZXBD    (CX), Z14
+	VPMOVZXBD    (DX), Z15
+	VPMOVZXBD    (BX), Z16
+	VPMOVZXBD    (SI), Z17
+	ADDQ         $0x00000010, CX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000010, BX
+	ADDQ         $0x00000010, SI
+
+have_zero_points:
+	VPMULLD splat00010001<>+0(SB), Z14, Z14
+	VPMULLD splat00010001<>+0(SB), Z15, Z15
+	VPMULLD splat00010001<>+0(SB), Z16, Z16
+	VPMULLD splat00010001<>+0(SB), Z17, Z17
+
+row:
+	PREFETCHT0   (CX)(AX*1)
+	PREFETCHT0   (DX)(AX*1)
+	PREFETCHT0   (BX)(AX*1)
+	PREFETCHT0   (SI)(AX*1)
+	VMOVUPS      (CX), Z18
+	VMOVUPS      (DX), Z19
+	VMOVUPS      (BX), Z20
+	VMOVUPS      (SI), Z21
+	VBROADCASTSS (R8), Z22
+	VPANDD       Z1, Z18, Z23
+	VPSUBW       Z14, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xd752 // VDPBF16PS Z23, Z22, Z2
+	VBROADCASTSS (R8)(DI*1), Z24
+	LONG $0x403eb262; WORD $0xf752 // VDPBF16PS Z23, Z24, Z6
+	VBROADCASTSS (R8)(DI*2), Z25
+	LONG $0x40363262; WORD $0xd752 // VDPBF16PS Z23, Z25, Z10
+	VPANDD       Z1, Z19, Z23
+	VPSUBW       Z15, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xdf52 // VDPBF16PS Z23, Z22, Z3
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	LONG $0x40363262; WORD $0xdf52 // VDPBF16PS Z23, Z25, Z11
+	VPANDD       Z1, Z20, Z23
+	VPSUBW       Z16, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xe752 // VDPBF16PS Z23, Z22, Z4
+	LONG $0x403e3262; WORD $0xc752 // VDPBF16PS Z23, Z24, Z8
+	LONG $0x40363262; WORD $0xe752 // VDPBF16PS Z23, Z25, Z12
+	VPANDD       Z1, Z21, Z23
+	VPSUBW       Z17, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xef52 // VDPBF16PS Z23, Z22, Z5
+	LONG $0x403e3262; WORD $0xcf52 // VDPBF16PS Z23, Z24, Z9
+	LONG $0x40363262; WORD $0xef52 // VDPBF16PS Z23, Z25, Z13
+	VBROADCASTSS 4(R8), Z22
+	VPSRLW       $0x04, Z18, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z14, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xd752 // VDPBF16PS Z23, Z22, Z2
+	VBROADCASTSS 4(R8)(DI*1), Z24
+	LONG $0x403eb262; WORD $0xf752 // VDPBF16PS Z23, Z24, Z6
+	VBROADCASTSS 4(R8)(DI*2), Z25
+	LONG $0x40363262; WORD $0xd752 // VDPBF16PS Z23, Z25, Z10
+	VPSRLW       $0x04, Z19, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z15, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xdf52 // VDPBF16PS Z23, Z22, Z3
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	LONG $0x40363262; WORD $0xdf52 // VDPBF16PS Z23, Z25, Z11
+	VPSRLW       $0x04, Z20, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z16, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xe752 // VDPBF16PS Z23, Z22, Z4
+	LONG $0x403e3262; WORD $0xc752 // VDPBF16PS Z23, Z24, Z8
+	LONG $0x40363262; WORD $0xe752 // VDPBF16PS Z23, Z25, Z12
+	VPSRLW       $0x04, Z21, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z17, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xef52 // VDPBF16PS Z23, Z22, Z5
+	LONG $0x403e3262; WORD $0xcf52 // VDPBF16PS Z23, Z24, Z9
+	LONG $0x40363262; WORD $0xef52 // VDPBF16PS Z23, Z25, Z13
+	VBROADCASTSS 8(R8), Z22
+	VPSRLW       $0x08, Z18, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z14, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xd752 // VDPBF16PS Z23, Z22, Z2
+	VBROADCASTSS 8(R8)(DI*1), Z24
+	LONG $0x403eb262; WORD $0xf752 // VDPBF16PS Z23, Z24, Z6
+	VBROADCASTSS 8(R8)(DI*2), Z25
+	LONG $0x40363262; WORD $0xd752 // VDPBF16PS Z23, Z25, Z10
+	VPSRLW       $0x08, Z19, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z15, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xdf52 // VDPBF16PS Z23, Z22, Z3
+	LONG $0x403eb262; WORD $0xff52 // VDPBF16PS Z23, Z24, Z7
+	LONG $0x40363262; WORD $0xdf52 // VDPBF16PS Z23, Z25, Z11
+	VPSRLW       $0x08, Z20, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z16, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xe752 // VDPBF16PS Z23, Z22, Z4
+	LONG $0x403e3262; WORD $0xc752 // VDPBF16PS Z23, Z24, Z8
+	LONG $0x40363262; WORD $0xe752 // VDPBF16PS Z23, Z25, Z12
+	VPSRLW       $0x08, Z21, Z23
+	VPANDD       Z1, Z23, Z23
+	VPSUBW       Z17, Z23, Z23
+	VPERMW       Z0, Z23, Z23
+	LONG $0x404eb262; WORD $0xef52 // VDPBF16PS Z23, Z22, Z5
+	LONG $0x403e3262; WORD $0xcf52 // VDPBF16PS Z23, Z24, Z9
+	LONG $0x40363262; WORD $0xef52 // VDPBF16PS Z23, Z25, Z13
+	VBROADCASTSS 12(R8), Z22
+	VPSRLW       $0x0c, Z18, Z18
+	VPANDD       Z1, Z18, Z18
+	VPSUBW       Z14, Z18, Z18
+	VPERMW       Z0, Z18, Z18
+	LONG $0x404eb262; WORD $0xd252 // VDPBF16PS Z18, Z22, Z2
+	VBROADCASTSS 12(R8)(DI*1), Z23
+	LONG $0x4046b262; WORD $0xf252 // VDPBF16PS Z18, Z23, Z6
+	VBROADCASTSS 12(R8)(DI*2), Z24
+	LONG $0x403e3262; WORD $0xd252 // VDPBF16PS Z18, Z24, Z10
+	VPSRLW       $0x0c, Z19, Z18
+	VPANDD       Z1, Z18, Z18
+	VPSUBW       Z15, Z18, Z18
+	VPERMW       Z0, Z18, Z18
+	LONG $0x404eb262; WORD $0xda52 // VDPBF16PS Z18, Z22, Z3
+	LONG $0x4046b262; WORD $0xfa52 // VDPBF16PS Z18, Z23, Z7
+	LONG $0x403e3262; WORD $0xda52 // VDPBF16PS Z18, Z24, Z11
+	VPSRLW       $0x0c, Z20, Z18
+	VPANDD       Z1, Z18, Z18
+	VPSUBW       Z16, Z18, Z18
+	VPERMW       Z0, Z18, Z18
+	LONG $0x404eb262; WORD $0xe252 // VDPBF16PS Z18, Z22, Z4
+	LONG $0x40463262; WORD $0xc252 // VDPBF16PS Z18, Z23, Z8
+	LONG $0x403e3262; WORD $0xe252 // VDPBF16PS Z18, Z24, Z12
+	VPSRLW       $0x0c, Z21, Z18
+	VPANDD       Z1, Z18, Z18
+	VPSUBW       Z17, Z18, Z18
+	VPERMW       Z0, Z18, Z18
+	LONG $0x404eb262; WORD $0xea52 // VDPBF16PS Z18, Z22, Z5
+	LONG $0x40463262; WORD $0xca52 // VDPBF16PS Z18, Z23, Z9
+	LONG $0x403e3262; WORD $0xea52 // VDPBF16PS Z18, Z24, Z13
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x08, R10
+	JGT          row
+	PREFETCHT0   (CX)(AX*1)
+	PREFETCHT0   (DX)(AX*1)
+	PREFETCHT0   (BX)(AX*1)
+	PREFETCHT0   (SI)(AX*1)
+	CMPQ         format_scaleType+80(FP), $0x00
+	JNE          not_BF16
+	VPMOVZXWD    (CX), Z14
+	VPSLLD       $0x10, Z14, Z14
+	VPMOVZXWD    (DX), Z15
+	VPSLLD       $0x10, Z15, Z15
+	VPMOVZXWD    (BX), Z16
+	VPSLLD       $0x10, Z16, Z16
+	VPMOVZXWD    (SI), Z17
+	VPSLLD       $0x10, Z17, Z17
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	JMP          have_scales
+
+not_BF16:
+	CMPQ      format_scaleType+80(FP), $0x01
+	JNE       not_F16
+	VCVTPH2PS (CX), Z14
+	VCVTPH2PS (DX), Z15
+	VCVTPH2PS (BX), Z16
+	VCVTPH2PS (SI), Z17
+	ADDQ      $0x00000020, CX
+	ADDQ      $0x00000020, DX
+	ADDQ      $0x00000020, BX
+	ADDQ      $0x00000020, SI
+	JMP       have_scales
+
+not_F16:
+	VMOVUPS (CX), Z14
+	VMOVUPS (DX), Z15
+	VMOVUPS (BX), Z16
+	VMOVUPS (SI), Z17
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, BX
+	ADDQ    $0x00000040, SI
+
+have_scales:
+	MOVQ        dst+0(FP), R10
+	MOVQ        R10, R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z14, Z2, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z2, Z2, Z2
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z15, Z3, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z3, Z3, Z3
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z16, Z4, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z4, Z4, Z4
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z17, Z5, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z5, Z5, Z5
+	ADDQ        dstStride+8(FP), R10
+	MOVQ        R10, R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z14, Z6, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z6, Z6, Z6
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z15, Z7, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z7, Z7, Z7
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z16, Z8, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z8, Z8, Z8
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z17, Z9, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R10
+	VMOVUPS     (R10), Z18
+	VFMADD231PS Z14, Z10, Z18
+	VMOVUPS     Z18, (R10)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstPanelStride+16(FP), R10
+	VMOVUPS     (R10), Z14
+	VFMADD231PS Z15, Z11, Z14
+	VMOVUPS     Z14, (R10)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstPanelStride+16(FP), R10
+	VMOVUPS     (R10), Z14
+	VFMADD231PS Z16, Z12, Z14
+	VMOVUPS     Z14, (R10)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R10
+	VMOVUPS     (R10), Z14
+	VFMADD231PS Z17, Z13, Z14
+	VMOVUPS     Z14, (R10)
+	VXORPS      Z13, Z13, Z13
+	TESTQ       R9, R9
+	JNZ         block
+	VLDMXCSR    (SP)
+	VZEROUPPER
+	RET
+
 // func bf16ByINT4_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, CMOV, MMX+
 TEXT ·bf16ByINT4_4x2AVX512BF16(SB), NOSPLIT, $8-112
@@ -124728,6 +125296,397 @@ have_scales:
 	VMOVUPS     Z10, (R9)
 	VXORPS      Z9, Z9, Z9
 	TESTQ       R8, R8
+	JNZ         block
+	VLDMXCSR    (SP)
+	VZEROUPPER
+	RET
+
+// func bf16ByINT4_4x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, CMOV, MMX+
+TEXT ·bf16ByINT4_4x4AVX512BF16(SB), NOSPLIT, $8-112
+	VSTMXCSR (SP)
+	MOVL     (SP), AX
+	ORL      $0x00008040, AX
+	MOVL     AX, 4(SP)
+	VLDMXCSR 4(SP)
+	MOVQ     ahead+56(FP), AX
+	MOVQ     w+40(FP), CX
+	MOVQ     panelStride+48(FP), DX
+	ADDQ     CX, DX
+	MOVQ     panelStride+48(FP), BX
+	ADDQ     DX, BX
+	MOVQ     panelStride+48(FP), SI
+	ADDQ     BX, SI
+	VMOVUPS  int4Values<>+0(SB), Z0
+	VMOVUPS  splat000f000f<>+0(SB), Z1
+	MOVQ     xStride+32(FP), DI
+	MOVQ     x+24(FP), R8
+	LEAQ     (DI)(DI*2), R9
+	ADDQ     R8, R9
+	VXORPS   Z2, Z2, Z2
+	VXORPS   Z3, Z3, Z3
+	VXORPS   Z4, Z4, Z4
+	VXORPS   Z5, Z5, Z5
+	VXORPS   Z6, Z6, Z6
+	VXORPS   Z7, Z7, Z7
+	VXORPS   Z8, Z8, Z8
+	VXORPS   Z9, Z9, Z9
+	VXORPS   Z10, Z10, Z10
+	VXORPS   Z11, Z11, Z11
+	VXORPS   Z12, Z12, Z12
+	VXORPS   Z13, Z13, Z13
+	VXORPS   Z14, Z14, Z14
+	VXORPS   Z15, Z15, Z15
+	VXORPS   Z16, Z16, Z16
+	VXORPS   Z17, Z17, Z17
+	MOVQ     dst+0(FP), R10
+	MOVQ     R10, R11
+	VMOVUPS  Z2, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z3, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z4, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z5, (R11)
+	ADDQ     dstStride+8(FP), R10
+	MOVQ     R10, R11
+	VMOVUPS  Z6, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z7, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z8, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z9, (R11)
+	ADDQ     dstStride+8(FP), R10
+	MOVQ     R10, R11
+	VMOVUPS  Z10, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z11, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z12, (R11)
+	ADDQ     dstPanelStride+16(FP), R11
+	VMOVUPS  Z13, (R11)
+	ADDQ     dstStride+8(FP), R10
+	VMOVUPS  Z14, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z15, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z16, (R10)
+	ADDQ     dstPanelStride+16(FP), R10
+	VMOVUPS  Z17, (R10)
+	MOVQ     format_inputs+64(FP), R10
+
+block:
+	MOVQ         format_block+72(FP), R11
+	CMPQ         R10, R11
+	CMOVQLT      R10, R11
+	SUBQ         R11, R10
+	VPBROADCASTD format_zeroPoint+88(FP), Z18
+	VPBROADCASTD format_zeroPoint+88(FP), Z19
+	VPBROADCASTD format_zeroPoint+88(FP), Z20
+	VPBROADCASTD format_zeroPoint+88(FP), Z21
+	CMPQ         format_zeroPoint+88(FP), $0x00
+	JGE          have_zero_points
+	VPMOVZXBD    (CX), Z18
+	VPMOVZXBD    (DX), Z19
+	VPMOVZXBD    (BX), Z20
+	VPMOVZXBD    (SI), Z21
+	ADDQ         $0x00000010, CX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000010, BX
+	ADDQ         $0x00000010, SI
+
+have_zero_points:
+	VPMULLD splat00010001<>+0(SB), Z18, Z18
+	VPMULLD splat00010001<>+0(SB), Z19, Z19
+	VPMULLD splat00010001<>+0(SB), Z20, Z20
+	VPMULLD splat00010001<>+0(SB), Z21, Z21
+
+row:
+	PREFETCHT0   (CX)(AX*1)
+	PREFETCHT0   (DX)(AX*1)
+	PREFETCHT0   (BX)(AX*1)
+	PREFETCHT0   (SI)(AX*1)
+	VMOVUPS      (CX), Z22
+	VMOVUPS      (DX), Z23
+	VMOVUPS      (BX), Z24
+	VMOVUPS      (SI), Z25
+	VBROADCASTSS (R8), Z26
+	VPANDD       Z1, Z22, Z27
+	VPSUBW       Z18, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xd352 // VDPBF16PS Z27, Z26, Z2
+	VBROADCASTSS (R8)(DI*1), Z28
+	LONG $0x401e9262; WORD $0xf352 // VDPBF16PS Z27, Z28, Z6
+	VBROADCASTSS (R8)(DI*2), Z29
+	LONG $0x40161262; WORD $0xd352 // VDPBF16PS Z27, Z29, Z10
+	VBROADCASTSS (R9), Z30
+	LONG $0x400e1262; WORD $0xf352 // VDPBF16PS Z27, Z30, Z14
+	VPANDD       Z1, Z23, Z27
+	VPSUBW       Z19, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xdb52 // VDPBF16PS Z27, Z26, Z3
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	LONG $0x40161262; WORD $0xdb52 // VDPBF16PS Z27, Z29, Z11
+	LONG $0x400e1262; WORD $0xfb52 // VDPBF16PS Z27, Z30, Z15
+	VPANDD       Z1, Z24, Z27
+	VPSUBW       Z20, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xe352 // VDPBF16PS Z27, Z26, Z4
+	LONG $0x401e1262; WORD $0xc352 // VDPBF16PS Z27, Z28, Z8
+	LONG $0x40161262; WORD $0xe352 // VDPBF16PS Z27, Z29, Z12
+	LONG $0x400e8262; WORD $0xc352 // VDPBF16PS Z27, Z30, Z16
+	VPANDD       Z1, Z25, Z27
+	VPSUBW       Z21, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xeb52 // VDPBF16PS Z27, Z26, Z5
+	LONG $0x401e1262; WORD $0xcb52 // VDPBF16PS Z27, Z28, Z9
+	LONG $0x40161262; WORD $0xeb52 // VDPBF16PS Z27, Z29, Z13
+	LONG $0x400e8262; WORD $0xcb52 // VDPBF16PS Z27, Z30, Z17
+	VBROADCASTSS 4(R8), Z26
+	VPSRLW       $0x04, Z22, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z18, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xd352 // VDPBF16PS Z27, Z26, Z2
+	VBROADCASTSS 4(R8)(DI*1), Z28
+	LONG $0x401e9262; WORD $0xf352 // VDPBF16PS Z27, Z28, Z6
+	VBROADCASTSS 4(R8)(DI*2), Z29
+	LONG $0x40161262; WORD $0xd352 // VDPBF16PS Z27, Z29, Z10
+	VBROADCASTSS 4(R9), Z30
+	LONG $0x400e1262; WORD $0xf352 // VDPBF16PS Z27, Z30, Z14
+	VPSRLW       $0x04, Z23, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z19, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xdb52 // VDPBF16PS Z27, Z26, Z3
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	LONG $0x40161262; WORD $0xdb52 // VDPBF16PS Z27, Z29, Z11
+	LONG $0x400e1262; WORD $0xfb52 // VDPBF16PS Z27, Z30, Z15
+	VPSRLW       $0x04, Z24, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z20, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xe352 // VDPBF16PS Z27, Z26, Z4
+	LONG $0x401e1262; WORD $0xc352 // VDPBF16PS Z27, Z28, Z8
+	LONG $0x40161262; WORD $0xe352 // VDPBF16PS Z27, Z29, Z12
+	LONG $0x400e8262; WORD $0xc352 // VDPBF16PS Z27, Z30, Z16
+	VPSRLW       $0x04, Z25, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z21, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xeb52 // VDPBF16PS Z27, Z26, Z5
+	LONG $0x401e1262; WORD $0xcb52 // VDPBF16PS Z27, Z28, Z9
+	LONG $0x40161262; WORD $0xeb52 // VDPBF16PS Z27, Z29, Z13
+	LONG $0x400e8262; WORD $0xcb52 // VDPBF16PS Z27, Z30, Z17
+	VBROADCASTSS 8(R8), Z26
+	VPSRLW       $0x08, Z22, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z18, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xd352 // VDPBF16PS Z27, Z26, Z2
+	VBROADCASTSS 8(R8)(DI*1), Z28
+	LONG $0x401e9262; WORD $0xf352 // VDPBF16PS Z27, Z28, Z6
+	VBROADCASTSS 8(R8)(DI*2), Z29
+	LONG $0x40161262; WORD $0xd352 // VDPBF16PS Z27, Z29, Z10
+	VBROADCASTSS 8(R9), Z30
+	LONG $0x400e1262; WORD $0xf352 // VDPBF16PS Z27, Z30, Z14
+	VPSRLW       $0x08, Z23, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z19, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xdb52 // VDPBF16PS Z27, Z26, Z3
+	LONG $0x401e9262; WORD $0xfb52 // VDPBF16PS Z27, Z28, Z7
+	LONG $0x40161262; WORD $0xdb52 // VDPBF16PS Z27, Z29, Z11
+	LONG $0x400e1262; WORD $0xfb52 // VDPBF16PS Z27, Z30, Z15
+	VPSRLW       $0x08, Z24, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z20, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xe352 // VDPBF16PS Z27, Z26, Z4
+	LONG $0x401e1262; WORD $0xc352 // VDPBF16PS Z27, Z28, Z8
+	LONG $0x40161262; WORD $0xe352 // VDPBF16PS Z27, Z29, Z12
+	LONG $0x400e8262; WORD $0xc352 // VDPBF16PS Z27, Z30, Z16
+	VPSRLW       $0x08, Z25, Z27
+	VPANDD       Z1, Z27, Z27
+	VPSUBW       Z21, Z27, Z27
+	VPERMW       Z0, Z27, Z27
+	LONG $0x402e9262; WORD $0xeb52 // VDPBF16PS Z27, Z26, Z5
+	LONG $0x401e1262; WORD $0xcb52 // VDPBF16PS Z27, Z28, Z9
+	LONG $0x40161262; WORD $0xeb52 // VDPBF16PS Z27, Z29, Z13
+	LONG $0x400e8262; WORD $0xcb52 // VDPBF16PS Z27, Z30, Z17
+	VBROADCASTSS 12(R8), Z26
+	VPSRLW       $0x0c, Z22, Z22
+	VPANDD       Z1, Z22, Z22
+	VPSUBW       Z18, Z22, Z22
+	VPERMW       Z0, Z22, Z22
+	LONG $0x402eb262; WORD $0xd652 // VDPBF16PS Z22, Z26, Z2
+	VBROADCASTSS 12(R8)(DI*1), Z27
+	LONG $0x4026b262; WORD $0xf652 // VDPBF16PS Z22, Z27, Z6
+	VBROADCASTSS 12(R8)(DI*2), Z28
+	LONG $0x401e3262; WORD $0xd652 // VDPBF16PS Z22, Z28, Z10
+	VBROADCASTSS 12(R9), Z29
+	LONG $0x40163262; WORD $0xf652 // VDPBF16PS Z22, Z29, Z14
+	VPSRLW       $0x0c, Z23, Z22
+	VPANDD       Z1, Z22, Z22
+	VPSUBW       Z19, Z22, Z22
+	VPERMW       Z0, Z22, Z22
+	LONG $0x402eb262; WORD $0xde52 // VDPBF16PS Z22, Z26, Z3
+	LONG $0x4026b262; WORD $0xfe52 // VDPBF16PS Z22, Z27, Z7
+	LONG $0x401e3262; WORD $0xde52 // VDPBF16PS Z22, Z28, Z11
+	LONG $0x40163262; WORD $0xfe52 // VDPBF16PS Z22, Z29, Z15
+	VPSRLW       $0x0c, Z24, Z22
+	VPANDD       Z1, Z22, Z22
+	VPSUBW       Z20, Z22, Z22
+	VPERMW       Z0, Z22, Z22
+	LONG $0x402eb262; WORD $0xe652 // VDPBF16PS Z22, Z26, Z4
+	LONG $0x40263262; WORD $0xc652 // VDPBF16PS Z22, Z27, Z8
+	LONG $0x401e3262; WORD $0xe652 // VDPBF16PS Z22, Z28, Z12
+	LONG $0x4016a262; WORD $0xc652 // VDPBF16PS Z22, Z29, Z16
+	VPSRLW       $0x0c, Z25, Z22
+	VPANDD       Z1, Z22, Z22
+	VPSUBW       Z21, Z22, Z22
+	VPERMW       Z0, Z22, Z22
+	LONG $0x402eb262; WORD $0xee52 // VDPBF16PS Z22, Z26, Z5
+	LONG $0x40263262; WORD $0xce52 // VDPBF16PS Z22, Z27, Z9
+	LONG $0x401e3262; WORD $0xee52 // VDPBF16PS Z22, Z28, Z13
+	LONG $0x4016a262; WORD $0xce52 // VDPBF16PS Z22, Z29, Z17
+	ADDQ         $0x10, R8
+	ADDQ         $0x10, R9
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x08, R11
+	JGT          row
+	PREFETCHT0   (CX)(AX*1)
+	PREFETCHT0   (DX)(AX*1)
+	PREFETCHT0   (BX)(AX*1)
+	PREFETCHT0   (SI)(AX*1)
+	CMPQ         format_scaleType+80(FP), $0x00
+	JNE          not_BF16
+	VPMOVZXWD    (CX), Z18
+	VPSLLD       $0x10, Z18, Z18
+	VPMOVZXWD    (DX), Z19
+	VPSLLD       $0x10, Z19, Z19
+	VPMOVZXWD    (BX), Z20
+	VPSLLD       $0x10, Z20, Z20
+	VPMOVZXWD    (SI), Z21
+	VPSLLD       $0x10, Z21, Z21
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000020, SI
+	JMP          have_scales
+
+not_BF16:
+	CMPQ      format_scaleType+80(FP), $0x01
+	JNE       not_F16
+	VCVTPH2PS (CX), Z18
+	VCVTPH2PS (DX), Z19
+	VCVTPH2PS (BX), Z20
+	VCVTPH2PS (SI), Z21
+	ADDQ      $0x00000020, CX
+	ADDQ      $0x00000020, DX
+	ADDQ      $0x00000020, BX
+	ADDQ      $0x00000020, SI
+	JMP       have_scales
+
+not_F16:
+	VMOVUPS (CX), Z18
+	VMOVUPS (DX), Z19
+	VMOVUPS (BX), Z20
+	VMOVUPS (SI), Z21
+	ADDQ    $0x00000040, CX
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, BX
+	ADDQ    $0x00000040, SI
+
+have_scales:
+	MOVQ        dst+0(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z18, Z2, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z2, Z2, Z2
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z19, Z3, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z3, Z3, Z3
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z20, Z4, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z4, Z4, Z4
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z21, Z5, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z5, Z5, Z5
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z18, Z6, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z6, Z6, Z6
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z19, Z7, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z7, Z7, Z7
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z20, Z8, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z8, Z8, Z8
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z21, Z9, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z9, Z9, Z9
+	ADDQ        dstStride+8(FP), R11
+	MOVQ        R11, R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z18, Z10, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z10, Z10, Z10
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z19, Z11, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z11, Z11, Z11
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z20, Z12, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z12, Z12, Z12
+	ADDQ        dstPanelStride+16(FP), R12
+	VMOVUPS     (R12), Z22
+	VFMADD231PS Z21, Z13, Z22
+	VMOVUPS     Z22, (R12)
+	VXORPS      Z13, Z13, Z13
+	ADDQ        dstStride+8(FP), R11
+	VMOVUPS     (R11), Z22
+	VFMADD231PS Z18, Z14, Z22
+	VMOVUPS     Z22, (R11)
+	VXORPS      Z14, Z14, Z14
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z19, Z15, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z15, Z15, Z15
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z20, Z16, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z16, Z16, Z16
+	ADDQ        dstPanelStride+16(FP), R11
+	VMOVUPS     (R11), Z18
+	VFMADD231PS Z21, Z17, Z18
+	VMOVUPS     Z18, (R11)
+	VXORPS      Z17, Z17, Z17
+	TESTQ       R10, R10
 	JNZ         block
 	VLDMXCSR    (SP)
 	VZEROUPPER
@@ -128339,16 +129298,18 @@ TEXT ·widenFP4PanelAVX512BF16(SB), NOSPLIT, $128-72
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+64(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, (SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 64(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, (SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 64(SP)
 	MOVQ         format_inputs+24(FP), BX
 
 block:
@@ -128357,45 +129318,45 @@ block:
 	CMOVQLT    BX, SI
 	SUBQ       SI, BX
 	PREFETCHT0 (DX)(CX*1)
-	VPMOVZXBD  (DX), Z2
-	VPMULLD    (SP), Z2, Z2
+	VPMOVZXBD  (DX), Z4
+	VPMULLD    (SP), Z4, Z4
 	ADDQ       $0x00000010, DX
-	VPANDD     splat7f807f80<>+0(SB), Z2, Z3
-	VPSRLW     $0x01, Z2, Z2
-	VMOVUPS    64(SP), Z4
-	VPSUBW     Z3, Z4, Z4
+	VPANDD     splat7f807f80<>+0(SB), Z4, Z5
+	VPSRLW     $0x01, Z4, Z4
+	VMOVUPS    64(SP), Z6
+	VPSUBW     Z5, Z6, Z6
 
 row:
 	PREFETCHT0 (DX)(CX*1)
-	VMOVUPS    (DX), Z3
-	VPSHRDW    $0x01, Z3, Z3, Z5
-	VMOVDQA64  Z5, Z6
-	VPTERNLOGD $0xe4, Z1, Z2, Z6
-	VPERMI2W   fp4Products1<>+0(SB), Z0, Z6
-	VPSUBUSW   Z4, Z6, Z6
-	VPTERNLOGD $0xf8, splat80008000<>+0(SB), Z5, Z6
-	VPSHRDW    $0x05, Z3, Z3, Z5
+	VMOVUPS    (DX), Z5
+	VPSHRDW    $0x01, Z5, Z5, Z7
+	VMOVDQA64  Z7, Z8
+	VPTERNLOGD $0xe4, Z2, Z4, Z8
+	VPERMI2W   Z1, Z0, Z8
+	VPSUBUSW   Z6, Z8, Z8
+	VPTERNLOGD $0xf8, Z3, Z7, Z8
+	VPSHRDW    $0x05, Z5, Z5, Z7
+	VMOVDQA64  Z7, Z9
+	VPTERNLOGD $0xe4, Z2, Z4, Z9
+	VPERMI2W   Z1, Z0, Z9
+	VPSUBUSW   Z6, Z9, Z9
+	VPTERNLOGD $0xf8, Z3, Z7, Z9
+	VPSHRDW    $0x09, Z5, Z5, Z7
+	VMOVDQA64  Z7, Z10
+	VPTERNLOGD $0xe4, Z2, Z4, Z10
+	VPERMI2W   Z1, Z0, Z10
+	VPSUBUSW   Z6, Z10, Z10
+	VPTERNLOGD $0xf8, Z3, Z7, Z10
+	VPSHRDW    $0x0d, Z5, Z5, Z5
 	VMOVDQA64  Z5, Z7
-	VPTERNLOGD $0xe4, Z1, Z2, Z7
-	VPERMI2W   fp4Products1<>+0(SB), Z0, Z7
-	VPSUBUSW   Z4, Z7, Z7
-	VPTERNLOGD $0xf8, splat80008000<>+0(SB), Z5, Z7
-	VPSHRDW    $0x09, Z3, Z3, Z5
-	VMOVDQA64  Z5, Z8
-	VPTERNLOGD $0xe4, Z1, Z2, Z8
-	VPERMI2W   fp4Products1<>+0(SB), Z0, Z8
-	VPSUBUSW   Z4, Z8, Z8
-	VPTERNLOGD $0xf8, splat80008000<>+0(SB), Z5, Z8
-	VPSHRDW    $0x0d, Z3, Z3, Z3
-	VMOVDQA64  Z3, Z5
-	VPTERNLOGD $0xe4, Z1, Z2, Z5
-	VPERMI2W   fp4Products1<>+0(SB), Z0, Z5
-	VPSUBUSW   Z4, Z5, Z5
-	VPTERNLOGD $0xf8, splat80008000<>+0(SB), Z3, Z5
-	VMOVUPS    Z6, (AX)
-	VMOVUPS    Z7, 64(AX)
-	VMOVUPS    Z8, 128(AX)
-	VMOVUPS    Z5, 192(AX)
+	VPTERNLOGD $0xe4, Z2, Z4, Z7
+	VPERMI2W   Z1, Z0, Z7
+	VPSUBUSW   Z6, Z7, Z7
+	VPTERNLOGD $0xf8, Z3, Z5, Z7
+	VMOVUPS    Z8, (AX)
+	VMOVUPS    Z9, 64(AX)
+	VMOVUPS    Z10, 128(AX)
+	VMOVUPS    Z7, 192(AX)
 	ADDQ       $0x00000100, AX
 	ADDQ       $0x00000040, DX
 	SUBQ       $0x08, SI
@@ -128471,26 +129432,6 @@ DATA fp4Products0<>+62(SB)/1, $0x84
 DATA fp4Products0<>+63(SB)/1, $0x7f
 GLOBL fp4Products0<>(SB), RODATA|NOPTR, $64
 
-DATA splat00070007<>+0(SB)/8, $0x0007000700070007
-DATA splat00070007<>+8(SB)/8, $0x0007000700070007
-DATA splat00070007<>+16(SB)/8, $0x0007000700070007
-DATA splat00070007<>+24(SB)/8, $0x0007000700070007
-DATA splat00070007<>+32(SB)/8, $0x0007000700070007
-DATA splat00070007<>+40(SB)/8, $0x0007000700070007
-DATA splat00070007<>+48(SB)/8, $0x0007000700070007
-DATA splat00070007<>+56(SB)/8, $0x0007000700070007
-GLOBL splat00070007<>(SB), RODATA|NOPTR, $64
-
-DATA splat7f807f80<>+0(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+8(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+16(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+24(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+32(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+40(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+48(SB)/8, $0x7f807f807f807f80
-DATA splat7f807f80<>+56(SB)/8, $0x7f807f807f807f80
-GLOBL splat7f807f80<>(SB), RODATA|NOPTR, $64
-
 DATA fp4Products1<>+0(SB)/1, $0x00
 DATA fp4Products1<>+1(SB)/1, $0x00
 DATA fp4Products1<>+2(SB)/1, $0xc0
@@ -128557,6 +129498,16 @@ DATA fp4Products1<>+62(SB)/1, $0xb4
 DATA fp4Products1<>+63(SB)/1, $0x7f
 GLOBL fp4Products1<>(SB), RODATA|NOPTR, $64
 
+DATA splat00070007<>+0(SB)/8, $0x0007000700070007
+DATA splat00070007<>+8(SB)/8, $0x0007000700070007
+DATA splat00070007<>+16(SB)/8, $0x0007000700070007
+DATA splat00070007<>+24(SB)/8, $0x0007000700070007
+DATA splat00070007<>+32(SB)/8, $0x0007000700070007
+DATA splat00070007<>+40(SB)/8, $0x0007000700070007
+DATA splat00070007<>+48(SB)/8, $0x0007000700070007
+DATA splat00070007<>+56(SB)/8, $0x0007000700070007
+GLOBL splat00070007<>(SB), RODATA|NOPTR, $64
+
 DATA splat80008000<>+0(SB)/8, $0x8000800080008000
 DATA splat80008000<>+8(SB)/8, $0x8000800080008000
 DATA splat80008000<>+16(SB)/8, $0x8000800080008000
@@ -128566,6 +129517,16 @@ DATA splat80008000<>+40(SB)/8, $0x8000800080008000
 DATA splat80008000<>+48(SB)/8, $0x8000800080008000
 DATA splat80008000<>+56(SB)/8, $0x8000800080008000
 GLOBL splat80008000<>(SB), RODATA|NOPTR, $64
+
+DATA splat7f807f80<>+0(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+8(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+16(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+24(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+32(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+40(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+48(SB)/8, $0x7f807f807f807f80
+DATA splat7f807f80<>+56(SB)/8, $0x7f807f807f807f80
+GLOBL splat7f807f80<>(SB), RODATA|NOPTR, $64
 
 // func bf16ByFP4_1x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
@@ -128584,19 +129545,21 @@ TEXT ·bf16ByFP4_1x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         x+24(FP), BX
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
 	MOVQ         format_inputs+64(FP), SI
 
 block:
@@ -128606,86 +129569,86 @@ block:
 	SUBQ       DI, SI
 	PREFETCHT0 (CX)(AX*1)
 	PREFETCHT0 (DX)(AX*1)
-	VPMOVZXBD  (CX), Z4
-	VPMULLD    8(SP), Z4, Z4
-	VPMOVZXBD  (DX), Z5
-	VPMULLD    8(SP), Z5, Z5
+	VPMOVZXBD  (CX), Z6
+	VPMULLD    8(SP), Z6, Z6
+	VPMOVZXBD  (DX), Z7
+	VPMULLD    8(SP), Z7, Z7
 	ADDQ       $0x00000010, CX
 	ADDQ       $0x00000010, DX
-	VPANDD     splat7f807f80<>+0(SB), Z4, Z6
-	VPSRLW     $0x01, Z4, Z4
-	VMOVUPS    72(SP), Z7
-	VPSUBW     Z6, Z7, Z7
-	VPANDD     splat7f807f80<>+0(SB), Z5, Z6
-	VPSRLW     $0x01, Z5, Z5
-	VMOVUPS    72(SP), Z8
-	VPSUBW     Z6, Z8, Z8
+	VPANDD     splat7f807f80<>+0(SB), Z6, Z8
+	VPSRLW     $0x01, Z6, Z6
+	VMOVUPS    72(SP), Z9
+	VPSUBW     Z8, Z9, Z9
+	VPANDD     splat7f807f80<>+0(SB), Z7, Z8
+	VPSRLW     $0x01, Z7, Z7
+	VMOVUPS    72(SP), Z10
+	VPSUBW     Z8, Z10, Z10
 
 row:
 	PREFETCHT0   (CX)(AX*1)
 	PREFETCHT0   (DX)(AX*1)
-	VMOVUPS      (CX), Z6
-	VMOVUPS      (DX), Z9
-	VBROADCASTSS (BX), Z10
-	VPSHRDW      $0x01, Z6, Z6, Z11
-	VMOVDQA64    Z11, Z12
-	VPTERNLOGD   $0xe4, Z1, Z4, Z12
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z12
-	VPSUBUSW     Z7, Z12, Z12
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z12
-	LONG $0x482ed262; WORD $0xd452 // VDPBF16PS Z12, Z10, Z2
-	VPSHRDW      $0x01, Z9, Z9, Z11
-	VMOVDQA64    Z11, Z12
-	VPTERNLOGD   $0xe4, Z1, Z5, Z12
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z12
-	VPSUBUSW     Z8, Z12, Z12
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z12
-	LONG $0x482ed262; WORD $0xdc52 // VDPBF16PS Z12, Z10, Z3
-	VBROADCASTSS 4(BX), Z10
-	VPSHRDW      $0x05, Z6, Z6, Z11
-	VMOVDQA64    Z11, Z12
-	VPTERNLOGD   $0xe4, Z1, Z4, Z12
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z12
-	VPSUBUSW     Z7, Z12, Z12
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z12
-	LONG $0x482ed262; WORD $0xd452 // VDPBF16PS Z12, Z10, Z2
-	VPSHRDW      $0x05, Z9, Z9, Z11
-	VMOVDQA64    Z11, Z12
-	VPTERNLOGD   $0xe4, Z1, Z5, Z12
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z12
-	VPSUBUSW     Z8, Z12, Z12
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z12
-	LONG $0x482ed262; WORD $0xdc52 // VDPBF16PS Z12, Z10, Z3
-	VBROADCASTSS 8(BX), Z10
-	VPSHRDW      $0x09, Z6, Z6, Z11
-	VMOVDQA64    Z11, Z12
-	VPTERNLOGD   $0xe4, Z1, Z4, Z12
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z12
-	VPSUBUSW     Z7, Z12, Z12
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z12
-	LONG $0x482ed262; WORD $0xd452 // VDPBF16PS Z12, Z10, Z2
-	VPSHRDW      $0x09, Z9, Z9, Z11
-	VMOVDQA64    Z11, Z12
-	VPTERNLOGD   $0xe4, Z1, Z5, Z12
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z12
-	VPSUBUSW     Z8, Z12, Z12
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z12
-	LONG $0x482ed262; WORD $0xdc52 // VDPBF16PS Z12, Z10, Z3
-	VBROADCASTSS 12(BX), Z10
-	VPSHRDW      $0x0d, Z6, Z6, Z6
-	VMOVDQA64    Z6, Z11
-	VPTERNLOGD   $0xe4, Z1, Z4, Z11
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z11
-	VPSUBUSW     Z7, Z11, Z11
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z6, Z11
-	LONG $0x482ed262; WORD $0xd352 // VDPBF16PS Z11, Z10, Z2
-	VPSHRDW      $0x0d, Z9, Z9, Z6
-	VMOVDQA64    Z6, Z9
-	VPTERNLOGD   $0xe4, Z1, Z5, Z9
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z9
-	VPSUBUSW     Z8, Z9, Z9
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z6, Z9
-	LONG $0x482ed262; WORD $0xd952 // VDPBF16PS Z9, Z10, Z3
+	VMOVUPS      (CX), Z8
+	VMOVUPS      (DX), Z11
+	VBROADCASTSS (BX), Z12
+	VPSHRDW      $0x01, Z8, Z8, Z13
+	VMOVDQA64    Z13, Z14
+	VPTERNLOGD   $0xe4, Z2, Z6, Z14
+	VPERMI2W     Z1, Z0, Z14
+	VPSUBUSW     Z9, Z14, Z14
+	VPTERNLOGD   $0xf8, Z3, Z13, Z14
+	LONG $0x481ed262; WORD $0xe652 // VDPBF16PS Z14, Z12, Z4
+	VPSHRDW      $0x01, Z11, Z11, Z13
+	VMOVDQA64    Z13, Z14
+	VPTERNLOGD   $0xe4, Z2, Z7, Z14
+	VPERMI2W     Z1, Z0, Z14
+	VPSUBUSW     Z10, Z14, Z14
+	VPTERNLOGD   $0xf8, Z3, Z13, Z14
+	LONG $0x481ed262; WORD $0xee52 // VDPBF16PS Z14, Z12, Z5
+	VBROADCASTSS 4(BX), Z12
+	VPSHRDW      $0x05, Z8, Z8, Z13
+	VMOVDQA64    Z13, Z14
+	VPTERNLOGD   $0xe4, Z2, Z6, Z14
+	VPERMI2W     Z1, Z0, Z14
+	VPSUBUSW     Z9, Z14, Z14
+	VPTERNLOGD   $0xf8, Z3, Z13, Z14
+	LONG $0x481ed262; WORD $0xe652 // VDPBF16PS Z14, Z12, Z4
+	VPSHRDW      $0x05, Z11, Z11, Z13
+	VMOVDQA64    Z13, Z14
+	VPTERNLOGD   $0xe4, Z2, Z7, Z14
+	VPERMI2W     Z1, Z0, Z14
+	VPSUBUSW     Z10, Z14, Z14
+	VPTERNLOGD   $0xf8, Z3, Z13, Z14
+	LONG $0x481ed262; WORD $0xee52 // VDPBF16PS Z14, Z12, Z5
+	VBROADCASTSS 8(BX), Z12
+	VPSHRDW      $0x09, Z8, Z8, Z13
+	VMOVDQA64    Z13, Z14
+	VPTERNLOGD   $0xe4, Z2, Z6, Z14
+	VPERMI2W     Z1, Z0, Z14
+	VPSUBUSW     Z9, Z14, Z14
+	VPTERNLOGD   $0xf8, Z3, Z13, Z14
+	LONG $0x481ed262; WORD $0xe652 // VDPBF16PS Z14, Z12, Z4
+	VPSHRDW      $0x09, Z11, Z11, Z13
+	VMOVDQA64    Z13, Z14
+	VPTERNLOGD   $0xe4, Z2, Z7, Z14
+	VPERMI2W     Z1, Z0, Z14
+	VPSUBUSW     Z10, Z14, Z14
+	VPTERNLOGD   $0xf8, Z3, Z13, Z14
+	LONG $0x481ed262; WORD $0xee52 // VDPBF16PS Z14, Z12, Z5
+	VBROADCASTSS 12(BX), Z12
+	VPSHRDW      $0x0d, Z8, Z8, Z8
+	VMOVDQA64    Z8, Z13
+	VPTERNLOGD   $0xe4, Z2, Z6, Z13
+	VPERMI2W     Z1, Z0, Z13
+	VPSUBUSW     Z9, Z13, Z13
+	VPTERNLOGD   $0xf8, Z3, Z8, Z13
+	LONG $0x481ed262; WORD $0xe552 // VDPBF16PS Z13, Z12, Z4
+	VPSHRDW      $0x0d, Z11, Z11, Z8
+	VMOVDQA64    Z8, Z11
+	VPTERNLOGD   $0xe4, Z2, Z7, Z11
+	VPERMI2W     Z1, Z0, Z11
+	VPSUBUSW     Z10, Z11, Z11
+	VPTERNLOGD   $0xf8, Z3, Z8, Z11
+	LONG $0x481ed262; WORD $0xeb52 // VDPBF16PS Z11, Z12, Z5
 	ADDQ         $0x10, BX
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
@@ -128694,9 +129657,9 @@ row:
 	TESTQ        SI, SI
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	VMOVUPS      Z2, (AX)
+	VMOVUPS      Z4, (AX)
 	ADDQ         dstPanelStride+16(FP), AX
-	VMOVUPS      Z3, (AX)
+	VMOVUPS      Z5, (AX)
 	VLDMXCSR     (SP)
 	VZEROUPPER
 	RET
@@ -128722,21 +129685,23 @@ TEXT ·bf16ByFP4_1x4AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         R8, DI
 	MOVQ         format_scaleBias+104(FP), R8
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, DI, DI
 	SUBQ         $0x000000fc, R8
 	IMUL3Q       $-8388736, R8, R8
-	VMOVD        DI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        R8, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        DI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        R8, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         x+24(FP), DI
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
 	MOVQ         format_inputs+64(FP), R8
 
 block:
@@ -128748,160 +129713,160 @@ block:
 	PREFETCHT0 (DX)(AX*1)
 	PREFETCHT0 (BX)(AX*1)
 	PREFETCHT0 (SI)(AX*1)
-	VPMOVZXBD  (CX), Z6
-	VPMULLD    8(SP), Z6, Z6
-	VPMOVZXBD  (DX), Z7
-	VPMULLD    8(SP), Z7, Z7
-	VPMOVZXBD  (BX), Z8
+	VPMOVZXBD  (CX), Z8
 	VPMULLD    8(SP), Z8, Z8
-	VPMOVZXBD  (SI), Z9
+	VPMOVZXBD  (DX), Z9
 	VPMULLD    8(SP), Z9, Z9
+	VPMOVZXBD  (BX), Z10
+	VPMULLD    8(SP), Z10, Z10
+	VPMOVZXBD  (SI), Z11
+	VPMULLD    8(SP), Z11, Z11
 	ADDQ       $0x00000010, CX
 	ADDQ       $0x00000010, DX
 	ADDQ       $0x00000010, BX
 	ADDQ       $0x00000010, SI
-	VPANDD     splat7f807f80<>+0(SB), Z6, Z10
-	VPSRLW     $0x01, Z6, Z6
-	VMOVUPS    72(SP), Z11
-	VPSUBW     Z10, Z11, Z11
-	VPANDD     splat7f807f80<>+0(SB), Z7, Z10
-	VPSRLW     $0x01, Z7, Z7
-	VMOVUPS    72(SP), Z12
-	VPSUBW     Z10, Z12, Z12
-	VPANDD     splat7f807f80<>+0(SB), Z8, Z10
+	VPANDD     splat7f807f80<>+0(SB), Z8, Z12
 	VPSRLW     $0x01, Z8, Z8
 	VMOVUPS    72(SP), Z13
-	VPSUBW     Z10, Z13, Z13
-	VPANDD     splat7f807f80<>+0(SB), Z9, Z10
+	VPSUBW     Z12, Z13, Z13
+	VPANDD     splat7f807f80<>+0(SB), Z9, Z12
 	VPSRLW     $0x01, Z9, Z9
 	VMOVUPS    72(SP), Z14
-	VPSUBW     Z10, Z14, Z14
+	VPSUBW     Z12, Z14, Z14
+	VPANDD     splat7f807f80<>+0(SB), Z10, Z12
+	VPSRLW     $0x01, Z10, Z10
+	VMOVUPS    72(SP), Z15
+	VPSUBW     Z12, Z15, Z15
+	VPANDD     splat7f807f80<>+0(SB), Z11, Z12
+	VPSRLW     $0x01, Z11, Z11
+	VMOVUPS    72(SP), Z16
+	VPSUBW     Z12, Z16, Z16
 
 row:
 	PREFETCHT0   (CX)(AX*1)
 	PREFETCHT0   (DX)(AX*1)
 	PREFETCHT0   (BX)(AX*1)
 	PREFETCHT0   (SI)(AX*1)
-	VMOVUPS      (CX), Z10
-	VMOVUPS      (DX), Z15
-	VMOVUPS      (BX), Z16
-	VMOVUPS      (SI), Z17
-	VBROADCASTSS (DI), Z18
-	VPSHRDW      $0x01, Z10, Z10, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z6, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z11, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z2
-	VPSHRDW      $0x01, Z15, Z15, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z7, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z12, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z3
-	VPSHRDW      $0x01, Z16, Z16, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z8, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z13, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
-	VPSHRDW      $0x01, Z17, Z17, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z9, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z14, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z5
-	VBROADCASTSS 4(DI), Z18
-	VPSHRDW      $0x05, Z10, Z10, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z6, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z11, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z2
-	VPSHRDW      $0x05, Z15, Z15, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z7, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z12, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z3
-	VPSHRDW      $0x05, Z16, Z16, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z8, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z13, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
-	VPSHRDW      $0x05, Z17, Z17, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z9, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z14, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z5
-	VBROADCASTSS 8(DI), Z18
-	VPSHRDW      $0x09, Z10, Z10, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z6, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z11, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z2
-	VPSHRDW      $0x09, Z15, Z15, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z7, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z12, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xdc52 // VDPBF16PS Z20, Z18, Z3
-	VPSHRDW      $0x09, Z16, Z16, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z8, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z13, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
-	VPSHRDW      $0x09, Z17, Z17, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z9, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z14, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xec52 // VDPBF16PS Z20, Z18, Z5
-	VBROADCASTSS 12(DI), Z18
-	VPSHRDW      $0x0d, Z10, Z10, Z10
-	VMOVDQA64    Z10, Z19
-	VPTERNLOGD   $0xe4, Z1, Z6, Z19
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z19
-	VPSUBUSW     Z11, Z19, Z19
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z10, Z19
-	LONG $0x406eb262; WORD $0xd352 // VDPBF16PS Z19, Z18, Z2
-	VPSHRDW      $0x0d, Z15, Z15, Z10
-	VMOVDQA64    Z10, Z15
-	VPTERNLOGD   $0xe4, Z1, Z7, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
-	VPSUBUSW     Z12, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z10, Z15
-	LONG $0x406ed262; WORD $0xdf52 // VDPBF16PS Z15, Z18, Z3
-	VPSHRDW      $0x0d, Z16, Z16, Z10
-	VMOVDQA64    Z10, Z15
-	VPTERNLOGD   $0xe4, Z1, Z8, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
-	VPSUBUSW     Z13, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z10, Z15
-	LONG $0x406ed262; WORD $0xe752 // VDPBF16PS Z15, Z18, Z4
-	VPSHRDW      $0x0d, Z17, Z17, Z10
-	VMOVDQA64    Z10, Z15
-	VPTERNLOGD   $0xe4, Z1, Z9, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
-	VPSUBUSW     Z14, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z10, Z15
-	LONG $0x406ed262; WORD $0xef52 // VDPBF16PS Z15, Z18, Z5
+	VMOVUPS      (CX), Z12
+	VMOVUPS      (DX), Z17
+	VMOVUPS      (BX), Z18
+	VMOVUPS      (SI), Z19
+	VBROADCASTSS (DI), Z20
+	VPSHRDW      $0x01, Z12, Z12, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z8, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z13, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
+	VPSHRDW      $0x01, Z17, Z17, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z9, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z14, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xee52 // VDPBF16PS Z22, Z20, Z5
+	VPSHRDW      $0x01, Z18, Z18, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z10, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z15, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
+	VPSHRDW      $0x01, Z19, Z19, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z11, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z16, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z7
+	VBROADCASTSS 4(DI), Z20
+	VPSHRDW      $0x05, Z12, Z12, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z8, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z13, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
+	VPSHRDW      $0x05, Z17, Z17, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z9, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z14, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xee52 // VDPBF16PS Z22, Z20, Z5
+	VPSHRDW      $0x05, Z18, Z18, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z10, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z15, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
+	VPSHRDW      $0x05, Z19, Z19, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z11, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z16, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z7
+	VBROADCASTSS 8(DI), Z20
+	VPSHRDW      $0x09, Z12, Z12, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z8, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z13, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
+	VPSHRDW      $0x09, Z17, Z17, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z9, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z14, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xee52 // VDPBF16PS Z22, Z20, Z5
+	VPSHRDW      $0x09, Z18, Z18, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z10, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z15, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
+	VPSHRDW      $0x09, Z19, Z19, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z11, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z16, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xfe52 // VDPBF16PS Z22, Z20, Z7
+	VBROADCASTSS 12(DI), Z20
+	VPSHRDW      $0x0d, Z12, Z12, Z12
+	VMOVDQA64    Z12, Z21
+	VPTERNLOGD   $0xe4, Z2, Z8, Z21
+	VPERMI2W     Z1, Z0, Z21
+	VPSUBUSW     Z13, Z21, Z21
+	VPTERNLOGD   $0xf8, Z3, Z12, Z21
+	LONG $0x405eb262; WORD $0xe552 // VDPBF16PS Z21, Z20, Z4
+	VPSHRDW      $0x0d, Z17, Z17, Z12
+	VMOVDQA64    Z12, Z17
+	VPTERNLOGD   $0xe4, Z2, Z9, Z17
+	VPERMI2W     Z1, Z0, Z17
+	VPSUBUSW     Z14, Z17, Z17
+	VPTERNLOGD   $0xf8, Z3, Z12, Z17
+	LONG $0x405eb262; WORD $0xe952 // VDPBF16PS Z17, Z20, Z5
+	VPSHRDW      $0x0d, Z18, Z18, Z12
+	VMOVDQA64    Z12, Z17
+	VPTERNLOGD   $0xe4, Z2, Z10, Z17
+	VPERMI2W     Z1, Z0, Z17
+	VPSUBUSW     Z15, Z17, Z17
+	VPTERNLOGD   $0xf8, Z3, Z12, Z17
+	LONG $0x405eb262; WORD $0xf152 // VDPBF16PS Z17, Z20, Z6
+	VPSHRDW      $0x0d, Z19, Z19, Z12
+	VMOVDQA64    Z12, Z17
+	VPTERNLOGD   $0xe4, Z2, Z11, Z17
+	VPERMI2W     Z1, Z0, Z17
+	VPSUBUSW     Z16, Z17, Z17
+	VPTERNLOGD   $0xf8, Z3, Z12, Z17
+	LONG $0x405eb262; WORD $0xf952 // VDPBF16PS Z17, Z20, Z7
 	ADDQ         $0x10, DI
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
@@ -128912,13 +129877,13 @@ row:
 	TESTQ        R8, R8
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	VMOVUPS      Z2, (AX)
-	ADDQ         dstPanelStride+16(FP), AX
-	VMOVUPS      Z3, (AX)
-	ADDQ         dstPanelStride+16(FP), AX
 	VMOVUPS      Z4, (AX)
 	ADDQ         dstPanelStride+16(FP), AX
 	VMOVUPS      Z5, (AX)
+	ADDQ         dstPanelStride+16(FP), AX
+	VMOVUPS      Z6, (AX)
+	ADDQ         dstPanelStride+16(FP), AX
+	VMOVUPS      Z7, (AX)
 	VLDMXCSR     (SP)
 	VZEROUPPER
 	RET
@@ -128940,430 +129905,20 @@ TEXT ·bf16ByFP4_2x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         xStride+32(FP), BX
 	MOVQ         x+24(FP), SI
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	MOVQ         format_inputs+64(FP), DI
-
-block:
-	MOVQ       format_block+72(FP), R8
-	CMPQ       DI, R8
-	CMOVQLT    DI, R8
-	SUBQ       R8, DI
-	PREFETCHT0 (CX)(AX*1)
-	PREFETCHT0 (DX)(AX*1)
-	VPMOVZXBD  (CX), Z6
-	VPMULLD    8(SP), Z6, Z6
-	VPMOVZXBD  (DX), Z7
-	VPMULLD    8(SP), Z7, Z7
-	ADDQ       $0x00000010, CX
-	ADDQ       $0x00000010, DX
-	VPANDD     splat7f807f80<>+0(SB), Z6, Z8
-	VPSRLW     $0x01, Z6, Z6
-	VMOVUPS    72(SP), Z9
-	VPSUBW     Z8, Z9, Z9
-	VPANDD     splat7f807f80<>+0(SB), Z7, Z8
-	VPSRLW     $0x01, Z7, Z7
-	VMOVUPS    72(SP), Z10
-	VPSUBW     Z8, Z10, Z10
-
-row:
-	PREFETCHT0   (CX)(AX*1)
-	PREFETCHT0   (DX)(AX*1)
-	VMOVUPS      (CX), Z8
-	VMOVUPS      (DX), Z11
-	VBROADCASTSS (SI), Z12
-	VPSHRDW      $0x01, Z8, Z8, Z13
-	VMOVDQA64    Z13, Z14
-	VPTERNLOGD   $0xe4, Z1, Z6, Z14
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z14
-	VPSUBUSW     Z9, Z14, Z14
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z13, Z14
-	LONG $0x481ed262; WORD $0xd652 // VDPBF16PS Z14, Z12, Z2
-	VBROADCASTSS (SI)(BX*1), Z13
-	LONG $0x4816d262; WORD $0xe652 // VDPBF16PS Z14, Z13, Z4
-	VPSHRDW      $0x01, Z11, Z11, Z14
-	VMOVDQA64    Z14, Z15
-	VPTERNLOGD   $0xe4, Z1, Z7, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
-	VPSUBUSW     Z10, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z14, Z15
-	LONG $0x481ed262; WORD $0xdf52 // VDPBF16PS Z15, Z12, Z3
-	LONG $0x4816d262; WORD $0xef52 // VDPBF16PS Z15, Z13, Z5
-	VBROADCASTSS 4(SI), Z12
-	VPSHRDW      $0x05, Z8, Z8, Z13
-	VMOVDQA64    Z13, Z14
-	VPTERNLOGD   $0xe4, Z1, Z6, Z14
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z14
-	VPSUBUSW     Z9, Z14, Z14
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z13, Z14
-	LONG $0x481ed262; WORD $0xd652 // VDPBF16PS Z14, Z12, Z2
-	VBROADCASTSS 4(SI)(BX*1), Z13
-	LONG $0x4816d262; WORD $0xe652 // VDPBF16PS Z14, Z13, Z4
-	VPSHRDW      $0x05, Z11, Z11, Z14
-	VMOVDQA64    Z14, Z15
-	VPTERNLOGD   $0xe4, Z1, Z7, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
-	VPSUBUSW     Z10, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z14, Z15
-	LONG $0x481ed262; WORD $0xdf52 // VDPBF16PS Z15, Z12, Z3
-	LONG $0x4816d262; WORD $0xef52 // VDPBF16PS Z15, Z13, Z5
-	VBROADCASTSS 8(SI), Z12
-	VPSHRDW      $0x09, Z8, Z8, Z13
-	VMOVDQA64    Z13, Z14
-	VPTERNLOGD   $0xe4, Z1, Z6, Z14
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z14
-	VPSUBUSW     Z9, Z14, Z14
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z13, Z14
-	LONG $0x481ed262; WORD $0xd652 // VDPBF16PS Z14, Z12, Z2
-	VBROADCASTSS 8(SI)(BX*1), Z13
-	LONG $0x4816d262; WORD $0xe652 // VDPBF16PS Z14, Z13, Z4
-	VPSHRDW      $0x09, Z11, Z11, Z14
-	VMOVDQA64    Z14, Z15
-	VPTERNLOGD   $0xe4, Z1, Z7, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
-	VPSUBUSW     Z10, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z14, Z15
-	LONG $0x481ed262; WORD $0xdf52 // VDPBF16PS Z15, Z12, Z3
-	LONG $0x4816d262; WORD $0xef52 // VDPBF16PS Z15, Z13, Z5
-	VBROADCASTSS 12(SI), Z12
-	VPSHRDW      $0x0d, Z8, Z8, Z8
-	VMOVDQA64    Z8, Z13
-	VPTERNLOGD   $0xe4, Z1, Z6, Z13
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z13
-	VPSUBUSW     Z9, Z13, Z13
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z8, Z13
-	LONG $0x481ed262; WORD $0xd552 // VDPBF16PS Z13, Z12, Z2
-	VBROADCASTSS 12(SI)(BX*1), Z8
-	LONG $0x483ed262; WORD $0xe552 // VDPBF16PS Z13, Z8, Z4
-	VPSHRDW      $0x0d, Z11, Z11, Z11
-	VMOVDQA64    Z11, Z13
-	VPTERNLOGD   $0xe4, Z1, Z7, Z13
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z13
-	VPSUBUSW     Z10, Z13, Z13
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z11, Z13
-	LONG $0x481ed262; WORD $0xdd52 // VDPBF16PS Z13, Z12, Z3
-	LONG $0x483ed262; WORD $0xed52 // VDPBF16PS Z13, Z8, Z5
-	ADDQ         $0x10, SI
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000040, DX
-	SUBQ         $0x08, R8
-	JGT          row
-	TESTQ        DI, DI
-	JNZ          block
-	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
-	VMOVUPS      Z4, (AX)
-	ADDQ         dstPanelStride+16(FP), AX
-	VMOVUPS      Z5, (AX)
-	VLDMXCSR     (SP)
-	VZEROUPPER
-	RET
-
-// func bf16ByFP4_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_2x4AVX512BF16(SB), NOSPLIT, $136-112
-	VSTMXCSR     (SP)
-	MOVL         (SP), AX
-	ORL          $0x00008040, AX
-	MOVL         AX, 4(SP)
-	VLDMXCSR     4(SP)
-	MOVQ         ahead+56(FP), AX
-	MOVQ         w+40(FP), CX
-	MOVQ         panelStride+48(FP), DX
-	ADDQ         CX, DX
-	MOVQ         panelStride+48(FP), BX
-	ADDQ         DX, BX
-	MOVQ         panelStride+48(FP), SI
-	ADDQ         BX, SI
-	MOVQ         format_scaleShift+96(FP), R8
-	XORL         DI, DI
-	BTSQ         R8, DI
-	MOVQ         format_scaleBias+104(FP), R8
-	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
-	IMUL3Q       $0x00010001, DI, DI
-	SUBQ         $0x000000fc, R8
-	IMUL3Q       $-8388736, R8, R8
-	VMOVD        DI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        R8, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
-	MOVQ         xStride+32(FP), DI
-	MOVQ         x+24(FP), R8
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	MOVQ         format_inputs+64(FP), R9
-
-block:
-	MOVQ       format_block+72(FP), R10
-	CMPQ       R9, R10
-	CMOVQLT    R9, R10
-	SUBQ       R10, R9
-	PREFETCHT0 (CX)(AX*1)
-	PREFETCHT0 (DX)(AX*1)
-	PREFETCHT0 (BX)(AX*1)
-	PREFETCHT0 (SI)(AX*1)
-	VPMOVZXBD  (CX), Z10
-	VPMULLD    8(SP), Z10, Z10
-	VPMOVZXBD  (DX), Z11
-	VPMULLD    8(SP), Z11, Z11
-	VPMOVZXBD  (BX), Z12
-	VPMULLD    8(SP), Z12, Z12
-	VPMOVZXBD  (SI), Z13
-	VPMULLD    8(SP), Z13, Z13
-	ADDQ       $0x00000010, CX
-	ADDQ       $0x00000010, DX
-	ADDQ       $0x00000010, BX
-	ADDQ       $0x00000010, SI
-	VPANDD     splat7f807f80<>+0(SB), Z10, Z14
-	VPSRLW     $0x01, Z10, Z10
-	VMOVUPS    72(SP), Z15
-	VPSUBW     Z14, Z15, Z15
-	VPANDD     splat7f807f80<>+0(SB), Z11, Z14
-	VPSRLW     $0x01, Z11, Z11
-	VMOVUPS    72(SP), Z16
-	VPSUBW     Z14, Z16, Z16
-	VPANDD     splat7f807f80<>+0(SB), Z12, Z14
-	VPSRLW     $0x01, Z12, Z12
-	VMOVUPS    72(SP), Z17
-	VPSUBW     Z14, Z17, Z17
-	VPANDD     splat7f807f80<>+0(SB), Z13, Z14
-	VPSRLW     $0x01, Z13, Z13
-	VMOVUPS    72(SP), Z18
-	VPSUBW     Z14, Z18, Z18
-
-row:
-	PREFETCHT0   (CX)(AX*1)
-	PREFETCHT0   (DX)(AX*1)
-	PREFETCHT0   (BX)(AX*1)
-	PREFETCHT0   (SI)(AX*1)
-	VMOVUPS      (CX), Z14
-	VMOVUPS      (DX), Z19
-	VMOVUPS      (BX), Z20
-	VMOVUPS      (SI), Z21
-	VBROADCASTSS (R8), Z22
-	VPSHRDW      $0x01, Z14, Z14, Z23
-	VMOVDQA64    Z23, Z24
-	VPTERNLOGD   $0xe4, Z1, Z10, Z24
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z24
-	VPSUBUSW     Z15, Z24, Z24
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z24
-	LONG $0x404e9262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z2
-	VBROADCASTSS (R8)(DI*1), Z23
-	LONG $0x40469262; WORD $0xf052 // VDPBF16PS Z24, Z23, Z6
-	VPSHRDW      $0x01, Z19, Z19, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z11, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z16, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z3
-	LONG $0x40469262; WORD $0xf952 // VDPBF16PS Z25, Z23, Z7
-	VPSHRDW      $0x01, Z20, Z20, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z12, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z17, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xe152 // VDPBF16PS Z25, Z22, Z4
-	LONG $0x40461262; WORD $0xc152 // VDPBF16PS Z25, Z23, Z8
-	VPSHRDW      $0x01, Z21, Z21, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z13, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z18, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z5
-	LONG $0x40461262; WORD $0xc952 // VDPBF16PS Z25, Z23, Z9
-	VBROADCASTSS 4(R8), Z22
-	VPSHRDW      $0x05, Z14, Z14, Z23
-	VMOVDQA64    Z23, Z24
-	VPTERNLOGD   $0xe4, Z1, Z10, Z24
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z24
-	VPSUBUSW     Z15, Z24, Z24
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z24
-	LONG $0x404e9262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z2
-	VBROADCASTSS 4(R8)(DI*1), Z23
-	LONG $0x40469262; WORD $0xf052 // VDPBF16PS Z24, Z23, Z6
-	VPSHRDW      $0x05, Z19, Z19, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z11, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z16, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z3
-	LONG $0x40469262; WORD $0xf952 // VDPBF16PS Z25, Z23, Z7
-	VPSHRDW      $0x05, Z20, Z20, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z12, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z17, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xe152 // VDPBF16PS Z25, Z22, Z4
-	LONG $0x40461262; WORD $0xc152 // VDPBF16PS Z25, Z23, Z8
-	VPSHRDW      $0x05, Z21, Z21, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z13, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z18, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z5
-	LONG $0x40461262; WORD $0xc952 // VDPBF16PS Z25, Z23, Z9
-	VBROADCASTSS 8(R8), Z22
-	VPSHRDW      $0x09, Z14, Z14, Z23
-	VMOVDQA64    Z23, Z24
-	VPTERNLOGD   $0xe4, Z1, Z10, Z24
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z24
-	VPSUBUSW     Z15, Z24, Z24
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z24
-	LONG $0x404e9262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z2
-	VBROADCASTSS 8(R8)(DI*1), Z23
-	LONG $0x40469262; WORD $0xf052 // VDPBF16PS Z24, Z23, Z6
-	VPSHRDW      $0x09, Z19, Z19, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z11, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z16, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z3
-	LONG $0x40469262; WORD $0xf952 // VDPBF16PS Z25, Z23, Z7
-	VPSHRDW      $0x09, Z20, Z20, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z12, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z17, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xe152 // VDPBF16PS Z25, Z22, Z4
-	LONG $0x40461262; WORD $0xc152 // VDPBF16PS Z25, Z23, Z8
-	VPSHRDW      $0x09, Z21, Z21, Z24
-	VMOVDQA64    Z24, Z25
-	VPTERNLOGD   $0xe4, Z1, Z13, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
-	VPSUBUSW     Z18, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z24, Z25
-	LONG $0x404e9262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z5
-	LONG $0x40461262; WORD $0xc952 // VDPBF16PS Z25, Z23, Z9
-	VBROADCASTSS 12(R8), Z22
-	VPSHRDW      $0x0d, Z14, Z14, Z14
-	VMOVDQA64    Z14, Z23
-	VPTERNLOGD   $0xe4, Z1, Z10, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
-	VPSUBUSW     Z15, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z14, Z23
-	LONG $0x404eb262; WORD $0xd752 // VDPBF16PS Z23, Z22, Z2
-	VBROADCASTSS 12(R8)(DI*1), Z14
-	LONG $0x480eb262; WORD $0xf752 // VDPBF16PS Z23, Z14, Z6
-	VPSHRDW      $0x0d, Z19, Z19, Z19
-	VMOVDQA64    Z19, Z23
-	VPTERNLOGD   $0xe4, Z1, Z11, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
-	VPSUBUSW     Z16, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z23
-	LONG $0x404eb262; WORD $0xdf52 // VDPBF16PS Z23, Z22, Z3
-	LONG $0x480eb262; WORD $0xff52 // VDPBF16PS Z23, Z14, Z7
-	VPSHRDW      $0x0d, Z20, Z20, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z12, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z17, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x404eb262; WORD $0xe452 // VDPBF16PS Z20, Z22, Z4
-	LONG $0x480e3262; WORD $0xc452 // VDPBF16PS Z20, Z14, Z8
-	VPSHRDW      $0x0d, Z21, Z21, Z19
-	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z13, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
-	VPSUBUSW     Z18, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x404eb262; WORD $0xec52 // VDPBF16PS Z20, Z22, Z5
-	LONG $0x480e3262; WORD $0xcc52 // VDPBF16PS Z20, Z14, Z9
-	ADDQ         $0x10, R8
-	ADDQ         $0x00000040, CX
-	ADDQ         $0x00000040, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000040, SI
-	SUBQ         $0x08, R10
-	JGT          row
-	TESTQ        R9, R9
-	JNZ          block
-	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z4, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z5, (CX)
-	ADDQ         dstStride+8(FP), AX
-	VMOVUPS      Z6, (AX)
-	ADDQ         dstPanelStride+16(FP), AX
-	VMOVUPS      Z7, (AX)
-	ADDQ         dstPanelStride+16(FP), AX
-	VMOVUPS      Z8, (AX)
-	ADDQ         dstPanelStride+16(FP), AX
-	VMOVUPS      Z9, (AX)
-	VLDMXCSR     (SP)
-	VZEROUPPER
-	RET
-
-// func bf16ByFP4_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_3x2AVX512BF16(SB), NOSPLIT, $136-112
-	VSTMXCSR     (SP)
-	MOVL         (SP), AX
-	ORL          $0x00008040, AX
-	MOVL         AX, 4(SP)
-	VLDMXCSR     4(SP)
-	MOVQ         ahead+56(FP), AX
-	MOVQ         w+40(FP), CX
-	MOVQ         panelStride+48(FP), DX
-	ADDQ         CX, DX
-	MOVQ         format_scaleShift+96(FP), SI
-	XORL         BX, BX
-	BTSQ         SI, BX
-	MOVQ         format_scaleBias+104(FP), SI
-	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
-	IMUL3Q       $0x00010001, BX, BX
-	SUBQ         $0x000000fc, SI
-	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
-	MOVQ         xStride+32(FP), BX
-	MOVQ         x+24(FP), SI
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
@@ -129400,87 +129955,75 @@ row:
 	VBROADCASTSS (SI), Z14
 	VPSHRDW      $0x01, Z10, Z10, Z15
 	VMOVDQA64    Z15, Z16
-	VPTERNLOGD   $0xe4, Z1, Z8, Z16
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z16
+	VPTERNLOGD   $0xe4, Z2, Z8, Z16
+	VPERMI2W     Z1, Z0, Z16
 	VPSUBUSW     Z11, Z16, Z16
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z15, Z16
-	LONG $0x480eb262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z2
-	VPSHRDW      $0x01, Z13, Z13, Z15
-	VMOVDQA64    Z15, Z17
-	VPTERNLOGD   $0xe4, Z1, Z9, Z17
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z17
-	VPSUBUSW     Z12, Z17, Z17
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z15, Z17
-	LONG $0x480eb262; WORD $0xd952 // VDPBF16PS Z17, Z14, Z3
-	VBROADCASTSS (SI)(BX*1), Z14
+	VPTERNLOGD   $0xf8, Z3, Z15, Z16
 	LONG $0x480eb262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z4
+	VBROADCASTSS (SI)(BX*1), Z15
+	LONG $0x4806b262; WORD $0xf052 // VDPBF16PS Z16, Z15, Z6
+	VPSHRDW      $0x01, Z13, Z13, Z16
+	VMOVDQA64    Z16, Z17
+	VPTERNLOGD   $0xe4, Z2, Z9, Z17
+	VPERMI2W     Z1, Z0, Z17
+	VPSUBUSW     Z12, Z17, Z17
+	VPTERNLOGD   $0xf8, Z3, Z16, Z17
 	LONG $0x480eb262; WORD $0xe952 // VDPBF16PS Z17, Z14, Z5
-	VBROADCASTSS (SI)(BX*2), Z14
-	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
-	LONG $0x480eb262; WORD $0xf952 // VDPBF16PS Z17, Z14, Z7
+	LONG $0x4806b262; WORD $0xf952 // VDPBF16PS Z17, Z15, Z7
 	VBROADCASTSS 4(SI), Z14
 	VPSHRDW      $0x05, Z10, Z10, Z15
 	VMOVDQA64    Z15, Z16
-	VPTERNLOGD   $0xe4, Z1, Z8, Z16
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z16
+	VPTERNLOGD   $0xe4, Z2, Z8, Z16
+	VPERMI2W     Z1, Z0, Z16
 	VPSUBUSW     Z11, Z16, Z16
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z15, Z16
-	LONG $0x480eb262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z2
-	VPSHRDW      $0x05, Z13, Z13, Z15
-	VMOVDQA64    Z15, Z17
-	VPTERNLOGD   $0xe4, Z1, Z9, Z17
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z17
-	VPSUBUSW     Z12, Z17, Z17
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z15, Z17
-	LONG $0x480eb262; WORD $0xd952 // VDPBF16PS Z17, Z14, Z3
-	VBROADCASTSS 4(SI)(BX*1), Z14
+	VPTERNLOGD   $0xf8, Z3, Z15, Z16
 	LONG $0x480eb262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z4
+	VBROADCASTSS 4(SI)(BX*1), Z15
+	LONG $0x4806b262; WORD $0xf052 // VDPBF16PS Z16, Z15, Z6
+	VPSHRDW      $0x05, Z13, Z13, Z16
+	VMOVDQA64    Z16, Z17
+	VPTERNLOGD   $0xe4, Z2, Z9, Z17
+	VPERMI2W     Z1, Z0, Z17
+	VPSUBUSW     Z12, Z17, Z17
+	VPTERNLOGD   $0xf8, Z3, Z16, Z17
 	LONG $0x480eb262; WORD $0xe952 // VDPBF16PS Z17, Z14, Z5
-	VBROADCASTSS 4(SI)(BX*2), Z14
-	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
-	LONG $0x480eb262; WORD $0xf952 // VDPBF16PS Z17, Z14, Z7
+	LONG $0x4806b262; WORD $0xf952 // VDPBF16PS Z17, Z15, Z7
 	VBROADCASTSS 8(SI), Z14
 	VPSHRDW      $0x09, Z10, Z10, Z15
 	VMOVDQA64    Z15, Z16
-	VPTERNLOGD   $0xe4, Z1, Z8, Z16
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z16
+	VPTERNLOGD   $0xe4, Z2, Z8, Z16
+	VPERMI2W     Z1, Z0, Z16
 	VPSUBUSW     Z11, Z16, Z16
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z15, Z16
-	LONG $0x480eb262; WORD $0xd052 // VDPBF16PS Z16, Z14, Z2
-	VPSHRDW      $0x09, Z13, Z13, Z15
-	VMOVDQA64    Z15, Z17
-	VPTERNLOGD   $0xe4, Z1, Z9, Z17
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z17
-	VPSUBUSW     Z12, Z17, Z17
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z15, Z17
-	LONG $0x480eb262; WORD $0xd952 // VDPBF16PS Z17, Z14, Z3
-	VBROADCASTSS 8(SI)(BX*1), Z14
+	VPTERNLOGD   $0xf8, Z3, Z15, Z16
 	LONG $0x480eb262; WORD $0xe052 // VDPBF16PS Z16, Z14, Z4
+	VBROADCASTSS 8(SI)(BX*1), Z15
+	LONG $0x4806b262; WORD $0xf052 // VDPBF16PS Z16, Z15, Z6
+	VPSHRDW      $0x09, Z13, Z13, Z16
+	VMOVDQA64    Z16, Z17
+	VPTERNLOGD   $0xe4, Z2, Z9, Z17
+	VPERMI2W     Z1, Z0, Z17
+	VPSUBUSW     Z12, Z17, Z17
+	VPTERNLOGD   $0xf8, Z3, Z16, Z17
 	LONG $0x480eb262; WORD $0xe952 // VDPBF16PS Z17, Z14, Z5
-	VBROADCASTSS 8(SI)(BX*2), Z14
-	LONG $0x480eb262; WORD $0xf052 // VDPBF16PS Z16, Z14, Z6
-	LONG $0x480eb262; WORD $0xf952 // VDPBF16PS Z17, Z14, Z7
+	LONG $0x4806b262; WORD $0xf952 // VDPBF16PS Z17, Z15, Z7
 	VBROADCASTSS 12(SI), Z14
 	VPSHRDW      $0x0d, Z10, Z10, Z10
 	VMOVDQA64    Z10, Z15
-	VPTERNLOGD   $0xe4, Z1, Z8, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
+	VPTERNLOGD   $0xe4, Z2, Z8, Z15
+	VPERMI2W     Z1, Z0, Z15
 	VPSUBUSW     Z11, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z10, Z15
-	LONG $0x480ed262; WORD $0xd752 // VDPBF16PS Z15, Z14, Z2
-	VPSHRDW      $0x0d, Z13, Z13, Z10
-	VMOVDQA64    Z10, Z13
-	VPTERNLOGD   $0xe4, Z1, Z9, Z13
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z13
-	VPSUBUSW     Z12, Z13, Z13
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z10, Z13
-	LONG $0x480ed262; WORD $0xdd52 // VDPBF16PS Z13, Z14, Z3
+	VPTERNLOGD   $0xf8, Z3, Z10, Z15
+	LONG $0x480ed262; WORD $0xe752 // VDPBF16PS Z15, Z14, Z4
 	VBROADCASTSS 12(SI)(BX*1), Z10
-	LONG $0x482ed262; WORD $0xe752 // VDPBF16PS Z15, Z10, Z4
-	LONG $0x482ed262; WORD $0xed52 // VDPBF16PS Z13, Z10, Z5
-	VBROADCASTSS 12(SI)(BX*2), Z10
 	LONG $0x482ed262; WORD $0xf752 // VDPBF16PS Z15, Z10, Z6
-	LONG $0x482ed262; WORD $0xfd52 // VDPBF16PS Z13, Z10, Z7
+	VPSHRDW      $0x0d, Z13, Z13, Z13
+	VMOVDQA64    Z13, Z15
+	VPTERNLOGD   $0xe4, Z2, Z9, Z15
+	VPERMI2W     Z1, Z0, Z15
+	VPSUBUSW     Z12, Z15, Z15
+	VPTERNLOGD   $0xf8, Z3, Z13, Z15
+	LONG $0x480ed262; WORD $0xef52 // VDPBF16PS Z15, Z14, Z5
+	LONG $0x482ed262; WORD $0xff52 // VDPBF16PS Z15, Z10, Z7
 	ADDQ         $0x10, SI
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
@@ -129489,11 +130032,6 @@ row:
 	TESTQ        DI, DI
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
 	MOVQ         AX, CX
 	VMOVUPS      Z4, (CX)
 	ADDQ         dstPanelStride+16(FP), CX
@@ -129506,9 +130044,267 @@ row:
 	VZEROUPPER
 	RET
 
-// func bf16ByFP4_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// func bf16ByFP4_2x4AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_4x2AVX512BF16(SB), NOSPLIT, $136-112
+TEXT ·bf16ByFP4_2x4AVX512BF16(SB), NOSPLIT, $136-112
+	VSTMXCSR     (SP)
+	MOVL         (SP), AX
+	ORL          $0x00008040, AX
+	MOVL         AX, 4(SP)
+	VLDMXCSR     4(SP)
+	MOVQ         ahead+56(FP), AX
+	MOVQ         w+40(FP), CX
+	MOVQ         panelStride+48(FP), DX
+	ADDQ         CX, DX
+	MOVQ         panelStride+48(FP), BX
+	ADDQ         DX, BX
+	MOVQ         panelStride+48(FP), SI
+	ADDQ         BX, SI
+	MOVQ         format_scaleShift+96(FP), R8
+	XORL         DI, DI
+	BTSQ         R8, DI
+	MOVQ         format_scaleBias+104(FP), R8
+	VMOVUPS      fp4Products0<>+0(SB), Z0
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
+	IMUL3Q       $0x00010001, DI, DI
+	SUBQ         $0x000000fc, R8
+	IMUL3Q       $-8388736, R8, R8
+	VMOVD        DI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        R8, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
+	MOVQ         xStride+32(FP), DI
+	MOVQ         x+24(FP), R8
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
+	MOVQ         format_inputs+64(FP), R9
+
+block:
+	MOVQ       format_block+72(FP), R10
+	CMPQ       R9, R10
+	CMOVQLT    R9, R10
+	SUBQ       R10, R9
+	PREFETCHT0 (CX)(AX*1)
+	PREFETCHT0 (DX)(AX*1)
+	PREFETCHT0 (BX)(AX*1)
+	PREFETCHT0 (SI)(AX*1)
+	VPMOVZXBD  (CX), Z12
+	VPMULLD    8(SP), Z12, Z12
+	VPMOVZXBD  (DX), Z13
+	VPMULLD    8(SP), Z13, Z13
+	VPMOVZXBD  (BX), Z14
+	VPMULLD    8(SP), Z14, Z14
+	VPMOVZXBD  (SI), Z15
+	VPMULLD    8(SP), Z15, Z15
+	ADDQ       $0x00000010, CX
+	ADDQ       $0x00000010, DX
+	ADDQ       $0x00000010, BX
+	ADDQ       $0x00000010, SI
+	VPANDD     splat7f807f80<>+0(SB), Z12, Z16
+	VPSRLW     $0x01, Z12, Z12
+	VMOVUPS    72(SP), Z17
+	VPSUBW     Z16, Z17, Z17
+	VPANDD     splat7f807f80<>+0(SB), Z13, Z16
+	VPSRLW     $0x01, Z13, Z13
+	VMOVUPS    72(SP), Z18
+	VPSUBW     Z16, Z18, Z18
+	VPANDD     splat7f807f80<>+0(SB), Z14, Z16
+	VPSRLW     $0x01, Z14, Z14
+	VMOVUPS    72(SP), Z19
+	VPSUBW     Z16, Z19, Z19
+	VPANDD     splat7f807f80<>+0(SB), Z15, Z16
+	VPSRLW     $0x01, Z15, Z15
+	VMOVUPS    72(SP), Z20
+	VPSUBW     Z16, Z20, Z20
+
+row:
+	PREFETCHT0   (CX)(AX*1)
+	PREFETCHT0   (DX)(AX*1)
+	PREFETCHT0   (BX)(AX*1)
+	PREFETCHT0   (SI)(AX*1)
+	VMOVUPS      (CX), Z16
+	VMOVUPS      (DX), Z21
+	VMOVUPS      (BX), Z22
+	VMOVUPS      (SI), Z23
+	VBROADCASTSS (R8), Z24
+	VPSHRDW      $0x01, Z16, Z16, Z25
+	VMOVDQA64    Z25, Z26
+	VPTERNLOGD   $0xe4, Z2, Z12, Z26
+	VPERMI2W     Z1, Z0, Z26
+	VPSUBUSW     Z17, Z26, Z26
+	VPTERNLOGD   $0xf8, Z3, Z25, Z26
+	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
+	VBROADCASTSS (R8)(DI*1), Z25
+	LONG $0x40361262; WORD $0xc252 // VDPBF16PS Z26, Z25, Z8
+	VPSHRDW      $0x01, Z21, Z21, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z13, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z18, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z5
+	LONG $0x40361262; WORD $0xcb52 // VDPBF16PS Z27, Z25, Z9
+	VPSHRDW      $0x01, Z22, Z22, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z14, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z19, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xf352 // VDPBF16PS Z27, Z24, Z6
+	LONG $0x40361262; WORD $0xd352 // VDPBF16PS Z27, Z25, Z10
+	VPSHRDW      $0x01, Z23, Z23, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z15, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z20, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z7
+	LONG $0x40361262; WORD $0xdb52 // VDPBF16PS Z27, Z25, Z11
+	VBROADCASTSS 4(R8), Z24
+	VPSHRDW      $0x05, Z16, Z16, Z25
+	VMOVDQA64    Z25, Z26
+	VPTERNLOGD   $0xe4, Z2, Z12, Z26
+	VPERMI2W     Z1, Z0, Z26
+	VPSUBUSW     Z17, Z26, Z26
+	VPTERNLOGD   $0xf8, Z3, Z25, Z26
+	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
+	VBROADCASTSS 4(R8)(DI*1), Z25
+	LONG $0x40361262; WORD $0xc252 // VDPBF16PS Z26, Z25, Z8
+	VPSHRDW      $0x05, Z21, Z21, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z13, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z18, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z5
+	LONG $0x40361262; WORD $0xcb52 // VDPBF16PS Z27, Z25, Z9
+	VPSHRDW      $0x05, Z22, Z22, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z14, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z19, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xf352 // VDPBF16PS Z27, Z24, Z6
+	LONG $0x40361262; WORD $0xd352 // VDPBF16PS Z27, Z25, Z10
+	VPSHRDW      $0x05, Z23, Z23, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z15, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z20, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z7
+	LONG $0x40361262; WORD $0xdb52 // VDPBF16PS Z27, Z25, Z11
+	VBROADCASTSS 8(R8), Z24
+	VPSHRDW      $0x09, Z16, Z16, Z25
+	VMOVDQA64    Z25, Z26
+	VPTERNLOGD   $0xe4, Z2, Z12, Z26
+	VPERMI2W     Z1, Z0, Z26
+	VPSUBUSW     Z17, Z26, Z26
+	VPTERNLOGD   $0xf8, Z3, Z25, Z26
+	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
+	VBROADCASTSS 8(R8)(DI*1), Z25
+	LONG $0x40361262; WORD $0xc252 // VDPBF16PS Z26, Z25, Z8
+	VPSHRDW      $0x09, Z21, Z21, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z13, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z18, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z5
+	LONG $0x40361262; WORD $0xcb52 // VDPBF16PS Z27, Z25, Z9
+	VPSHRDW      $0x09, Z22, Z22, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z14, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z19, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xf352 // VDPBF16PS Z27, Z24, Z6
+	LONG $0x40361262; WORD $0xd352 // VDPBF16PS Z27, Z25, Z10
+	VPSHRDW      $0x09, Z23, Z23, Z26
+	VMOVDQA64    Z26, Z27
+	VPTERNLOGD   $0xe4, Z2, Z15, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z20, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z26, Z27
+	LONG $0x403e9262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z7
+	LONG $0x40361262; WORD $0xdb52 // VDPBF16PS Z27, Z25, Z11
+	VBROADCASTSS 12(R8), Z24
+	VPSHRDW      $0x0d, Z16, Z16, Z16
+	VMOVDQA64    Z16, Z25
+	VPTERNLOGD   $0xe4, Z2, Z12, Z25
+	VPERMI2W     Z1, Z0, Z25
+	VPSUBUSW     Z17, Z25, Z25
+	VPTERNLOGD   $0xf8, Z3, Z16, Z25
+	LONG $0x403e9262; WORD $0xe152 // VDPBF16PS Z25, Z24, Z4
+	VBROADCASTSS 12(R8)(DI*1), Z16
+	LONG $0x407e1262; WORD $0xc152 // VDPBF16PS Z25, Z16, Z8
+	VPSHRDW      $0x0d, Z21, Z21, Z21
+	VMOVDQA64    Z21, Z25
+	VPTERNLOGD   $0xe4, Z2, Z13, Z25
+	VPERMI2W     Z1, Z0, Z25
+	VPSUBUSW     Z18, Z25, Z25
+	VPTERNLOGD   $0xf8, Z3, Z21, Z25
+	LONG $0x403e9262; WORD $0xe952 // VDPBF16PS Z25, Z24, Z5
+	LONG $0x407e1262; WORD $0xc952 // VDPBF16PS Z25, Z16, Z9
+	VPSHRDW      $0x0d, Z22, Z22, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z14, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z19, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x403eb262; WORD $0xf652 // VDPBF16PS Z22, Z24, Z6
+	LONG $0x407e3262; WORD $0xd652 // VDPBF16PS Z22, Z16, Z10
+	VPSHRDW      $0x0d, Z23, Z23, Z21
+	VMOVDQA64    Z21, Z22
+	VPTERNLOGD   $0xe4, Z2, Z15, Z22
+	VPERMI2W     Z1, Z0, Z22
+	VPSUBUSW     Z20, Z22, Z22
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x403eb262; WORD $0xfe52 // VDPBF16PS Z22, Z24, Z7
+	LONG $0x407e3262; WORD $0xde52 // VDPBF16PS Z22, Z16, Z11
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x08, R10
+	JGT          row
+	TESTQ        R9, R9
+	JNZ          block
+	MOVQ         dst+0(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z4, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z5, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z6, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z7, (CX)
+	ADDQ         dstStride+8(FP), AX
+	VMOVUPS      Z8, (AX)
+	ADDQ         dstPanelStride+16(FP), AX
+	VMOVUPS      Z9, (AX)
+	ADDQ         dstPanelStride+16(FP), AX
+	VMOVUPS      Z10, (AX)
+	ADDQ         dstPanelStride+16(FP), AX
+	VMOVUPS      Z11, (AX)
+	VLDMXCSR     (SP)
+	VZEROUPPER
+	RET
+
+// func bf16ByFP4_3x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
+TEXT ·bf16ByFP4_3x2AVX512BF16(SB), NOSPLIT, $136-112
 	VSTMXCSR     (SP)
 	MOVL         (SP), AX
 	ORL          $0x00008040, AX
@@ -129523,35 +130319,33 @@ TEXT ·bf16ByFP4_4x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         xStride+32(FP), BX
 	MOVQ         x+24(FP), SI
-	LEAQ         (BX)(BX*2), DI
-	ADDQ         SI, DI
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
 	VXORPS       Z9, Z9, Z9
-	MOVQ         format_inputs+64(FP), R8
+	MOVQ         format_inputs+64(FP), DI
 
 block:
-	MOVQ       format_block+72(FP), R9
-	CMPQ       R8, R9
-	CMOVQLT    R8, R9
-	SUBQ       R9, R8
+	MOVQ       format_block+72(FP), R8
+	CMPQ       DI, R8
+	CMOVQLT    DI, R8
+	SUBQ       R8, DI
 	PREFETCHT0 (CX)(AX*1)
 	PREFETCHT0 (DX)(AX*1)
 	VPMOVZXBD  (CX), Z10
@@ -129577,113 +130371,95 @@ row:
 	VBROADCASTSS (SI), Z16
 	VPSHRDW      $0x01, Z12, Z12, Z17
 	VMOVDQA64    Z17, Z18
-	VPTERNLOGD   $0xe4, Z1, Z10, Z18
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z18
+	VPTERNLOGD   $0xe4, Z2, Z10, Z18
+	VPERMI2W     Z1, Z0, Z18
 	VPSUBUSW     Z13, Z18, Z18
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z17, Z18
-	LONG $0x407eb262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z2
+	VPTERNLOGD   $0xf8, Z3, Z17, Z18
+	LONG $0x407eb262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z4
 	VPSHRDW      $0x01, Z15, Z15, Z17
 	VMOVDQA64    Z17, Z19
-	VPTERNLOGD   $0xe4, Z1, Z11, Z19
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z19
+	VPTERNLOGD   $0xe4, Z2, Z11, Z19
+	VPERMI2W     Z1, Z0, Z19
 	VPSUBUSW     Z14, Z19, Z19
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z17, Z19
-	LONG $0x407eb262; WORD $0xdb52 // VDPBF16PS Z19, Z16, Z3
-	VBROADCASTSS (SI)(BX*1), Z16
-	LONG $0x407eb262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z4
+	VPTERNLOGD   $0xf8, Z3, Z17, Z19
 	LONG $0x407eb262; WORD $0xeb52 // VDPBF16PS Z19, Z16, Z5
-	VBROADCASTSS (SI)(BX*2), Z16
+	VBROADCASTSS (SI)(BX*1), Z16
 	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
 	LONG $0x407eb262; WORD $0xfb52 // VDPBF16PS Z19, Z16, Z7
-	VBROADCASTSS (DI), Z16
+	VBROADCASTSS (SI)(BX*2), Z16
 	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
 	LONG $0x407e3262; WORD $0xcb52 // VDPBF16PS Z19, Z16, Z9
 	VBROADCASTSS 4(SI), Z16
 	VPSHRDW      $0x05, Z12, Z12, Z17
 	VMOVDQA64    Z17, Z18
-	VPTERNLOGD   $0xe4, Z1, Z10, Z18
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z18
+	VPTERNLOGD   $0xe4, Z2, Z10, Z18
+	VPERMI2W     Z1, Z0, Z18
 	VPSUBUSW     Z13, Z18, Z18
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z17, Z18
-	LONG $0x407eb262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z2
+	VPTERNLOGD   $0xf8, Z3, Z17, Z18
+	LONG $0x407eb262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z4
 	VPSHRDW      $0x05, Z15, Z15, Z17
 	VMOVDQA64    Z17, Z19
-	VPTERNLOGD   $0xe4, Z1, Z11, Z19
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z19
+	VPTERNLOGD   $0xe4, Z2, Z11, Z19
+	VPERMI2W     Z1, Z0, Z19
 	VPSUBUSW     Z14, Z19, Z19
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z17, Z19
-	LONG $0x407eb262; WORD $0xdb52 // VDPBF16PS Z19, Z16, Z3
-	VBROADCASTSS 4(SI)(BX*1), Z16
-	LONG $0x407eb262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z4
+	VPTERNLOGD   $0xf8, Z3, Z17, Z19
 	LONG $0x407eb262; WORD $0xeb52 // VDPBF16PS Z19, Z16, Z5
-	VBROADCASTSS 4(SI)(BX*2), Z16
+	VBROADCASTSS 4(SI)(BX*1), Z16
 	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
 	LONG $0x407eb262; WORD $0xfb52 // VDPBF16PS Z19, Z16, Z7
-	VBROADCASTSS 4(DI), Z16
+	VBROADCASTSS 4(SI)(BX*2), Z16
 	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
 	LONG $0x407e3262; WORD $0xcb52 // VDPBF16PS Z19, Z16, Z9
 	VBROADCASTSS 8(SI), Z16
 	VPSHRDW      $0x09, Z12, Z12, Z17
 	VMOVDQA64    Z17, Z18
-	VPTERNLOGD   $0xe4, Z1, Z10, Z18
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z18
+	VPTERNLOGD   $0xe4, Z2, Z10, Z18
+	VPERMI2W     Z1, Z0, Z18
 	VPSUBUSW     Z13, Z18, Z18
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z17, Z18
-	LONG $0x407eb262; WORD $0xd252 // VDPBF16PS Z18, Z16, Z2
+	VPTERNLOGD   $0xf8, Z3, Z17, Z18
+	LONG $0x407eb262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z4
 	VPSHRDW      $0x09, Z15, Z15, Z17
 	VMOVDQA64    Z17, Z19
-	VPTERNLOGD   $0xe4, Z1, Z11, Z19
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z19
+	VPTERNLOGD   $0xe4, Z2, Z11, Z19
+	VPERMI2W     Z1, Z0, Z19
 	VPSUBUSW     Z14, Z19, Z19
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z17, Z19
-	LONG $0x407eb262; WORD $0xdb52 // VDPBF16PS Z19, Z16, Z3
-	VBROADCASTSS 8(SI)(BX*1), Z16
-	LONG $0x407eb262; WORD $0xe252 // VDPBF16PS Z18, Z16, Z4
+	VPTERNLOGD   $0xf8, Z3, Z17, Z19
 	LONG $0x407eb262; WORD $0xeb52 // VDPBF16PS Z19, Z16, Z5
-	VBROADCASTSS 8(SI)(BX*2), Z16
+	VBROADCASTSS 8(SI)(BX*1), Z16
 	LONG $0x407eb262; WORD $0xf252 // VDPBF16PS Z18, Z16, Z6
 	LONG $0x407eb262; WORD $0xfb52 // VDPBF16PS Z19, Z16, Z7
-	VBROADCASTSS 8(DI), Z16
+	VBROADCASTSS 8(SI)(BX*2), Z16
 	LONG $0x407e3262; WORD $0xc252 // VDPBF16PS Z18, Z16, Z8
 	LONG $0x407e3262; WORD $0xcb52 // VDPBF16PS Z19, Z16, Z9
 	VBROADCASTSS 12(SI), Z16
 	VPSHRDW      $0x0d, Z12, Z12, Z12
 	VMOVDQA64    Z12, Z17
-	VPTERNLOGD   $0xe4, Z1, Z10, Z17
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z17
+	VPTERNLOGD   $0xe4, Z2, Z10, Z17
+	VPERMI2W     Z1, Z0, Z17
 	VPSUBUSW     Z13, Z17, Z17
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z12, Z17
-	LONG $0x407eb262; WORD $0xd152 // VDPBF16PS Z17, Z16, Z2
+	VPTERNLOGD   $0xf8, Z3, Z12, Z17
+	LONG $0x407eb262; WORD $0xe152 // VDPBF16PS Z17, Z16, Z4
 	VPSHRDW      $0x0d, Z15, Z15, Z12
 	VMOVDQA64    Z12, Z15
-	VPTERNLOGD   $0xe4, Z1, Z11, Z15
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z15
+	VPTERNLOGD   $0xe4, Z2, Z11, Z15
+	VPERMI2W     Z1, Z0, Z15
 	VPSUBUSW     Z14, Z15, Z15
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z12, Z15
-	LONG $0x407ed262; WORD $0xdf52 // VDPBF16PS Z15, Z16, Z3
+	VPTERNLOGD   $0xf8, Z3, Z12, Z15
+	LONG $0x407ed262; WORD $0xef52 // VDPBF16PS Z15, Z16, Z5
 	VBROADCASTSS 12(SI)(BX*1), Z12
-	LONG $0x481eb262; WORD $0xe152 // VDPBF16PS Z17, Z12, Z4
-	LONG $0x481ed262; WORD $0xef52 // VDPBF16PS Z15, Z12, Z5
-	VBROADCASTSS 12(SI)(BX*2), Z12
 	LONG $0x481eb262; WORD $0xf152 // VDPBF16PS Z17, Z12, Z6
 	LONG $0x481ed262; WORD $0xff52 // VDPBF16PS Z15, Z12, Z7
-	VBROADCASTSS 12(DI), Z12
+	VBROADCASTSS 12(SI)(BX*2), Z12
 	LONG $0x481e3262; WORD $0xc152 // VDPBF16PS Z17, Z12, Z8
 	LONG $0x481e5262; WORD $0xcf52 // VDPBF16PS Z15, Z12, Z9
 	ADDQ         $0x10, SI
-	ADDQ         $0x10, DI
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
-	SUBQ         $0x08, R9
+	SUBQ         $0x08, R8
 	JGT          row
-	TESTQ        R8, R8
+	TESTQ        DI, DI
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
 	MOVQ         AX, CX
 	VMOVUPS      Z4, (CX)
 	ADDQ         dstPanelStride+16(FP), CX
@@ -129701,9 +130477,9 @@ row:
 	VZEROUPPER
 	RET
 
-// func bf16ByFP4_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// func bf16ByFP4_4x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_5x2AVX512BF16(SB), NOSPLIT, $136-112
+TEXT ·bf16ByFP4_4x2AVX512BF16(SB), NOSPLIT, $136-112
 	VSTMXCSR     (SP)
 	MOVL         (SP), AX
 	ORL          $0x00008040, AX
@@ -129718,22 +130494,22 @@ TEXT ·bf16ByFP4_5x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         xStride+32(FP), BX
 	MOVQ         x+24(FP), SI
 	LEAQ         (BX)(BX*2), DI
 	ADDQ         SI, DI
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
@@ -129774,109 +130550,97 @@ row:
 	VBROADCASTSS (SI), Z18
 	VPSHRDW      $0x01, Z14, Z14, Z19
 	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z12, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
+	VPTERNLOGD   $0xe4, Z2, Z12, Z20
+	VPERMI2W     Z1, Z0, Z20
 	VPSUBUSW     Z15, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z2
+	VPTERNLOGD   $0xf8, Z3, Z19, Z20
+	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
 	VPSHRDW      $0x01, Z17, Z17, Z19
 	VMOVDQA64    Z19, Z21
-	VPTERNLOGD   $0xe4, Z1, Z13, Z21
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z21
+	VPTERNLOGD   $0xe4, Z2, Z13, Z21
+	VPERMI2W     Z1, Z0, Z21
 	VPSUBUSW     Z16, Z21, Z21
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z21
-	LONG $0x406eb262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z3
-	VBROADCASTSS (SI)(BX*1), Z18
-	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
+	VPTERNLOGD   $0xf8, Z3, Z19, Z21
 	LONG $0x406eb262; WORD $0xed52 // VDPBF16PS Z21, Z18, Z5
-	VBROADCASTSS (SI)(BX*2), Z18
+	VBROADCASTSS (SI)(BX*1), Z18
 	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
 	LONG $0x406eb262; WORD $0xfd52 // VDPBF16PS Z21, Z18, Z7
-	VBROADCASTSS (DI), Z18
+	VBROADCASTSS (SI)(BX*2), Z18
 	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
 	LONG $0x406e3262; WORD $0xcd52 // VDPBF16PS Z21, Z18, Z9
-	VBROADCASTSS (DI)(BX*1), Z18
+	VBROADCASTSS (DI), Z18
 	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
 	LONG $0x406e3262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z11
 	VBROADCASTSS 4(SI), Z18
 	VPSHRDW      $0x05, Z14, Z14, Z19
 	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z12, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
+	VPTERNLOGD   $0xe4, Z2, Z12, Z20
+	VPERMI2W     Z1, Z0, Z20
 	VPSUBUSW     Z15, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z2
+	VPTERNLOGD   $0xf8, Z3, Z19, Z20
+	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
 	VPSHRDW      $0x05, Z17, Z17, Z19
 	VMOVDQA64    Z19, Z21
-	VPTERNLOGD   $0xe4, Z1, Z13, Z21
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z21
+	VPTERNLOGD   $0xe4, Z2, Z13, Z21
+	VPERMI2W     Z1, Z0, Z21
 	VPSUBUSW     Z16, Z21, Z21
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z21
-	LONG $0x406eb262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z3
-	VBROADCASTSS 4(SI)(BX*1), Z18
-	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
+	VPTERNLOGD   $0xf8, Z3, Z19, Z21
 	LONG $0x406eb262; WORD $0xed52 // VDPBF16PS Z21, Z18, Z5
-	VBROADCASTSS 4(SI)(BX*2), Z18
+	VBROADCASTSS 4(SI)(BX*1), Z18
 	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
 	LONG $0x406eb262; WORD $0xfd52 // VDPBF16PS Z21, Z18, Z7
-	VBROADCASTSS 4(DI), Z18
+	VBROADCASTSS 4(SI)(BX*2), Z18
 	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
 	LONG $0x406e3262; WORD $0xcd52 // VDPBF16PS Z21, Z18, Z9
-	VBROADCASTSS 4(DI)(BX*1), Z18
+	VBROADCASTSS 4(DI), Z18
 	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
 	LONG $0x406e3262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z11
 	VBROADCASTSS 8(SI), Z18
 	VPSHRDW      $0x09, Z14, Z14, Z19
 	VMOVDQA64    Z19, Z20
-	VPTERNLOGD   $0xe4, Z1, Z12, Z20
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z20
+	VPTERNLOGD   $0xe4, Z2, Z12, Z20
+	VPERMI2W     Z1, Z0, Z20
 	VPSUBUSW     Z15, Z20, Z20
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z20
-	LONG $0x406eb262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z2
+	VPTERNLOGD   $0xf8, Z3, Z19, Z20
+	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
 	VPSHRDW      $0x09, Z17, Z17, Z19
 	VMOVDQA64    Z19, Z21
-	VPTERNLOGD   $0xe4, Z1, Z13, Z21
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z21
+	VPTERNLOGD   $0xe4, Z2, Z13, Z21
+	VPERMI2W     Z1, Z0, Z21
 	VPSUBUSW     Z16, Z21, Z21
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z19, Z21
-	LONG $0x406eb262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z3
-	VBROADCASTSS 8(SI)(BX*1), Z18
-	LONG $0x406eb262; WORD $0xe452 // VDPBF16PS Z20, Z18, Z4
+	VPTERNLOGD   $0xf8, Z3, Z19, Z21
 	LONG $0x406eb262; WORD $0xed52 // VDPBF16PS Z21, Z18, Z5
-	VBROADCASTSS 8(SI)(BX*2), Z18
+	VBROADCASTSS 8(SI)(BX*1), Z18
 	LONG $0x406eb262; WORD $0xf452 // VDPBF16PS Z20, Z18, Z6
 	LONG $0x406eb262; WORD $0xfd52 // VDPBF16PS Z21, Z18, Z7
-	VBROADCASTSS 8(DI), Z18
+	VBROADCASTSS 8(SI)(BX*2), Z18
 	LONG $0x406e3262; WORD $0xc452 // VDPBF16PS Z20, Z18, Z8
 	LONG $0x406e3262; WORD $0xcd52 // VDPBF16PS Z21, Z18, Z9
-	VBROADCASTSS 8(DI)(BX*1), Z18
+	VBROADCASTSS 8(DI), Z18
 	LONG $0x406e3262; WORD $0xd452 // VDPBF16PS Z20, Z18, Z10
 	LONG $0x406e3262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z11
 	VBROADCASTSS 12(SI), Z18
 	VPSHRDW      $0x0d, Z14, Z14, Z14
 	VMOVDQA64    Z14, Z19
-	VPTERNLOGD   $0xe4, Z1, Z12, Z19
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z19
+	VPTERNLOGD   $0xe4, Z2, Z12, Z19
+	VPERMI2W     Z1, Z0, Z19
 	VPSUBUSW     Z15, Z19, Z19
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z14, Z19
-	LONG $0x406eb262; WORD $0xd352 // VDPBF16PS Z19, Z18, Z2
+	VPTERNLOGD   $0xf8, Z3, Z14, Z19
+	LONG $0x406eb262; WORD $0xe352 // VDPBF16PS Z19, Z18, Z4
 	VPSHRDW      $0x0d, Z17, Z17, Z14
 	VMOVDQA64    Z14, Z17
-	VPTERNLOGD   $0xe4, Z1, Z13, Z17
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z17
+	VPTERNLOGD   $0xe4, Z2, Z13, Z17
+	VPERMI2W     Z1, Z0, Z17
 	VPSUBUSW     Z16, Z17, Z17
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z14, Z17
-	LONG $0x406eb262; WORD $0xd952 // VDPBF16PS Z17, Z18, Z3
+	VPTERNLOGD   $0xf8, Z3, Z14, Z17
+	LONG $0x406eb262; WORD $0xe952 // VDPBF16PS Z17, Z18, Z5
 	VBROADCASTSS 12(SI)(BX*1), Z14
-	LONG $0x480eb262; WORD $0xe352 // VDPBF16PS Z19, Z14, Z4
-	LONG $0x480eb262; WORD $0xe952 // VDPBF16PS Z17, Z14, Z5
-	VBROADCASTSS 12(SI)(BX*2), Z14
 	LONG $0x480eb262; WORD $0xf352 // VDPBF16PS Z19, Z14, Z6
 	LONG $0x480eb262; WORD $0xf952 // VDPBF16PS Z17, Z14, Z7
-	VBROADCASTSS 12(DI), Z14
+	VBROADCASTSS 12(SI)(BX*2), Z14
 	LONG $0x480e3262; WORD $0xc352 // VDPBF16PS Z19, Z14, Z8
 	LONG $0x480e3262; WORD $0xc952 // VDPBF16PS Z17, Z14, Z9
-	VBROADCASTSS 12(DI)(BX*1), Z14
+	VBROADCASTSS 12(DI), Z14
 	LONG $0x480e3262; WORD $0xd352 // VDPBF16PS Z19, Z14, Z10
 	LONG $0x480e3262; WORD $0xd952 // VDPBF16PS Z17, Z14, Z11
 	ADDQ         $0x10, SI
@@ -129888,11 +130652,6 @@ row:
 	TESTQ        R8, R8
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
 	MOVQ         AX, CX
 	VMOVUPS      Z4, (CX)
 	ADDQ         dstPanelStride+16(FP), CX
@@ -129915,9 +130674,9 @@ row:
 	VZEROUPPER
 	RET
 
-// func bf16ByFP4_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// func bf16ByFP4_5x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_6x2AVX512BF16(SB), NOSPLIT, $136-112
+TEXT ·bf16ByFP4_5x2AVX512BF16(SB), NOSPLIT, $136-112
 	VSTMXCSR     (SP)
 	MOVL         (SP), AX
 	ORL          $0x00008040, AX
@@ -129932,22 +130691,22 @@ TEXT ·bf16ByFP4_6x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         xStride+32(FP), BX
 	MOVQ         x+24(FP), SI
 	LEAQ         (BX)(BX*2), DI
 	ADDQ         SI, DI
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
@@ -129990,121 +130749,109 @@ row:
 	VBROADCASTSS (SI), Z20
 	VPSHRDW      $0x01, Z16, Z16, Z21
 	VMOVDQA64    Z21, Z22
-	VPTERNLOGD   $0xe4, Z1, Z14, Z22
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z22
+	VPTERNLOGD   $0xe4, Z2, Z14, Z22
+	VPERMI2W     Z1, Z0, Z22
 	VPSUBUSW     Z17, Z22, Z22
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z21, Z22
-	LONG $0x405eb262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z2
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
 	VPSHRDW      $0x01, Z19, Z19, Z21
 	VMOVDQA64    Z21, Z23
-	VPTERNLOGD   $0xe4, Z1, Z15, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
+	VPTERNLOGD   $0xe4, Z2, Z15, Z23
+	VPERMI2W     Z1, Z0, Z23
 	VPSUBUSW     Z18, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z21, Z23
-	LONG $0x405eb262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z3
-	VBROADCASTSS (SI)(BX*1), Z20
-	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
+	VPTERNLOGD   $0xf8, Z3, Z21, Z23
 	LONG $0x405eb262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z5
-	VBROADCASTSS (SI)(BX*2), Z20
+	VBROADCASTSS (SI)(BX*1), Z20
 	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
 	LONG $0x405eb262; WORD $0xff52 // VDPBF16PS Z23, Z20, Z7
-	VBROADCASTSS (DI), Z20
+	VBROADCASTSS (SI)(BX*2), Z20
 	LONG $0x405e3262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z8
 	LONG $0x405e3262; WORD $0xcf52 // VDPBF16PS Z23, Z20, Z9
-	VBROADCASTSS (DI)(BX*1), Z20
+	VBROADCASTSS (DI), Z20
 	LONG $0x405e3262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z10
 	LONG $0x405e3262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z11
-	VBROADCASTSS (DI)(BX*2), Z20
+	VBROADCASTSS (DI)(BX*1), Z20
 	LONG $0x405e3262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z12
 	LONG $0x405e3262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z13
 	VBROADCASTSS 4(SI), Z20
 	VPSHRDW      $0x05, Z16, Z16, Z21
 	VMOVDQA64    Z21, Z22
-	VPTERNLOGD   $0xe4, Z1, Z14, Z22
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z22
+	VPTERNLOGD   $0xe4, Z2, Z14, Z22
+	VPERMI2W     Z1, Z0, Z22
 	VPSUBUSW     Z17, Z22, Z22
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z21, Z22
-	LONG $0x405eb262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z2
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
 	VPSHRDW      $0x05, Z19, Z19, Z21
 	VMOVDQA64    Z21, Z23
-	VPTERNLOGD   $0xe4, Z1, Z15, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
+	VPTERNLOGD   $0xe4, Z2, Z15, Z23
+	VPERMI2W     Z1, Z0, Z23
 	VPSUBUSW     Z18, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z21, Z23
-	LONG $0x405eb262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z3
-	VBROADCASTSS 4(SI)(BX*1), Z20
-	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
+	VPTERNLOGD   $0xf8, Z3, Z21, Z23
 	LONG $0x405eb262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z5
-	VBROADCASTSS 4(SI)(BX*2), Z20
+	VBROADCASTSS 4(SI)(BX*1), Z20
 	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
 	LONG $0x405eb262; WORD $0xff52 // VDPBF16PS Z23, Z20, Z7
-	VBROADCASTSS 4(DI), Z20
+	VBROADCASTSS 4(SI)(BX*2), Z20
 	LONG $0x405e3262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z8
 	LONG $0x405e3262; WORD $0xcf52 // VDPBF16PS Z23, Z20, Z9
-	VBROADCASTSS 4(DI)(BX*1), Z20
+	VBROADCASTSS 4(DI), Z20
 	LONG $0x405e3262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z10
 	LONG $0x405e3262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z11
-	VBROADCASTSS 4(DI)(BX*2), Z20
+	VBROADCASTSS 4(DI)(BX*1), Z20
 	LONG $0x405e3262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z12
 	LONG $0x405e3262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z13
 	VBROADCASTSS 8(SI), Z20
 	VPSHRDW      $0x09, Z16, Z16, Z21
 	VMOVDQA64    Z21, Z22
-	VPTERNLOGD   $0xe4, Z1, Z14, Z22
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z22
+	VPTERNLOGD   $0xe4, Z2, Z14, Z22
+	VPERMI2W     Z1, Z0, Z22
 	VPSUBUSW     Z17, Z22, Z22
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z21, Z22
-	LONG $0x405eb262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z2
+	VPTERNLOGD   $0xf8, Z3, Z21, Z22
+	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
 	VPSHRDW      $0x09, Z19, Z19, Z21
 	VMOVDQA64    Z21, Z23
-	VPTERNLOGD   $0xe4, Z1, Z15, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
+	VPTERNLOGD   $0xe4, Z2, Z15, Z23
+	VPERMI2W     Z1, Z0, Z23
 	VPSUBUSW     Z18, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z21, Z23
-	LONG $0x405eb262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z3
-	VBROADCASTSS 8(SI)(BX*1), Z20
-	LONG $0x405eb262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z4
+	VPTERNLOGD   $0xf8, Z3, Z21, Z23
 	LONG $0x405eb262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z5
-	VBROADCASTSS 8(SI)(BX*2), Z20
+	VBROADCASTSS 8(SI)(BX*1), Z20
 	LONG $0x405eb262; WORD $0xf652 // VDPBF16PS Z22, Z20, Z6
 	LONG $0x405eb262; WORD $0xff52 // VDPBF16PS Z23, Z20, Z7
-	VBROADCASTSS 8(DI), Z20
+	VBROADCASTSS 8(SI)(BX*2), Z20
 	LONG $0x405e3262; WORD $0xc652 // VDPBF16PS Z22, Z20, Z8
 	LONG $0x405e3262; WORD $0xcf52 // VDPBF16PS Z23, Z20, Z9
-	VBROADCASTSS 8(DI)(BX*1), Z20
+	VBROADCASTSS 8(DI), Z20
 	LONG $0x405e3262; WORD $0xd652 // VDPBF16PS Z22, Z20, Z10
 	LONG $0x405e3262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z11
-	VBROADCASTSS 8(DI)(BX*2), Z20
+	VBROADCASTSS 8(DI)(BX*1), Z20
 	LONG $0x405e3262; WORD $0xe652 // VDPBF16PS Z22, Z20, Z12
 	LONG $0x405e3262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z13
 	VBROADCASTSS 12(SI), Z20
 	VPSHRDW      $0x0d, Z16, Z16, Z16
 	VMOVDQA64    Z16, Z21
-	VPTERNLOGD   $0xe4, Z1, Z14, Z21
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z21
+	VPTERNLOGD   $0xe4, Z2, Z14, Z21
+	VPERMI2W     Z1, Z0, Z21
 	VPSUBUSW     Z17, Z21, Z21
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z16, Z21
-	LONG $0x405eb262; WORD $0xd552 // VDPBF16PS Z21, Z20, Z2
+	VPTERNLOGD   $0xf8, Z3, Z16, Z21
+	LONG $0x405eb262; WORD $0xe552 // VDPBF16PS Z21, Z20, Z4
 	VPSHRDW      $0x0d, Z19, Z19, Z16
 	VMOVDQA64    Z16, Z19
-	VPTERNLOGD   $0xe4, Z1, Z15, Z19
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z19
+	VPTERNLOGD   $0xe4, Z2, Z15, Z19
+	VPERMI2W     Z1, Z0, Z19
 	VPSUBUSW     Z18, Z19, Z19
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z16, Z19
-	LONG $0x405eb262; WORD $0xdb52 // VDPBF16PS Z19, Z20, Z3
+	VPTERNLOGD   $0xf8, Z3, Z16, Z19
+	LONG $0x405eb262; WORD $0xeb52 // VDPBF16PS Z19, Z20, Z5
 	VBROADCASTSS 12(SI)(BX*1), Z16
-	LONG $0x407eb262; WORD $0xe552 // VDPBF16PS Z21, Z16, Z4
-	LONG $0x407eb262; WORD $0xeb52 // VDPBF16PS Z19, Z16, Z5
-	VBROADCASTSS 12(SI)(BX*2), Z16
 	LONG $0x407eb262; WORD $0xf552 // VDPBF16PS Z21, Z16, Z6
 	LONG $0x407eb262; WORD $0xfb52 // VDPBF16PS Z19, Z16, Z7
-	VBROADCASTSS 12(DI), Z16
+	VBROADCASTSS 12(SI)(BX*2), Z16
 	LONG $0x407e3262; WORD $0xc552 // VDPBF16PS Z21, Z16, Z8
 	LONG $0x407e3262; WORD $0xcb52 // VDPBF16PS Z19, Z16, Z9
-	VBROADCASTSS 12(DI)(BX*1), Z16
+	VBROADCASTSS 12(DI), Z16
 	LONG $0x407e3262; WORD $0xd552 // VDPBF16PS Z21, Z16, Z10
 	LONG $0x407e3262; WORD $0xdb52 // VDPBF16PS Z19, Z16, Z11
-	VBROADCASTSS 12(DI)(BX*2), Z16
+	VBROADCASTSS 12(DI)(BX*1), Z16
 	LONG $0x407e3262; WORD $0xe552 // VDPBF16PS Z21, Z16, Z12
 	LONG $0x407e3262; WORD $0xeb52 // VDPBF16PS Z19, Z16, Z13
 	ADDQ         $0x10, SI
@@ -130116,11 +130863,6 @@ row:
 	TESTQ        R8, R8
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
 	MOVQ         AX, CX
 	VMOVUPS      Z4, (CX)
 	ADDQ         dstPanelStride+16(FP), CX
@@ -130148,9 +130890,9 @@ row:
 	VZEROUPPER
 	RET
 
-// func bf16ByFP4_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// func bf16ByFP4_6x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_7x2AVX512BF16(SB), NOSPLIT, $136-112
+TEXT ·bf16ByFP4_6x2AVX512BF16(SB), NOSPLIT, $136-112
 	VSTMXCSR     (SP)
 	MOVL         (SP), AX
 	ORL          $0x00008040, AX
@@ -130165,24 +130907,22 @@ TEXT ·bf16ByFP4_7x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         xStride+32(FP), BX
 	MOVQ         x+24(FP), SI
 	LEAQ         (BX)(BX*2), DI
 	ADDQ         SI, DI
-	LEAQ         (BX)(BX*2), R8
-	ADDQ         DI, R8
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
@@ -130195,13 +130935,13 @@ TEXT ·bf16ByFP4_7x2AVX512BF16(SB), NOSPLIT, $136-112
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
 	VXORPS       Z15, Z15, Z15
-	MOVQ         format_inputs+64(FP), R9
+	MOVQ         format_inputs+64(FP), R8
 
 block:
-	MOVQ       format_block+72(FP), R10
-	CMPQ       R9, R10
-	CMOVQLT    R9, R10
-	SUBQ       R10, R9
+	MOVQ       format_block+72(FP), R9
+	CMPQ       R8, R9
+	CMOVQLT    R8, R9
+	SUBQ       R9, R8
 	PREFETCHT0 (CX)(AX*1)
 	PREFETCHT0 (DX)(AX*1)
 	VPMOVZXBD  (CX), Z16
@@ -130227,150 +130967,132 @@ row:
 	VBROADCASTSS (SI), Z22
 	VPSHRDW      $0x01, Z18, Z18, Z23
 	VMOVDQA64    Z23, Z24
-	VPTERNLOGD   $0xe4, Z1, Z16, Z24
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z24
+	VPTERNLOGD   $0xe4, Z2, Z16, Z24
+	VPERMI2W     Z1, Z0, Z24
 	VPSUBUSW     Z19, Z24, Z24
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z24
-	LONG $0x404e9262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z2
+	VPTERNLOGD   $0xf8, Z3, Z23, Z24
+	LONG $0x404e9262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z4
 	VPSHRDW      $0x01, Z21, Z21, Z23
 	VMOVDQA64    Z23, Z25
-	VPTERNLOGD   $0xe4, Z1, Z17, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
+	VPTERNLOGD   $0xe4, Z2, Z17, Z25
+	VPERMI2W     Z1, Z0, Z25
 	VPSUBUSW     Z20, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z25
-	LONG $0x404e9262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z3
-	VBROADCASTSS (SI)(BX*1), Z22
-	LONG $0x404e9262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z4
+	VPTERNLOGD   $0xf8, Z3, Z23, Z25
 	LONG $0x404e9262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z5
-	VBROADCASTSS (SI)(BX*2), Z22
+	VBROADCASTSS (SI)(BX*1), Z22
 	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
 	LONG $0x404e9262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z7
-	VBROADCASTSS (DI), Z22
+	VBROADCASTSS (SI)(BX*2), Z22
 	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
 	LONG $0x404e1262; WORD $0xc952 // VDPBF16PS Z25, Z22, Z9
-	VBROADCASTSS (DI)(BX*1), Z22
+	VBROADCASTSS (DI), Z22
 	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
 	LONG $0x404e1262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z11
-	VBROADCASTSS (DI)(BX*2), Z22
+	VBROADCASTSS (DI)(BX*1), Z22
 	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
 	LONG $0x404e1262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z13
-	VBROADCASTSS (R8), Z22
+	VBROADCASTSS (DI)(BX*2), Z22
 	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
 	LONG $0x404e1262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z15
 	VBROADCASTSS 4(SI), Z22
 	VPSHRDW      $0x05, Z18, Z18, Z23
 	VMOVDQA64    Z23, Z24
-	VPTERNLOGD   $0xe4, Z1, Z16, Z24
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z24
+	VPTERNLOGD   $0xe4, Z2, Z16, Z24
+	VPERMI2W     Z1, Z0, Z24
 	VPSUBUSW     Z19, Z24, Z24
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z24
-	LONG $0x404e9262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z2
+	VPTERNLOGD   $0xf8, Z3, Z23, Z24
+	LONG $0x404e9262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z4
 	VPSHRDW      $0x05, Z21, Z21, Z23
 	VMOVDQA64    Z23, Z25
-	VPTERNLOGD   $0xe4, Z1, Z17, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
+	VPTERNLOGD   $0xe4, Z2, Z17, Z25
+	VPERMI2W     Z1, Z0, Z25
 	VPSUBUSW     Z20, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z25
-	LONG $0x404e9262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z3
-	VBROADCASTSS 4(SI)(BX*1), Z22
-	LONG $0x404e9262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z4
+	VPTERNLOGD   $0xf8, Z3, Z23, Z25
 	LONG $0x404e9262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z5
-	VBROADCASTSS 4(SI)(BX*2), Z22
+	VBROADCASTSS 4(SI)(BX*1), Z22
 	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
 	LONG $0x404e9262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z7
-	VBROADCASTSS 4(DI), Z22
+	VBROADCASTSS 4(SI)(BX*2), Z22
 	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
 	LONG $0x404e1262; WORD $0xc952 // VDPBF16PS Z25, Z22, Z9
-	VBROADCASTSS 4(DI)(BX*1), Z22
+	VBROADCASTSS 4(DI), Z22
 	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
 	LONG $0x404e1262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z11
-	VBROADCASTSS 4(DI)(BX*2), Z22
+	VBROADCASTSS 4(DI)(BX*1), Z22
 	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
 	LONG $0x404e1262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z13
-	VBROADCASTSS 4(R8), Z22
+	VBROADCASTSS 4(DI)(BX*2), Z22
 	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
 	LONG $0x404e1262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z15
 	VBROADCASTSS 8(SI), Z22
 	VPSHRDW      $0x09, Z18, Z18, Z23
 	VMOVDQA64    Z23, Z24
-	VPTERNLOGD   $0xe4, Z1, Z16, Z24
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z24
+	VPTERNLOGD   $0xe4, Z2, Z16, Z24
+	VPERMI2W     Z1, Z0, Z24
 	VPSUBUSW     Z19, Z24, Z24
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z24
-	LONG $0x404e9262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z2
+	VPTERNLOGD   $0xf8, Z3, Z23, Z24
+	LONG $0x404e9262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z4
 	VPSHRDW      $0x09, Z21, Z21, Z23
 	VMOVDQA64    Z23, Z25
-	VPTERNLOGD   $0xe4, Z1, Z17, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
+	VPTERNLOGD   $0xe4, Z2, Z17, Z25
+	VPERMI2W     Z1, Z0, Z25
 	VPSUBUSW     Z20, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z23, Z25
-	LONG $0x404e9262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z3
-	VBROADCASTSS 8(SI)(BX*1), Z22
-	LONG $0x404e9262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z4
+	VPTERNLOGD   $0xf8, Z3, Z23, Z25
 	LONG $0x404e9262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z5
-	VBROADCASTSS 8(SI)(BX*2), Z22
+	VBROADCASTSS 8(SI)(BX*1), Z22
 	LONG $0x404e9262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z6
 	LONG $0x404e9262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z7
-	VBROADCASTSS 8(DI), Z22
+	VBROADCASTSS 8(SI)(BX*2), Z22
 	LONG $0x404e1262; WORD $0xc052 // VDPBF16PS Z24, Z22, Z8
 	LONG $0x404e1262; WORD $0xc952 // VDPBF16PS Z25, Z22, Z9
-	VBROADCASTSS 8(DI)(BX*1), Z22
+	VBROADCASTSS 8(DI), Z22
 	LONG $0x404e1262; WORD $0xd052 // VDPBF16PS Z24, Z22, Z10
 	LONG $0x404e1262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z11
-	VBROADCASTSS 8(DI)(BX*2), Z22
+	VBROADCASTSS 8(DI)(BX*1), Z22
 	LONG $0x404e1262; WORD $0xe052 // VDPBF16PS Z24, Z22, Z12
 	LONG $0x404e1262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z13
-	VBROADCASTSS 8(R8), Z22
+	VBROADCASTSS 8(DI)(BX*2), Z22
 	LONG $0x404e1262; WORD $0xf052 // VDPBF16PS Z24, Z22, Z14
 	LONG $0x404e1262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z15
 	VBROADCASTSS 12(SI), Z22
 	VPSHRDW      $0x0d, Z18, Z18, Z18
 	VMOVDQA64    Z18, Z23
-	VPTERNLOGD   $0xe4, Z1, Z16, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
+	VPTERNLOGD   $0xe4, Z2, Z16, Z23
+	VPERMI2W     Z1, Z0, Z23
 	VPSUBUSW     Z19, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z18, Z23
-	LONG $0x404eb262; WORD $0xd752 // VDPBF16PS Z23, Z22, Z2
+	VPTERNLOGD   $0xf8, Z3, Z18, Z23
+	LONG $0x404eb262; WORD $0xe752 // VDPBF16PS Z23, Z22, Z4
 	VPSHRDW      $0x0d, Z21, Z21, Z18
 	VMOVDQA64    Z18, Z21
-	VPTERNLOGD   $0xe4, Z1, Z17, Z21
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z21
+	VPTERNLOGD   $0xe4, Z2, Z17, Z21
+	VPERMI2W     Z1, Z0, Z21
 	VPSUBUSW     Z20, Z21, Z21
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z18, Z21
-	LONG $0x404eb262; WORD $0xdd52 // VDPBF16PS Z21, Z22, Z3
+	VPTERNLOGD   $0xf8, Z3, Z18, Z21
+	LONG $0x404eb262; WORD $0xed52 // VDPBF16PS Z21, Z22, Z5
 	VBROADCASTSS 12(SI)(BX*1), Z18
-	LONG $0x406eb262; WORD $0xe752 // VDPBF16PS Z23, Z18, Z4
-	LONG $0x406eb262; WORD $0xed52 // VDPBF16PS Z21, Z18, Z5
-	VBROADCASTSS 12(SI)(BX*2), Z18
 	LONG $0x406eb262; WORD $0xf752 // VDPBF16PS Z23, Z18, Z6
 	LONG $0x406eb262; WORD $0xfd52 // VDPBF16PS Z21, Z18, Z7
-	VBROADCASTSS 12(DI), Z18
+	VBROADCASTSS 12(SI)(BX*2), Z18
 	LONG $0x406e3262; WORD $0xc752 // VDPBF16PS Z23, Z18, Z8
 	LONG $0x406e3262; WORD $0xcd52 // VDPBF16PS Z21, Z18, Z9
-	VBROADCASTSS 12(DI)(BX*1), Z18
+	VBROADCASTSS 12(DI), Z18
 	LONG $0x406e3262; WORD $0xd752 // VDPBF16PS Z23, Z18, Z10
 	LONG $0x406e3262; WORD $0xdd52 // VDPBF16PS Z21, Z18, Z11
-	VBROADCASTSS 12(DI)(BX*2), Z18
+	VBROADCASTSS 12(DI)(BX*1), Z18
 	LONG $0x406e3262; WORD $0xe752 // VDPBF16PS Z23, Z18, Z12
 	LONG $0x406e3262; WORD $0xed52 // VDPBF16PS Z21, Z18, Z13
-	VBROADCASTSS 12(R8), Z18
+	VBROADCASTSS 12(DI)(BX*2), Z18
 	LONG $0x406e3262; WORD $0xf752 // VDPBF16PS Z23, Z18, Z14
 	LONG $0x406e3262; WORD $0xfd52 // VDPBF16PS Z21, Z18, Z15
 	ADDQ         $0x10, SI
 	ADDQ         $0x10, DI
-	ADDQ         $0x10, R8
 	ADDQ         $0x00000040, CX
 	ADDQ         $0x00000040, DX
-	SUBQ         $0x08, R10
+	SUBQ         $0x08, R9
 	JGT          row
-	TESTQ        R9, R9
+	TESTQ        R8, R8
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
 	MOVQ         AX, CX
 	VMOVUPS      Z4, (CX)
 	ADDQ         dstPanelStride+16(FP), CX
@@ -130403,9 +131125,9 @@ row:
 	VZEROUPPER
 	RET
 
-// func bf16ByFP4_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// func bf16ByFP4_7x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
-TEXT ·bf16ByFP4_8x2AVX512BF16(SB), NOSPLIT, $136-112
+TEXT ·bf16ByFP4_7x2AVX512BF16(SB), NOSPLIT, $136-112
 	VSTMXCSR     (SP)
 	MOVL         (SP), AX
 	ORL          $0x00008040, AX
@@ -130420,24 +131142,24 @@ TEXT ·bf16ByFP4_8x2AVX512BF16(SB), NOSPLIT, $136-112
 	BTSQ         SI, BX
 	MOVQ         format_scaleBias+104(FP), SI
 	VMOVUPS      fp4Products0<>+0(SB), Z0
-	VMOVUPS      splat00070007<>+0(SB), Z1
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
 	IMUL3Q       $0x00010001, BX, BX
 	SUBQ         $0x000000fc, SI
 	IMUL3Q       $-8388736, SI, SI
-	VMOVD        BX, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 8(SP)
-	VMOVD        SI, X2
-	VPBROADCASTD X2, Z2
-	VMOVUPS      Z2, 72(SP)
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
 	MOVQ         xStride+32(FP), BX
 	MOVQ         x+24(FP), SI
 	LEAQ         (BX)(BX*2), DI
 	ADDQ         SI, DI
 	LEAQ         (BX)(BX*2), R8
 	ADDQ         DI, R8
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
 	VXORPS       Z4, Z4, Z4
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
@@ -130484,145 +131206,133 @@ row:
 	VBROADCASTSS (SI), Z24
 	VPSHRDW      $0x01, Z20, Z20, Z25
 	VMOVDQA64    Z25, Z26
-	VPTERNLOGD   $0xe4, Z1, Z18, Z26
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z26
+	VPTERNLOGD   $0xe4, Z2, Z18, Z26
+	VPERMI2W     Z1, Z0, Z26
 	VPSUBUSW     Z21, Z26, Z26
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z25, Z26
-	LONG $0x403e9262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z2
+	VPTERNLOGD   $0xf8, Z3, Z25, Z26
+	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
 	VPSHRDW      $0x01, Z23, Z23, Z25
 	VMOVDQA64    Z25, Z27
-	VPTERNLOGD   $0xe4, Z1, Z19, Z27
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z27
+	VPTERNLOGD   $0xe4, Z2, Z19, Z27
+	VPERMI2W     Z1, Z0, Z27
 	VPSUBUSW     Z22, Z27, Z27
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z25, Z27
-	LONG $0x403e9262; WORD $0xdb52 // VDPBF16PS Z27, Z24, Z3
-	VBROADCASTSS (SI)(BX*1), Z24
-	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
+	VPTERNLOGD   $0xf8, Z3, Z25, Z27
 	LONG $0x403e9262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z5
-	VBROADCASTSS (SI)(BX*2), Z24
+	VBROADCASTSS (SI)(BX*1), Z24
 	LONG $0x403e9262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z6
 	LONG $0x403e9262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z7
-	VBROADCASTSS (DI), Z24
+	VBROADCASTSS (SI)(BX*2), Z24
 	LONG $0x403e1262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z8
 	LONG $0x403e1262; WORD $0xcb52 // VDPBF16PS Z27, Z24, Z9
-	VBROADCASTSS (DI)(BX*1), Z24
+	VBROADCASTSS (DI), Z24
 	LONG $0x403e1262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z10
 	LONG $0x403e1262; WORD $0xdb52 // VDPBF16PS Z27, Z24, Z11
-	VBROADCASTSS (DI)(BX*2), Z24
+	VBROADCASTSS (DI)(BX*1), Z24
 	LONG $0x403e1262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z12
 	LONG $0x403e1262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z13
-	VBROADCASTSS (R8), Z24
+	VBROADCASTSS (DI)(BX*2), Z24
 	LONG $0x403e1262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z14
 	LONG $0x403e1262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z15
-	VBROADCASTSS (R8)(BX*1), Z24
+	VBROADCASTSS (R8), Z24
 	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
 	LONG $0x403e8262; WORD $0xcb52 // VDPBF16PS Z27, Z24, Z17
 	VBROADCASTSS 4(SI), Z24
 	VPSHRDW      $0x05, Z20, Z20, Z25
 	VMOVDQA64    Z25, Z26
-	VPTERNLOGD   $0xe4, Z1, Z18, Z26
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z26
+	VPTERNLOGD   $0xe4, Z2, Z18, Z26
+	VPERMI2W     Z1, Z0, Z26
 	VPSUBUSW     Z21, Z26, Z26
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z25, Z26
-	LONG $0x403e9262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z2
+	VPTERNLOGD   $0xf8, Z3, Z25, Z26
+	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
 	VPSHRDW      $0x05, Z23, Z23, Z25
 	VMOVDQA64    Z25, Z27
-	VPTERNLOGD   $0xe4, Z1, Z19, Z27
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z27
+	VPTERNLOGD   $0xe4, Z2, Z19, Z27
+	VPERMI2W     Z1, Z0, Z27
 	VPSUBUSW     Z22, Z27, Z27
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z25, Z27
-	LONG $0x403e9262; WORD $0xdb52 // VDPBF16PS Z27, Z24, Z3
-	VBROADCASTSS 4(SI)(BX*1), Z24
-	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
+	VPTERNLOGD   $0xf8, Z3, Z25, Z27
 	LONG $0x403e9262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z5
-	VBROADCASTSS 4(SI)(BX*2), Z24
+	VBROADCASTSS 4(SI)(BX*1), Z24
 	LONG $0x403e9262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z6
 	LONG $0x403e9262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z7
-	VBROADCASTSS 4(DI), Z24
+	VBROADCASTSS 4(SI)(BX*2), Z24
 	LONG $0x403e1262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z8
 	LONG $0x403e1262; WORD $0xcb52 // VDPBF16PS Z27, Z24, Z9
-	VBROADCASTSS 4(DI)(BX*1), Z24
+	VBROADCASTSS 4(DI), Z24
 	LONG $0x403e1262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z10
 	LONG $0x403e1262; WORD $0xdb52 // VDPBF16PS Z27, Z24, Z11
-	VBROADCASTSS 4(DI)(BX*2), Z24
+	VBROADCASTSS 4(DI)(BX*1), Z24
 	LONG $0x403e1262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z12
 	LONG $0x403e1262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z13
-	VBROADCASTSS 4(R8), Z24
+	VBROADCASTSS 4(DI)(BX*2), Z24
 	LONG $0x403e1262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z14
 	LONG $0x403e1262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z15
-	VBROADCASTSS 4(R8)(BX*1), Z24
+	VBROADCASTSS 4(R8), Z24
 	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
 	LONG $0x403e8262; WORD $0xcb52 // VDPBF16PS Z27, Z24, Z17
 	VBROADCASTSS 8(SI), Z24
 	VPSHRDW      $0x09, Z20, Z20, Z25
 	VMOVDQA64    Z25, Z26
-	VPTERNLOGD   $0xe4, Z1, Z18, Z26
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z26
+	VPTERNLOGD   $0xe4, Z2, Z18, Z26
+	VPERMI2W     Z1, Z0, Z26
 	VPSUBUSW     Z21, Z26, Z26
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z25, Z26
-	LONG $0x403e9262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z2
+	VPTERNLOGD   $0xf8, Z3, Z25, Z26
+	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
 	VPSHRDW      $0x09, Z23, Z23, Z25
 	VMOVDQA64    Z25, Z27
-	VPTERNLOGD   $0xe4, Z1, Z19, Z27
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z27
+	VPTERNLOGD   $0xe4, Z2, Z19, Z27
+	VPERMI2W     Z1, Z0, Z27
 	VPSUBUSW     Z22, Z27, Z27
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z25, Z27
-	LONG $0x403e9262; WORD $0xdb52 // VDPBF16PS Z27, Z24, Z3
-	VBROADCASTSS 8(SI)(BX*1), Z24
-	LONG $0x403e9262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z4
+	VPTERNLOGD   $0xf8, Z3, Z25, Z27
 	LONG $0x403e9262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z5
-	VBROADCASTSS 8(SI)(BX*2), Z24
+	VBROADCASTSS 8(SI)(BX*1), Z24
 	LONG $0x403e9262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z6
 	LONG $0x403e9262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z7
-	VBROADCASTSS 8(DI), Z24
+	VBROADCASTSS 8(SI)(BX*2), Z24
 	LONG $0x403e1262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z8
 	LONG $0x403e1262; WORD $0xcb52 // VDPBF16PS Z27, Z24, Z9
-	VBROADCASTSS 8(DI)(BX*1), Z24
+	VBROADCASTSS 8(DI), Z24
 	LONG $0x403e1262; WORD $0xd252 // VDPBF16PS Z26, Z24, Z10
 	LONG $0x403e1262; WORD $0xdb52 // VDPBF16PS Z27, Z24, Z11
-	VBROADCASTSS 8(DI)(BX*2), Z24
+	VBROADCASTSS 8(DI)(BX*1), Z24
 	LONG $0x403e1262; WORD $0xe252 // VDPBF16PS Z26, Z24, Z12
 	LONG $0x403e1262; WORD $0xeb52 // VDPBF16PS Z27, Z24, Z13
-	VBROADCASTSS 8(R8), Z24
+	VBROADCASTSS 8(DI)(BX*2), Z24
 	LONG $0x403e1262; WORD $0xf252 // VDPBF16PS Z26, Z24, Z14
 	LONG $0x403e1262; WORD $0xfb52 // VDPBF16PS Z27, Z24, Z15
-	VBROADCASTSS 8(R8)(BX*1), Z24
+	VBROADCASTSS 8(R8), Z24
 	LONG $0x403e8262; WORD $0xc252 // VDPBF16PS Z26, Z24, Z16
 	LONG $0x403e8262; WORD $0xcb52 // VDPBF16PS Z27, Z24, Z17
 	VBROADCASTSS 12(SI), Z24
 	VPSHRDW      $0x0d, Z20, Z20, Z20
 	VMOVDQA64    Z20, Z25
-	VPTERNLOGD   $0xe4, Z1, Z18, Z25
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z25
+	VPTERNLOGD   $0xe4, Z2, Z18, Z25
+	VPERMI2W     Z1, Z0, Z25
 	VPSUBUSW     Z21, Z25, Z25
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z20, Z25
-	LONG $0x403e9262; WORD $0xd152 // VDPBF16PS Z25, Z24, Z2
+	VPTERNLOGD   $0xf8, Z3, Z20, Z25
+	LONG $0x403e9262; WORD $0xe152 // VDPBF16PS Z25, Z24, Z4
 	VPSHRDW      $0x0d, Z23, Z23, Z20
 	VMOVDQA64    Z20, Z23
-	VPTERNLOGD   $0xe4, Z1, Z19, Z23
-	VPERMI2W     fp4Products1<>+0(SB), Z0, Z23
+	VPTERNLOGD   $0xe4, Z2, Z19, Z23
+	VPERMI2W     Z1, Z0, Z23
 	VPSUBUSW     Z22, Z23, Z23
-	VPTERNLOGD   $0xf8, splat80008000<>+0(SB), Z20, Z23
-	LONG $0x403eb262; WORD $0xdf52 // VDPBF16PS Z23, Z24, Z3
+	VPTERNLOGD   $0xf8, Z3, Z20, Z23
+	LONG $0x403eb262; WORD $0xef52 // VDPBF16PS Z23, Z24, Z5
 	VBROADCASTSS 12(SI)(BX*1), Z20
-	LONG $0x405e9262; WORD $0xe152 // VDPBF16PS Z25, Z20, Z4
-	LONG $0x405eb262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z5
-	VBROADCASTSS 12(SI)(BX*2), Z20
 	LONG $0x405e9262; WORD $0xf152 // VDPBF16PS Z25, Z20, Z6
 	LONG $0x405eb262; WORD $0xff52 // VDPBF16PS Z23, Z20, Z7
-	VBROADCASTSS 12(DI), Z20
+	VBROADCASTSS 12(SI)(BX*2), Z20
 	LONG $0x405e1262; WORD $0xc152 // VDPBF16PS Z25, Z20, Z8
 	LONG $0x405e3262; WORD $0xcf52 // VDPBF16PS Z23, Z20, Z9
-	VBROADCASTSS 12(DI)(BX*1), Z20
+	VBROADCASTSS 12(DI), Z20
 	LONG $0x405e1262; WORD $0xd152 // VDPBF16PS Z25, Z20, Z10
 	LONG $0x405e3262; WORD $0xdf52 // VDPBF16PS Z23, Z20, Z11
-	VBROADCASTSS 12(DI)(BX*2), Z20
+	VBROADCASTSS 12(DI)(BX*1), Z20
 	LONG $0x405e1262; WORD $0xe152 // VDPBF16PS Z25, Z20, Z12
 	LONG $0x405e3262; WORD $0xef52 // VDPBF16PS Z23, Z20, Z13
-	VBROADCASTSS 12(R8), Z20
+	VBROADCASTSS 12(DI)(BX*2), Z20
 	LONG $0x405e1262; WORD $0xf152 // VDPBF16PS Z25, Z20, Z14
 	LONG $0x405e3262; WORD $0xff52 // VDPBF16PS Z23, Z20, Z15
-	VBROADCASTSS 12(R8)(BX*1), Z20
+	VBROADCASTSS 12(R8), Z20
 	LONG $0x405e8262; WORD $0xc152 // VDPBF16PS Z25, Z20, Z16
 	LONG $0x405ea262; WORD $0xcf52 // VDPBF16PS Z23, Z20, Z17
 	ADDQ         $0x10, SI
@@ -130635,11 +131345,6 @@ row:
 	TESTQ        R9, R9
 	JNZ          block
 	MOVQ         dst+0(FP), AX
-	MOVQ         AX, CX
-	VMOVUPS      Z2, (CX)
-	ADDQ         dstPanelStride+16(FP), CX
-	VMOVUPS      Z3, (CX)
-	ADDQ         dstStride+8(FP), AX
 	MOVQ         AX, CX
 	VMOVUPS      Z4, (CX)
 	ADDQ         dstPanelStride+16(FP), CX
@@ -130673,6 +131378,282 @@ row:
 	VMOVUPS      Z16, (AX)
 	ADDQ         dstPanelStride+16(FP), AX
 	VMOVUPS      Z17, (AX)
+	VLDMXCSR     (SP)
+	VZEROUPPER
+	RET
+
+// func bf16ByFP4_8x2AVX512BF16(dst *float32, dstStride int, dstPanelStride int, x *float32, xStride int, w *byte, panelStride int, ahead int, format struct{inputs int; block int; scaleType int; zeroPoint int; scaleShift int; scaleBias int})
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VBMI2, AVX512VNNI, CMOV, MMX+
+TEXT ·bf16ByFP4_8x2AVX512BF16(SB), NOSPLIT, $136-112
+	VSTMXCSR     (SP)
+	MOVL         (SP), AX
+	ORL          $0x00008040, AX
+	MOVL         AX, 4(SP)
+	VLDMXCSR     4(SP)
+	MOVQ         ahead+56(FP), AX
+	MOVQ         w+40(FP), CX
+	MOVQ         panelStride+48(FP), DX
+	ADDQ         CX, DX
+	MOVQ         format_scaleShift+96(FP), SI
+	XORL         BX, BX
+	BTSQ         SI, BX
+	MOVQ         format_scaleBias+104(FP), SI
+	VMOVUPS      fp4Products0<>+0(SB), Z0
+	VMOVUPS      fp4Products1<>+0(SB), Z1
+	VMOVUPS      splat00070007<>+0(SB), Z2
+	VMOVUPS      splat80008000<>+0(SB), Z3
+	IMUL3Q       $0x00010001, BX, BX
+	SUBQ         $0x000000fc, SI
+	IMUL3Q       $-8388736, SI, SI
+	VMOVD        BX, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 8(SP)
+	VMOVD        SI, X4
+	VPBROADCASTD X4, Z4
+	VMOVUPS      Z4, 72(SP)
+	MOVQ         xStride+32(FP), BX
+	MOVQ         x+24(FP), SI
+	LEAQ         (BX)(BX*2), DI
+	ADDQ         SI, DI
+	LEAQ         (BX)(BX*2), R8
+	ADDQ         DI, R8
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
+	VXORPS       Z12, Z12, Z12
+	VXORPS       Z13, Z13, Z13
+	VXORPS       Z14, Z14, Z14
+	VXORPS       Z15, Z15, Z15
+	VXORPS       Z16, Z16, Z16
+	VXORPS       Z17, Z17, Z17
+	VXORPS       Z18, Z18, Z18
+	VXORPS       Z19, Z19, Z19
+	MOVQ         format_inputs+64(FP), R9
+
+block:
+	MOVQ       format_block+72(FP), R10
+	CMPQ       R9, R10
+	CMOVQLT    R9, R10
+	SUBQ       R10, R9
+	PREFETCHT0 (CX)(AX*1)
+	PREFETCHT0 (DX)(AX*1)
+	VPMOVZXBD  (CX), Z20
+	VPMULLD    8(SP), Z20, Z20
+	VPMOVZXBD  (DX), Z21
+	VPMULLD    8(SP), Z21, Z21
+	ADDQ       $0x00000010, CX
+	ADDQ       $0x00000010, DX
+	VPANDD     splat7f807f80<>+0(SB), Z20, Z22
+	VPSRLW     $0x01, Z20, Z20
+	VMOVUPS    72(SP), Z23
+	VPSUBW     Z22, Z23, Z23
+	VPANDD     splat7f807f80<>+0(SB), Z21, Z22
+	VPSRLW     $0x01, Z21, Z21
+	VMOVUPS    72(SP), Z24
+	VPSUBW     Z22, Z24, Z24
+
+row:
+	PREFETCHT0   (CX)(AX*1)
+	PREFETCHT0   (DX)(AX*1)
+	VMOVUPS      (CX), Z22
+	VMOVUPS      (DX), Z25
+	VBROADCASTSS (SI), Z26
+	VPSHRDW      $0x01, Z22, Z22, Z27
+	VMOVDQA64    Z27, Z28
+	VPTERNLOGD   $0xe4, Z2, Z20, Z28
+	VPERMI2W     Z1, Z0, Z28
+	VPSUBUSW     Z23, Z28, Z28
+	VPTERNLOGD   $0xf8, Z3, Z27, Z28
+	LONG $0x402e9262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z4
+	VPSHRDW      $0x01, Z25, Z25, Z27
+	VMOVDQA64    Z27, Z29
+	VPTERNLOGD   $0xe4, Z2, Z21, Z29
+	VPERMI2W     Z1, Z0, Z29
+	VPSUBUSW     Z24, Z29, Z29
+	VPTERNLOGD   $0xf8, Z3, Z27, Z29
+	LONG $0x402e9262; WORD $0xed52 // VDPBF16PS Z29, Z26, Z5
+	VBROADCASTSS (SI)(BX*1), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	LONG $0x402e9262; WORD $0xfd52 // VDPBF16PS Z29, Z26, Z7
+	VBROADCASTSS (SI)(BX*2), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	LONG $0x402e1262; WORD $0xcd52 // VDPBF16PS Z29, Z26, Z9
+	VBROADCASTSS (DI), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	LONG $0x402e1262; WORD $0xdd52 // VDPBF16PS Z29, Z26, Z11
+	VBROADCASTSS (DI)(BX*1), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	LONG $0x402e1262; WORD $0xed52 // VDPBF16PS Z29, Z26, Z13
+	VBROADCASTSS (DI)(BX*2), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	LONG $0x402e1262; WORD $0xfd52 // VDPBF16PS Z29, Z26, Z15
+	VBROADCASTSS (R8), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	LONG $0x402e8262; WORD $0xcd52 // VDPBF16PS Z29, Z26, Z17
+	VBROADCASTSS (R8)(BX*1), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	LONG $0x402e8262; WORD $0xdd52 // VDPBF16PS Z29, Z26, Z19
+	VBROADCASTSS 4(SI), Z26
+	VPSHRDW      $0x05, Z22, Z22, Z27
+	VMOVDQA64    Z27, Z28
+	VPTERNLOGD   $0xe4, Z2, Z20, Z28
+	VPERMI2W     Z1, Z0, Z28
+	VPSUBUSW     Z23, Z28, Z28
+	VPTERNLOGD   $0xf8, Z3, Z27, Z28
+	LONG $0x402e9262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z4
+	VPSHRDW      $0x05, Z25, Z25, Z27
+	VMOVDQA64    Z27, Z29
+	VPTERNLOGD   $0xe4, Z2, Z21, Z29
+	VPERMI2W     Z1, Z0, Z29
+	VPSUBUSW     Z24, Z29, Z29
+	VPTERNLOGD   $0xf8, Z3, Z27, Z29
+	LONG $0x402e9262; WORD $0xed52 // VDPBF16PS Z29, Z26, Z5
+	VBROADCASTSS 4(SI)(BX*1), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	LONG $0x402e9262; WORD $0xfd52 // VDPBF16PS Z29, Z26, Z7
+	VBROADCASTSS 4(SI)(BX*2), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	LONG $0x402e1262; WORD $0xcd52 // VDPBF16PS Z29, Z26, Z9
+	VBROADCASTSS 4(DI), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	LONG $0x402e1262; WORD $0xdd52 // VDPBF16PS Z29, Z26, Z11
+	VBROADCASTSS 4(DI)(BX*1), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	LONG $0x402e1262; WORD $0xed52 // VDPBF16PS Z29, Z26, Z13
+	VBROADCASTSS 4(DI)(BX*2), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	LONG $0x402e1262; WORD $0xfd52 // VDPBF16PS Z29, Z26, Z15
+	VBROADCASTSS 4(R8), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	LONG $0x402e8262; WORD $0xcd52 // VDPBF16PS Z29, Z26, Z17
+	VBROADCASTSS 4(R8)(BX*1), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	LONG $0x402e8262; WORD $0xdd52 // VDPBF16PS Z29, Z26, Z19
+	VBROADCASTSS 8(SI), Z26
+	VPSHRDW      $0x09, Z22, Z22, Z27
+	VMOVDQA64    Z27, Z28
+	VPTERNLOGD   $0xe4, Z2, Z20, Z28
+	VPERMI2W     Z1, Z0, Z28
+	VPSUBUSW     Z23, Z28, Z28
+	VPTERNLOGD   $0xf8, Z3, Z27, Z28
+	LONG $0x402e9262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z4
+	VPSHRDW      $0x09, Z25, Z25, Z27
+	VMOVDQA64    Z27, Z29
+	VPTERNLOGD   $0xe4, Z2, Z21, Z29
+	VPERMI2W     Z1, Z0, Z29
+	VPSUBUSW     Z24, Z29, Z29
+	VPTERNLOGD   $0xf8, Z3, Z27, Z29
+	LONG $0x402e9262; WORD $0xed52 // VDPBF16PS Z29, Z26, Z5
+	VBROADCASTSS 8(SI)(BX*1), Z26
+	LONG $0x402e9262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z6
+	LONG $0x402e9262; WORD $0xfd52 // VDPBF16PS Z29, Z26, Z7
+	VBROADCASTSS 8(SI)(BX*2), Z26
+	LONG $0x402e1262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z8
+	LONG $0x402e1262; WORD $0xcd52 // VDPBF16PS Z29, Z26, Z9
+	VBROADCASTSS 8(DI), Z26
+	LONG $0x402e1262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z10
+	LONG $0x402e1262; WORD $0xdd52 // VDPBF16PS Z29, Z26, Z11
+	VBROADCASTSS 8(DI)(BX*1), Z26
+	LONG $0x402e1262; WORD $0xe452 // VDPBF16PS Z28, Z26, Z12
+	LONG $0x402e1262; WORD $0xed52 // VDPBF16PS Z29, Z26, Z13
+	VBROADCASTSS 8(DI)(BX*2), Z26
+	LONG $0x402e1262; WORD $0xf452 // VDPBF16PS Z28, Z26, Z14
+	LONG $0x402e1262; WORD $0xfd52 // VDPBF16PS Z29, Z26, Z15
+	VBROADCASTSS 8(R8), Z26
+	LONG $0x402e8262; WORD $0xc452 // VDPBF16PS Z28, Z26, Z16
+	LONG $0x402e8262; WORD $0xcd52 // VDPBF16PS Z29, Z26, Z17
+	VBROADCASTSS 8(R8)(BX*1), Z26
+	LONG $0x402e8262; WORD $0xd452 // VDPBF16PS Z28, Z26, Z18
+	LONG $0x402e8262; WORD $0xdd52 // VDPBF16PS Z29, Z26, Z19
+	VBROADCASTSS 12(SI), Z26
+	VPSHRDW      $0x0d, Z22, Z22, Z22
+	VMOVDQA64    Z22, Z27
+	VPTERNLOGD   $0xe4, Z2, Z20, Z27
+	VPERMI2W     Z1, Z0, Z27
+	VPSUBUSW     Z23, Z27, Z27
+	VPTERNLOGD   $0xf8, Z3, Z22, Z27
+	LONG $0x402e9262; WORD $0xe352 // VDPBF16PS Z27, Z26, Z4
+	VPSHRDW      $0x0d, Z25, Z25, Z22
+	VMOVDQA64    Z22, Z25
+	VPTERNLOGD   $0xe4, Z2, Z21, Z25
+	VPERMI2W     Z1, Z0, Z25
+	VPSUBUSW     Z24, Z25, Z25
+	VPTERNLOGD   $0xf8, Z3, Z22, Z25
+	LONG $0x402e9262; WORD $0xe952 // VDPBF16PS Z25, Z26, Z5
+	VBROADCASTSS 12(SI)(BX*1), Z22
+	LONG $0x404e9262; WORD $0xf352 // VDPBF16PS Z27, Z22, Z6
+	LONG $0x404e9262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z7
+	VBROADCASTSS 12(SI)(BX*2), Z22
+	LONG $0x404e1262; WORD $0xc352 // VDPBF16PS Z27, Z22, Z8
+	LONG $0x404e1262; WORD $0xc952 // VDPBF16PS Z25, Z22, Z9
+	VBROADCASTSS 12(DI), Z22
+	LONG $0x404e1262; WORD $0xd352 // VDPBF16PS Z27, Z22, Z10
+	LONG $0x404e1262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z11
+	VBROADCASTSS 12(DI)(BX*1), Z22
+	LONG $0x404e1262; WORD $0xe352 // VDPBF16PS Z27, Z22, Z12
+	LONG $0x404e1262; WORD $0xe952 // VDPBF16PS Z25, Z22, Z13
+	VBROADCASTSS 12(DI)(BX*2), Z22
+	LONG $0x404e1262; WORD $0xf352 // VDPBF16PS Z27, Z22, Z14
+	LONG $0x404e1262; WORD $0xf952 // VDPBF16PS Z25, Z22, Z15
+	VBROADCASTSS 12(R8), Z22
+	LONG $0x404e8262; WORD $0xc352 // VDPBF16PS Z27, Z22, Z16
+	LONG $0x404e8262; WORD $0xc952 // VDPBF16PS Z25, Z22, Z17
+	VBROADCASTSS 12(R8)(BX*1), Z22
+	LONG $0x404e8262; WORD $0xd352 // VDPBF16PS Z27, Z22, Z18
+	LONG $0x404e8262; WORD $0xd952 // VDPBF16PS Z25, Z22, Z19
+	ADDQ         $0x10, SI
+	ADDQ         $0x10, DI
+	ADDQ         $0x10, R8
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	SUBQ         $0x08, R10
+	JGT          row
+	TESTQ        R9, R9
+	JNZ          block
+	MOVQ         dst+0(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z4, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z5, (CX)
+	ADDQ         dstStride+8(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z6, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z7, (CX)
+	ADDQ         dstStride+8(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z8, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z9, (CX)
+	ADDQ         dstStride+8(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z10, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z11, (CX)
+	ADDQ         dstStride+8(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z12, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z13, (CX)
+	ADDQ         dstStride+8(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z14, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z15, (CX)
+	ADDQ         dstStride+8(FP), AX
+	MOVQ         AX, CX
+	VMOVUPS      Z16, (CX)
+	ADDQ         dstPanelStride+16(FP), CX
+	VMOVUPS      Z17, (CX)
+	ADDQ         dstStride+8(FP), AX
+	VMOVUPS      Z18, (AX)
+	ADDQ         dstPanelStride+16(FP), AX
+	VMOVUPS      Z19, (AX)
 	VLDMXCSR     (SP)
 	VZEROUPPER
 	RET

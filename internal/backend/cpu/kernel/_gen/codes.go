@@ -22,10 +22,11 @@ type decoder struct {
 	// header holds what each panel's current block starts with: [panel][part] zero points or scales. For FP4 with
 	// VDPBF16PS, it is the two operands that fp4Pairs needs.
 	header [][]reg.VecVirtual
-	// lookup is a table of the codes' values, if the conversion uses one.
-	lookup reg.VecVirtual
-	// The other registers hold constants.
-	magnitudeMask, scaleFactor, scaleBias Op
+	// lookup is a table of the codes' values, if the conversion uses one. lookupRest is the second half of a large table.
+	lookup, lookupRest reg.VecVirtual
+	// The masks are in registers, because Go aligns a constant to only 32 bytes, so loading it may take two loads.
+	magnitudeMask, signMask reg.VecVirtual
+	scaleFactor, scaleBias  Mem
 }
 
 // VPTERNLOG's codes, for the operands a, b and c in Intel's order.
@@ -108,7 +109,9 @@ func (d *decoder) loadFP4Constants() {
 	MOVQ(formatField("scaleBias"), bias)
 	if d.dot {
 		d.lookup = d.load(fp4Products(0))
+		d.lookupRest = d.load(fp4Products(1))
 		d.magnitudeMask = d.load(splatBits(0x00070007))
+		d.signMask = d.load(splatBits(0x80008000))
 		IMUL3Q(U32(0x10001), factor, factor)
 		SUBQ(U32(topExponent), bias)
 		IMUL3Q(I32(-0x10001<<7), bias, bias)
@@ -311,8 +314,8 @@ func (d *decoder) fp4Pairs(codes, fraction, deficit reg.VecVirtual, i int) reg.V
 	VPSHRDW(Imm(uint64(2*i+1)), codes, codes, rotated)
 	VMOVDQA64(rotated, v)
 	VPTERNLOGD(Imm(selectBy), d.magnitudeMask, fraction, v)
-	VPERMI2W(fp4Products(1), d.lookup, v)
+	VPERMI2W(d.lookupRest, d.lookup, v)
 	VPSUBUSW(deficit, v, v)
-	VPTERNLOGD(Imm(orMasked), splatBits(0x80008000), rotated, v)
+	VPTERNLOGD(Imm(orMasked), d.signMask, rotated, v)
 	return v
 }

@@ -24,9 +24,9 @@ var codedElements = []quant.Element{quant.UInt4, quant.UInt8, quant.E2M1}
 func widenSymbol(s isa, e quant.Element) string { return fmt.Sprintf("widen%vPanel%s", e, s.name) }
 
 // fusedPanels lists the numbers of panels that a fused tile with the given number of rows may have.
-func (s isa) fusedPanels(rows int) []int {
+func (s isa) fusedPanels(e quant.Element, rows int) []int {
 	switch {
-	case s.wide() && rows <= 2:
+	case s.wide() && rows <= 2, s.dot && e == quant.UInt4 && rows <= 4:
 		return []int{2, 4}
 	case s.dot && rows <= 8, s.wide() && rows <= 4, rows == 1:
 		return []int{2}
@@ -46,9 +46,9 @@ func codeTable(s isa) []byte {
 	for _, e := range codedElements {
 		widenPanel(s, e)
 		src = fmt.Appendf(src, "%d: {widen: %s, fused: fusedTable{\n", e, widenSymbol(s, e))
-		for rows := 1; s.fusedPanels(rows) != nil; rows++ {
+		for rows := 1; s.fusedPanels(e, rows) != nil; rows++ {
 			src = fmt.Appendf(src, "%d: {", rows)
-			for _, panels := range s.fusedPanels(rows) {
+			for _, panels := range s.fusedPanels(e, rows) {
 				symbol := fmt.Sprintf("bf16By%v_%dx%d%s", e, rows, panels, s.name)
 				fusedTile(symbol, s, e, rows, panels)
 				src = fmt.Appendf(src, "%d: %s, ", panels, symbol)
@@ -82,7 +82,7 @@ func widenPanel(s isa, e quant.Element) {
 		store(widened...)
 	}
 	if e == quant.E4M3 {
-		fp8 := newFP8Lookup(true)
+		fp8 := newFP8Lookup(true).inRegisters()
 		row = func() { store(fp8.pairs(Mem{Base: d.w[0]})) }
 	}
 	d.walk(row, func(scales [][]reg.VecVirtual) { store(scales[0]...) })

@@ -21,6 +21,7 @@ type tile struct {
 	sums                  [][][]reg.VecVirtual // [row][panel][part]
 	highHalves            reg.VecVirtual       // a mask for BF16 weights
 	staging               reg.Register         // a buffer for FP8 weights in a wider dtype
+	fp8                   *fp8Lookup           // set if all its constants fit in registers
 }
 
 // flushModes are MXCSR's bits DAZ and FTZ, which make FMA treat subnormal numbers as VDPBF16PS does.
@@ -101,6 +102,9 @@ func (t *tile) begin() {
 	}
 	if t.dtype == arith.BF16 && !t.dot {
 		t.highHalves = t.load(splatBits(0xffff0000))
+	}
+	if t.dot && t.scaled && t.rows*t.panels <= 20 {
+		t.fp8 = newFP8Lookup(true).inRegisters()
 	}
 	if t.staged() {
 		t.staging = GP64()
@@ -272,6 +276,7 @@ func (t *tile) crowded() bool { return !t.wide() && t.rows == 3 }
 func (t *tile) addScaled() {
 	t.addScaledBy(func(panel, half int) Op { return Mem{Base: t.w[panel], Disp: 32 * half} })
 	for _, w := range t.w {
+		t.prefetch(Mem{Base: w}) // the loop prefetches only one line for each line of weights
 		ADDQ(Imm(64), w)
 	}
 }
