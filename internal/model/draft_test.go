@@ -71,32 +71,34 @@ func draftsAfter(e backend.Executor, rng *rand.Rand, vocab int, tokens []int32) 
 	}
 }
 
+// checkDrafts compares an MTP head's drafts with those wanted after each number of tokens.
+func checkDrafts(t *testing.T, s setup, m *model.Model, tokens []int32, want map[int][]graph.DraftToken) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	worst := 0.
+	s.rows = 300
+	s.pages = 20
+	s.cache = arith.F32
+	s.drafts = &spec.Config{}
+	e, _ := s.compile(t, m)
+	defer e.Close()
+	for length, drafts := range want {
+		for depth, got := range draftsAfter(e, rng, m.Program.Vocab(), tokens[:length+1]) {
+			off := math.Abs(float64(got.Margin - drafts[depth].Margin))
+			worst = max(worst, off)
+			if got.Token != drafts[depth].Token || !(off <= 1e-3) {
+				t.Errorf("draft %d after %d tokens is %v, want %v", depth, length, got, drafts[depth])
+			}
+		}
+	}
+	t.Logf("%d contexts, margins within %.1e", len(want), worst)
+}
+
 func TestMTPHeadsMatchTheirReferences(t *testing.T) {
 	eachOf(t, withMTPHeads, func(t *testing.T, _ *model.Model, text reference, _ bool) {
 		name := filepath.Base(t.Name())
 		var want map[int][]graph.DraftToken
 		must(0, json.Unmarshal(must(os.ReadFile(filepath.Join("testdata", name+"-head.json"))), &want))
-		run := func(t *testing.T, s setup) {
-			m := withMTP(t, name)
-			rng := rand.New(rand.NewPCG(1, 1))
-			worst := 0.
-			s.rows = 300
-			s.pages = 20
-			s.cache = arith.F32
-			s.drafts = &spec.Config{}
-			e, _ := s.compile(t, m)
-			defer e.Close()
-			for length, drafts := range want {
-				for depth, got := range draftsAfter(e, rng, m.Program.Vocab(), text.Tokens[:length+1]) {
-					off := math.Abs(float64(got.Margin - drafts[depth].Margin))
-					worst = max(worst, off)
-					if got.Token != drafts[depth].Token || !(off <= 1e-3) {
-						t.Errorf("draft %d after %d tokens is %v, want %v", depth, length, got, drafts[depth])
-					}
-				}
-			}
-			t.Logf("%d contexts, margins within %.1e", len(want), worst)
-		}
+		run := func(t *testing.T, s setup) { checkDrafts(t, s, withMTP(t, name), text.Tokens, want) }
 		t.Run("cpu", func(t *testing.T) { run(t, setup{threads: 2}) })
 		if name != "qwen4_exp" && name != "glm_moe_dsa" && !testenv.Long() {
 			return

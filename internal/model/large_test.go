@@ -44,3 +44,29 @@ func TestLargeReleasedModelsMatchTransformers(t *testing.T) {
 		})
 	}
 }
+
+// quantizedModelsVariable turns on the test below. It names a folder that has the subfolders nvfp4 and int4, in which
+// tools/quantize_checkpoint.py has quantized HuggingFaceTB/SmolLM2-1.7B-Instruct.
+const quantizedModelsVariable = "LATHE_TEST_QUANTIZED_MODELS"
+
+func TestAQuantizedReleaseMatchesTransformers(t *testing.T) {
+	root := os.Getenv(quantizedModelsVariable)
+	if root == "" {
+		t.Skipf("set %s to the folder of the quantized models", quantizedModelsVariable)
+	}
+	for _, format := range []string{"nvfp4", "int4"} {
+		var want reference
+		path := filepath.Join("testdata", "quantized", "smollm2-1.7b-"+format+".json")
+		must(0, json.Unmarshal(must(os.ReadFile(path)), &want))
+		for _, cache := range []arith.DType{arith.F32, arith.BF16} {
+			t.Run(format+"/"+cache.String(), func(t *testing.T) {
+				m := must(open(t, filepath.Join(root, format)))
+				found := compare(t, setup{threads: 2, rows: 128, pages: 10, cache: cache}.start(t, m), want)
+				t.Logf("%d tokens: %v", len(want.Tokens), found)
+				if cache == arith.F32 && !(found.worst <= 1e-3) || !(found.mean <= 0.03) {
+					t.Error("the error is too large")
+				}
+			})
+		}
+	}
+}

@@ -42,6 +42,8 @@ type reference struct {
 	// Overrides change the config of the model that the name starts with.
 	Overrides json.RawMessage
 	Images    []testImage
+	// Drafts has a quantized MTP head's drafts after each number of tokens.
+	Drafts map[int][]graph.DraftToken
 }
 
 // tinyModels has a model named after each architecture, so no architecture can go untested.

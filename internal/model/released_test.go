@@ -29,7 +29,7 @@ type tensor struct {
 
 var (
 	notFP8 = regexp.MustCompile(`mlp\.gate\.|weights_proj|hc_|kpool|self_attn\.([qkvb]|[fg]_[ab])_proj`)
-	sizes  = map[string]int{"F8_E4M3": 1, "BF16": 2, "F32": 4, "I64": 8}
+	sizes  = map[string]int{"F8_E4M3": 1, "U8": 1, "BF16": 2, "F32": 4, "I64": 8}
 )
 
 // releasedTensors unfolds what tools/model_layouts.py wrote, and adds tensors that text has no use for.

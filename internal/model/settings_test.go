@@ -22,8 +22,8 @@ import (
 var inert = map[string]string{
 	"only training uses it": `attention_dropout initializer_range output_router_logits router_aux_loss_coef
 		pretraining_tp vision_config.attention_dropout vision_config.initializer_range`,
-	"it describes the file, or how another program runs it": `_name_or_path transformers_version use_cache ep_size language_model_only
-		vision_config.model_type vision_config.dtype`,
+	"it describes the file, or how another program runs it": `transformers_version use_cache ep_size language_model_only
+		_name_or_path vision_config.model_type vision_config.dtype`,
 	"the tokenizer, the chat template or the generation defaults apply it": `bos_token_id eos_token_id pad_token_id
 		vision_start_token_id vision_end_token_id image_start_token_id image_end_token_id`,
 	"no request may hold a video":             `video_token_id video_start_token_id video_end_token_id`,

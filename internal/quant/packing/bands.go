@@ -103,7 +103,8 @@ func (b *band) read(key bandKey, rows, runBytes int) error {
 	return nil
 }
 
-// An unpacker writes a row to dst for each of count outputs. first counts from the band's first output.
+// An unpacker writes a row to dst for each of count outputs. first counts from the band's first output. The band may
+// have only some of the tensor's rows.
 type unpacker func(dst []byte, b band, first, count int)
 
 // transposed returns a row of rowBytes for each output of a tensor. In each of the tensor's storedRows, an output has
@@ -111,17 +112,27 @@ type unpacker func(dst []byte, b band, first, count int)
 func (c *bandCache) transposed(t *checkpoint.Tensor, storedRows, bits, rowBytes int, unpack unpacker) Rows {
 	runBytes := max(1, bandBytes/storedRows/minRunBytes) * minRunBytes
 	bandOutputs := runBytes * 8 / bits
-	return Rows{rowBytes, func(dst []byte, first int) error {
+	useBandOf := func(output int, f func(band)) error {
+		return c.use(bandKey{tensor: t, offset: output / bandOutputs * runBytes}, storedRows, runBytes, f)
+	}
+	read := func(dst []byte, first int) error {
 		for len(dst) > 0 {
 			within := first % bandOutputs
 			count := min(len(dst)/rowBytes, bandOutputs-within)
-			key := bandKey{tensor: t, offset: first / bandOutputs * runBytes}
-			if err := c.use(key, storedRows, runBytes, func(b band) { unpack(dst, b, within, count) }); err != nil {
+			if err := useBandOf(first, func(b band) { unpack(dst, b, within, count) }); err != nil {
 				return err
 			}
 			dst = dst[count*rowBytes:]
 			first += count
 		}
 		return nil
-	}}
+	}
+	readPart := func(dst []byte, output, offset int) error {
+		return useBandOf(output, func(b band) {
+			b.data = b.data[offset*storedRows/rowBytes*b.stride:]
+			b.rows = len(dst) * storedRows / rowBytes
+			unpack(dst, b, output%bandOutputs, 1)
+		})
+	}
+	return Rows{RowBytes: rowBytes, Read: read, readPart: readPart}
 }

@@ -53,8 +53,8 @@ func (o *opener) openColumnScales(name string) error {
 	blocks := o.gridColumns()
 	scales := o.bands.transposed(t, blocks, 8*size, blocks*size, func(dst []byte, b band, first, count int) {
 		for output := range count {
-			for block := range blocks {
-				copy(dst[(output*blocks+block)*size:][:size], b.data[block*b.stride+(first+output)*size:])
+			for block := range b.rows {
+				copy(dst[(output*b.rows+block)*size:][:size], b.data[block*b.stride+(first+output)*size:])
 			}
 		}
 	})
@@ -103,9 +103,9 @@ func (o *opener) openColumnZeroPoints(name string) error {
 			if o.Format.Packing == quant.AWQ {
 				position = awqNibble[position]
 			}
-			for block := range blocks {
+			for block := range b.rows {
 				restored := word(b.data, block*b.stride+output/perWord*4) + subtracted
-				dst[i*blocks+block] = byte(restored >> (position * bits) & (1<<bits - 1))
+				dst[i*b.rows+block] = byte(restored >> (position * bits) & (1<<bits - 1))
 			}
 		}
 	})
@@ -130,6 +130,10 @@ func transposeWords(dst []byte, b band, first, count int) {
 
 // transposeAWQ unpacks AWQ's codes, in tiles of eight inputs by eight outputs.
 func transposeAWQ(dst []byte, b band, first, count int) {
+	if count == 1 {
+		gatherAWQ(dst, b, first)
+		return
+	}
 	rowBytes := b.rows / 2
 	for start := first &^ 7; start < first+count; start += 8 {
 		from := max(start, first)
@@ -144,6 +148,17 @@ func transposeAWQ(dst []byte, b band, first, count int) {
 				binary.LittleEndian.PutUint32(dst[(output-first)*rowBytes+input/2:], tile[awqNibble[output&7]&7])
 			}
 		}
+	}
+}
+
+// gatherAWQ unpacks the codes of a single output.
+func gatherAWQ(dst []byte, b band, output int) {
+	nibble := awqNibble[output%8]
+	at := output/8*4 + nibble/2
+	shift := nibble & 1 * 4
+	for i := range b.rows / 2 {
+		dst[i] = b.data[at]>>shift&15 | b.data[at+b.stride]>>shift<<4
+		at += 2 * b.stride
 	}
 }
 

@@ -12,12 +12,17 @@ type Rows struct {
 	RowBytes int
 	// Read fills dst, which is a whole number of rows, starting with row first.
 	Read func(dst []byte, first int) error
+	// readPart, if set, fills dst from within one row. Both dst's length and the offset are multiples of partBytes.
+	// Ranks read such parts, and would otherwise each unpack every row in full.
+	readPart func(dst []byte, row, offset int) error
 }
 
 // Section returns count rows, starting with row first, as bytes that can be read at any offset.
 func (r Rows) Section(first, count int) *io.SectionReader {
 	return io.NewSectionReader(rowReader(r), int64(first*r.RowBytes), int64(count*r.RowBytes))
 }
+
+const partBytes = 4
 
 type rowReader Rows
 
@@ -32,11 +37,19 @@ func (r rowReader) ReadAt(dst []byte, offset int64) (n int, err error) {
 			n += whole
 			continue
 		}
+		part := dst[n:min(len(dst), n+r.RowBytes-at%r.RowBytes)]
+		if r.readPart != nil && len(part)%partBytes == 0 && at%r.RowBytes%partBytes == 0 {
+			if err := r.readPart(part, at/r.RowBytes, at%r.RowBytes); err != nil {
+				return n, err
+			}
+			n += len(part)
+			continue
+		}
 		row := make([]byte, r.RowBytes)
 		if err := r.Read(row, at/r.RowBytes); err != nil {
 			return n, err
 		}
-		n += copy(dst[n:], row[at%r.RowBytes:])
+		n += copy(part, row[at%r.RowBytes:])
 	}
 	return n, nil
 }
@@ -49,18 +62,16 @@ func readFull(t io.ReaderAt, dst []byte, offset int) error {
 }
 
 func storedRows(t io.ReaderAt, rowBytes int) Rows {
-	return Rows{rowBytes, func(dst []byte, first int) error { return readFull(t, dst, first*rowBytes) }}
-}
-
-// load reads count rows into a new buffer.
-func (r Rows) load(first, count int) ([]byte, error) {
-	rows := make([]byte, count*r.RowBytes)
-	return rows, r.Read(rows, first)
+	return Rows{
+		RowBytes: rowBytes,
+		Read:     func(dst []byte, first int) error { return readFull(t, dst, first*rowBytes) },
+		readPart: func(dst []byte, row, offset int) error { return readFull(t, dst, row*rowBytes+offset) },
+	}
 }
 
 // after returns rows that can be read only if check succeeds.
 func (r Rows) after(check func() error) Rows {
-	return Rows{r.RowBytes, func(dst []byte, first int) error {
+	return Rows{RowBytes: r.RowBytes, Read: func(dst []byte, first int) error {
 		if err := check(); err != nil {
 			return err
 		}
@@ -70,7 +81,7 @@ func (r Rows) after(check func() error) Rows {
 
 // then returns rows that are passed to f, which may change them, after each read.
 func (r Rows) then(f func(rows []byte) error) Rows {
-	return Rows{r.RowBytes, func(dst []byte, first int) error {
+	return Rows{RowBytes: r.RowBytes, Read: func(dst []byte, first int) error {
 		if err := r.Read(dst, first); err != nil {
 			return err
 		}
@@ -83,7 +94,7 @@ const maxGatherBytes = 1 << 18
 
 // gather returns the table whose row i is made by convert from row index(i) of r. Nearby rows are read together.
 func (r Rows) gather(rowBytes int, index func(i int) int, convert func(dst, src []byte, i int)) Rows {
-	return Rows{rowBytes, func(dst []byte, first int) error {
+	return Rows{RowBytes: rowBytes, Read: func(dst []byte, first int) error {
 		end := first + len(dst)/rowBytes
 		var buffer []byte
 		for i := first; i < end; {
@@ -121,7 +132,7 @@ type Grid struct {
 // Sample returns the table that has the grid's rows for the outputs first, first+step, first+2*step, and so on.
 func (g Grid) Sample(first, step int) Rows {
 	if g.blockOutputs == 1 && step == 1 {
-		return Rows{g.RowBytes, func(dst []byte, i int) error { return g.Read(dst, first+i) }}
+		return Rows{RowBytes: g.RowBytes, Read: func(dst []byte, i int) error { return g.Read(dst, first+i) }}
 	}
 	rowsPerMatrix := ceilDiv(g.matrixOutputs, g.blockOutputs)
 	return g.gather(g.RowBytes, func(i int) int {
