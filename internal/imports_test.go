@@ -45,7 +45,7 @@ var mayImport = map[string]string{
 	"sample":          "arith",
 
 	"loader": "loader/sizing loader/capacity checkpoint checkpoint/hub model parallel engine replica chat chat/reply " +
-		"tokenizer vision/preprocess kvcache kvcache/disk kvcache/events graph sample arith " +
+		"tokenizer vision/preprocess kvcache kvcache/disk kvcache/events graph sample arith quant " +
 		"backend backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver",
 	"loader/sizing": "loader/capacity checkpoint model parallel engine sched spec spec/selfdraft " +
 		"backend backend/cpu backend/cpu/kernel graph arith",
@@ -55,7 +55,7 @@ var mayImport = map[string]string{
 
 	"checkpoint":     "",
 	"checkpoint/hub": "checkpoint",
-	"model":          "nn graph checkpoint arith quant",
+	"model":          "nn graph checkpoint arith quant quant/packing",
 	"model/golden":   "",
 	"model/shapes":   "",
 	"nn":             "graph arith",
@@ -63,6 +63,7 @@ var mayImport = map[string]string{
 	"spec/selfdraft": "backend/cpu/kernel graph arith quant",
 	"graph":          "sample arith quant",
 	"quant":          "arith",
+	"quant/packing":  "checkpoint quant arith",
 	"arith":          "",
 
 	"backend":            "graph sample arith",

@@ -17,6 +17,9 @@ import (
 	"lathe/internal/testenv"
 )
 
+// A checkpoint with more than manyTensors takes several seconds to write and to open.
+const manyTensors = 100_000
+
 func releasedConfig(t *testing.T, release string) []byte {
 	return must(checkpoint.Open(testenv.Data(t, filepath.Join("released", release)))).Config
 }
@@ -83,6 +86,9 @@ func TestPublishedFP8ListsBindAndHaveThePredictedSizes(t *testing.T) {
 	} {
 		t.Run(release, func(t *testing.T) {
 			tensors := publishedTensors(t, release)
+			if len(tensors) > manyTensors && !testenv.Long() {
+				t.Skip("only the long tests bind so many tensors")
+			}
 			config := releasedConfig(t, configOf)
 			if strings.HasPrefix(release, "Qwen") {
 				config = withQuantizationConfig(config, tensors)
@@ -175,7 +181,7 @@ func TestQuantizedConfigsGiveTheTrueSizes(t *testing.T) {
 			}
 			m.AssumeFormats()
 			got := []int{m.Program.WeightBytes()}
-			if len(stored) < 100_000 || testenv.Long() {
+			if len(stored) <= manyTensors || testenv.Long() {
 				got = append(got, must(open(t, writeSparse(t, config, stored))).Program.WeightBytes())
 			}
 			t.Logf("%d bytes", want)

@@ -15,6 +15,8 @@ import (
 	"testing"
 
 	"lathe/internal/arith"
+	"lathe/internal/backend/cuda"
+	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/engine"
 	"lathe/internal/engine/enginetest"
 	"lathe/internal/graph"
@@ -23,6 +25,7 @@ import (
 	"lathe/internal/sample"
 	"lathe/internal/spec"
 	"lathe/internal/spec/selfdraft"
+	"lathe/internal/testenv"
 )
 
 // quantizedFormats has the formats in each checkpoint that tools/quantized_reference.py wrote.
@@ -113,6 +116,40 @@ func wantSameBits(t *testing.T, s setup, m *model.Model, text reference) {
 
 func TestQuantizedCheckpointsKeepTheirBits(t *testing.T) {
 	eachQuantized(t, func(t *testing.T, m *model.Model, text reference) { wantSameBits(t, setup{threads: 2}, m, text) })
+}
+
+func TestQuantizedCheckpointsOnTheEmulatedGPU(t *testing.T) {
+	eachQuantized(t, func(t *testing.T, m *model.Model, want reference) {
+		if path.Base(t.Name()) != "compressed-mla" && !testenv.Long() {
+			t.Skip("only the long tests compile the kernels of every checkpoint")
+		}
+		cudatest.EmulateQuickly(t)
+		gpu := must(cuda.Open())
+		t.Cleanup(gpu.Close)
+		wantMatch(t, setup{gpu: gpu}, m, want)
+		if !testenv.Long() {
+			return
+		}
+		if want.Drafts != nil {
+			checkDrafts(t, setup{gpu: gpu}, m, want.Tokens, want.Drafts)
+		}
+		// A few rounded rows may choose other experts, so only the median is sure to be small.
+		found := compare(t, setup{gpu: gpu, rows: 64, pages: 20}.start(t, m), want)
+		t.Log("on the tensor cores:", found)
+		if !(found.median <= 0.03) {
+			t.Error("the error is too large")
+		}
+		wantSameBits(t, setup{gpu: gpu}, m, want)
+	})
+}
+
+func TestQuantizedCheckpointsOnEmulatedRanks(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("only the long tests compile the kernels of every checkpoint")
+	}
+	eachQuantized(t, func(t *testing.T, m *model.Model, want reference) {
+		wantMatch(t, setup{gpus: emulatedRanks(t, 2), layout: parallel.Layout{Ranks: 2}}, m, want)
+	})
 }
 
 func TestTheConfigPredictsEachWeightsFormat(t *testing.T) {
