@@ -19,6 +19,7 @@ import (
 	"lathe/internal/backend/cuda"
 	"lathe/internal/backend/ref"
 	"lathe/internal/graph"
+	"lathe/internal/quant"
 )
 
 // Check is one test. Earlier checks in a list cover less, so the first one that fails locates the problem best.
@@ -55,6 +56,17 @@ var smallCases = []namedCase{
 		DType: arith.BF16}, arith.FP8},
 	{"fp8-cache-streams", hybrid(conformance.Streams, arith.BF16, 16, 16, 16), arith.FP8},
 	{"mixed-attention", hybrid(conformance.Mixed, arith.BF16, 16, 16, 16), arith.BF16},
+	{"quantized-float32", quantized(conformance.Dense, 37, 10, 50), arith.F32},
+	{"quantized", quantized(conformance.Gated, 144, 16, 48), arith.BF16},
+}
+
+// quantized mixes the released formats. Some neighbours share one, so that their launches are merged.
+func quantized(family conformance.Family, hidden, dim, mlp int) conformance.Shape {
+	shape := hybrid(family, arith.BF16, hidden, dim, mlp)
+	nvfp4 := quant.NVFP4(quant.GlobalDivisor)
+	shape.Schemes = []quant.Scheme{nvfp4, nvfp4, nvfp4, quant.Integers(quant.UInt4, 32, arith.F16, true), quant.MXFP4,
+		quant.Integers(quant.UInt8, 256, arith.BF16, false), quant.NVFP4(quant.GlobalFactor)}
+	return shape
 }
 
 // The small towers' images are long enough to reach a second attention span. The large tower has the heads of Qwen's.

@@ -16,7 +16,7 @@ import (
 
 // slowChecks take long on the emulator, and other checks or the tiny models run the same kernels.
 var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "conformance/fp8-cache-streams",
-	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33"}
+	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
 

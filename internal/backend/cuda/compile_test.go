@@ -139,6 +139,38 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 	}
 }
 
+// By default, only the kernels with the most sums are compiled, for the formats whose widening takes the most registers.
+func TestEveryQuantizedFormatCompilesWithoutSpills(t *testing.T) {
+	compiler := cudatest.Compiler(t)
+	cards := []*driver.Device{h200}
+	if testenv.Long() {
+		cards = append(cards, rtxPro6000, &driver.Device{Capability: 80, SMs: 108, SharedBytes: 163 << 10})
+	}
+	quick := map[string]string{"NVFP4 divisor": "HALF=128 HEIGHT=160", "INT4 128 zero": "HALF=128 HEIGHT=112"}
+	var group errgroup.Group
+	group.SetLimit(runtime.NumCPU())
+	for _, card := range cards {
+		builder, err := kernel.NewBuilder(compiler, card.Capability)
+		must(t, err)
+		builder.CacheDir = ""
+		builder.Strict = true
+		for _, name := range []string{"NVFP4 divisor", "MXFP4", "INT4 32 zero", "INT4 128 zero", "INT8 128", "FP8 row"} {
+			for _, spec := range formatSpecs(t, card, releasedSchemes[name], 4096) {
+				if !testenv.Long() && (quick[name] == "" || !strings.Contains(spec.Macros, "GATED=false "+quick[name])) {
+					continue
+				}
+				group.Go(func() error {
+					if _, err := builder.Build(spec); err != nil {
+						t.Error(err)
+					}
+					return nil
+				})
+			}
+		}
+	}
+	must(t, group.Wait())
+}
+
 func released(t *testing.T, name string) *graph.Program {
 	m, err := model.Build(shapes.Config(name, `"num_hidden_layers": 4`))
 	must(t, err)

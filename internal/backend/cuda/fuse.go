@@ -111,6 +111,8 @@ type fuser struct {
 	readers map[*graph.Value]int
 	rest    []graph.Op
 	fused   []graph.Op
+	// widened has the copies that widenHeads has made, since several passes may share a weight.
+	widened map[*graph.Weight]*graph.Weight
 }
 
 // fuse returns the fused operations of each segment. It never fuses away an inspected value.
@@ -126,7 +128,7 @@ func fuse(p *plan, program *graph.Program, inspected []*graph.Value) (segments [
 		}
 	}
 	for _, ops := range program.Segments() {
-		f := &fuser{plan: p, readers: readers, rest: ops}
+		f := &fuser{plan: p, readers: readers, rest: ops, widened: map[*graph.Weight]*graph.Weight{}}
 		for len(f.rest) > 0 {
 			if !f.try(f.attention) && !f.try(f.indexer) && !f.try(f.merge) && !f.try(f.gemm) && !f.try(f.single) {
 				return nil, unsupported(fmt.Sprintf("operation %d, %T", len(ops)-len(f.rest), f.rest[0]))
@@ -308,6 +310,9 @@ func (f *fuser) gemm() bool {
 		g.swiGLU = swiGLU
 		return true
 	})
+	if f.plan.needsWidening(g) {
+		f.widenHeads(g)
+	}
 	return f.add(g)
 }
 

@@ -147,6 +147,9 @@ func (d *gemmDescription) rebuild(p *plan) *gemm {
 		w := &graph.Weight{Shape: d.Shape, DType: d.DType}
 		if d.Scheme.Quantized() {
 			w.SetScheme(d.Scheme)
+		} else if d.Scheme.Global != quant.NoGlobalScale { // see widenedCopy
+			w.Scheme = d.Scheme
+			w.GlobalScales = &graph.Weight{Shape: []int{rowsOf(w)}, DType: arith.F32}
 		}
 		return w
 	}

@@ -20,6 +20,7 @@ import (
 	"lathe/internal/model/shapes"
 	"lathe/internal/nn"
 	"lathe/internal/parallel"
+	"lathe/internal/quant"
 	"lathe/internal/testenv"
 )
 
@@ -210,6 +211,26 @@ func TestTheTrialsPassTheWGMMAKernelsOnEveryKindOfLayer(t *testing.T) {
 	expect("window", windowed.Program(), arith.FP8, 40, "Attention", "wgmma attention")
 	expect("sharded", sharded, arith.BF16, 96, "GroupedGEMM", "wgmma grouped GEMM")
 	expect("wide", wide.Program(), arith.BF16, 160, "GroupedGEMM", "wgmma grouped GEMM")
+}
+
+func TestTheGuardRebuildsAndPassesQuantizedLayers(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("it compiles many kernels; set LATHE_TEST_LONG")
+	}
+	cudatest.Emulate(t)
+	g := openGPU(t)
+	nvfp4 := releasedSchemes["NVFP4 divisor"]
+	for _, scheme := range []quant.Scheme{nvfp4, transposed(nvfp4), quant.MXFP4, releasedSchemes["INT4 128 zero"],
+		releasedSchemes["FP8 row"]} {
+		program := recordGEMMs(func(s nn.Scope, input func(int) *graph.Value) {
+			s.GroupedLinear(input(2*192), s.Param("heads", graph.Replicated, 2, 72, 192), nil)
+		})
+		quantizeGEMMs(program, scheme)
+		limits := backend.Limits{Rows: 48, Outputs: 1, Slots: 1, Pages: 40}
+		if got := probeHere(t, g, program, limits, "GroupedGEMM").Outcome("wgmma grouped GEMM"); got.Status != InUse {
+			t.Errorf("%+v: %+v", scheme, got)
+		}
+	}
 }
 
 // The fast kernel is the only candidate, so the tuner takes it whenever it may, and caches that choice.

@@ -295,7 +295,7 @@ func (mp *moePlanner) planGEMM(p *plan, g *groupedGEMM, op plannedGEMM) func() k
 		if !known {
 			at = p.experts(w, g.weightFormat)
 		}
-		if at.tensorMap == nil && g.suitsWGMMA(p.card) {
+		if at.tensorMap == nil && g.suitsWGMMA(p.card) && !g.repacked {
 			at.tensorMap = planTensorMap(&p.memory, at.weights, rowsOf(w))
 		}
 		mp.placed[w] = at

@@ -28,9 +28,9 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 		maxLoad: math.MaxInt, prefill: true, quantized: true},
 	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 16, stages: 5, minLoad: 32,
 		maxLoad: math.MaxInt, prefill: true},
-	wgmmaGroupedGEMM{half: 128, rows: 64, fp8: true, minLoad: maxExpertSumRows, maxLoad: 192},
-	wgmmaGroupedGEMM{half: 64, rows: 160, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
-	wgmmaGroupedGEMM{half: 128, rows: 112, fp8: true, minLoad: 64, maxLoad: math.MaxInt},
+	wgmmaGroupedGEMM{half: 128, rows: 64, chained: true, minLoad: maxExpertSumRows, maxLoad: 192},
+	wgmmaGroupedGEMM{half: 64, rows: 160, chained: true, minLoad: 64, maxLoad: math.MaxInt},
+	wgmmaGroupedGEMM{half: 128, rows: 112, chained: true, minLoad: 64, maxLoad: math.MaxInt},
 	wgmmaGroupedGEMM{half: 128, rows: 64, minLoad: maxExpertSumRows, maxLoad: 192},
 	wgmmaGroupedGEMM{half: 128, rows: 160, minLoad: 64, maxLoad: math.MaxInt},
 	tritonGroupedGEMM(64), tritonGroupedGEMM(128),
@@ -65,7 +65,7 @@ func (t groupedGEMMTiling) supports(_ *driver.Device, g *groupedGEMM, rows int) 
 	if t.depthWarps > 1 && (!g.chained || g.scaleBlock*g.bits < 8*minChainBytes || g.maxInputs <= t.depth(g)) {
 		return false
 	}
-	if t.prefill && (g.draft || t.quantized != (g.bits < 16) || g.gemms[0].weightRows() < t.tileWidth()) {
+	if t.prefill && (g.draft || !t.quantized && (g.chained || g.bits == 8) || t.quantized && g.bits == 16 || g.gemms[0].weightRows() < t.tileWidth()) {
 		return false
 	}
 	return t.minLoad < g.load(rows) && g.load(rows) <= t.maxLoad

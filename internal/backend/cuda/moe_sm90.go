@@ -18,7 +18,8 @@ const wgmmaBoxRows = 64
 type wgmmaGroupedGEMM struct {
 	// A job multiplies twice `half` weight rows by `rows` assignments.
 	half, rows int
-	fp8        bool
+	// chained says that the registers also have room for a chain, as weightFormat.chained needs.
+	chained bool
 	// The loads are as in groupedGEMMTiling.
 	minLoad, maxLoad int
 }
@@ -35,17 +36,33 @@ func (g *groupedGEMM) suitsWGMMA(card *driver.Device) bool {
 			return false
 		}
 	}
-	return card.Capability == hopper && g.operands == arith.BF16 && (g.plain16() || g.blockFP8() && g.scaleBlock >= 64) && !g.ragged
+	// A shorter chain would leave the tensor cores idle for most of the time.
+	const minChain = 32
+	if g.draft || g.chained && (g.scaleBlock < minChain || !g.repacked && !g.blockFP8()) {
+		return false
+	}
+	return card.Capability == hopper && g.operands == arith.BF16 && !g.ragged
 }
 
 func (t wgmmaGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
 	load := g.load(rows)
-	return g.suitsWGMMA(card) && t.fp8 == (g.scaleBlock > 0) && t.minLoad < load && load <= t.maxLoad
+	return g.suitsWGMMA(card) && t.chained == g.chained && t.minLoad < load && load <= t.maxLoad
 }
 
 func (t wgmmaGroupedGEMM) kernel(g *groupedGEMM) kernel.Spec {
 	const otherBytes = 3 << 10
-	stageBytes := 128 * (2*t.half + t.rows*16/g.bits)
+	depth := 128
+	if g.bits == 16 {
+		depth = 64
+	}
+	rowBytes := depth * g.bits / 8
+	if g.repacked {
+		rowBytes += 16 + g.sliceScaleBytes(depth)
+	}
+	stageBytes := ceilDiv(2*t.half*rowBytes+2*t.rows*depth, 1024) * 1024
+	if g.repacked {
+		stageBytes += 1024 // a stage is aligned to this, and may have a word for unused zero points
+	}
 	stages := min((g.sharedBytes-otherBytes)/stageBytes, 6)
 	return kernel.Spec{Name: "moe_grouped_gemm_sm90", Macros: fmt.Sprintf(
 		"%s GATED=%t HALF=%d HEIGHT=%d STAGES=%d BOX_ROWS=%d",

@@ -95,6 +95,11 @@ func TestAWrongTensorCoreKernelFailsItsOwnCheckByAWideMargin(t *testing.T) {
 		{"the scale is too small", "paged_attention_wide.cu", scale, scale + " * 0.9f", []string{"sparse-mla"}},
 		{"the scale is too small outside MLA", "paged_attention_wide.cu", scale, scale + " * (LATENT ? 1 : 0.9f)",
 			[]string{"wide-attention", "sparse-attention"}},
+		{"zero points are ignored", "weight_formats.cuh", "zero_points.at(slice, input)", "8", []string{"awq-matmul"}},
+		{"a global divisor multiplies", "weight_formats.cuh", "sum / scale", "sum * scale",
+			[]string{"nvfp4-divisor-matmul"}},
+		{"a byte's nibbles are swapped", "weight_formats.cuh", "shift = bit % 8;", "shift = bit % 8 ^ 4;",
+			[]string{"mxfp4-matmul"}},
 	} {
 		for _, name := range c.checks {
 			t.Run(c.name+"/"+name, func(t *testing.T) {

@@ -4,12 +4,18 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"lathe/internal/backend"
 	"lathe/internal/backend/cuda/cudatest"
+	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/graph"
+	"lathe/internal/nn"
 	"lathe/internal/parallel"
+	"lathe/internal/quant"
+	"lathe/internal/testenv"
 )
 
 // These tests read the machine code for an H200, because the compiler may move a load to where it hides no latency.
@@ -77,6 +83,47 @@ func TestGroupedGEMMsKeepEnoughBytesInFlight(t *testing.T) {
 		inputs := (macro(spec, "STAGES") - 1) * 8 * macro(spec, "ROW_TILES") * 2 * macro(spec, "DEPTH")
 		if weights := bytesInFlight(t, spec, threads) - inputs; float64(weights) < minBytesInFlight {
 			t.Errorf("%s has %d bytes of weights in flight", spec.Macros, weights)
+		}
+	}
+}
+
+// formatSpecs returns the kernels that a card is offered for experts and their shared expert in a scheme.
+func formatSpecs(t *testing.T, card *driver.Device, scheme quant.Scheme, rows int) (specs []kernel.Spec) {
+	program := recordGEMMs(func(s nn.Scope, input func(int) *graph.Value) {
+		nn.MoE{Experts: 16, TopK: 2, Width: 2048, Shared: 2048, RoutedScale: 1}.Forward(s, input(4096))
+	})
+	quantizeGEMMs(program, scheme)
+	p, err := newPlan(card, program, backend.Limits{Rows: rows, Outputs: 1, Slots: 1, Pages: 999}, Options{})
+	must(t, err)
+	return slices.DeleteFunc(p.specs, func(s kernel.Spec) bool { return !strings.HasPrefix(s.Name, "moe_grouped_gemm") })
+}
+
+// At its full bandwidth, an H100's SM receives 14.5 bytes in a cycle. It can issue four instructions in a cycle, of
+// which two may go to the integer ALU.
+func TestDecodingEachFormatLeavesIssueSlotsToSpare(t *testing.T) {
+	const bytesPerCycle = 3.35e12 / 132 / 1.755e9
+	names := []string{"NVFP4", "MXFP4", "INT4 128 zero", "INT8 128"}
+	if testenv.Long() {
+		names = append(names, "INT4 32", "INT4 32 zero", "INT8 row", "FP8 row")
+	}
+	for _, name := range names {
+		specs := formatSpecs(t, h200, releasedSchemes[name], decodeLimits.Rows)
+		spec := specs[slices.IndexFunc(specs, func(s kernel.Spec) bool {
+			return strings.Contains(s.Macros, "OUT_WARPS=4 DEPTH_WARPS=1 OUT_TILES=1 ROW_TILES=1")
+		})]
+		inputs := (macro(spec, "STAGES") - 1) * 8 * 2 * macro(spec, "DEPTH")
+		if weights := bytesInFlight(t, spec, 128) - inputs; float64(weights) < minBytesInFlight {
+			t.Errorf("%s has %d bytes of weights in flight", name, weights)
+		}
+
+		loop := cudatest.Disassemble(t, h200.Capability, spec).Loops("HMMA")[0]
+		cycles := 16 * 128 / bytesPerCycle // a warp reads 128 bytes of each of its rows, not counting their scales
+		issue := float64(len(loop)) / (4 * cycles)
+		alu := float64(loop.Count("LOP3", "SHF", "PRMT", "IADD3", "ISETP", "SEL", "LEA", "VIMNMX", "MOV")) / (2 * cycles)
+		t.Logf("%s: %.3f instructions for a byte; the full bandwidth takes %.0f%% of the issue slots and %.0f%% of the ALU",
+			name, float64(len(loop))/(16*128), 100*issue, 100*alu)
+		if max(issue, alu) > 1 { // three quarters of the bandwidth then leave a quarter of the slots free
+			t.Errorf("%s has too many instructions:\n%v", name, loop)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"encoding/json"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -52,9 +53,10 @@ func (c layerCase) program() (*graph.Program, *graph.Value) {
 		table.SetFloats(numbers)
 	}
 	for _, w := range s.Weights {
-		var block quant.Block
-		if _, err := fmt.Sscanf(w.Name, "fp8 %d %d", &block.Outputs, &block.Inputs); err == nil {
-			w.RandomizeQuantized(quant.BlockFP8(block))
+		if _, described, ok := strings.Cut(w.Name, schemeMark); ok {
+			var scheme quant.Scheme
+			_ = json.Unmarshal([]byte(described), &scheme) // schemeName wrote it
+			w.RandomizeQuantized(scheme)
 		}
 	}
 	return s.Program, out
@@ -177,23 +179,34 @@ func (c layerCase) offersWGMMA(t *testing.T) bool {
 	return strings.Contains(fmt.Sprint(p.specs), "_sm90")
 }
 
-// weightName tells layerCase.program to store a weight in FP8 with a block of scales, unless the block is zero.
+const schemeMark = " in the scheme "
+
+// schemeName tells layerCase.program to store a weight in a scheme, unless that is zero.
+func schemeName(scheme quant.Scheme, role string) string {
+	if !scheme.Quantized() {
+		return role
+	}
+	described, _ := json.Marshal(scheme)
+	return role + schemeMark + string(described)
+}
+
+// weightName is schemeName for FP8 with a block of scales, unless the block is zero.
 func weightName(block quant.Block, role string) string {
 	if block == (quant.Block{}) {
 		return role
 	}
-	return fmt.Sprintf("fp8 %d %d %s", block.Outputs, block.Inputs, role)
+	return schemeName(quant.BlockFP8(block), role)
 }
 
 // expertsCase has tiles that are full, partly full and several to an expert, and outputs that fill no tile.
-func expertsCase(name string, block quant.Block, long bool) layerCase {
+func expertsCase(name string, scheme quant.Scheme, long bool) layerCase {
 	return layerCase{name: name, rows: []int{250}, long: long,
 		record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 			const experts, hidden, width = 3, 320, 192
 			x := s.Scale(input(hidden), 1000) // so that some gates pass the limit, and some do not
 			router := s.TopKRouter(graph.TopKRouter{In: input(experts), TopK: 2, Scale: 1})
 			multiply := func(role string, x *graph.Value, outputs, inputs int) *graph.Value {
-				w := s.Param(weightName(block, role), graph.Replicated, experts, outputs, inputs)
+				w := s.Param(schemeName(scheme, role), graph.Replicated, experts, outputs, inputs)
 				return s.GroupedLinear(x, w, router)
 			}
 			activated := s.SwiGLU(multiply("gate", x, width, hidden), multiply("up", x, width, hidden), 5)
@@ -203,9 +216,9 @@ func expertsCase(name string, block quant.Block, long bool) layerCase {
 
 func TestTheWGMMAGroupedGEMMGivesItsTwinsBits(t *testing.T) {
 	for _, c := range []layerCase{
-		expertsCase("FP8 experts", quant.Block{Outputs: 128, Inputs: 128}, false),
-		expertsCase("BF16 experts", quant.Block{}, false),
-		expertsCase("FP8 experts with a scale for each row", quant.Block{Outputs: 1, Inputs: 64}, true),
+		expertsCase("FP8 experts", quant.BlockFP8(quant.Block{Outputs: 128, Inputs: 128}), false),
+		expertsCase("BF16 experts", quant.Scheme{}, false),
+		expertsCase("FP8 experts with a scale for each row", quant.BlockFP8(quant.Block{Outputs: 1, Inputs: 64}), true),
 		{name: "a matrix for each head", rows: []int{170},
 			record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 				w := s.Param(weightName(quant.Block{Outputs: 64, Inputs: 64}, "keys"), graph.Replicated, 2, 72, 192)

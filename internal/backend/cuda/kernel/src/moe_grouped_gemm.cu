@@ -121,7 +121,7 @@ struct Sums {
   float total[OUT_TILES][ROW_TILES][4] = {};  // of the finished chains, if CHAINED
   RowConstants constants[OUT_TILES][2];
   const int first_row = threadIdx.x / 32 % OUT_WARPS * 16 * OUT_TILES;
-  const int first_input = threadIdx.x / 32 / OUT_WARPS * WARP_DEPTH;
+  const int first_input = DEPTH_WARPS > 1 ? threadIdx.x / 32 / OUT_WARPS * WARP_DEPTH : 0;
 
   DEVICE int row_of(int tile, int half) const { return first_row + 16 * tile + 8 * half + threadIdx.x % 32 / 4; }
 

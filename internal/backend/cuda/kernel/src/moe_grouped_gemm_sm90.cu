@@ -3,20 +3,20 @@
 //
 // A block stays on its SM, and takes one job after another. A job is up to HEIGHT assignments to one expert, times two
 // halves of HALF weight rows. If GATED, the halves are matching rows of the gate and of up. The producers load slices
-// of 128 bytes of each weight row with TMA. They gather the inputs with cp.async, because Hopper's TMA cannot gather.
+// of DEPTH inputs. TMA loads the weights. The inputs are gathered with cp.async, because Hopper's TMA cannot gather.
+// Repacked codes also come with cp.async, together with their scales, since only their own threads read them.
 //
-// The weights are wgmma's A operand. BF16 weights stay in shared memory, and FP8 weights are widened in registers. A
+// The weights are wgmma's A operand. BF16 weights stay in shared memory, and quantized ones are widened in registers. A
 // GEMM's inputs must be a multiple of 64. Its skip_vocab is ignored, since that only saves time in small steps.
 #include "arith.cuh"
 #include "grouped_gemm.cuh"
 #include "pipeline.cuh"
 #include "swizzle.cuh"
 
-constexpr bool SCALED = sizeof(WEIGHT) == 1;
-constexpr int DEPTH = PANEL_ROW_BYTES / sizeof(WEIGHT);  // the inputs in a slice
-constexpr int WIDTH = GATED ? HALF : 2 * HALF;           // a job's outputs
+constexpr int DEPTH = QUANTIZED ? 128 : 64;
+constexpr int WIDTH = GATED ? HALF : 2 * HALF;  // a job's outputs
 constexpr int PAIRS = HALF / 64;  // a consumer has this many weight rows of one half, and the same rows of the other
-static_assert(HALF % BOX_ROWS == 0 && (SCALED || PAIRS == 2));
+static_assert(HALF % BOX_ROWS == 0 && (QUANTIZED || PAIRS == 2));
 
 // Concurrent jobs cover this many tiles, so that the L2 cache serves both their weights and their inputs.
 constexpr int TILE_GROUP = 8;
@@ -24,10 +24,26 @@ constexpr int TILE_GROUP = 8;
 using WeightTile = SwizzledTile<HALF>;
 using InputTile = SwizzledTile<HEIGHT, DEPTH / PANEL_COLUMNS>;
 
-struct Stage {
+using Scales = SliceValues<SCALE, DEPTH>;
+using ZeroPoints = SliceValues<u8, DEPTH>;
+constexpr int ROW_CHUNKS = DEPTH / CHUNK_INPUTS;
+
+template <bool HAS_CODES>
+struct StageOf {
   WeightTile weights[2];
   InputTile x;
 };
+
+// The padding puts eight consecutive rows of codes in different banks.
+template <>
+struct StageOf<true> {
+  InputTile x;
+  u32 codes[2][HALF][4 * (ROW_CHUNKS + 1)];
+  Scales scales[2][HALF];
+  ZeroPoints zero_points[2][BLOCK_ZERO_POINTS ? HALF : 1];
+};
+
+using Stage = StageOf<REPACKED>;
 
 struct Job {
   const GroupedGEMM* gemm;
@@ -41,6 +57,59 @@ struct Shared {
   Job jobs[2];
   Pipeline<STAGES> stage_pipeline;
   Pipeline<2> job_pipeline;
+};
+
+// One producer thread's share of copying a job's repacked codes. Rows past the expert's last and inputs past the GEMM's
+// last keep stale codes. The former affect only results that are not stored, and the latter meet zeros.
+struct CodeLoader {
+  static constexpr int DOWN = WARPGROUP / ROW_CHUNKS;
+  const Chunk* codes[2];
+  const u32* scales[2];  // of the row that has this thread's number
+  int pitch, zero_point_offset, outputs_left;
+
+  DEVICE CodeLoader(const GroupedGEMM& gemm, int matrix, int first_out) {
+    if (!REPACKED) return;
+    pitch = gemm.pitch / sizeof(Chunk);
+    zero_point_offset = Scales::row_words(gemm.inputs);
+    outputs_left = gemm.outputs - first_out;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int set = GATED ? half : 0;
+      const int first = first_out + (GATED ? 0 : half * HALF);
+      const i64 row = i64(matrix) * gemm.outputs + first + threadIdx.x / ROW_CHUNKS;
+      codes[half] = reinterpret_cast<const Chunk*>(gemm.weights[set]) + row * pitch + threadIdx.x % ROW_CHUNKS;
+      const ScaleRow own{gemm, set, matrix, min(first + int(threadIdx.x), gemm.outputs - 1)};
+      scales[half] = reinterpret_cast<const u32*>(own.scales());
+    }
+  }
+
+  DEVICE void load(StageOf<false>&, int, int) const {}
+
+  DEVICE void load(StageOf<true>& to, int input, int inputs) const {
+    const int first_row = threadIdx.x / ROW_CHUNKS;
+    const int chunk = threadIdx.x % ROW_CHUNKS;
+    const int rows_left = input + chunk * CHUNK_INPUTS < inputs ? outputs_left - first_row : 0;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const Chunk* from = codes[half] + u32(input) / CHUNK_INPUTS;
+#pragma unroll
+      for (int row = 0; row < HALF; row += DOWN, from += DOWN * pitch)
+        copy_async_if(row + (GATED ? 0 : half * HALF) < rows_left,
+                      shared_address(&to.codes[half][first_row + row][4 * chunk]), from);
+      if (threadIdx.x >= HALF) continue;
+      if (BLOCK_SCALED) load_words(to.scales[half][threadIdx.x], scales[half], input, inputs);
+      if (BLOCK_ZERO_POINTS)
+        load_words(to.zero_points[half][threadIdx.x], scales[half] + zero_point_offset, input, inputs);
+    }
+  }
+
+  template <class Values>
+  static DEVICE void load_words(Values& to, const u32* row, int input, int inputs) {
+#pragma unroll
+    for (int i = 0; i < Values::WORDS; i++)
+      copy_word_async_if(input + i * Values::WORD_INPUTS < inputs, shared_address(&to.words[i]),
+                         row + u32(input) / Values::WORD_INPUTS + i);
+  }
 };
 
 struct Producer {
@@ -60,7 +129,7 @@ struct Producer {
       const GroupedGEMM& gemm = gemms[i];
       const int tiles = warp_uniform(gemm.sorted.count ? *gemm.sorted.count : unrouted_tiles<HEIGHT>(gemm, rows));
       const int across = warp_uniform((gemm.outputs + WIDTH - 1) / WIDTH);
-      if (threadIdx.x == 0) {
+      if (!REPACKED && threadIdx.x == 0) {
         acquire_tensor_map(gemm.maps[0]);
         if (GATED) acquire_tensor_map(gemm.maps[1]);
       }
@@ -92,11 +161,13 @@ struct Producer {
     const TensorMap* const maps[2] = {gemm.maps[0], gemm.maps[GATED]};
     const int inputs = warp_uniform(gemm.inputs);
     const int first_weight_row = warp_uniform(tile.matrix * gemm.outputs + first_out);
+    const CodeLoader codes(gemm, tile.matrix, first_out);
     const int rows_left = tile.count - threadIdx.x / 8;
 #pragma unroll 1
     for (int input = 0; input < inputs; input += DEPTH) {
       shared.stage_pipeline.wait_until_empty(stage);
-      if (threadIdx.x == 0) load_weights(maps, first_weight_row, input);
+      if (threadIdx.x == 0) load_weights(shared.stages[stage.stage], maps, first_weight_row, input);
+      codes.load(shared.stages[stage.stage], input, inputs);
 #pragma unroll
       for (int panel = 0; panel < DEPTH / PANEL_COLUMNS; panel++) {
         const int first = input + panel * PANEL_COLUMNS;
@@ -134,16 +205,18 @@ struct Producer {
     job.advance();
   }
 
+  DEVICE void load_weights(StageOf<true>&, const TensorMap* const (&)[2], int, int) {}
+
   // Rows past the expert's last are the next expert's, or zeros. They affect only results that are not stored.
-  DEVICE void load_weights(const TensorMap* const (&maps)[2], int first_row, int input) {
+  DEVICE void load_weights(StageOf<false>& to, const TensorMap* const (&maps)[2], int first_row, int input) {
     const u32 barrier = shared_address(&shared.stage_pipeline.full[stage.stage]);
     mbarrier_expect_tx(barrier, 2 * sizeof(WeightTile));
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
       for (int row = 0; row < HALF; row += BOX_ROWS)
-        tma_load_2d(shared_address(&shared.stages[stage.stage].weights[half]) + WeightTile::offset(row, 0),
-                    maps[half], input * sizeof(WEIGHT), first_row + row + (GATED ? 0 : half * HALF), barrier);
+        tma_load_2d(shared_address(&to.weights[half]) + WeightTile::offset(row, 0), maps[half],
+                    input * sizeof(WEIGHT), first_row + row + (GATED ? 0 : half * HALF), barrier);
   }
 };
 
@@ -154,23 +227,28 @@ struct Consumer {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32 - WARPGROUP / 32;  // among the consumers
   const int lane = threadIdx.x % 32;
-  const int first_row = (SCALED ? 8 : 16) * warp + lane / 4;  // of this thread's weight rows in each half
+  const int first_row = (QUANTIZED ? 8 : 16) * warp + lane / 4;  // of this thread's weight rows in each half
   Cursor<STAGES> stage;
 
-  // With FP8 weights, a wgmma covers one pair: a warp's first 8 rows are from one half, and its last 8 from the other.
+  // If QUANTIZED, a wgmma covers one pair: a warp's first 8 rows are from one half, and its last 8 from the other.
   // With BF16 weights, a wgmma covers one half, and a warp's first and last 8 rows are the two pairs.
   using Sums = float[PAIRS][SUMS];
+  using Constants = RowConstants[PAIRS][2];
 
   // Returns the sum for a weight row and the thread's nth assignment.
   static DEVICE float sum_of(const Sums& sums, int pair, int half, int n) {
-    return SCALED ? sums[pair][n / 2 * 4 + 2 * half + n % 2] : sums[half % PAIRS][n / 2 * 4 + 2 * pair + n % 2];
+    return QUANTIZED ? sums[pair][n / 2 * 4 + 2 * half + n % 2] : sums[half % PAIRS][n / 2 * 4 + 2 * pair + n % 2];
   }
 
   // Returns how far a weight row's output is from the thread's first.
-  static DEVICE int output_offset(int pair, int half) { return (GATED ? 0 : half * HALF) + (SCALED ? 64 : 8) * pair; }
+  static DEVICE int output_offset(int pair, int half) { return (GATED ? 0 : half * HALF) + (QUANTIZED ? 64 : 8) * pair; }
 
   DEVICE int output_of(const Job& job, int pair, int half) const {
     return job.first_out + first_row + output_offset(pair, half);
+  }
+
+  DEVICE ScaleRow scale_row(const Job& job, int pair, int half) const {
+    return {*job.gemm, GATED && half, job.matrix, min(output_of(job, pair, half), job.gemm->outputs - 1)};
   }
 
   DEVICE void run() {
@@ -181,22 +259,26 @@ struct Consumer {
       const int inputs = warp_uniform(job.inputs);
       if (inputs == 0) return;
       Sums sums = {};
-      if constexpr (SCALED) multiply_fp8(job, inputs, sums);
-      else multiply_bf16(inputs, sums);
-      if (job.gemm->out_format == FORMAT_F32) store_sums<f32>(job, sums);
-      else store_sums<bf16>(job, sums);
+      Constants constants;
+#pragma unroll
+      for (int n = 0; n < 2 * PAIRS; n++) constants[n / 2][n % 2].read(scale_row(job, n / 2, n % 2));
+      if constexpr (QUANTIZED) multiply_quantized(job, inputs, constants, sums);
+      else multiply_bf16(shared.stages, inputs, sums);
+      if (job.gemm->out_format == FORMAT_F32) store_sums<f32>(job, constants, sums);
+      else store_sums<bf16>(job, constants, sums);
       shared.job_pipeline.release(at);
     }
   }
 
   // One slice is multiplied while the instructions for the next are issued.
-  DEVICE void multiply_bf16(int inputs, Sums& sums) {
+  template <class Slice>
+  DEVICE void multiply_bf16(const Slice (&slices)[STAGES], int inputs, Sums& sums) {
     Cursor<STAGES> previous;
     pin_registers(sums);
 #pragma unroll 1
     for (int input = 0; input < inputs; input += DEPTH) {
       shared.stage_pipeline.wait_for_operand(stage);
-      const Stage& slice = shared.stages[stage.stage];
+      const Slice& slice = slices[stage.stage];
       wgmma_fence();
 #pragma unroll
       for (int column = 0; column < DEPTH; column += 16)
@@ -214,68 +296,116 @@ struct Consumer {
     shared.stage_pipeline.release(previous);
   }
 
-  // While one warpgroup scales its chain, the other has the tensor cores.
-  DEVICE void multiply_fp8(const Job& job, int inputs, Sums& totals) {
-    const GroupedGEMM& gemm = *job.gemm;
+  // A segment is a block's chain, or else a piece of the row's only chain.
+  static constexpr int SEGMENT = CHAINED ? BLOCK : 64;
+  static constexpr int STEPS = SEGMENT / 16;
+
+  // While one warpgroup scales its chain or reads its next codes, the other has the tensor cores.
+  DEVICE void multiply_quantized(const Job& job, int inputs, const Constants& constants, Sums& totals) {
+    // FP8 has few scales, so they come straight from global memory.
     u32 scales_at[PAIRS][2];
 #pragma unroll
-    for (int n = 0; n < 2 * PAIRS; n++)
-      scales_at[n / 2][n % 2] =
-          ScaleRow{gemm, 0, job.matrix, min(output_of(job, n / 2, n % 2), gemm.outputs - 1)}.first_word();
-    const float* const scales[2] = {reinterpret_cast<const float*>(gemm.scales[0]),
-                                    reinterpret_cast<const float*>(gemm.scales[GATED])};
+    for (int n = 0; n < 2 * PAIRS; n++) scales_at[n / 2][n % 2] = scale_row(job, n / 2, n % 2).first_word();
+    const u32* const scales[2] = {job.gemm->scales[0], job.gemm->scales[GATED]};
 
 #pragma unroll 1
-    for (int input = 0; input < inputs; input += BLOCK) {
-      const int in_slice = BLOCK == DEPTH ? 0 : input % DEPTH;
-      const bool ends_slice = in_slice + BLOCK == DEPTH || input + BLOCK >= inputs;
-      if (in_slice == 0) shared.stage_pipeline.wait_for_operand(stage);
+    for (int input = 0; input < inputs; input += SEGMENT) {
+      const bool ends_slice = in_slice(input) + SEGMENT == DEPTH || input + SEGMENT >= inputs;
+      if (in_slice(input) == 0) shared.stage_pipeline.wait_for_operand(stage);
+      const Stage& slice = shared.stages[stage.stage];
 #pragma unroll
       for (int pair = 0; pair < PAIRS; pair++) {
-        const float scale[2] = {scales[0][scales_at[pair][0]++], scales[1][scales_at[pair][1]++]};
-        float chain[SUMS];
-        multiply_chain(chain, pair, in_slice);
+        float scale[2], chain[SUMS];
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+          if (CHAINED) scale[half] = chain_scale(slice, pair, half, input, scales[half] + scales_at[pair][half]++);
+        if (!CHAINED) pin_registers(totals[pair]);
+        multiply_segment(CHAINED ? chain : totals[pair], slice, constants[pair], pair, input);
         if (pair == PAIRS - 1 && ends_slice) shared.stage_pipeline.release(stage);
 #pragma unroll
-        for (int i = 0; i < SUMS; i++) totals[pair][i] = fmaf(chain[i], scale[i / 2 % 2], totals[pair][i]);
+        for (int i = 0; i < SUMS; i++)
+          if (CHAINED) totals[pair][i] = fmaf(chain[i], scale[i / 2 % 2], totals[pair][i]);
       }
       if (ends_slice) stage.advance();
     }
   }
 
-  // Computes the chain that starts at an input of the current slice. Each step's weights are widened while the
-  // tensor cores work on the steps before, and are read from shared memory some steps earlier still.
-  DEVICE void multiply_chain(float (&chain)[SUMS], int pair, int first) const {
-    constexpr int STEPS = BLOCK / 16, AHEAD = 2;
-    const Stage& slice = shared.stages[stage.stage];
+  static DEVICE int in_slice(u32 input) { return SEGMENT == DEPTH ? 0 : input % DEPTH; }
+
+  DEVICE float chain_scale(const StageOf<false>&, int, int, int, const u32* global) const {
+    return __uint_as_float(*global);
+  }
+
+  DEVICE float chain_scale(const StageOf<true>& slice, int pair, int half, u32 input, const u32*) const {
+    return widen_scale(slice.scales[half][64 * pair + first_row].at(input / DEPTH, in_slice(input)));
+  }
+
+  // Multiplies a segment of FP8 weights. Each step's weights are widened while the tensor cores work on the steps
+  // before, and are read from shared memory some steps earlier still.
+  DEVICE void multiply_segment(float (&chain)[SUMS], const StageOf<false>& slice, const RowConstants (&)[2], int pair,
+                               int input) const {
+    constexpr int AHEAD = 2;
+    const int first = in_slice(input);
     u32 weights[STEPS][4];
 #pragma unroll
-    for (int step = 0; step < AHEAD; step++) read_codes(weights[step], slice, pair, first + 16 * step);
+    for (int step = 0; step < AHEAD; step++) read_fp8(weights[step], slice, pair, first + 16 * step);
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-      if (step + AHEAD < STEPS) read_codes(weights[step + AHEAD], slice, pair, first + 16 * (step + AHEAD));
+      if (step + AHEAD < STEPS) read_fp8(weights[step + AHEAD], slice, pair, first + 16 * (step + AHEAD));
 #pragma unroll
       for (int i = 0; i < 4; i++) weights[step][i] = widen_pair(weights[step][i]);
-      pin_registers(weights[step]);
-      wgmma_fence();
-      wgmma(chain, weights[step], slice.x.k_major(0, first + 16 * step), step > 0);
+      start_step(chain, weights[step], slice.x, first, step);
     }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin_registers(chain);
+    finish_steps(chain);
   }
 
   // Reads 16 inputs of a pair's FP8 weights. Once widened, they are a fragment of mma's a.
-  DEVICE void read_codes(u32 (&a)[4], const Stage& slice, int pair, int input) const {
+  DEVICE void read_fp8(u32 (&a)[4], const StageOf<false>& slice, int pair, int input) const {
     const u32 at = WeightTile::offset(first_row, input / 16) + WeightTile::offset(64 * pair, 0) + lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; i++) a[i] = *reinterpret_cast<const u16*>(slice.weights[i % 2].bytes + at + i / 2 * 8);
   }
 
+  // Multiplies a segment of repacked codes.
+  DEVICE void multiply_segment(float (&chain)[SUMS], const StageOf<true>& slice, const RowConstants (&constants)[2],
+                               int pair, u32 input) const {
+    const int first = in_slice(input);
+    const int row = 64 * pair + first_row;
+    Codes<SEGMENT> codes[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+#pragma unroll
+      for (int i = 0; i < Codes<SEGMENT>::WORDS; i++)
+        codes[half].words[i] = slice.codes[half][row][4 * (first / CHUNK_INPUTS + i) + lane % 4];
+      codes[half].read_blocks(slice.scales[half][row], slice.zero_points[half][BLOCK_ZERO_POINTS ? row : 0],
+                              constants[half], input / DEPTH, first);
+    }
+    u32 weights[STEPS][4];
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) weights[step][i] = codes[i % 2].widen(16 * step + i / 2 * 8);
+      start_step(chain, weights[step], slice.x, first, step);
+    }
+    finish_steps(chain);
+  }
+
+  static DEVICE void start_step(float (&chain)[SUMS], u32 (&weights)[4], const InputTile& x, int first, int step) {
+    pin_registers(weights);
+    wgmma_fence();
+    wgmma(chain, weights, x.k_major(0, first + 16 * step), !CHAINED || step > 0);
+  }
+
+  static DEVICE void finish_steps(float (&chain)[SUMS]) {
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(chain);
+  }
+
   // The tensor cores are idle meanwhile. The compiler moves no load past a store, so a load before each store would
   // make them wait for one another. Instead, the stores for two assignments share one wait.
   template <class Out>
-  DEVICE void store_sums(const Job& job, const Sums& sums) const {
+  DEVICE void store_sums(const Job& job, const Constants& constants, const Sums& sums) const {
     constexpr int OUTPUTS = GATED ? PAIRS : 2 * PAIRS;  // for each assignment
     const GroupedGEMM& gemm = *job.gemm;
     const int count = job.count;
@@ -297,9 +427,9 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < 2 * OUTPUTS; i++) {
         const int r = i / OUTPUTS, pair = i % PAIRS, half = i % OUTPUTS / PAIRS;
-        const float sum = sum_of(sums, pair, half, 2 * group + r);
+        const auto sum = [&](int of) { return constants[pair][of].finish(sum_of(sums, pair, of, 2 * group + r)); };
         Out result;
-        store(result, GATED ? silu_and_mul(sum, sum_of(sums, pair, 1, 2 * group + r), limit) : sum + bias[i % OUTPUTS]);
+        store(result, GATED ? silu_and_mul(sum(0), sum(1), limit) : sum(half) + bias[i % OUTPUTS]);
         if (row + r < count && output_offset(pair, half) < outputs_left) rows[r][output_offset(pair, half)] = result;
       }
     }

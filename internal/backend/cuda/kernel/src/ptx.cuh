@@ -142,7 +142,8 @@ DEVICE u32 sign_extend_bytes(u32 bytes) {
 // Returns one half of a pair in both halves. This is free if fma_bf16 takes the result.
 DEVICE u32 repeat_half(u32 pair, bool high) {
   u32 twice;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(u16(pair >> 16 * high)));
+  if (high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(twice) : "r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(twice) : "r"(pair));
   return twice;
 }
 

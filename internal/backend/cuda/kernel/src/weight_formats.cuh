@@ -143,7 +143,7 @@ struct Codes {
     const int bit = input % CHUNK_INPUTS / 8 * WEIGHT_BITS;
     const int shift = bit % 8;
     const u32 mask = ((1 << WEIGHT_BITS % 16) - 1) * 0x10001u << shift;
-    const u32 codes = words[input / CHUNK_INPUTS] >> (bit - shift) & mask;
+    const u32 codes = words[input / CHUNK_INPUTS] >> bit / 8 * 8 & mask;
     const int block = input / BLOCK;
     // As the bits of a BF16 number, any byte b means b * 2^-133.
     if (INTEGERS) return fma_bf16(codes, power_pair(127 - shift), operands[block]);
