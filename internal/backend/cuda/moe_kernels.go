@@ -65,7 +65,7 @@ func (t groupedGEMMTiling) supports(_ *driver.Device, g *groupedGEMM, rows int) 
 	if t.depthWarps > 1 && (!g.chained || g.scaleBlock*g.bits < 8*minChainBytes || g.maxInputs <= t.depth(g)) {
 		return false
 	}
-	if t.prefill && (g.draft || !t.quantized && (g.chained || g.bits == 8) || t.quantized && g.bits == 16 || g.gemms[0].weightRows() < t.tileWidth()) {
+	if t.prefill && (g.draft || t.quantized != (g.bits < 16) || g.gemms[0].weightRows() < t.tileWidth()) {
 		return false
 	}
 	return t.minLoad < g.load(rows) && g.load(rows) <= t.maxLoad
