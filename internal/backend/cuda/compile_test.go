@@ -139,7 +139,7 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 	}
 }
 
-// By default, only the kernels with the most sums are compiled, for the formats whose widening takes the most registers.
+// By default, this compiles only the kernels with the most sums, in the formats that take the most registers.
 func TestEveryQuantizedFormatCompilesWithoutSpills(t *testing.T) {
 	compiler := cudatest.Compiler(t)
 	cards := []*driver.Device{h200}

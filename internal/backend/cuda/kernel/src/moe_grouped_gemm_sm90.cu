@@ -241,7 +241,9 @@ struct Consumer {
   }
 
   // Returns how far a weight row's output is from the thread's first.
-  static DEVICE int output_offset(int pair, int half) { return (GATED ? 0 : half * HALF) + (QUANTIZED ? 64 : 8) * pair; }
+  static DEVICE int output_offset(int pair, int half) {
+    return (GATED ? 0 : half * HALF) + (QUANTIZED ? 64 : 8) * pair;
+  }
 
   DEVICE int output_of(const Job& job, int pair, int half) const {
     return job.first_out + first_row + output_offset(pair, half);
