@@ -97,14 +97,10 @@ func measure(b *testing.B, dir string, program *graph.Program) map[string]float6
 	f["decode4/decode1"] = f["decode4-tok/s"] / f["decode1-tok/s"]
 
 	addUtilization(f, program.Work())
-	if status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid)); err == nil {
-		var kiB float64
-		_, peak, _ := strings.Cut(string(status), "VmHWM:")
-		_, err := fmt.Sscan(peak, &kiB)
-		must(b, err)
+	if peak := p.peakBytes(b); peak > 0 {
 		page := cpu.Footprint(program, backend.Limits{}, 0).Page
 		cache := (5*(short+reply) + long) / graph.PageTokens * page
-		f["peak-MB"], f["budget-MB"] = kiB*1024/1e6, (1.15*float64(program.WeightBytes())+float64(cache))/1e6+150
+		f["peak-MB"], f["budget-MB"] = peak/1e6, (1.15*float64(program.WeightBytes())+float64(cache))/1e6+150
 	}
 	return f
 }
@@ -146,6 +142,19 @@ func (p *process) timeStreams(b *testing.B, vocab, requests, promptTokens, reply
 	}
 	clients.Wait()
 	return mean
+}
+
+// peakBytes returns the most memory that the server has had resident, or zero if the system does not say.
+func (p *process) peakBytes(b *testing.B) float64 {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid))
+	if err != nil {
+		return 0
+	}
+	var kiB float64
+	_, peak, _ := strings.Cut(string(status), "VmHWM:")
+	_, err = fmt.Sscan(peak, &kiB)
+	must(b, err)
+	return kiB * 1024
 }
 
 // openModel builds the model of a checkpoint, without its weights.

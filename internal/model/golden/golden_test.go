@@ -37,6 +37,11 @@ var golden = map[string]string{
 	"qwen4_exp-fp8":    "7584d40e4e795ba4",
 	"glm_moe_dsa-yarn": "ad54c2cff719289d",
 	"glm5_next-images": "5465bf107fe61346",
+
+	"quantized/modelopt-nvfp4-moe": "1d8deb2e6b2d829c",
+	"quantized/mxfp4-blocks":       "ec9a5b3dc1e94dec",
+	"quantized/awq-moe":            "f5fbd96128bd6596",
+	"quantized/gptq-int8":          "92de875ce47a25ac",
 }
 
 func must[T any](v T, err error) T {
@@ -86,7 +91,8 @@ func reply(t *testing.T, name string) engine.Update {
 	c.Limits.Pages += cpu.Footprint(m.Program, c.Limits, 1).StatePages
 	groups, _ := m.Program.CacheGroups()
 	c.Limits.Pages += groups.WindowBlocks() * groups.WindowTables
-	r := engine.Request{Prompt: text.Tokens[:70], ScorePrompt: true, MaxTokens: 8, Logprobs: true, TopLogprobs: 3,
+	r := engine.Request{Prompt: text.Tokens[:min(70, len(text.Tokens))], ScorePrompt: true, MaxTokens: 8,
+		Logprobs: true, TopLogprobs: 3,
 		Sampling: sample.Params{Temperature: 0.7, TopP: 0.95, FrequencyPenalty: 0.1, Seed: 1}}
 	if text.Images != nil {
 		c.Vision = &engine.Vision{Program: must(m.Vision(weights)).Program,

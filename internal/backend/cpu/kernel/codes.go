@@ -2,9 +2,7 @@ package kernel
 
 import (
 	"encoding/binary"
-	"fmt"
 	"math"
-	"math/bits"
 
 	"lathe/internal/arith"
 	"lathe/internal/quant"
@@ -27,6 +25,12 @@ const codeRowBytes = 4 * Width
 // coded reports whether the panels are coded panels.
 func (p Panels) coded() bool {
 	return p.Scheme.Quantized() && p.Scheme.Element != quant.E4M3 && p.Scheme.Layout == quant.SeparateScales
+}
+
+// wholeWords reports whether the codes of every block fill whole words, as the assembly needs.
+func (p Panels) wholeWords() bool {
+	perWord := 32 / p.Scheme.Element.Bits()
+	return p.Inputs%perWord == 0 && min(p.Scheme.Block.Inputs, p.Inputs)%perWord == 0
 }
 
 // A codeLayout locates the parts of a coded panel's blocks.
@@ -80,8 +84,9 @@ func fp4ScaleOf(f arith.DType) fp4Scale {
 	return fp4Scale{shift: 4, bias: 127 - 9} // the smallest E4M3 number is 2^-9
 }
 
+// encode ignores the scale's sign.
 func (s fp4Scale) encode(scale float32) byte {
-	return byte((int(math.Float32bits(scale)>>16) - s.bias<<7) >> s.shift)
+	return byte((int(math.Float32bits(scale)>>16&0x7fff) - s.bias<<7) >> (s.shift & 7))
 }
 
 // doubled returns twice the scale, which is a normal number even for E8M0's smallest scale.
@@ -97,96 +102,6 @@ var halvedFP4 = func() (values [16]float32) {
 	}
 	return values
 }()
-
-const (
-	// maxFP4Scale is the largest power of two whose products with all FP4 codes are finite.
-	maxFP4Scale = 0x1p125
-	// maxInt4ZeroPoint is one more than the largest code, because GPTQ stores each zero point minus one.
-	maxInt4ZeroPoint = 16
-)
-
-// packCoded is Pack for coded panels.
-func (p Panels) packCoded(src []byte, scales func(output int) quant.RowScales) error {
-	s := p.Scheme
-	l := layoutOf(s)
-	fp4 := fp4ScaleOf(s.ScaleType)
-	rowBytes := s.RowBytes(p.Inputs)
-	size := p.PanelBytes()
-	for output := range p.Len() * Width {
-		row := src[output*rowBytes:][:rowBytes]
-		rowScales := scales(output)
-		dst := p.Data[output/Width*size:][:size]
-		j := output % Width
-		for n, first := 0, 0; first < p.Inputs; n, first = n+1, first+s.Block.Inputs {
-			end := min(first+s.Block.Inputs, p.Inputs)
-			scale := rowScales.Blocks[n]
-			switch {
-			case s.Element == quant.E2M1 && scale > maxFP4Scale:
-				return fmt.Errorf("the scale %g is too large for FP4 weights to be finite", scale)
-			case s.Element == quant.E2M1:
-				dst[j] = fp4.encode(max(scale, -scale))
-			case s.Element == quant.UInt4 && s.BlockZeroPoints && rowScales.ZeroPoints[n] > maxInt4ZeroPoint:
-				return fmt.Errorf("the zero point %g is out of range for INT4 weights", rowScales.ZeroPoints[n])
-			case s.BlockZeroPoints:
-				dst[j] = byte(rowScales.ZeroPoints[n])
-			}
-			at := l.header
-			for i := first; i < end; i += l.perWord {
-				word := l.word(row, i, min(l.perWord, end-i))
-				if s.Element == quant.E2M1 {
-					word = fp4Word(word, scale)
-				}
-				binary.LittleEndian.PutUint32(dst[at+4*j:], word)
-				at += codeRowBytes
-			}
-			if l.trailer > 0 {
-				storeScale(dst[at:], s.ScaleType, j, scale)
-			}
-			dst = dst[at+l.trailer:]
-		}
-		if s.Global != quant.NoGlobalScale {
-			arith.F32.Store(dst, j, rowScales.Global)
-		}
-	}
-	return nil
-}
-
-// word returns n codes of a row-major row, starting at input first, as a word of a panel.
-func (l codeLayout) word(row []byte, first, n int) (word uint32) {
-	if n < l.perWord || first*l.bits%8 != 0 {
-		for i := range n {
-			bit := (first + i) * l.bits
-			word |= uint32(row[bit/8]) >> (bit % 8) & (1<<l.bits - 1) << l.shift(i)
-		}
-		return word
-	}
-	word = binary.LittleEndian.Uint32(row[first*l.bits/8:])
-	if l.bits == 4 {
-		word = word&0xf00ff00f | word&0x0f000f00>>4 | word&0x00f000f0<<4
-	}
-	return word&0xff0000ff | bits.ReverseBytes32(word)&0x00ffff00
-}
-
-// fp4Word moves the sign of each code to its lowest bit. It also applies a scale that is negative or zero to the codes,
-// because an fp4Scale cannot be either.
-func fp4Word(word uint32, scale float32) uint32 {
-	const signs = 0x11111111
-	word = word<<1&^signs | word>>3&signs
-	if scale == 0 {
-		word &= signs
-	}
-	return word ^ math.Float32bits(scale)>>31*signs
-}
-
-// storeScale stores a scale in the dtype from which it was loaded, so nothing is rounded.
-func storeScale(dst []byte, f arith.DType, i int, scale float32) {
-	if f != arith.F16 {
-		f.Store(dst, i, scale)
-		return
-	}
-	rebiased := math.Float32bits(scale * 0x1p-112)
-	binary.LittleEndian.PutUint16(dst[2*i:], uint16(rebiased>>16&0x8000|rebiased>>13&0x7fff))
-}
 
 // plainWiden is the twin of every widenFunc for coded panels. It converts one panel, and also takes any shape of block.
 func (p Panels) plainWiden(dst, panel []byte) {

@@ -12,7 +12,7 @@ import (
 func (isa ISA) Pack(p Panels, src []byte, scales func(output int) quant.RowScales) error {
 	switch {
 	case p.coded():
-		return p.packCoded(src, scales)
+		return isa.packCoded(p, src, scales)
 	case p.scaled():
 		isa.packScaled(p, src, scales)
 	case p.Scheme == quant.DraftInt4:

@@ -8,8 +8,9 @@ import (
 )
 
 // This file is the matmul of a checkpoint's quantized weights. With few rows, a fused tile converts each weight in
-// registers, just before multiplying by it. With more rows, a group of panels is widened once to BF16, in a scratch that
-// stays in the core's private cache, and the BF16 tiles multiply every row by that. Both give quant.Scheme.Dot's bits.
+// registers, just before multiplying by it. With more rows, a group of panels is widened once to BF16, in a scratch
+// that stays in the core's private cache, and the BF16 tiles multiply every row by that. Both ways give the bits of
+// quant.Scheme.Dot.
 
 // A codeFormat tells the assembly how to read a panel. It is an alias, so that the generated stubs can spell it out.
 type codeFormat = struct {
@@ -44,10 +45,9 @@ type codeTable [quant.E2M1 + 1]codeKernels
 
 var noCodeKernels codeKernels
 
-// kernelsFor returns the assembly for some panels. There is none unless every block fills whole rows of codes.
+// kernelsFor returns the assembly for some panels, given whether their inputs are BF16.
 func (isa ISA) kernelsFor(w *Panels, bf16 bool) *codeKernels {
-	perWord := 32 / w.Scheme.Element.Bits()
-	if isa == Plain || w.Inputs%perWord != 0 || min(w.Scheme.Block.Inputs, w.Inputs)%perWord != 0 {
+	if isa == Plain || !w.wholeWords() {
 		return &noCodeKernels
 	}
 	if isa == AVX512BF16 && !bf16 {

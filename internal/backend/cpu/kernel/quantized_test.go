@@ -71,7 +71,8 @@ func newQuantizedCase(rng *rand.Rand, s quant.Scheme, panels, inputs int) quanti
 
 func (c *quantizedCase) pack() {
 	c.w.Data = slices.Repeat([]byte{0xff}, len(c.scales)/Width*c.w.PanelBytes())
-	Plain.mustPack(c.w, c.codes, func(output int) quant.RowScales { return c.scales[output] })
+	packer := everySet()[c.w.Inputs/8%len(everySet())]
+	packer.mustPack(c.w, c.codes, func(output int) quant.RowScales { return c.scales[output] })
 }
 
 // check compares every instruction set with the definition of the matmul.

@@ -22,7 +22,7 @@ type decoder struct {
 	// header holds what each panel's current block starts with: [panel][part] zero points or scales. For FP4 with
 	// VDPBF16PS, it is the two operands that fp4Pairs needs.
 	header [][]reg.VecVirtual
-	// lookup is a table of the codes' values, if the conversion uses one. lookupRest is the second half of a large table.
+	// lookup is a table of the codes' values, if the conversion uses one. lookupRest continues a large table.
 	lookup, lookupRest reg.VecVirtual
 	// The masks are in registers, because Go aligns a constant to only 32 bytes, so loading it may take two loads.
 	magnitudeMask, signMask reg.VecVirtual

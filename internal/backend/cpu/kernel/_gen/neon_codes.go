@@ -24,7 +24,7 @@ type neonDecoder struct {
 	element quant.Element
 	dst, w  gpr
 	header  quad // the block's zero points, or its doubled FP4 scales
-	// These are for FP4. lookup has the low bytes of the halved codes in BF16, and the next register has the high bytes.
+	// These are for FP4. lookup has the low bytes of the halved codes in BF16, and the next register their high bytes.
 	lookup, scaleShift, scaleBias vec
 }
 
