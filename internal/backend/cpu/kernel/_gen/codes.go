@@ -56,14 +56,16 @@ func tableOf[T uint16 | uint32](name string, value func(i int) T) Mem {
 }
 
 // fp4Products returns half of a table of BF16 numbers. Entry 8*f + m is the FP4 magnitude m times the scale that has
-// the three fraction bits f and topExponent.
+// the three fraction bits f and topExponent. Those bits are subtracted from the entry, because fp4Pairs adds them
+// back together with the scale's exponent.
 func fp4Products(half int) Mem {
 	return tableOf(fmt.Sprint("fp4Products", half), func(i int) uint16 {
-		product := 2 * halvedFP4(i%8<<1) * (1 + float32(4*half+i/8)/8)
+		fraction := uint16(4*half + i/8)
+		product := 2 * halvedFP4(i%8<<1) * (1 + float32(fraction)/8)
 		if product == 0 {
 			return 0
 		}
-		return arith.RoundBF16(product) + (topExponent-127)<<7
+		return arith.RoundBF16(product) + (topExponent-127)<<7 - fraction<<4
 	})
 }
 
@@ -200,11 +202,10 @@ func (d *decoder) readFP4Scales() {
 	})
 	d.advance(16)
 	for p := 0; d.dot && p < len(d.w); p++ {
-		fraction, exponent := d.header[p][0], ZMM()
-		VPANDD(splatBits(0x7f807f80), fraction, exponent)
-		VPSRLW(Imm(1), fraction, fraction)
+		scale := d.header[p][0]
 		deficit := d.load(d.scaleBias)
-		VPSUBW(exponent, deficit, deficit)
+		VPSUBW(scale, deficit, deficit)
+		VPSRLW(Imm(1), scale, scale)
 		d.header[p] = append(d.header[p], deficit)
 	}
 }
