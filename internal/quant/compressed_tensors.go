@@ -102,7 +102,9 @@ func (g configGroup) format(compression string, dtype arith.DType) (Format, erro
 	if w == nil {
 		return Format{}, nil // only activations are quantized
 	}
-	isEmbeddings := func(target string) bool { return target == "Embedding" || strings.Contains(target, "embed_tokens") }
+	isEmbeddings := func(target string) bool {
+		return target == "Embedding" || strings.Contains(target, "embed_tokens")
+	}
 	switch {
 	case slices.ContainsFunc(g.Targets, isEmbeddings):
 		return Format{}, unsupported("embeddings among its targets")

@@ -68,8 +68,11 @@ func (q *query) match(re *syntax.Regexp, at int, rest continuation) bool {
 	case syntax.OpConcat:
 		return q.matchAll(re.Sub, at, rest)
 	case syntax.OpAlternate:
-		first := slices.IndexFunc(re.Sub, func(sub *syntax.Regexp) bool { return q.steps < 0 || q.match(sub, at, rest) })
-		return first >= 0 && q.steps >= 0
+		for i := 0; i < len(re.Sub) && q.steps >= 0; i++ {
+			if q.match(re.Sub[i], at, rest) {
+				return true
+			}
+		}
 	case syntax.OpQuest:
 		return q.repeat(re.Sub[0], 0, 1, at, rest)
 	case syntax.OpStar:
