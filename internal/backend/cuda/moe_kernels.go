@@ -25,9 +25,11 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 4, stages: 4, minLoad: 8, maxLoad: 256},
 	groupedGEMMBaseline,
 	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 8, stages: 5, minLoad: 32,
-		maxLoad: math.MaxInt, prefill: true, quantized: true},
+		maxLoad: math.MaxInt, prefill: quantizedWeights},
+	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 1, rowTiles: 8, stages: 5, minLoad: 32,
+		maxLoad: math.MaxInt, prefill: shortChains},
 	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 16, stages: 5, minLoad: 32,
-		maxLoad: math.MaxInt, prefill: true},
+		maxLoad: math.MaxInt, prefill: unquantizedWeights},
 	wgmmaGroupedGEMM{half: 128, rows: 64, chained: true, minLoad: maxExpertSumRows, maxLoad: 192},
 	wgmmaGroupedGEMM{half: 64, rows: 160, chained: true, minLoad: 64, maxLoad: math.MaxInt},
 	wgmmaGroupedGEMM{half: 128, rows: 112, chained: true, minLoad: 64, maxLoad: math.MaxInt},
@@ -45,9 +47,29 @@ type groupedGEMMTiling struct {
 	outWarps, depthWarps, outTiles, rowTiles, stages int
 	// The tiling is tried where an expert has on average more than minLoad assignments, and at most maxLoad.
 	minLoad, maxLoad int
-	// A prefill tiling's sums fill the registers. It is either for 16-bit weights or for quantized ones, which need
-	// registers for widening, and twice the sums if their chains are scaled before they are added.
-	prefill, quantized bool
+	// prefill, if it is set, makes this a prefill tiling, which has all the sums that fit beside such weights.
+	prefill registerUse
+}
+
+// A registerUse is a class of weights that leave the same number of registers for sums.
+type registerUse int
+
+const (
+	unquantizedWeights registerUse = iota + 1
+	// quantizedWeights are widened in registers, and need twice the sums if their chains are scaled.
+	quantizedWeights
+	// shortChains have several scales and zero points in a slice of 64 inputs.
+	shortChains
+)
+
+func (f weightFormat) registerUse() registerUse {
+	switch {
+	case f.bits == 16:
+		return unquantizedWeights
+	case f.chained && f.scaleBlock < 64:
+		return shortChains
+	}
+	return quantizedWeights
 }
 
 func (t groupedGEMMTiling) String() string {
@@ -65,7 +87,7 @@ func (t groupedGEMMTiling) supports(_ *driver.Device, g *groupedGEMM, rows int) 
 	if t.depthWarps > 1 && (!g.chained || g.scaleBlock*g.bits < 8*minChainBytes || g.maxInputs <= t.depth(g)) {
 		return false
 	}
-	if t.prefill && (g.draft || t.quantized != (g.bits < 16) || g.gemms[0].weightRows() < t.tileWidth()) {
+	if t.prefill > 0 && (g.draft || t.prefill != g.registerUse() || g.gemms[0].weightRows() < t.tileWidth()) {
 		return false
 	}
 	return t.minLoad < g.load(rows) && g.load(rows) <= t.maxLoad
@@ -81,7 +103,7 @@ func (t groupedGEMMTiling) depth(g *groupedGEMM) int {
 	switch {
 	case t.depthWarps > 1:
 		return t.depthWarps * g.scaleBlock
-	case t.prefill:
+	case t.prefill > 0:
 		return min(line/2, 64)
 	case g.bits == 4 && t.rowTiles > 1:
 		return 128 // a deeper slice would be mostly x

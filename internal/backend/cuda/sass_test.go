@@ -102,9 +102,9 @@ func formatSpecs(t *testing.T, card *driver.Device, scheme quant.Scheme, rows in
 // which two may go to the integer ALU.
 func TestDecodingEachFormatLeavesIssueSlotsToSpare(t *testing.T) {
 	const bytesPerCycle = 3.35e12 / 132 / 1.755e9
-	names := []string{"NVFP4", "MXFP4", "INT4 128 zero", "INT8 128"}
+	names := []string{"NVFP4", "INT4 128 zero"}
 	if testenv.Long() {
-		names = append(names, "INT4 32", "INT4 32 zero", "INT8 row", "FP8 row")
+		names = append(names, "MXFP4", "INT8 128", "INT4 32", "INT4 32 zero", "INT8 row", "FP8 row")
 	}
 	for _, name := range names {
 		specs := formatSpecs(t, h200, releasedSchemes[name], decodeLimits.Rows)

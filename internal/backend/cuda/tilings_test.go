@@ -22,7 +22,7 @@ var rtxPro6000 = &driver.Device{Capability: 120, SMs: 188, SharedBytes: 99 << 10
 func prefillTiling(bits int) groupedGEMMKernel {
 	return groupedGEMMKernels[slices.IndexFunc(groupedGEMMKernels, func(k groupedGEMMKernel) bool {
 		tiling, ok := k.(groupedGEMMTiling)
-		return ok && tiling.prefill && tiling.quantized == (bits < 16)
+		return ok && tiling.prefill == weightFormat{bits: bits}.registerUse()
 	})]
 }
 

@@ -86,7 +86,7 @@ func checkProducts(t *testing.T, w *graph.Weight, xs, got [][]float32) {
 // The first width ends within a slice, a chain and a word of scales. The second also ends within a chunk of codes.
 func TestEveryTilingGivesTheBaselinesBitsInEveryFormat(t *testing.T) {
 	const experts, topK, outputs = 3, 2, 264
-	// Without the long tests, each kind of widening and of chain meets one of these kernels.
+	// Without the long tests, only these two kernels are compared.
 	quick := map[string]string{"NVFP4 divisor": "wgmma 256×160 tiles", "INT4 128 zero": "16×8 tiles"}
 	for name, scheme := range releasedSchemes {
 		for _, hidden := range []int{576, 272} {
