@@ -143,7 +143,9 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 func TestEveryQuantizedFormatCompilesWithoutSpills(t *testing.T) {
 	compiler := cudatest.Compiler(t)
 	cards := []*driver.Device{h200}
+	names := []string{"NVFP4 divisor", "INT4 128 zero"}
 	if testenv.Long() {
+		names = append(names, "MXFP4", "INT4 32 zero", "INT8 128", "FP8 row")
 		cards = append(cards, rtxPro6000, &driver.Device{Capability: 80, SMs: 108, SharedBytes: 163 << 10})
 	}
 	quick := map[string]string{"NVFP4 divisor": "HALF=128 HEIGHT=160", "INT4 128 zero": "HALF=128 HEIGHT=112"}
@@ -154,11 +156,14 @@ func TestEveryQuantizedFormatCompilesWithoutSpills(t *testing.T) {
 		must(t, err)
 		builder.CacheDir = ""
 		builder.Strict = true
-		for _, name := range []string{"NVFP4 divisor", "MXFP4", "INT4 32 zero", "INT4 128 zero", "INT8 128", "FP8 row"} {
-			for _, spec := range formatSpecs(t, card, releasedSchemes[name], 4096) {
-				if !testenv.Long() && (quick[name] == "" || !strings.Contains(spec.Macros, "GATED=false "+quick[name])) {
-					continue
-				}
+		for _, name := range names {
+			specs := formatSpecs(t, card, releasedSchemes[name], 4096)
+			if !testenv.Long() {
+				tiling := quick[name]
+				i := slices.IndexFunc(specs, func(s kernel.Spec) bool { return strings.Contains(s.Macros, tiling) })
+				specs = specs[i : i+1]
+			}
+			for _, spec := range specs {
 				group.Go(func() error {
 					if _, err := builder.Build(spec); err != nil {
 						t.Error(err)

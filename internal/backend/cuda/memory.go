@@ -160,7 +160,8 @@ func (m *memory) vector(weights ...*graph.Weight) *buffer {
 	}
 	b := &buffer{}
 	for _, w := range weights {
-		m.placements = append(m.placements, placement{Weight: w, to: view{buffer: b, offset: b.size, format: arith.F32}})
+		to := view{buffer: b, offset: b.size, format: arith.F32}
+		m.placements = append(m.placements, placement{Weight: w, to: to})
 		b.size += 4 * w.Len()
 	}
 	m.weights = append(m.weights, b)

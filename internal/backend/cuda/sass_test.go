@@ -95,7 +95,7 @@ func formatSpecs(t *testing.T, card *driver.Device, scheme quant.Scheme, rows in
 	quantizeGEMMs(program, scheme)
 	p, err := newPlan(card, program, backend.Limits{Rows: rows, Outputs: 1, Slots: 1, Pages: 999}, Options{})
 	must(t, err)
-	return slices.DeleteFunc(p.specs, func(s kernel.Spec) bool { return !strings.HasPrefix(s.Name, "moe_grouped_gemm") })
+	return slices.DeleteFunc(p.specs, func(s kernel.Spec) bool { return !strings.Contains(s.Name, "grouped_gemm") })
 }
 
 // At its full bandwidth, an H100's SM receives 14.5 bytes in a cycle. It can issue four instructions in a cycle, of
@@ -119,7 +119,8 @@ func TestDecodingEachFormatLeavesIssueSlotsToSpare(t *testing.T) {
 		loop := cudatest.Disassemble(t, h200.Capability, spec).Loops("HMMA")[0]
 		cycles := 16 * 128 / bytesPerCycle // a warp reads 128 bytes of each of its rows, not counting their scales
 		issue := float64(len(loop)) / (4 * cycles)
-		alu := float64(loop.Count("LOP3", "SHF", "PRMT", "IADD3", "ISETP", "SEL", "LEA", "VIMNMX", "MOV")) / (2 * cycles)
+		integers := loop.Count("LOP3", "SHF", "PRMT", "IADD3", "ISETP", "SEL", "LEA", "VIMNMX", "MOV")
+		alu := float64(integers) / (2 * cycles)
 		t.Logf("%s: %.3f instructions for a byte; the full bandwidth takes %.0f%% of the issue slots and %.0f%% of the ALU",
 			name, float64(len(loop))/(16*128), 100*issue, 100*alu)
 		if max(issue, alu) > 1 { // three quarters of the bandwidth then leave a quarter of the slots free

@@ -212,16 +212,18 @@ func repack(codes []byte, bits int) {
 		for q := range 4 {
 			var word uint32
 			if bits == 8 {
-				word = uint32(chunk[2*q]) | uint32(chunk[8+2*q])<<8 | uint32(chunk[2*q+1])<<16 | uint32(chunk[9+2*q])<<24
+				word = wordOf(chunk[2*q], chunk[8+2*q], chunk[2*q+1], chunk[9+2*q])
 			} else {
 				// Each byte is a pair. The two swaps move the low nibbles to the low half, and keep their order.
-				word = uint32(chunk[q]) | uint32(chunk[4+q])<<8 | uint32(chunk[8+q])<<16 | uint32(chunk[12+q])<<24
+				word = wordOf(chunk[q], chunk[4+q], chunk[8+q], chunk[12+q])
 				word = swapBits(swapBits(word, 0x00f000f0, 4), 0x0000ff00, 8)
 			}
 			binary.LittleEndian.PutUint32(codes[4*q:], word)
 		}
 	}
 }
+
+func wordOf(a, b, c, d byte) uint32 { return uint32(a) | uint32(b)<<8 | uint32(c)<<16 | uint32(d)<<24 }
 
 // swapBits exchanges the bits under a mask with those some places above them.
 func swapBits(word, mask uint32, places int) uint32 {
