@@ -25,6 +25,8 @@ type State struct {
 	ContiguousHeads bool
 	// Window, if not zero, says that only the last Window tokens of a PerToken state are retained. See CacheGroups.
 	Window int
+	// Module starts the names of an attention layer's tensors in a checkpoint. It is empty for other states.
+	Module string
 
 	unshardedSize int // the numbers in an entry, over all ranks
 }

@@ -109,7 +109,7 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 		}
 		defer weights.Close()
 	}
-	if err := bind(m, weights); err != nil {
+	if err := c.bind(m, weights); err != nil {
 		return err
 	}
 	if m.Untied {
@@ -128,7 +128,7 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 		if err != nil {
 			return nil, err
 		}
-		return m, bind(m, weights)
+		return m, c.bind(m, weights)
 	}}
 	sized, err := c.size(target, d, loaded.Vision, log)
 	if err != nil {
@@ -170,12 +170,15 @@ func logFormats(m *model.Model, log *slog.Logger) {
 }
 
 // bind gives m the checkpoint's weights, or random ones if weights is nil.
-func bind(m *model.Model, weights *checkpoint.Weights) error {
+func (c *Config) bind(m *model.Model, weights *checkpoint.Weights) error {
 	if weights == nil {
 		m.Randomize()
 		return nil
 	}
-	return m.Bind(weights)
+	if err := m.Bind(weights); err != nil || c.Sizing.CacheDType != arith.FP8 {
+		return err
+	}
+	return m.UseKVScales(weights)
 }
 
 // checkBeforeDownload refuses a model that could not be served, given a folder that has only its config files.
@@ -252,7 +255,8 @@ func (c *Config) size(target sizing.Target, d device, v *Vision, log *slog.Logge
 			"context", sized.MaxLen, "model_context", sized.Model.MaxLen)
 	}
 	if options.CacheDType == arith.FP8 {
-		log.Warn("the KV cache is rounded to FP8, which loses precision; replies will differ from the model's own")
+		log.Warn("the KV cache is rounded to FP8, which loses precision; replies will differ from the model's own",
+			"layers_with_checkpoint_scales", len(target.Model.KVScales))
 	}
 	return sized, nil
 }

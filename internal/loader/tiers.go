@@ -45,7 +45,7 @@ func (c *Config) hostTierPages(sized sizing.Result, defaults sizing.Defaults) (i
 
 // diskContents is the part of the disk tier's identity that comes from the checkpoint.
 type diskContents struct {
-	// settings are config.json and the image processor's settings.
+	// settings are config.json, the scales of an FP8 KV cache, and the image processor's settings.
 	settings []byte
 	weights  weightDigest
 }

@@ -2,6 +2,7 @@ package loader
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"iter"
 	"log/slog"
@@ -40,10 +41,10 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 		return nil, err
 	}
 	programs := ranks
-	contents := &diskContents{settings: modelConfig}
+	contents := &diskContents{settings: fmt.Append(slices.Clone(modelConfig), sized.Model.KVScales)}
 	if v != nil {
 		programs = append(slices.Clip(ranks), v.tower.Program)
-		contents.settings = slices.Concat(modelConfig, v.processorSettings)
+		contents.settings = append(contents.settings, v.processorSettings...)
 	}
 	for _, p := range programs {
 		for _, w := range p.Stored() {

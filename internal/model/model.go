@@ -30,6 +30,8 @@ type Model struct {
 	Untied bool
 	// ActivationScales says that Bind found scales for quantized activations, which are not used.
 	ActivationScales bool
+	// KVScales is set by UseKVScales.
+	KVScales []KVScale
 
 	declaredDType arith.DType     // the type of the weights, according to the config
 	quantization  *quant.Config   // nil if the config declares none

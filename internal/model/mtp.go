@@ -37,7 +37,9 @@ func (m *Model) AddMTP(weights *checkpoint.Weights) error {
 		return ErrNoMTP
 	}
 	known := len(m.Program.Weights)
+	knownStates := len(m.Program.States)
 	m.Program.RecordMTP(m.mtp.targetHidden, m.mtp.forward)
+	m.applyKVScales(m.Program.States[knownStates:])
 	if weights == nil {
 		m.Randomize()
 		return nil

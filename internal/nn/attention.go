@@ -49,7 +49,7 @@ func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
 		q = s.Rotary(q, a.Rope)
 		k = s.Rotary(k, a.Rope)
 	}
-	out := s.Attention(a.spec(), q, k, v, indexer)
+	out := s.attention(a.spec(), q, k, v, indexer)
 	if a.Gated {
 		out = s.SigmoidGate(gate, 1, 1, out)
 	}

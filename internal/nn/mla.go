@@ -40,7 +40,7 @@ func (a *MLA) Forward(s Scope, x *graph.Value) *graph.Value {
 		q = s.Concat(q, s.Rotary(qRope, a.Rope), a.Heads)
 		k = s.Concat(k, s.Rotary(kRope, a.Rope), 1)
 	}
-	out := s.Attention(a.spec(), q, k, nil, a.indexer) // [tokens, heads, kv_lora_rank]
+	out := s.attention(a.spec(), q, k, nil, a.indexer) // [tokens, heads, kv_lora_rank]
 	out = s.GroupedLinear(out, valueProj, nil)         // [tokens, heads, value dim]
 	return Linear(s.In("o_proj"), out, x.Width, graph.RowParallel, false)
 }

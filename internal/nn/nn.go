@@ -21,6 +21,13 @@ func (s Scope) Param(name string, shard graph.Shard, shape ...int) *graph.Weight
 	return s.Weight(s.prefix+name, shard, shape...)
 }
 
+// attention records an attention layer whose KV cache belongs to this module.
+func (s Scope) attention(spec graph.AttentionSpec, q, k, v *graph.Value, indexer *graph.SparseIndexer) *graph.Value {
+	out := s.Attention(spec, q, k, v, indexer)
+	s.States[len(s.States)-1].Module = s.prefix
+	return out
+}
+
 // tensor returns a whole tensor of this module, as a piece from which weights can be cut.
 func (s Scope) tensor(name string, shape ...int) graph.Piece {
 	return graph.Whole(s.prefix+name, shape...)

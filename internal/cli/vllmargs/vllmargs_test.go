@@ -49,7 +49,7 @@ func TestSpellings(t *testing.T) {
 		"m -pp 1 --no-enable-lora":                "-- m",
 		"m --trust-remote-code":                   "-- m ignoring [--trust-remote-code (no code from a checkpoint is ever run)]",
 		"m --enable-lora --uds s":                 "cannot honour --enable-lora (merge the adapter into the checkpoint); --uds (only HTTP is served, on a TCP port and at the root)",
-		"m -ac.indexer_kv_dtype fp8":              "cannot honour --attention-config.indexer_kv_dtype (the whole KV cache follows --kv-cache-dtype, without scales)",
+		"m -ac.indexer_kv_dtype fp8":              "cannot honour --attention-config.indexer_kv_dtype (the whole KV cache follows --kv-cache-dtype)",
 		"m --chat-template-content-format=string": "-- m",
 
 		"":                                       "error: no model is named; put its folder or its name on the Hub right after `serve`",

@@ -101,7 +101,7 @@ var table = []struct{ refusal, remark, flags string }{
 		data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep
 		headless`},
 	{refusal: "choose GPUs with CUDA_VISIBLE_DEVICES", flags: `device-ids=0`},
-	{refusal: "the whole KV cache follows --kv-cache-dtype, without scales", flags: `
+	{refusal: "the whole KV cache follows --kv-cache-dtype", flags: `
 		attention-config.indexer_kv_dtype=auto|bfloat16|bf16 kv-cache-dtype-skip-layers...`},
 	{refusal: "recurrent state is not rounded", flags: `
 		mamba-cache-dtype=auto|float32 mamba-ssm-cache-dtype=auto|float32 enable-mamba-cache-stochastic-rounding`},

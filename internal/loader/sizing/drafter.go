@@ -64,7 +64,7 @@ type Target struct {
 
 // SizeWithDrafter is Size with the drafter that o.Speculation names, which must have been resolved. The method auto
 // takes the first of mtp, self and suffix that leaves the KV cache three quarters of its size without a drafter, and
-// always adds suffix drafts.
+// always adds suffix drafts. It skips self if the model's weights already have 4 bits.
 func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, error) {
 	method := o.Speculation.Method
 	plain, err := o.Size(t.Model, d)
@@ -76,7 +76,7 @@ func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, 
 	}
 
 	for _, method := range []string{"mtp", "self", "suffix"} {
-		if method == "mtp" && !t.Model.HasMTP(t.Weights) {
+		if method == "mtp" && !t.Model.HasMTP(t.Weights) || method == "self" && !selfdraft.Shrinks(t.Model.Program) {
 			continue
 		}
 		sized, err := o.sizeWithMethod(method, t, d)

@@ -20,7 +20,7 @@ import (
 func QuantizeDrafter(p *graph.Program) {
 	copies := map[*graph.Weight]*graph.Weight{}
 	copyOf := func(matrix *graph.Weight) *graph.Weight {
-		if matrix.Scheme.Quantized() && matrix.Scheme.Element.Bits() <= 4 {
+		if hasFourBits(matrix) {
 			return matrix
 		}
 		if copies[matrix] == nil {
@@ -47,6 +47,20 @@ func QuantizeDrafter(p *graph.Program) {
 	// The target model does not use an MTP head's own matrices, so only their copies are loaded.
 	replaced := func(w *graph.Weight) bool { return w.Draft && copies[w] != nil }
 	p.Weights = slices.DeleteFunc(slices.Clone(p.Weights), replaced)
+}
+
+func hasFourBits(w *graph.Weight) bool { return w.Scheme.Quantized() && w.Scheme.Element.Bits() <= 4 }
+
+// Shrinks reports whether a self-drafter would read far fewer bytes than its target model. It does not once a third of
+// the model's bytes already have 4 bits.
+func Shrinks(p *graph.Program) bool {
+	fourBit := 0
+	for _, w := range p.Weights {
+		if hasFourBits(w) {
+			fourBit += w.TotalBytes()
+		}
+	}
+	return 3*fourBit < p.WeightBytes()
 }
 
 // Source returns the matrix that a QuantizedCopy is made from. It returns any other weight unchanged.
