@@ -16,6 +16,7 @@ import (
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/parallel"
+	"lathe/internal/testenv"
 )
 
 // withKVScales opens a copy of a tiny model in which each attention module has some more F32 tensors.
@@ -39,7 +40,8 @@ func withKVScales(t *testing.T, name string, tensors map[string][]float32) (*mod
 		}
 	}
 	text := must(json.Marshal(header))
-	must(0, os.WriteFile(path, slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text, data), 0o600))
+	size := binary.LittleEndian.AppendUint64(nil, uint64(len(text)))
+	must(0, os.WriteFile(path, slices.Concat(size, text, data), 0o600))
 
 	files := must(checkpoint.Open(dir))
 	weights := must(files.Weights())
@@ -84,9 +86,12 @@ func TestAnFP8CacheIsAsPreciseWithTheCheckpointsScales(t *testing.T) {
 		want.Tokens, want.Logprobs, want.Top = want.Tokens[:49], want.Logprobs[:48], want.Top[:48]
 		onCPU := setup{threads: 2, rows: 64, pages: 20, cache: arith.FP8}
 		unscaled := compare(t, onCPU.start(t, plain), want)
-		cudatest.EmulateQuickly(t)
-		onGPU := setup{gpus: emulatedRanks(t, 1), rows: 64, pages: 20, cache: arith.FP8}
-		for _, s := range []setup{onCPU, onGPU} {
+		setups := []setup{onCPU}
+		if plain.Type == "llama" || testenv.Long() {
+			cudatest.EmulateQuickly(t)
+			setups = append(setups, setup{gpus: emulatedRanks(t, 1), rows: 64, pages: 20, cache: arith.FP8})
+		}
+		for _, s := range setups {
 			found := compare(t, s.start(t, scaled), want)
 			t.Logf("%v; without scales, %v", found, unscaled)
 			if found == unscaled || !(found.median <= 2*unscaled.median) {

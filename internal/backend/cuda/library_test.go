@@ -372,7 +372,9 @@ func TestTheGroupedGEMMsScratchIsPlannedOnlyWhereItCanBeUsed(t *testing.T) {
 			must(t, err)
 			return f.Working
 		}
-		if got := (working(&withLibrary) - working(h200)) >> 20; got != c.want {
+		// The library's launches also add a few nodes to the CUDA graphs.
+		got := (working(&withLibrary) - working(h200)) >> 20
+		if c.want == 0 && got != 0 || c.want > 0 && (got <= c.want || got > c.want+4) {
 			t.Errorf("%+v: the library takes %d MiB", c, got)
 		}
 	}
