@@ -70,8 +70,8 @@ var mayImport = map[string]string{
 	"backend/host":       "backend graph sample arith",
 	"backend/group":      "backend graph sample",
 	"backend/sim":        "backend graph sample arith",
-	"backend/ref":        "backend backend/host graph sample arith",
-	"backend/cpu":        "backend backend/group backend/host backend/cpu/kernel graph sample arith",
+	"backend/ref":        "backend backend/host graph sample arith quant",
+	"backend/cpu":        "backend backend/group backend/host backend/cpu/kernel graph sample arith quant",
 	"backend/cpu/kernel": "arith quant",
 
 	"backend/cuda":        "backend backend/group backend/cuda/driver backend/cuda/kernel graph sample arith quant",
@@ -105,7 +105,7 @@ var onlyIn = map[string]string{
 		"vision/fetch checkpoint/hub bench/client cli/repl",
 	"unsafe":  "backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver tokenizer",
 	"testing": "backend/cuda/cudatest engine/enginetest frontend/frontendtest testenv",
-	"os/exec": "backend/cuda/driver backend/cuda/cudatest testenv",
+	"os/exec": "backend/cuda backend/cuda/driver backend/cuda/cudatest testenv",
 	"C":       "",
 }
 

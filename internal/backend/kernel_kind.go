@@ -6,7 +6,7 @@ import "lathe/internal/graph"
 // and lathe plan has a price for each kind. The values are stored in reports, so they must not change.
 type KernelKind string
 
-// The kinds of kernel. The FP8 kinds also cover a drafter's 4-bit weights, which the same kernels multiply.
+// The kinds of kernel. The FP8 kinds cover every quantized format, because the same kernels multiply them all.
 const (
 	MatmulKernel     KernelKind = "matmul"
 	FP8MatmulKernel  KernelKind = "fp8-matmul"

@@ -123,7 +123,7 @@ func (c *Config) diskIdentity(config engine.Config, d device, contents *diskCont
 		contents.settings, contents.weights.sum.Load(), c.Source.RandomWeights)
 	for _, w := range config.Program.Weights {
 		if affectsKVCache(config.Program, w) {
-			fmt.Fprint(identity, w.DType)
+			fmt.Fprint(identity, w.DType, w.Scheme)
 		}
 	}
 	for _, op := range config.Program.Ops {

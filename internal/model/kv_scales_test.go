@@ -79,8 +79,7 @@ func TestKVScalesCancelOutUnlessTheCacheRounds(t *testing.T) {
 	})
 }
 
-// The scales are of the size that calibration gives. If they were applied the other way round, the cached numbers would
-// be subnormal, and lose far more.
+// The scales are of the size that calibration gives.
 func TestAnFP8CacheIsAsPreciseWithTheCheckpointsScales(t *testing.T) {
 	eachKVScaleCase(t, func(t *testing.T, plain, scaled *model.Model, want reference) {
 		want.Tokens, want.Logprobs, want.Top = want.Tokens[:49], want.Logprobs[:48], want.Top[:48]
@@ -101,24 +100,26 @@ func TestAnFP8CacheIsAsPreciseWithTheCheckpointsScales(t *testing.T) {
 	})
 }
 
-func TestAnMTPHeadGetsItsKVScalesAndTheTargetKeepsItsOwn(t *testing.T) {
+func TestTheTargetAndItsMTPHeadCacheKeysAndValuesDividedByTheirScales(t *testing.T) {
 	m, weights, err := withKVScales(t, "qwen3_5", kvScaleCases["qwen3_5"])
 	must(0, err)
 	must(0, m.AddMTP(weights))
 	for pass := range graph.Passes {
-		layers, inverses := 0, 0
+		layers := 0
+		factors := map[*graph.Value]float32{}
 		for _, op := range m.Program.Pass(graph.Pass(pass)) {
 			switch op := op.(type) {
 			case *graph.Attention:
 				layers++
-			case *graph.Scale:
-				if op.Factor == 1/float32(0.021) {
-					inverses++
+				if factors[op.K] != 1/float32(0.021) || factors[op.V] != 1/float32(0.013) {
+					t.Errorf("pass %d caches keys times %v, and values times %v", pass, factors[op.K], factors[op.V])
 				}
+			case *graph.Scale:
+				factors[op.Out] = op.Factor
 			}
 		}
-		if layers == 0 || inverses != layers {
-			t.Errorf("pass %d has %d attention layers, and scales the keys of %d", pass, layers, inverses)
+		if layers == 0 {
+			t.Errorf("pass %d has no attention layer", pass)
 		}
 	}
 }

@@ -69,3 +69,39 @@ func TestARejectedDrafterLeavesNothingInTheProgram(t *testing.T) {
 		}
 	}
 }
+
+func TestWeightsThatHaveFourBitsAreNotCopiedToDraft(t *testing.T) {
+	const nvfp4 = `"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}, "vocab_size": 1024`
+	build := func() (*model.Model, error) {
+		m, err := model.Build(shapes.Slice("qwen3.8-27b", nvfp4))
+		if err == nil {
+			m.Randomize()
+		}
+		return m, err
+	}
+	size := func(method string) Result {
+		m, err := build()
+		if err != nil {
+			t.Fatal(err)
+		}
+		o := Options{Layout: parallel.Layout{Ranks: 1}, Speculation: Speculation{Method: method}}
+		withoutRoomForMTP := tightDevice{mtp: 1000}
+		sized, err := o.SizeWithDrafter(Target{Model: m, Rebuild: build}, withoutRoomForMTP, slog.New(slog.DiscardHandler))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return sized
+	}
+	if got := size("auto").Drafter; got != "suffix" {
+		t.Errorf("auto chose %v", got)
+	}
+	var copies []string
+	for _, w := range size("self").Program.Weights {
+		if w.Draft {
+			copies = append(copies, w.Name)
+		}
+	}
+	if len(copies) != 1 || copies[0] != "lm_head.weight" {
+		t.Errorf("the self-drafter has copies of %v", copies)
+	}
+}
