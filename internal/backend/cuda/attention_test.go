@@ -130,7 +130,8 @@ func TestSparseAttentionIsTunedOnOneRankAndOnTwo(t *testing.T) {
 			cudatest.Emulate(t)
 			t.Setenv("EMULATOR_GPUS", "2")
 			must(t, compile(t, count))
-			cuda.ReplaceInKernel(t, "paged_attention_wide.cu", "s[OWN_TILES][4] = {}", "s[OWN_TILES][4] = {TILES * 1e-2f}")
+			cuda.ReplaceInKernel(t, "paged_attention_wide.cu",
+				"s[OWN_TILES][4] = {}", "s[OWN_TILES][4] = {TILES * 1e-2f}")
 			if err := compile(t, count); err == nil || !strings.Contains(err.Error(), "give different bits") {
 				t.Errorf("with a planted bug, got error %v", err)
 			}
