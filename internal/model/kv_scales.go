@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"path"
 	"slices"
 	"strings"
 
@@ -18,6 +17,16 @@ type KVScale struct {
 	graph.KVScales
 }
 
+// These end the names of the scales. Early releases of compressed-tensors store them as the projections' output scales.
+var (
+	keyScaleNames   = []string{".k_scale", ".kv_scale", ".k_proj.output_scale"}
+	valueScaleNames = []string{".v_scale", ".v_proj.output_scale"}
+)
+
+func endsInAny(name string, suffixes []string) bool {
+	return slices.ContainsFunc(suffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+}
+
 // UseKVScales reads the checkpoint's scales for an FP8 KV cache into m.KVScales, and applies them to the program. An
 // MTP head that is added later gets its scales too. It must be called only once, and only if the cache is FP8.
 func (m *Model) UseKVScales(weights *checkpoint.Weights) error {
@@ -25,7 +34,7 @@ func (m *Model) UseKVScales(weights *checkpoint.Weights) error {
 	tensors := map[string][]string{} // the names of each module's scales
 	for _, name := range weights.Names() {
 		module, _, inAttention := strings.Cut(unnested(name), ".self_attn.")
-		isScale := slices.Contains([]string{".k_scale", ".v_scale", ".kv_scale"}, path.Ext(name))
+		isScale := endsInAny(name, keyScaleNames) || endsInAny(name, valueScaleNames)
 		if inAttention && isScale && !strings.Contains(name, ".indexer.") {
 			module += ".self_attn."
 			tensors[module] = append(tensors[module], name)
@@ -38,7 +47,7 @@ func (m *Model) UseKVScales(weights *checkpoint.Weights) error {
 			if err != nil {
 				return err
 			}
-			if path.Ext(name) == ".v_scale" {
+			if endsInAny(name, valueScaleNames) {
 				value = scale
 			} else {
 				key = scale

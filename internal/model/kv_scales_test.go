@@ -124,6 +124,14 @@ func TestTheTargetAndItsMTPHeadCacheKeysAndValuesDividedByTheirScales(t *testing
 	}
 }
 
+func TestTheOutputScalesOfKeysAndValuesAreKVScales(t *testing.T) {
+	m, _, err := withKVScales(t, "llama", map[string][]float32{
+		"k_proj.output_scale": {0.5}, "v_proj.output_scale": {0.25}, "q_proj.output_scale": {2}})
+	if err != nil || len(m.KVScales) == 0 || m.KVScales[0].KVScales != (graph.KVScales{Key: 0.5, Value: 0.25}) {
+		t.Errorf("got the scales %v, and error %v", m.KVScales, err)
+	}
+}
+
 func TestAnUnusableKVScaleIsNamed(t *testing.T) {
 	for _, scales := range [][]float32{{0}, {-1}, {float32(math.NaN())}, {1, float32(math.Inf(1))}, {}} {
 		_, _, err := withKVScales(t, "llama", map[string][]float32{"k_scale": scales})
