@@ -10,6 +10,7 @@ import (
 	"lathe/internal/arith"
 	"lathe/internal/graph"
 	"lathe/internal/loader/sizing"
+	"lathe/internal/quant"
 )
 
 // summarize returns Model.Summary. Its sizes are for the whole server.
@@ -70,6 +71,12 @@ func (c *Config) describeWeights(p *graph.Program) string {
 	for _, format := range arith.FloatDTypes {
 		if slices.ContainsFunc(p.Weights, func(w *graph.Weight) bool { return w.DType == format && !w.Draft }) {
 			parts = append(parts, format.String())
+		}
+	}
+	for _, element := range []quant.Element{quant.UInt8, quant.UInt4, quant.E2M1} { // these have no float dtype
+		hasIt := func(w *graph.Weight) bool { return w.Scheme.Quantized() && w.Scheme.Element == element && !w.Draft }
+		if slices.ContainsFunc(p.Weights, hasIt) {
+			parts = append(parts, element.String())
 		}
 	}
 	if c.Source.RandomWeights {
