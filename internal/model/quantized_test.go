@@ -173,9 +173,9 @@ type storedTensor struct {
 	data []byte
 }
 
-// loadEdited changes a quantized checkpoint's config and tensors, binds the result and reads all its weights.
-func loadEdited(t *testing.T, name, changes string, edit func(map[string]storedTensor)) (*model.Model, error) {
-	file := must(os.ReadFile(filepath.Join("testdata", "quantized", name, "model.safetensors")))
+// writeEdited returns the folder of a copy of a checkpoint whose config and tensors have been changed.
+func writeEdited(t *testing.T, name, changes string, edit func(map[string]storedTensor)) string {
+	file := must(os.ReadFile(filepath.Join("testdata", name, "model.safetensors")))
 	end := 8 + binary.LittleEndian.Uint64(file)
 	var header map[string]tensor
 	must(0, json.Unmarshal(file[8:end], &header))
@@ -197,10 +197,15 @@ func loadEdited(t *testing.T, name, changes string, edit func(map[string]storedT
 	}
 	text := must(json.Marshal(header))
 	dir := t.TempDir()
-	must(0, os.WriteFile(filepath.Join(dir, "config.json"), edited("quantized/"+name, changes), 0o600))
+	must(0, os.WriteFile(filepath.Join(dir, "config.json"), edited(name, changes), 0o600))
 	must(0, os.WriteFile(filepath.Join(dir, "model.safetensors"),
 		slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text, data), 0o600))
-	m, err := open(t, dir)
+	return dir
+}
+
+// loadEdited changes a quantized checkpoint's config and tensors, binds the result and reads all its weights.
+func loadEdited(t *testing.T, name, changes string, edit func(map[string]storedTensor)) (*model.Model, error) {
+	m, err := open(t, writeEdited(t, "quantized/"+name, changes, edit))
 	if err != nil {
 		return nil, err
 	}
@@ -286,19 +291,108 @@ func TestAQuantizedLMHeadIsUsedAlthoughTheConfigTiesIt(t *testing.T) {
 	}
 }
 
-// GPTQModel turns version 1 into version 2 by adding a one in each position of each word of zero points.
-func TestGPTQsSecondVersionHasPlainZeroPoints(t *testing.T) {
-	const name = "gptq-int4-zero-points"
-	const changes = `"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": false,
-		"checkpoint_format": "gptq_v2"}`
-	m := must(loadEdited(t, name, changes, func(all map[string]storedTensor) {
-		for name, stored := range all {
-			for at := 0; strings.HasSuffix(name, ".qzeros") && at < len(stored.data); at += 4 {
-				binary.LittleEndian.PutUint32(stored.data[at:], binary.LittleEndian.Uint32(stored.data[at:])+0x11111111)
+// toPlainZeroPoints turns GPTQ's version 1 into version 2 as GPTQModel does. It adds a one in each position of each
+// word of zero points.
+func toPlainZeroPoints(all map[string]storedTensor) {
+	for name, stored := range all {
+		for at := 0; strings.HasSuffix(name, ".qzeros") && at < len(stored.data); at += 4 {
+			binary.LittleEndian.PutUint32(stored.data[at:], binary.LittleEndian.Uint32(stored.data[at:])+0x11111111)
+		}
+	}
+}
+
+// These checkpoints are relabelled, and were not written by the tools that their new configs name.
+func TestOtherMethodsThatStoreTheSameWeights(t *testing.T) {
+	const (
+		gptq      = "gptq-int4-zero-points"
+		int4      = `"bits": 4, "group_size": 32, "sym": false, `
+		autoRound = int4 + `"quant_method": "auto-round", `
+		early     = int4 + `"quant_method": "intel/auto-round", `
+	)
+	for _, c := range []struct {
+		name, settings string
+		edit           func(map[string]storedTensor)
+	}{
+		{gptq, int4 + `"quant_method": "gptq", "checkpoint_format": "gptq_v2"`, toPlainZeroPoints},
+		{gptq, autoRound + `"packing_format": "auto_round:auto_gptq", "backend": "auto_round:tritonv2"`, nil},
+		{gptq, autoRound + `"packing_format": "auto_round"`, toPlainZeroPoints},
+		{gptq, early + `"backend": "auto_round:exllamav2"`, toPlainZeroPoints},
+		{gptq, early + `"backend": "auto_round:gptq:exllamav2"`, nil},
+		{"gptq-int4", autoRound + `"sym": true`, nil},
+		{"awq-moe", autoRound + `"packing_format": "auto_round:auto_awq"`, nil},
+		{"awq-moe", early + `"backend": "auto_round:awq"`, nil},
+	} {
+		eachOf(t, []string{"quantized/" + c.name}, func(t *testing.T, _ *model.Model, want reference, _ bool) {
+			t.Log(c.settings)
+			m, err := loadEdited(t, c.name, `"quantization_config": {`+c.settings+`}`, c.edit)
+			if err != nil {
+				t.Fatal(err)
+			}
+			wantMatch(t, setup{threads: 1}, m, want)
+		})
+	}
+}
+
+// With one scale for each matrix, the same weights can be stored per block, per row or per tensor.
+func TestFP8PerTensorAndFBGEMMsRowsMatchModelOpts(t *testing.T) {
+	eachOf(t, []string{"quantized/modelopt-fp8"}, func(t *testing.T, _ *model.Model, text reference, _ bool) {
+		logprobs := func(changes string, shape func(scales, codes []int) []int) (all []float32) {
+			m := must(loadEdited(t, "modelopt-fp8", changes, func(all map[string]storedTensor) {
+				for name, stored := range all {
+					if weight, isScale := strings.CutSuffix(name, ".weight_scale"); isScale {
+						stored.Shape = shape(stored.Shape, all[weight+".weight"].Shape)
+						stored.data = bytes.Repeat(stored.data[:4], (&graph.Weight{Shape: stored.Shape}).Len())
+						all[name] = stored
+					}
+				}
+			}))
+			e := setup{threads: 1, rows: 64, pages: 20, cache: arith.F32}.start(t, m)
+			request := engine.Request{Prompt: text.Tokens[:20], MaxTokens: 5, Logprobs: true}
+			for _, token := range enginetest.Generate(t, e, request)[0].Tokens {
+				all = append(all, token.Logprob)
+			}
+			return all
+		}
+		want := logprobs("", func(scales, _ []int) []int { return scales })
+		for method, shape := range map[string]func(_, codes []int) []int{
+			"fp8":        func(_, _ []int) []int { return []int{} },
+			"fbgemm_fp8": func(_, codes []int) []int { return []int{codes[0], 1} },
+		} {
+			got := logprobs(fmt.Sprintf(`"quantization_config": {"quant_method": %q}`, method), shape)
+			if len(got) == 0 || !slices.EqualFunc(got, want, func(a, b float32) bool { return max(a-b, b-a) <= 1e-4 }) {
+				t.Errorf("%s: got the logprobs %v, want %v", method, got, want)
 			}
 		}
-	}))
-	eachOf(t, []string{"quantized/" + name}, func(t *testing.T, _ *model.Model, want reference, _ bool) {
-		wantMatch(t, setup{threads: 1}, m, want)
+	})
+}
+
+// towerToFP8 stores a vision tower's matrices without loss. Each code is a power of two, and has a scale of its own.
+func towerToFP8(all map[string]storedTensor) {
+	for name, stored := range maps.Clone(all) {
+		if !strings.HasPrefix(name, "model.visual.") || len(stored.Shape) != 2 || strings.Contains(name, "pos_embed") {
+			continue
+		}
+		dtype := map[string]arith.DType{"BF16": arith.BF16, "F16": arith.F16, "F32": arith.F32}[stored.DType]
+		codes := make([]byte, stored.Shape[0]*stored.Shape[1])
+		scales := make([]byte, 4*len(codes))
+		for i := range codes {
+			arith.FP8.Store(codes, i, float32(int(1)<<(i%7)))
+			arith.F32.Store(scales, i, dtype.Load(stored.data, i)/arith.FP8.Load(codes, i))
+		}
+		all[name] = storedTensor{tensor{DType: "F8_E4M3", Shape: stored.Shape}, codes}
+		all[name+"_scale_inv"] = storedTensor{tensor{DType: "F32", Shape: stored.Shape}, scales}
+	}
+}
+
+func TestAQuantizedVisionTowerMatchesTransformers(t *testing.T) {
+	const changes = `"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 1]}`
+	names := []string{"qwen3_5-images", "glm5_next-images"}
+	eachOf(t, names, func(t *testing.T, _ *model.Model, want reference, _ bool) {
+		dir := writeEdited(t, path.Base(t.Name()), changes, towerToFP8)
+		m := must(open(t, dir))
+		s := setup{threads: 2, rows: 64, pages: 20, cache: arith.F32}.seeingWith(t, dir, m, 0)
+		if found := compare(t, s.start(t, m), want); !(found.worst <= 1e-3) || len(m.Formats()) != 1 {
+			t.Errorf("%v, with the formats %v", found, m.Formats())
+		}
 	})
 }

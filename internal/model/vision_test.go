@@ -54,7 +54,12 @@ func promptImages(images []testImage) (all []engine.PromptImage) {
 
 // seeing returns the setup with the vision tower of the model that the test is named for.
 func (s setup) seeing(t *testing.T, m *model.Model, keptBytes int) setup {
-	weights := must(must(checkpoint.Open(filepath.Join("testdata", filepath.Base(t.Name())))).Weights())
+	return s.seeingWith(t, filepath.Join("testdata", filepath.Base(t.Name())), m, keptBytes)
+}
+
+// seeingWith returns the setup with the vision tower of the checkpoint in dir.
+func (s setup) seeingWith(t *testing.T, dir string, m *model.Model, keptBytes int) setup {
+	weights := must(must(checkpoint.Open(dir)).Weights())
 	defer weights.Close()
 	v := &engine.Vision{Program: must(m.Vision(weights)).Program, Limits: backend.TowerLimits(s.rows, 400, s.cache),
 		CacheBytes: keptBytes}

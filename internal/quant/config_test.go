@@ -48,6 +48,8 @@ func TestUnimplementedVariantsAreRefusedByName(t *testing.T) {
 		{`"quant_method": "awq", "bits": 8`, "8 bits"},
 		{`"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "mx_fp"`, "mx_fp"},
 		{`"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"`, "packing_format"},
+		{`"quant_method": "intel/auto-round", "backend": "auto_round:gptq:marlin"`, "gptq:marlin"},
+		{`"quant_method": "intel/auto-round", "backend": "itrex"`, `backend "itrex"`},
 		{compressed("pack-quantized", group4+`, "actorder": "group"`), "actorder"},
 		{compressed("pack-quantized", group4+`, "actorder": true`), "actorder"},
 		{compressed("pack-quantized", group4+`, "actorder": {}`), "actorder"},

@@ -155,20 +155,54 @@ func (s *gptqSettings) addDynamicRule(c *Config, packing Packing, key, changes s
 	return err
 }
 
+// autoRoundPackings has AutoRound's names for its packings. Its own packing is GPTQ's with plain zero points.
+var autoRoundPackings = map[string]Packing{
+	"auto_round:auto_gptq": GPTQ, "auto_round:auto_awq": AWQ, "auto_round": GPTQv2, "auto_round:gptqmodel": GPTQv2,
+}
+
+// backendPacking returns the packing of an early AutoRound release. That has no packing_format, and names the kernel
+// for which it was packed, such as "auto_round:exllamav2" or "auto_round:gptq:exllamav2".
+func backendPacking(backend string) (Packing, error) {
+	switch {
+	case strings.Contains(backend, "marlin"):
+		return 0, unsupportedf("the backend %q", backend)
+	case strings.Contains(backend, "awq"):
+		return AWQ, nil
+	case strings.Contains(backend, "gptqmodel"):
+		return GPTQv2, nil
+	case strings.Contains(backend, "gptq"), isOneOf(backend, "", "auto"):
+		return GPTQ, nil
+	case strings.HasPrefix(backend, "auto_round"):
+		return GPTQv2, nil
+	}
+	return 0, unsupportedf("the backend %q", backend)
+}
+
+func autoRoundPacking(packingFormat, backend string) (Packing, error) {
+	if packingFormat == "" {
+		return backendPacking(backend)
+	}
+	packing, known := autoRoundPackings[packingFormat]
+	if !known {
+		return 0, unsupportedf("the packing_format %q", packingFormat)
+	}
+	return packing, nil
+}
+
 func readAutoRound(c *Config, decode Decoder, _ arith.DType) error {
 	var s struct {
 		integerSettings
 		Packing string                     `json:"packing_format"`
+		Backend string                     `json:"backend"`
 		Modules map[string]json.RawMessage `json:"extra_config"`
 	}
 	s.Symmetric = true
 	if err := decode(&s); err != nil {
 		return err
 	}
-	packings := map[string]Packing{"": GPTQ, "auto_round:auto_gptq": GPTQ, "auto_round:auto_awq": AWQ}
-	packing, known := packings[s.Packing]
-	if !known {
-		return unsupportedf("the packing_format %q", s.Packing)
+	packing, err := autoRoundPacking(s.Packing, s.Backend)
+	if err != nil {
+		return err
 	}
 	format, err := s.format(packing)
 	if err != nil {
