@@ -107,7 +107,7 @@ func TestTheTargetAndItsMTPHeadCacheKeysAndValuesDividedByTheirScales(t *testing
 	for pass := range graph.Passes {
 		layers := 0
 		factors := map[*graph.Value]float32{}
-		for _, op := range m.Program.Pass(graph.Pass(pass)) {
+		for _, op := range m.Program.Pass(pass) {
 			switch op := op.(type) {
 			case *graph.Attention:
 				layers++
