@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"reflect"
@@ -76,7 +77,8 @@ func checkProducts(t *testing.T, w *graph.Weight, xs, got [][]float32) {
 				want += term
 				magnitude += math.Abs(term)
 			}
-			if !(math.Abs(float64(got[row][output])-want) <= 2e-6*magnitude) {
+			const subnormalError = 0x1p-142 // a subnormal sum has fewer bits
+			if !(math.Abs(float64(got[row][output])-want) <= 2e-6*magnitude+subnormalError) {
 				t.Fatalf("row %d, output %d is %v, and should be %v", row, output, got[row][output], want)
 			}
 		}
@@ -136,6 +138,59 @@ func TestEveryTilingGivesTheBaselinesBitsInEveryFormat(t *testing.T) {
 				if compared < 2 {
 					t.Errorf("only %d launches had another kernel", compared)
 				}
+			})
+		}
+	}
+}
+
+// bindEveryScale gives a matrix of 256 outputs scales of every sign and size, and every zero point. An output has a
+// single scale, because its sum would hide the small ones among the large.
+func bindEveryScale(w *graph.Weight) {
+	var scales, zeroPoints []byte
+	for output := range 256 {
+		scale := []byte{byte(output)}
+		switch w.Scheme.ScaleType {
+		case arith.F16:
+			scale = []byte{byte(output % 4), byte(output)}
+		case arith.E8M0:
+			scale[0] = min(scale[0], 240) // the sums must be finite
+		}
+		if value := float64(w.Scheme.ScaleType.Load(scale, 0)); math.IsNaN(value) || math.IsInf(value, 0) {
+			clear(scale)
+		}
+		zeroPoint := output % (1<<w.Scheme.Element.Bits() + 1) // GPTQ's can be one more than the largest code
+		for range w.ScaleGrid().Columns {
+			scales = append(scales, scale...)
+			zeroPoints = append(zeroPoints, byte(zeroPoint))
+		}
+	}
+	w.Scales.Data = bytes.NewReader(scales)
+	if w.ZeroPoints != nil {
+		w.ZeroPoints.Data = bytes.NewReader(zeroPoints)
+	}
+}
+
+// Random weights have only middling scales and zero points. The FP32 kernel takes the second width.
+func TestEveryScaleAndZeroPointGivesTheRightProducts(t *testing.T) {
+	const outputs, rows = 256, 3
+	schemes := map[string]quant.Scheme{"NVFP4": releasedSchemes["NVFP4 divisor"], "MXFP4": quant.MXFP4,
+		"INT4": releasedSchemes["INT4 128 zero"], "INT8": quant.Integers(quant.UInt8, 32, arith.F16, true)}
+	for name, scheme := range schemes {
+		for _, hidden := range []int{576, 136} {
+			t.Run(fmt.Sprint(name, "/", hidden), func(t *testing.T) {
+				cudatest.Emulate(t)
+				onlyBaselines(t)
+				var results []*graph.Value
+				var dense *graph.Weight
+				program := recordGEMMs(func(s nn.Scope, input func(int) *graph.Value) {
+					x := input(hidden)
+					dense = s.Param("dense", graph.Replicated, outputs, hidden)
+					results = []*graph.Value{x, s.Linear(x, dense, nil)}
+				})
+				dense.RandomizeQuantized(scheme)
+				bindEveryScale(dense)
+				got := withoutLibrary(t, program, rows, results).step(t, rows)
+				checkProducts(t, dense, got[0], got[1])
 			})
 		}
 	}
