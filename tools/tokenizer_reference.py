@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizer_pieces as pieces
 import tokenizer_texts as texts
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 
 Json = dict[str, Any]
 
@@ -26,6 +27,23 @@ SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 QWEN2 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
 QWEN35 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
 LLAMA3 = CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[一-龥\u3040-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    # The file has these line breaks as characters, not as escapes.
+    "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|" + SPACES,
+]
+
+
+def cased_words(upper: str, lower: str) -> str:
+    """Returns the part of o200k's pattern that matches words."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    return f"{lead}{upper}*{lower}+{CONTRACTIONS}?|{lead}{upper}+{lower}*{CONTRACTIONS}?"
+
+
+O200K = cased_words(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+O200K += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
 
 
 def byte_level(*, prefix_space: bool = False, regex: bool = False) -> Json:
@@ -128,11 +146,22 @@ def family_file(name: str) -> Json:
     return with_template(file, first)
 
 
+def file_has_pieces(tokenizer: Tokenizer) -> bool:
+    return not isinstance(tokenizer.decoder, decoders.ByteLevel)
+
+
+def piece_word_lengths(tokenizer: Tokenizer, text: str) -> list[int]:
+    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
+    return [len(word.encode()) for word in words if word]
+
+
 def stages_before_merging(tokenizer: Tokenizer, text: str) -> Json:
     """Records the stages before merging, because a small vocabulary could hide their bugs."""
     normalized = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
-    pieces = tokenizer.pre_tokenizer.pre_tokenize_str(normalized) if normalized else []
-    return {"text": text, "normalized": normalized, "lengths": [len(piece) for piece, _ in pieces]}
+    if file_has_pieces(tokenizer):
+        return {"text": text, "normalized": normalized, "lengths": piece_word_lengths(tokenizer, normalized)}
+    words = tokenizer.pre_tokenizer.pre_tokenize_str(normalized) if normalized else []
+    return {"text": text, "normalized": normalized, "lengths": [len(word) for word, _ in words]}
 
 
 def record_suite(name: str, file: Json, count: int) -> Json:
@@ -153,6 +182,16 @@ def record_suite(name: str, file: Json, count: int) -> Json:
     # Low ids are mostly single bytes, and high ones added tokens or beyond the vocabulary.
     pools = [range(256), range(256), range(size), range(size - 20, size + 5)]
     noise = [[rng.choice(rng.choice(pools)) for _ in range(rng.randint(1, 12))] for _ in range(count // 4)]
+    if file_has_pieces(tokenizer):
+        spellings = {i: token for token, i in vocab.items()}
+        special = {token["content"] for token in file["added_tokens"] if token["special"]}
+
+        def comparable(ids: list[int]) -> bool:
+            tokens = [spellings[i] for i in ids if i in spellings]
+            unskipped = [token for token in tokens if token not in special]
+            return not pieces.loses_characters(tokens) and not pieces.loses_characters(unskipped)
+
+        noise = list(filter(comparable, noise))
     return {
         "name": name,
         "file": file,
@@ -201,6 +240,64 @@ def option_suites() -> Iterator[Json]:
         yield record_suite(name, file, 1500)
 
 
+def piece_families(model: Json) -> dict[str, Json]:
+    """Returns the published pipelines in SentencePiece's style. Llama 2's is also the first Mistral 7B's."""
+    tokens = [added(t, "special") for t in pieces.SPECIAL]
+    turns = [added("<start_of_turn>", "special"), added("\n\n"), added("▁▁"), added("<table>")]
+    strip, keep = pieces.decoder(strip=True), pieces.decoder(strip=False)
+    files = {
+        "llama2": pieces.file(model, tokens, pieces.PREPEND, None, strip),
+        "mistral": pieces.file(model, [*tokens, added("[INST]", "special")], None, pieces.metaspace("first"), strip),
+        "gemma": pieces.file(model, tokens + turns, pieces.MARK_SPACES, pieces.SPLIT_AFTER_SPACES, keep),
+    }
+    return {name: with_template(file, ["<s>"]) for name, file in files.items()}
+
+
+def piece_suites(count: int) -> Iterator[Json]:
+    """Covers the families in SentencePiece's style with count texts each, and then the other options."""
+    model = pieces.train()
+    for name, file in piece_families(model).items():
+        yield record_suite(name, file, count)
+
+    tokens = [added("<s>", "special"), added("</s>", "special", "normalized"), added("<n>", "normalized")]
+    tokens += [added("<l>", "lstrip"), added("<r>", "rstrip"), added("a b")]
+    strip = pieces.decoder(strip=True)
+    few_bytes = model | {"vocab": {token.replace("<0xE", "<0yE"): i for token, i in model["vocab"].items()}}
+    no_bytes = model | {"byte_fallback": False}
+    old = {"type": "Metaspace", "replacement": "▁", "add_prefix_space": True}
+    never = pieces.metaspace("never")
+    files = {
+        "normalized tokens": pieces.file(model, tokens, pieces.PREPEND, None, strip),
+        "always": pieces.file(model, tokens, None, pieces.metaspace("always"), strip),
+        "first, split": pieces.file(few_bytes, tokens, {"type": "NFKC"}, pieces.metaspace("first", split=True), strip),
+        "never, not fused": pieces.file(few_bytes | {"fuse_unk": False}, tokens, None, never, never),
+        "old Metaspace": pieces.file(no_bytes | {"ignore_merges": True}, tokens, None, old, old),
+        "no unknown": pieces.file(no_bytes | {"unk_token": None}, tokens, None, pieces.SPLIT_AFTER_SPACES, strip),
+    }
+    for name, file in files.items():
+        yield record_suite(name, file, count // 5)
+
+
+def piece_megabyte_suites() -> Iterator[Json]:
+    file = piece_families(pieces.train())["llama2"]
+    cases = [texts.megabyte(kind) for kind in ["word", "letter", "spaces", "marks"]]
+    encodings = [{"text": text, "special": True, "ids": load(file).encode(text).ids} for text in cases]
+    yield {"name": "llama2", "file": file, "encodings": encodings}
+
+
+def pattern_suites(count: int) -> Iterator[Json]:
+    """Checks only the words of families whose other stages are like those above. GLM-4.5 has Llama 3's pattern."""
+    files = {
+        "deepseek v3": pipeline(*map(split, DEEPSEEK)) | {"normalizer": {"type": "Sequence", "normalizers": []}},
+        "gpt-oss": pipeline(split(O200K)),
+        "minimax m2": pipeline(split(O200K, behavior="Removed", invert=True), normalizer="NFC"),
+    }
+    cases = texts.varied(1, count, ["<｜User｜>", "a/\n/b", "HTTPServer'S"])
+    for name, file in files.items():
+        tokenizer = load(file)
+        yield {"name": name, "file": file, "words": [stages_before_merging(tokenizer, text) for text in cases]}
+
+
 def unicode_suites() -> Iterator[Json]:
     """Checks the category and the normal forms of every character."""
     everything = texts.code_points()
@@ -246,16 +343,21 @@ def megabyte_suites() -> Iterator[Json]:
 
 def main() -> None:
     groups = {"options": option_suites, "unicode": unicode_suites, "megabytes": megabyte_suites}
+    groups["piece-megabytes"] = piece_megabyte_suites
+    counted = {"pieces": piece_suites, "patterns": pattern_suites}
     families = ["qwen2", "qwen3.5", "glm", "llama3", *PUBLISHED]
     match sys.argv[1:]:
         case [name] if name in groups:
             suites = list(groups[name]())
+        case [name, count] if name in counted:
+            suites = list(counted[name](int(count)))
         case [name] if name in families:
             suites = [record_suite(name, family_file(name), 10_000)]
         case ["file", name] if name in families:
             suites = [{"name": name, "file": family_file(name)}]
         case _:
-            sys.exit(f"usage: {sys.argv[0]} {' | '.join(groups)} | [file] {{{','.join(families)}}}")
+            forms = [*groups, *(f"{name} COUNT" for name in counted)]
+            sys.exit(f"usage: {sys.argv[0]} {' | '.join(forms)} | [file] {{{','.join(families)}}}")
     sys.stdout.buffer.write(json.dumps(suites, ensure_ascii=False).encode())
 
 

@@ -9,6 +9,7 @@ package checkpoint
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -18,6 +19,7 @@ import (
 const (
 	ConfigFile    = "config.json"
 	TokenizerFile = "tokenizer.json"
+	TiktokenFile  = "tiktoken.model" // takes the place of TokenizerFile in Kimi's checkpoints
 	WeightsFile   = "model.safetensors"
 	IndexFile     = "model.safetensors.index.json"
 )
@@ -38,7 +40,7 @@ const (
 func TextFiles() []string {
 	return []string{
 		ConfigFile, generationFile, TokenizerFile, tokenizerConfigFile, specialTokensFile, addedTokensFile,
-		templateFile, legacyTemplateFile, processorFile, imageProcessorFile,
+		templateFile, legacyTemplateFile, processorFile, imageProcessorFile, TiktokenFile,
 	}
 }
 
@@ -129,6 +131,21 @@ func (c *Checkpoint) Tokenizer() ([]byte, error) {
 			TokenizerFile))
 	}
 	return text, err
+}
+
+// Tiktoken returns the contents of tiktoken.model. If there is no such file, the error matches fs.ErrNotExist.
+func (c *Checkpoint) Tiktoken() ([]byte, error) {
+	const limit = 256 << 20 // about a hundred times Kimi's
+	path := c.path(TiktokenFile)
+	f, size, err := openFile(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if size > limit {
+		return nil, fmt.Errorf("%s is too large for a vocabulary: replace it with the model's own", path)
+	}
+	return io.ReadAll(f)
 }
 
 func (c *Checkpoint) path(name string) string {

@@ -54,6 +54,11 @@ func readAllText(dir string) error {
 	if c != nil && unlessMissing(err) == nil {
 		_, err = c.Tokenizer()
 	}
+	if c != nil && unlessMissing(err) == nil {
+		if _, damaged := c.Tiktoken(); unlessMissing(damaged) != nil {
+			return damaged
+		}
+	}
 	return err
 }
 
@@ -61,6 +66,9 @@ func TestEveryDamagedTextFileIsNamed(t *testing.T) {
 	for _, name := range TextFiles() {
 		t.Run(name, func(t *testing.T) {
 			wantError(t, readAllText(folder(t, files{name: lfsPointer})), name, "Git LFS pointer", "git lfs pull")
+			if name == TiktokenFile { // Package tokenizer checks its contents.
+				return
+			}
 			wantError(t, readAllText(folder(t, files{name: "{\"a\": \"caf\xe9\"}"})), name, "not UTF-8")
 			if name == templateFile {
 				wantError(t, readAllText(folder(t, files{name: ""})), name, "empty", "correct the file")

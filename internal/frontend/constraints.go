@@ -105,7 +105,7 @@ func (fe *Frontend) tokenizeBadWords(words []string) (all [][]int32, err error) 
 		}
 		for _, text := range []string{word, " " + word} {
 			// The model cannot generate a token outside its vocabulary, so such a sequence needs no ban.
-			if ids := fe.Tokenizer.Encode(text, false); len(ids) > 0 && int(slices.Max(ids)) < fe.Vocab {
+			if ids := fe.Tokenizer.EncodeFragment(text); len(ids) > 0 && int(slices.Max(ids)) < fe.Vocab {
 				all = append(all, ids)
 			}
 		}
@@ -117,7 +117,7 @@ func (fe *Frontend) tokenizeBadWords(words []string) (all [][]int32, err error) 
 // cannot have reasoning.
 func (fe *Frontend) thinkingBudget(tokens int, c reply.Config, plan *reply.Plan) *guide.Budget {
 	b := &guide.Budget{Tokens: tokens, Ends: plan.ReasoningEnds(),
-		Close: fe.Tokenizer.Encode(c.Format.Reasoning.Close, false)}
+		Close: fe.Tokenizer.EncodeFragment(c.Format.Reasoning.Close)}
 	if !c.Format.Reasoning.Enabled() || c.Phase == reply.Answering || fe.CheckTokenIDs("", b.Close) != nil {
 		return nil
 	}

@@ -108,14 +108,23 @@ func LoadTokenizer(ctx context.Context, name string, options hub.Options) (*toke
 	return readTokenizer(files)
 }
 
-// readTokenizer parses tokenizer.json, with the tokens that the checkpoint's other files add.
+// readTokenizer parses tokenizer.json or else tiktoken.model, with the tokens that the checkpoint's other files add.
 func readTokenizer(files *checkpoint.Checkpoint) (*tokenizer.Tokenizer, error) {
 	source, err := files.Tokenizer()
+	var ranks []byte
+	if errors.Is(err, fs.ErrNotExist) {
+		noTokenizer := err
+		ranks, err = files.Tiktoken()
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil, noTokenizer
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
 	return tokenizer.ParseFiles(tokenizer.Files{
 		Tokenizer:        source,
+		Tiktoken:         ranks,
 		Config:           files.TokenFiles.Config,
 		SpecialTokensMap: files.TokenFiles.SpecialTokensMap,
 		AddedTokens:      files.TokenFiles.AddedTokens,

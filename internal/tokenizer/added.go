@@ -31,15 +31,16 @@ type addedTokens struct {
 }
 
 type decodedToken struct {
-	bytes   []byte
-	special bool
+	bytes    []byte
+	spelling string
+	special  bool
 }
 
 // newAddedTokens numbers the tokens as the library does, ignoring the ids in the file. A token that is in the
 // vocabulary keeps its id there, and the others get the ids after the vocabulary, in order.
-func newAddedTokens(tokens []addedToken, vocab *vocabulary, normalize normalizer, c *config) addedTokens {
+func newAddedTokens(tokens []addedToken, t *Tokenizer, c *config) addedTokens {
 	a := addedTokens{byContent: map[string]int32{}, byID: map[int32]decodedToken{}}
-	next := int32(vocab.count)
+	next := int32(t.vocab.count)
 	for _, token := range tokens {
 		if token.Content == "" {
 			continue
@@ -47,7 +48,7 @@ func newAddedTokens(tokens []addedToken, vocab *vocabulary, normalize normalizer
 		var known bool
 		token.id, known = a.byContent[token.Content]
 		if !known {
-			token.id, known = vocab.findSpelled(token.Content)
+			token.id, known = t.vocab.findSpelled(token.Content)
 		}
 		if !known {
 			token.id = next
@@ -55,7 +56,7 @@ func newAddedTokens(tokens []addedToken, vocab *vocabulary, normalize normalizer
 		}
 		text, m := token.Content, &a.raw
 		if token.Normalized {
-			text = normalize.apply(text)
+			text = t.normalize.apply(text)
 			m = &a.normalized
 		}
 		if !token.Special || !c.splitSpecial {
@@ -63,15 +64,17 @@ func newAddedTokens(tokens []addedToken, vocab *vocabulary, normalize normalizer
 			if token.Normalized {
 				a.unnormalized.add(token.Content, &token)
 			}
+			if token.Normalized && t.normalize.prepends() { // Its normalized text takes the space before it.
+				a.unnormalized.add(" "+token.Content, &token)
+			}
 		}
 		if _, repeated := a.byContent[token.Content]; !repeated {
 			control := token.Special || slices.Contains(c.chatControl, token.Content)
 			a.list = append(a.list, AddedToken{ID: token.id, Text: token.Content, Control: control})
 		}
-		// The library decodes an added token's normalized text through the byte-level alphabet, like any other
-		// token. If normalizing changed the text, the library no longer treats the token as special.
-		bytes, _ := unspell(nil, text)
-		a.byID[token.id] = decodedToken{bytes, token.Special && text == token.Content}
+		// The library decodes an added token's normalized text like any other token. If normalizing changed the
+		// text, the library no longer treats the token as special.
+		a.byID[token.id] = decodedToken{t.decoder.tokenBytes(text), text, token.Special && text == token.Content}
 		a.byContent[token.Content] = token.id
 		a.size = max(a.size, int(token.id)+1)
 		a.longest = max(a.longest, len(text), len(token.Content))

@@ -13,8 +13,9 @@ const window = 1024
 type bpe struct {
 	vocab        *vocabulary
 	merges       map[pair]merge
-	byteIDs      [256]int32 // noToken for a byte that the vocabulary lacks; SmolLM2's lacks 21
-	ignoreMerges bool       // a word that is in the vocabulary becomes that token without merging
+	byteIDs      [256]int32  // noToken for a byte that the vocabulary lacks; SmolLM2's lacks 21
+	pieces       *pieceModel // nil in byte-level BPE
+	ignoreMerges bool        // a word that is in the vocabulary becomes that token without merging
 
 	// reachable records, by id, that merging a token's bytes is known to give that token. Most words are one
 	// token, so this acts as a word cache that needs no lock, size limit or eviction.
@@ -43,10 +44,11 @@ type merger struct {
 	*bpe
 	symbols []symbol
 	queue   mergeQueue
-	bytes   []byte
+	initial []int32 // the word's tokens before any merge
+	widths  []int32 // how many of those each of the word's merged tokens covers
 }
 
-// symbol is a token of the word being merged, stored at the index of its first byte.
+// symbol is a token of the word being merged, stored at the index of its first initial token.
 type symbol struct {
 	id         int32
 	prev, next int32
@@ -57,21 +59,41 @@ const noMerge = -1
 
 // appendWord appends the ids of one word.
 func (m *merger) appendWord(ids []int32, word string) []int32 {
+	for word != "" {
+		cut := m.nextCut(word)
+		ids = m.appendPart(ids, word[:cut])
+		word = word[cut:]
+	}
+	return ids
+}
+
+// appendPart appends the ids of a word, or of a part of one that merges independently of the rest.
+func (m *merger) appendPart(ids []int32, word string) []int32 {
 	id, isToken := m.vocab.find(word)
 	if isToken && (m.ignoreMerges || m.reachable[id].Load()) {
 		return append(ids, id)
 	}
-	// The library drops a byte that has no token, and lets its neighbours merge.
-	m.bytes = slices.Grow(m.bytes[:0], len(word))
-	for i := range len(word) {
-		if m.byteIDs[word[i]] != noToken {
-			m.bytes = append(m.bytes, word[i])
-		}
+	m.initial = slices.Grow(m.initial[:0], len(word))
+	if m.pieces != nil {
+		m.initial = m.appendCharacters(m.initial, word)
+	} else {
+		m.initial = m.appendBytes(m.initial, word)
 	}
 	first := len(ids)
-	ids = m.appendInWindows(ids, m.bytes, window)
+	ids = m.appendInWindows(ids, m.initial, window)
 	if isToken && len(ids) == first+1 && ids[first] == id {
 		m.reachable[id].Store(true)
+	}
+	return ids
+}
+
+// appendBytes appends the token of each byte. The library drops a byte that has no token, and lets its neighbours
+// merge.
+func (b *bpe) appendBytes(ids []int32, text string) []int32 {
+	for i := range len(text) {
+		if id := b.byteIDs[text[i]]; id != noToken {
+			ids = append(ids, id)
+		}
 	}
 	return ids
 }
@@ -84,35 +106,38 @@ func (m *merger) appendWord(ids []int32, word string) []int32 {
 // window's first token equals the token that was there before, every pair of neighbours comes from one of the
 // two merges, and the whole list is correct. If not, the window starts twice as far back. It also reaches
 // equally far forward, which keeps the total time linear.
-func (m *merger) appendInWindows(ids []int32, word []byte, size int) []int32 {
+func (m *merger) appendInWindows(ids, word []int32, size int) []int32 {
 	const overlap = 2 // in tokens; a window often cuts its last token short, but seldom two
 	first := len(ids)
+	m.widths = m.widths[:0]
 	for done, back := 0, overlap; done < len(word); {
 		end := len(ids)
 		keep, from := max(first, end-back), done
-		for _, id := range ids[keep:] {
-			from -= len(m.vocab.bytes(id))
+		for _, width := range m.widths[keep-first:] {
+			from -= int(width)
 		}
 		to := min(len(word), done+max(size, done-from))
 		ids = m.appendMerged(ids, word[from:to])
-		if keep == first || ids[end] == ids[keep] {
+		if keep == first || ids[end] == ids[keep] && m.widths[end-first] == m.widths[keep-first] {
 			ids = slices.Delete(ids, keep, end)
+			m.widths = slices.Delete(m.widths, keep-first, end-first)
 			done = to
 			back = overlap
 		} else {
 			ids, back = ids[:end], 2*back
+			m.widths = m.widths[:end-first]
 		}
 	}
 	return ids
 }
 
-// appendMerged starts with one symbol for each byte, and applies the best merge until none is left.
-func (m *merger) appendMerged(ids []int32, word []byte) []int32 {
+// appendMerged starts with one symbol for each initial token, and applies the best merge until none is left.
+func (m *merger) appendMerged(ids, word []int32) []int32 {
 	n := int32(len(word))
 	m.symbols = slices.Grow(m.symbols[:0], len(word))[:n]
 	symbols := m.symbols
 	for i := range n {
-		symbols[i] = symbol{id: m.byteIDs[word[i]], prev: i - 1, next: i + 1}
+		symbols[i] = symbol{id: word[i], prev: i - 1, next: i + 1}
 	}
 	for i := range n {
 		m.offer(i)
@@ -136,6 +161,7 @@ func (m *merger) appendMerged(ids []int32, word []byte) []int32 {
 	}
 	for i := int32(0); i < n; i = symbols[i].next {
 		ids = append(ids, symbols[i].id)
+		m.widths = append(m.widths, symbols[i].next-i)
 	}
 	return ids
 }

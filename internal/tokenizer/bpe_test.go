@@ -62,7 +62,8 @@ func TestWindowsDoNotChangeIDs(t *testing.T) {
 		earlier := []int32{0, 1, 2} // another word's tokens, which no window may reopen
 		want := slices.Concat(earlier, mergeByDefinition(m.bpe, word))
 		for _, size := range []int{1, 2, 5, window} {
-			if got := m.appendInWindows(slices.Clone(earlier), word, size); !slices.Equal(got, want) {
+			got := m.appendInWindows(slices.Clone(earlier), m.appendBytes(nil, string(word)), size)
+			if !slices.Equal(got, want) {
 				t.Fatalf("%v in windows of %d: %s", word, size, difference(got, want))
 			}
 		}

@@ -11,9 +11,10 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// Files holds the contents of a checkpoint's tokenizer files. All but Tokenizer may be empty.
+// Files holds the contents of a checkpoint's tokenizer files. It needs Tokenizer or Tiktoken.
 type Files struct {
 	Tokenizer []byte // tokenizer.json
+	Tiktoken  []byte // tiktoken.model, which is read only if Tokenizer is nil
 	Config    []byte // tokenizer_config.json
 	// transformers reads these two older files only if Config has no added_tokens_decoder.
 	SpecialTokensMap []byte // special_tokens_map.json
@@ -120,6 +121,12 @@ func (c *config) readNamed(settings gjson.Result) {
 			set(key.Str, value)
 		}
 	}
+}
+
+// isNamed reports whether a token is eos_token or the like, or one of the extra special tokens.
+func (c *config) isNamed(content string) bool {
+	tokens := slices.AppendSeq(slices.Clone(c.extra), maps.Values(c.named))
+	return slices.ContainsFunc(tokens, func(token addedToken) bool { return token.Content == content })
 }
 
 // savedToken reads a string or a saved AddedToken. special is the default for a value that does not say whether

@@ -10,7 +10,7 @@ import (
 // checkStream holds a stream to Decode, and to giving each character as soon as it is known.
 func checkStream(t *testing.T, tok *Tokenizer, ids []int32, skipSpecial bool) {
 	t.Helper()
-	stream := tok.NewStream(skipSpecial)
+	stream := tok.NewTextStream(skipSpecial)
 	var text strings.Builder
 	for _, id := range ids {
 		piece := stream.Add(id)
@@ -20,7 +20,7 @@ func checkStream(t *testing.T, tok *Tokenizer, ids []int32, skipSpecial bool) {
 		text.WriteString(piece)
 	}
 	last := stream.Flush()
-	if want := tok.Decode(ids, skipSpecial); text.String()+last != want || last != "" && last != "\uFFFD" {
+	if want := tok.Decode(ids, skipSpecial); text.String()+last != want || strings.Trim(last, "\uFFFD") != "" {
 		t.Fatalf("streaming %v gave %+q and flushed %+q, want %+q", ids, &text, last, want)
 	}
 	if again := stream.Flush(); again != "" {

@@ -6,7 +6,7 @@ import (
 	"sync"
 )
 
-// Memo caches the ids of the text between added tokens, which do not depend on the surrounding text. In a
+// Memo caches the ids of the text between added tokens, which do not depend on the text around them. In a
 // conversation those pieces are the messages. So when a history grows by one turn, only that turn is encoded,
 // and the rest is just scanned. A Memo is safe for concurrent use.
 type Memo struct {
@@ -21,9 +21,11 @@ type Memo struct {
 }
 
 type memoKey struct {
-	salt    string // keeps a tenant from learning, by timing, what another has sent
-	piece   string
-	encoder *PromptEncoder // nil for Memo.Encode, which may give the same piece other ids
+	salt       string // keeps a tenant from learning, by timing, what another has sent
+	piece      string
+	first      bool           // the piece starts the text, and that changes its ids
+	unprefixed bool           // the piece gets no space from a Prepend normalizer
+	encoder    *PromptEncoder // nil for Memo.Encode, which may give the same piece other ids
 }
 
 type memoEntry struct {
@@ -68,7 +70,9 @@ func (m *Memo) put(key memoKey, ids []int32) {
 	if m == nil || len(key.piece) < shortestPiece || len(key.piece)+4*len(ids) > m.limit/8 {
 		return
 	}
-	entry := memoEntry{memoKey{strings.Clone(key.salt), strings.Clone(key.piece), key.encoder}, slices.Clone(ids)}
+	key.salt = strings.Clone(key.salt)
+	key.piece = strings.Clone(key.piece)
+	entry := memoEntry{key, slices.Clone(ids)}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.keep(entry)

@@ -13,8 +13,8 @@ import (
 // largest vocabularies in use.
 const maxID = 1 << 22
 
-// parseModel reads the "model" section.
-func parseModel(section gjson.Result) (*bpe, error) {
+// parseModel reads the "model" section. pieces says that it is in SentencePiece's style.
+func parseModel(section gjson.Result, pieces bool) (*bpe, error) {
 	model := section.Map()
 	// Old files, GPT-2's among them, do not name the type.
 	if kind := model["type"]; kind.Exists() && kind.Str != "BPE" {
@@ -28,7 +28,7 @@ func parseModel(section gjson.Result) (*bpe, error) {
 			return nil, unsupported("%s %s", name, option.Raw)
 		}
 	}
-	vocab, err := parseVocabulary(model["vocab"])
+	vocab, err := parseVocabulary(model["vocab"], pieces)
 	if err != nil {
 		return nil, fmt.Errorf("vocab: %w", err)
 	}
@@ -37,10 +37,18 @@ func parseModel(section gjson.Result) (*bpe, error) {
 		return nil, fmt.Errorf("merges: %w", err)
 	}
 	b := newBPE(vocab, merges, model["ignore_merges"].Bool())
+	if pieces {
+		unknown, ok := vocab.find(model["unk_token"].Str)
+		if !ok && model["unk_token"].Type != gjson.Null {
+			return nil, fmt.Errorf("vocab lacks the unk_token %.80s", model["unk_token"].Raw)
+		}
+		b.usePieces(pieceModel{unknown: unknown, fuse: model["fuse_unk"].Bool()}, model["byte_fallback"].Bool())
+		return b, nil
+	}
 	// These two options say what happens to a byte that has no token, so they matter only if such a byte exists.
 	if slices.Contains(b.byteIDs[:], noToken) {
 		if model["byte_fallback"].Bool() {
-			return nil, unsupported("byte_fallback (a SentencePiece-style vocabulary)")
+			return nil, unsupported("byte_fallback in a byte-level vocabulary")
 		}
 		if model["unk_token"].Type != gjson.Null {
 			return nil, unsupported("unk_token for bytes that the vocabulary lacks")
@@ -49,8 +57,9 @@ func parseModel(section gjson.Result) (*bpe, error) {
 	return b, nil
 }
 
-func parseVocabulary(object gjson.Result) (*vocabulary, error) {
+func parseVocabulary(object gjson.Result, plain bool) (*vocabulary, error) {
 	vocab := newVocabulary(count(object))
+	vocab.plain = plain
 	var bytes []byte
 	for token, number := range object.ForEach {
 		id := int32(number.Num)
@@ -59,6 +68,10 @@ func parseVocabulary(object gjson.Result) (*vocabulary, error) {
 		}
 		if vocab.bytes(id) != nil {
 			return nil, fmt.Errorf("two tokens have the id %d", id)
+		}
+		if plain {
+			vocab.add(id, []byte(token.Str))
+			continue
 		}
 		var spelled bool
 		bytes, spelled = unspell(bytes[:0], token.Str)

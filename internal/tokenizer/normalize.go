@@ -3,19 +3,55 @@ package tokenizer
 import (
 	"encoding/json"
 	"slices"
+	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	"golang.org/x/text/unicode/norm"
 )
 
-// normalizer is a list of Unicode normal forms, applied in order.
+// normalizer is a list of steps, applied in order.
+type normalizer []normalizerStep
+
+type normalizerStep interface{ apply(text string) string }
+
+// prepend is the Prepend normalizer. It acts on each run of text between added tokens.
+type prepend string
+
+func (p prepend) apply(text string) string {
+	if text == "" {
+		return ""
+	}
+	return string(p) + text
+}
+
+func isPrepend(step normalizerStep) bool {
+	_, ok := step.(prepend)
+	return ok
+}
+
+func (n normalizer) prepends() bool { return slices.ContainsFunc(n, isPrepend) }
+
+// replaceOptions describes the Replace normalizer or decoder.
+type replaceOptions struct {
+	Pattern struct{ String string } `json:"pattern"`
+	Content string                  `json:"content"`
+}
+
+func (o replaceOptions) apply(text string) string {
+	return strings.ReplaceAll(text, o.Pattern.String, o.Content)
+}
+
+type normalizerOptions struct {
+	replaceOptions
+	Prepend prepend `json:"prepend"`
+}
+
+// form is a Unicode normal form.
 //
 // Package norm supplies the data but cannot do the whole job. It inserts U+034F into any run of
 // more than 30 combining marks, and it reorders and composes characters newer than Unicode 9,
 // which the library leaves alone.
-type normalizer []form
-
 type form struct {
 	target     norm.Form
 	decomposed norm.Form // the decomposed form from which target is composed
@@ -29,17 +65,27 @@ var forms = map[string]form{
 }
 
 func parseNormalizer(raw json.RawMessage) (normalizer, error) {
-	steps, err := flatten[struct{}](raw, "normalizers")
+	steps, err := flatten[normalizerOptions](raw, "normalizers")
 	if err != nil {
 		return nil, err
 	}
 	var n normalizer
 	for _, step := range steps {
-		f, ok := forms[step.kind]
-		if !ok {
-			return nil, unsupported("type %q", step.kind)
+		switch o := step.options; step.kind {
+		case "Prepend":
+			n = append(n, o.Prepend)
+		case "Replace":
+			if o.Pattern.String == "" || o.Content == "" {
+				return nil, unsupported("a Replace that has a regex or that deletes text")
+			}
+			n = append(n, o.replaceOptions)
+		default:
+			f, ok := forms[step.kind]
+			if !ok {
+				return nil, unsupported("type %q", step.kind)
+			}
+			n = append(n, f)
 		}
-		n = append(n, f)
 	}
 	return n, nil
 }

@@ -26,13 +26,20 @@ func ParseFiles(files Files) (*Tokenizer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w; correct the file or download it again", err)
 	}
-	t, err := parse(files.Tokenizer, c)
+	var t *Tokenizer
+	name := "tokenizer.json"
+	if files.Tokenizer == nil && files.Tiktoken != nil {
+		name = "tiktoken.model"
+		t, err = parseTiktoken(files, c)
+	} else {
+		t, err = parse(files.Tokenizer, c)
+	}
 	switch {
 	case errors.Is(err, errUnsupported):
-		return nil, fmt.Errorf("tokenizer.json: %w; "+
-			"use a model with a byte-level BPE tokenizer like Qwen's, Llama 3's or GPT-2's", err)
+		return nil, fmt.Errorf("%s: %w; use a model with a byte-level BPE tokenizer like Qwen's or Kimi's, "+
+			"or with one in SentencePiece's style like Gemma's or Llama 2's", name, err)
 	case err != nil:
-		return nil, fmt.Errorf("tokenizer.json: %w; correct the file or download it again", err)
+		return nil, fmt.Errorf("%s: %w; correct the file or download it again", name, err)
 	}
 	return t, nil
 }
@@ -49,7 +56,8 @@ func parse(tokenizerJSON []byte, c *config) (*Tokenizer, error) {
 
 	var t Tokenizer
 	var err error
-	t.bpe, err = parseModel(file["model"])
+	pieces := !hasByteLevel(section("pre_tokenizer"), "pretokenizers") && !hasByteLevel(section("decoder"), "decoders")
+	t.bpe, err = parseModel(file["model"], pieces)
 	if err != nil {
 		return nil, fmt.Errorf("model: %w", err)
 	}
@@ -58,20 +66,23 @@ func parse(tokenizerJSON []byte, c *config) (*Tokenizer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("normalizer: %w", err)
 	}
-	t.splitters, err = parseSplitters(section("pre_tokenizer"))
+	err = t.parsePreTokenizer(section("pre_tokenizer"))
 	if err != nil {
 		return nil, fmt.Errorf("pre_tokenizer: %w", err)
 	}
-	err = checkDecoder(section("decoder"))
+	t.decoder, err = parseDecoder(section("decoder"), pieces)
 	if err != nil {
 		return nil, fmt.Errorf("decoder: %w", err)
 	}
+	t.decoded = t.decoder.decodeAll(t.vocab)
 	var added []addedToken
 	err = unmarshalOptional(section("added_tokens"), &added)
 	if err != nil {
 		return nil, fmt.Errorf("added_tokens: %w", err)
 	}
-	t.added = newAddedTokens(c.extend(added), t.vocab, t.normalize, c)
+	added = c.extend(added)
+	t.added = newAddedTokens(added, &t, c)
+	t.unprefixed = t.withoutPrefix(added, c)
 	t.postProcessor, err = parsePostProcessor(section("post_processor"))
 	if err != nil {
 		return nil, fmt.Errorf("post_processor: %w", err)
@@ -84,20 +95,10 @@ func parse(tokenizerJSON []byte, c *config) (*Tokenizer, error) {
 	return &t, nil
 }
 
-func checkDecoder(raw json.RawMessage) error {
-	steps, err := flatten[struct{}](raw, "decoders")
-	if err != nil {
-		return err
-	}
-	for _, step := range steps {
-		if step.kind != "ByteLevel" {
-			return unsupported("type %q", step.kind)
-		}
-	}
-	if len(steps) != 1 {
-		return unsupported("anything but one ByteLevel step")
-	}
-	return nil
+// hasByteLevel reports whether a section has a ByteLevel step. A malformed section is reported when it is parsed.
+func hasByteLevel(raw json.RawMessage, list string) bool {
+	steps, _ := flatten[struct{}](raw, list)
+	return slices.ContainsFunc(steps, func(s step[struct{}]) bool { return s.kind == "ByteLevel" })
 }
 
 // step is one component of a section, such as a normalizer.

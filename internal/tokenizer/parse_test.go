@@ -104,6 +104,7 @@ func TestPatternsThatTheEnginesReadDifferentlyAreRefused(t *testing.T) {
 
 func FuzzParse(f *testing.F) {
 	f.Add([]byte(tinyFile), "ab a\u0301<end>\xff")
+	f.Add([]byte(pieceFile(prependSections)), "s <s>é?<n>")
 	f.Fuzz(func(t *testing.T, file []byte, text string) {
 		tok, err := Parse(file)
 		if err != nil {

@@ -50,6 +50,11 @@ func splitPattern(expr string, keepMatches, keepGaps bool) (splitter, error) {
 	if err := checkSyntax(expr); err != nil {
 		return nil, err
 	}
+	return compileSplit(expr, keepMatches, keepGaps)
+}
+
+// compileSplit is splitPattern for a pattern that is written for regexp2.
+func compileSplit(expr string, keepMatches, keepGaps bool) (splitter, error) {
 	// Without a limit on its stack or its time, matching cannot fail.
 	re, err := regexp2.Compile(expr, regexp2.OptionMaxBacktrackingStackSize(-1))
 	if err != nil {

@@ -54,15 +54,23 @@ func (e *PromptEncoder) Encode(text string, literal []int, addSpecial bool, memo
 	emit := func(id int32) { ids = append(ids, id) }
 	words := chain(t.splitters, func(word string) { ids = m.appendWord(ids, word) })
 	isOrdinary := func(id int32, _, _ int) bool { return !e.control[id] }
-	encodePiece := func(piece string, _ int) {
-		key := memoKey{salt: salt, piece: piece, encoder: e}
+	encodePiece := func(piece string, start, at int) {
+		normalize := t.normalize
+		// The library normalizes before it cuts at a normalized token, so Prepend does not act after such a token.
+		unprefixed := at > 0 && normalize.prepends()
+		if unprefixed {
+			normalize = t.unprefixed.normalize
+		}
+		key := memoKey{salt: salt, piece: piece, first: t.isFirst(start + at), unprefixed: unprefixed, encoder: e}
 		if known, ok := memo.get(key); ok {
 			ids = append(ids, known...)
 			return
 		}
 		from := len(ids)
 		// Normalizing can turn look-alike characters into a control token's spelling.
-		t.added.normalized.split(t.normalize.apply(piece), isOrdinary, emit, func(text string, _ int) { words(text) })
+		t.added.normalized.split(normalize.apply(piece), isOrdinary, emit, func(text string, offset int) {
+			words(t.metaspace.apply(text, key.first && offset == 0))
+		})
 		ids = e.spellOutControl(ids, from)
 		memo.put(key, ids[from:])
 	}
@@ -73,7 +81,9 @@ func (e *PromptEncoder) Encode(text string, literal []int, addSpecial bool, memo
 		}
 	}
 	t.added.raw.split(text, allowedFrom(0), emit, func(piece string, start int) {
-		t.added.unnormalized.split(piece, allowedFrom(start), emit, encodePiece)
+		t.added.unnormalized.split(piece, allowedFrom(start), emit, func(piece string, at int) {
+			encodePiece(piece, start, at)
+		})
 	})
 
 	if addSpecial {
@@ -82,7 +92,7 @@ func (e *PromptEncoder) Encode(text string, literal []int, addSpecial bool, memo
 	return ids
 }
 
-// spellOutControl replaces each control token in ids[from:] with the tokens of its bytes. Merging can
+// spellOutControl replaces each control token in ids[from:] with the tokens of its bytes or characters. Merging can
 // give a control token if the vocabulary holds it too.
 func (e *PromptEncoder) spellOutControl(ids []int32, from int) []int32 {
 	if !slices.ContainsFunc(ids[from:], func(id int32) bool { return e.control[id] }) {
@@ -92,14 +102,26 @@ func (e *PromptEncoder) spellOutControl(ids []int32, from int) []int32 {
 	merged := slices.Clone(ids[from:])
 	ids = ids[:from]
 	for _, id := range merged {
-		if !e.control[id] {
+		switch spelling := string(t.vocab.bytes(id)); {
+		// The unknown token is often special, but here it stands for a character of the text.
+		case !e.control[id] || t.bpe.pieces != nil && id == t.bpe.pieces.unknown:
 			ids = append(ids, id)
-			continue
+		case t.bpe.pieces != nil:
+			ids = e.appendUnmerged(ids, spelling)
+		default:
+			ids = t.bpe.appendBytes(ids, spelling)
 		}
-		for _, b := range t.vocab.bytes(id) {
-			if byteID := t.bpe.byteIDs[b]; byteID != noToken {
-				ids = append(ids, byteID)
-			}
+	}
+	return ids
+}
+
+// appendUnmerged appends the piece of each character, or its byte pieces if that piece is a control token or missing.
+func (e *PromptEncoder) appendUnmerged(ids []int32, spelling string) []int32 {
+	for _, r := range spelling {
+		if id, ok := e.tokenizer.vocab.find(string(r)); ok && !e.control[id] {
+			ids = append(ids, id)
+		} else {
+			ids = e.tokenizer.bpe.appendBytes(ids, string(r))
 		}
 	}
 	return ids

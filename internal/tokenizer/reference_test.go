@@ -14,10 +14,13 @@ import (
 
 // suite is a tokenizer.json and what the tokenizers library did with it.
 type suite struct {
-	Name  string
-	File  json.RawMessage
-	Vocab map[string]int32
-	Words []struct {
+	Name string
+	File json.RawMessage
+	// Tiktoken and Config are a tiktoken.model and its tokenizer_config.json, in place of File.
+	Tiktoken string
+	Config   json.RawMessage
+	Vocab    map[string]int32
+	Words    []struct {
 		Text, Normalized string
 		Lengths          []int
 	}
@@ -34,8 +37,13 @@ type suite struct {
 
 func reference(t testing.TB, args ...string) []suite {
 	t.Helper()
+	return runReference(t, append([]string{"tools/tokenizer_reference.py"}, args...)...)
+}
+
+func runReference(t testing.TB, args ...string) []suite {
+	t.Helper()
 	const exitNoDownload = 3
-	cmd := testenv.Python(t, append([]string{"tools/tokenizer_reference.py"}, args...)...)
+	cmd := testenv.Python(t, args...)
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
@@ -62,12 +70,16 @@ func mustParse(t testing.TB, file []byte) *Tokenizer {
 }
 
 func TestEqualsLibrary(t *testing.T) {
-	for _, group := range []string{
-		"qwen2", "qwen3.5", "glm", "llama3", "smollm2", "gpt2", "options", "unicode", "megabytes",
-	} {
+	groups := []string{"qwen2", "qwen3.5", "glm", "llama3", "smollm2", "gpt2", "options", "unicode", "megabytes"}
+	if testenv.Long() {
+		groups = append(groups, "pieces 10000", "patterns 10000", "piece-megabytes")
+	} else {
+		groups = append(groups, "pieces 1500", "patterns 1000")
+	}
+	for _, group := range groups {
 		t.Run(group, func(t *testing.T) {
 			t.Parallel()
-			for _, s := range reference(t, group) {
+			for _, s := range reference(t, strings.Fields(group)...) {
 				t.Run(s.Name, s.check)
 			}
 		})
@@ -75,7 +87,10 @@ func TestEqualsLibrary(t *testing.T) {
 }
 
 func (s suite) check(t *testing.T) {
-	tok := mustParse(t, s.File)
+	tok, err := ParseFiles(Files{Tokenizer: s.File, Tiktoken: []byte(s.Tiktoken), Config: s.Config})
+	if err != nil {
+		t.Fatal(err)
+	}
 	if len(s.Words)+len(s.Encodings) == 0 {
 		t.Fatal("the suite is empty")
 	}
@@ -104,7 +119,8 @@ func (s suite) check(t *testing.T) {
 		}
 		var lengths []int
 		if normalized != "" {
-			chain(tok.splitters, func(word string) { lengths = append(lengths, len(word)) })(normalized)
+			words := chain(tok.splitters, func(word string) { lengths = append(lengths, len(word)) })
+			words(tok.metaspace.apply(normalized, true))
 		}
 		if !slices.Equal(lengths, c.Lengths) {
 			t.Fatalf("lengths of the words of %+.200q: %s", normalized, difference(lengths, c.Lengths))

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"regexp"
 	"slices"
+	"strings"
 	"unicode/utf8"
 )
 
@@ -24,9 +25,10 @@ func chain(splitters []splitter, emit func(string)) func(string) {
 const gpt2Pattern = `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`
 
 type splitOptions struct {
+	metaspaceOptions
+
 	// ByteLevel
-	AddPrefixSpace bool  `json:"add_prefix_space"`
-	UseRegex       *bool `json:"use_regex"` // true if absent
+	UseRegex *bool `json:"use_regex"` // true if absent
 
 	// Digits
 	IndividualDigits bool `json:"individual_digits"`
@@ -37,11 +39,29 @@ type splitOptions struct {
 	Invert   bool                           `json:"invert"`
 }
 
-func parseSplitters(raw json.RawMessage) ([]splitter, error) {
+// parsePreTokenizer sets t.metaspace and t.splitters.
+func (t *Tokenizer) parsePreTokenizer(raw json.RawMessage) error {
 	steps, err := flatten[splitOptions](raw, "pretokenizers")
 	if err != nil {
-		return nil, err
+		return err
 	}
+	if t.vocab.plain && len(steps) > 0 && steps[0].kind == "Metaspace" {
+		o := steps[0].options
+		t.metaspace, err = parseMetaspace(o.metaspaceOptions)
+		if err != nil {
+			return err
+		}
+		if o.Split == nil || *o.Split {
+			t.splitters = []splitter{t.metaspace.split}
+		}
+		steps = steps[1:]
+	}
+	rest, err := parseSplitters(steps, t.vocab.plain)
+	t.splitters = append(t.splitters, rest...)
+	return err
+}
+
+func parseSplitters(steps []step[splitOptions], pieces bool) ([]splitter, error) {
 	var splitters []splitter
 	for i, step := range steps {
 		o := step.options
@@ -60,7 +80,7 @@ func parseSplitters(raw json.RawMessage) ([]splitter, error) {
 			if i+1 < len(steps) {
 				return nil, unsupported("%q after ByteLevel", steps[i+1].kind)
 			}
-			if o.AddPrefixSpace {
+			if o.AddPrefixSpace != nil && *o.AddPrefixSpace {
 				splitters = append(splitters, addPrefixSpace)
 			}
 			if o.UseRegex != nil && !*o.UseRegex {
@@ -72,7 +92,10 @@ func parseSplitters(raw json.RawMessage) ([]splitter, error) {
 			return nil, unsupported("type %q", step.kind)
 		}
 	}
-	return nil, unsupported("a tokenizer without a ByteLevel step")
+	if pieces {
+		return splitters, nil
+	}
+	return nil, unsupported("a ByteLevel decoder in a tokenizer without a ByteLevel step")
 }
 
 func parseSplit(o splitOptions) (splitter, error) {
@@ -85,8 +108,23 @@ func parseSplit(o splitOptions) (splitter, error) {
 		return splitPattern(expr, true, true)
 	case "Removed":
 		return splitPattern(expr, o.Invert, !o.Invert)
+	case "MergedWithPrevious":
+		if o.Pattern.String == "" || o.Invert {
+			return nil, unsupported("Split with behavior %q and a regex or invert", o.Behavior)
+		}
+		return splitAfter(o.Pattern.String), nil
 	default:
 		return nil, unsupported("Split with behavior %q", o.Behavior)
+	}
+}
+
+func splitAfter(separator string) splitter {
+	return func(text string, emit func(string)) {
+		for word := range strings.SplitAfterSeq(text, separator) {
+			if word != "" {
+				emit(word)
+			}
+		}
 	}
 }
 

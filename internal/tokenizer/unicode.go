@@ -59,6 +59,7 @@ const (
 	likePo     = 0x10100
 	likeSm     = 0x1D6C1
 	likeSo     = 0x10137
+	likeHan    = 0x20000 // Lo, in the one script that a pattern does name
 	unassigned = unicode.MaxRune
 )
 
@@ -92,5 +93,5 @@ var sinceUnicode15 = [...]struct{ lo, hi, like rune }{
 	{0x1E5FF, 0x1E5FF, likePo}, {0x1F8B2, 0x1F8BB, likeSo}, {0x1F8C0, 0x1F8C1, likeSo},
 	{0x1FA89, 0x1FA89, likeSo}, {0x1FA8F, 0x1FA8F, likeSo}, {0x1FABE, 0x1FABE, likeSo},
 	{0x1FAC6, 0x1FAC6, likeSo}, {0x1FADC, 0x1FADC, likeSo}, {0x1FADF, 0x1FADF, likeSo},
-	{0x1FAE9, 0x1FAE9, likeSo}, {0x1FBCB, 0x1FBEF, likeSo}, {0x2EBF0, 0x2EE5D, likeLo},
+	{0x1FAE9, 0x1FAE9, likeSo}, {0x1FBCB, 0x1FBEF, likeSo}, {0x2EBF0, 0x2EE5D, likeHan},
 }

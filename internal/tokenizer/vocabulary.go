@@ -15,6 +15,7 @@ type vocabulary struct {
 	table   []int32
 	seed    maphash.Seed
 	foreign map[string]int32 // tokens outside the byte-level alphabet, which encoding never gives
+	plain   bool             // tokens are spelled as plain text, not in the byte-level alphabet
 	count   int
 	longest int
 }
@@ -77,6 +78,9 @@ func (v *vocabulary) find(word string) (int32, bool) {
 
 // findSpelled finds a token by its spelling in tokenizer.json.
 func (v *vocabulary) findSpelled(token string) (int32, bool) {
+	if v.plain {
+		return v.find(token)
+	}
 	var buf [32]byte
 	if bytes, spelled := unspell(buf[:0], token); spelled {
 		return v.find(string(bytes))

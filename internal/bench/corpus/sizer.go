@@ -37,8 +37,15 @@ func NewSizer(t *tokenizer.Tokenizer) (*Sizer, error) {
 		return s, nil
 	}
 	s := &Sizer{
-		encode: func(text string) []int32 { return t.Encode(text, false) },
-		decode: func(ids []int32) string { return t.Decode(ids, false) },
+		// The texts are parts of prompts, so no leading space may be added or removed.
+		encode: t.EncodeFragment,
+		decode: func(ids []int32) string {
+			var text []byte
+			for _, id := range ids {
+				text = append(text, t.Bytes(id)...)
+			}
+			return strings.ToValidUTF8(string(text), "\uFFFD")
+		},
 	}
 	var words []string
 	for id := range int32(t.Size()) {

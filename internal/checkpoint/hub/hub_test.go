@@ -47,6 +47,21 @@ func TestOnlyNeededFilesAreFetchedAndOnlyOnce(t *testing.T) {
 	m.wantModel(defaults, want)
 }
 
+func TestATiktokenVocabularyStandsInForTokenizerJSON(t *testing.T) {
+	want := without(tinyModel(), "tokenizer.json")
+	want["tiktoken.model"] = "AA== 0\n"
+	published := files{"tokenization_kimi.py": "code"}
+	maps.Copy(published, want)
+	m := newHub(t, published)
+	m.wantModel(defaults, want)
+
+	// A cache that another program filled does not record which files the repository lacks.
+	must(t, os.RemoveAll(m.path(".no_exist")))
+	must(t, os.RemoveAll(m.path("trees")))
+	t.Setenv("HF_HUB_OFFLINE", "1")
+	m.wantModel(defaults, want)
+}
+
 func TestRevisions(t *testing.T) {
 	m := newHub(t, tinyModel())
 	m.prefetchText()

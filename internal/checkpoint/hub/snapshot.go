@@ -29,10 +29,11 @@ func (s snapshot) missingFiles(skipWeights bool) (missing, unknown []string) {
 		_, danglingErr := os.Lstat(s.path(name))
 		switch {
 		case s.has(name):
+		case name == checkpoint.TiktokenFile && s.has(checkpoint.TokenizerFile): // It would not be read.
 		case name == checkpoint.ConfigFile || inListing || danglingErr == nil:
 			missing = append(missing, name)
 		case listed != nil || fileSize(s.absenceMark(name)) >= 0:
-		case name == checkpoint.TokenizerFile:
+		case name == checkpoint.TokenizerFile && !s.has(checkpoint.TiktokenFile):
 			missing = append(missing, name)
 		default:
 			unknown = append(unknown, name)

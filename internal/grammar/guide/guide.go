@@ -190,7 +190,7 @@ func (g *Guide) Forced() []int32 {
 		return nil
 	}
 	// The last token is dropped, since the model is likely to choose a longer one that runs past the forced text.
-	tokens := g.library.tokenizer.Encode(string(text), false)
+	tokens := g.library.tokenizer.EncodeFragment(string(text))
 	return tokens[:max(0, len(tokens)-1)]
 }
 

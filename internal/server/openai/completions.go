@@ -158,7 +158,7 @@ func (c *completionResponder) prepareEchoes(texts []string) error {
 		if c.logprobs {
 			// Tokens that the tokenizer put before the text, such as BOS, all get the offset zero.
 			at := -utf8.RuneCountInString(decoded[:max(0, strings.Index(decoded, e.text))])
-			decoder := c.Frontend.Tokenizer.NewStream(false)
+			decoder := c.Frontend.Tokenizer.NewTextStream(false)
 			for _, id := range p.IDs {
 				e.offsets = append(e.offsets, min(max(at, 0), e.chars))
 				at += utf8.RuneCountInString(decoder.Add(id))

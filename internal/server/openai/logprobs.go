@@ -118,7 +118,11 @@ func (c *baseResponder) textLogprobs(length int, at func(i int) textPosition) *t
 func (c *baseResponder) alternatives(t engine.Token) map[string]float64 {
 	top := map[string]float64{c.tokenName(t.ID): wireLogprob(t.Logprob)}
 	for _, s := range topAlternatives(t, c.top) {
-		top[c.tokenName(s.Token)] = wireLogprob(s.Logprob)
+		// A byte piece such as <0x41> shares its name with the piece "A". The entry of t or the likelier one stays.
+		name := c.tokenName(s.Token)
+		if _, taken := top[name]; !taken {
+			top[name] = wireLogprob(s.Logprob)
+		}
 	}
 	return top
 }

@@ -1,0 +1,43 @@
+package loader
+
+import (
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"lathe/internal/checkpoint/hub"
+)
+
+func TestAFolderWithATiktokenVocabulary(t *testing.T) {
+	dir := t.TempDir()
+	write := func(name, text string) {
+		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	write("tokenizer_config.json", `{"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", null]},
+		"added_tokens_decoder": {"257": {"content": "[EOS]", "special": true}}}`)
+	_, err := LoadTokenizer(t.Context(), dir, hub.Options{})
+	if !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "has no tokenizer.json") {
+		t.Errorf("without a vocabulary: %v", err)
+	}
+
+	var ranks strings.Builder
+	for b := range 256 {
+		fmt.Fprintln(&ranks, base64.StdEncoding.EncodeToString([]byte{byte(b)}), b)
+	}
+	write("tiktoken.model", ranks.String())
+	tok, err := LoadTokenizer(t.Context(), dir, hub.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := tok.Encode("a[EOS]", true); !slices.Equal(got, []int32{'a', 257}) {
+		t.Errorf("Encode = %v", got)
+	}
+}
