@@ -30,6 +30,12 @@ func TestFlagshipCommandsStartOrNameTheFlag(t *testing.T) {
 			"--block-size, --compilation-config", ""},
 		{"glm5_next", glm + "--reasoning-parser glm47 --tokenizer-mode glm5_next --disable-flashinfer-autotune",
 			"--disable-flashinfer-autotune, --tokenizer-mode", ""},
+		{"qwen3_5", "--tool-call-parser minimax_m2 --reasoning-parser minimax_m2_append_think --enable-auto-tool-choice " +
+			`--enable-expert-parallel --compilation-config {"cudagraph_mode":"PIECEWISE"}`, "--compilation-config", ""},
+		{"qwen3_5", "--tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --mm-encoder-tp-mode data --trust-remote-code " +
+			"--compilation_config.pass_config.fuse_allreduce_rms true", "--compilation-config", ""},
+		{"qwen3_5", "--tool-call-parser deepseek_v32 --reasoning-parser deepseek_v3 --tokenizer-mode deepseek_v32",
+			"--tokenizer-mode", ""},
 		{"qwen3_5", qwen + "--kv-cache-dtype fp8_e5m2", "", "--kv-cache-dtype"},
 		{"qwen3_5", "--quantization fp8", "", "--quantization"},
 		{"glm_moe_dsa", glm + "--pipeline-parallel-size 2", "", "--pipeline-parallel-size"},

@@ -39,6 +39,18 @@ func plainArguments(text string) string {
 	return text
 }
 
+// findTextArguments reports whether the template fails on arguments that are an object, but shows them as JSON text.
+// DeepSeek's templates join the arguments to a string.
+func (t *Template) findTextArguments() bool {
+	if t.probe(probeTools, nil, probeUser, probeCaller, probeResult) != "" {
+		return false
+	}
+	withText := *t
+	withText.textArguments = true
+	prompt := withText.probe(probeTools, nil, probeUser, probeCaller, probeResult)
+	return strings.Contains(prompt, probeCalls[0].Arguments)
+}
+
 // dropAddedNulls removes from earlier calls the null arguments that the model cannot have written. See
 // reply.NullFilter.
 func dropAddedNulls(messages []Message, format reply.CallFormat, tools []json.RawMessage) {

@@ -14,6 +14,9 @@ const (
 	ThinkingVariable = "enable_thinking"
 )
 
+// shortThinkingVariable is what Kimi's and DeepSeek's templates call ThinkingVariable.
+const shortThinkingVariable = "thinking"
+
 // EffortNames lists the reasoning efforts that a request may name, from lowest to highest.
 var EffortNames = []string{"none", "minimal", "low", "medium", "high", "xhigh", "max"}
 
@@ -21,6 +24,8 @@ var EffortNames = []string{"none", "minimal", "low", "medium", "high", "xhigh", 
 type efforts struct {
 	levels  []effortLevel // in rising order
 	refused []string      // the names that make the template raise an error
+	// shortSwitch says that the template reads shortThinkingVariable, and ignores ThinkingVariable.
+	shortSwitch bool
 }
 
 type effortLevel struct {
@@ -36,6 +41,7 @@ func (t *Template) findEfforts(source string) (e efforts) {
 		}
 		return t.probe(nil, variables, probeUser)
 	}
+	e.shortSwitch = !t.isSwitch(ThinkingVariable) && t.isSwitch(shortThinkingVariable)
 	if !strings.Contains(source, EffortVariable) {
 		return e
 	}
@@ -61,6 +67,14 @@ func (t *Template) findEfforts(source string) (e efforts) {
 		e.levels = slices.Insert(e.levels, 0, effortLevel{order: medium})
 	}
 	return e
+}
+
+// isSwitch reports whether the prompt depends on the truth of a variable.
+func (t *Template) isSwitch(variable string) bool {
+	render := func(value string) string {
+		return t.probe(nil, map[string]json.RawMessage{variable: json.RawMessage(value)}, probeUser)
+	}
+	return render("true") != render("false")
 }
 
 // nearest returns the value of the template's level that is closest to name. A tie goes to the higher level.
@@ -90,6 +104,9 @@ func (e efforts) apply(variables map[string]json.RawMessage, effort string) map[
 		if given == "none" && variables[ThinkingVariable] == nil {
 			fitted[ThinkingVariable] = json.RawMessage("false")
 		}
+	}
+	if e.shortSwitch && fitted[shortThinkingVariable] == nil && fitted[ThinkingVariable] != nil {
+		fitted[shortThinkingVariable] = fitted[ThinkingVariable]
 	}
 	if fitted[EffortVariable] == nil {
 		delete(fitted, EffortVariable)

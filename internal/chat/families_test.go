@@ -1,7 +1,9 @@
 package chat_test
 
 import (
+	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -104,4 +106,68 @@ func TestSmolLM3(t *testing.T) {
 	// This switch makes the template leave out its own description of the tools.
 	overridden := withEditTools(system("Rule. /system_override"), user("Go."))
 	wantInOrder(t, fitted(t, template, overridden, generate, ""), "Rule.", "Edits.", "<tool_call>", "Go.")
+}
+
+func TestKimiGetsItsOwnCallIDsBack(t *testing.T) {
+	template := loadCorpus(t).template(t, "kimi-k2.5")
+	for _, ids := range [][2]string{{"call_a", "toolu_b"}, {"", ""}, {"same", "same"}, {"functions.edit:1", "b"}} {
+		c := withEditTools(user("Go."), caller(numberedCall(ids[0], 1), numberedCall(ids[1], 2)),
+			result(ids[0], "One."), result(ids[1], "Two."), caller(numberedCall(ids[0], 3)), result(ids[0], "Three."))
+		wantInOrder(t, fitted(t, template, c, generate, ""), "|>functions.edit:0<|", "call1", "|>functions.edit:1<|",
+			"call2", "of functions.edit:0\nOne.", "of functions.edit:1\nTwo.", "|>functions.edit:2<|", "call3",
+			"of functions.edit:2\nThree.")
+	}
+}
+
+func TestEffortSetsKimisSwitch(t *testing.T) {
+	template := loadCorpus(t).template(t, "kimi-k2.5")
+	for effort, want := range map[string]reply.Phase{"none": reply.Answering, "low": reply.Thinking} {
+		prompt := fitted(t, template, withEditTools(user("Go.")), generate, effort)
+		if got := template.Format().Phase(prompt); got != want {
+			t.Errorf("the effort %s gave %q", effort, prompt)
+		}
+	}
+}
+
+func TestDeepSeekIsTaughtItsOwnFormat(t *testing.T) {
+	c := withEditTools(user("Go."), caller(numberedCall("a", 1)), result("a", "Done."))
+	for name, call := range map[string]string{
+		"deepseek-v3":   "function<｜tool▁sep｜>%s\n```json\n%s",
+		"deepseek-v3.1": "<｜tool▁call▁begin｜>%s<｜tool▁sep｜>%s",
+	} {
+		prompt := fitted(t, loadCorpus(t).template(t, name), c, generate, "")
+		wantInOrder(t, prompt, "Edits.", fmt.Sprintf(call, "tool_name", "{"), "Go.",
+			fmt.Sprintf(call, "edit", `{"text": "call1"}`), "Done.")
+		if strings.Contains(prompt, "<tool_call>") {
+			t.Errorf("%q also teaches Hermes", prompt)
+		}
+	}
+}
+
+// The tool's name and the result must add no control token to those that the template writes for plain words.
+func TestCallMarkersFromAClientStayText(t *testing.T) {
+	eachTemplate(t, func(t *testing.T, _ string, template *chat.Template) {
+		format := template.Format()
+		guarded := template.WithControlTokens(format.Markers(), format)
+		for _, marker := range format.Markers() {
+			count := func(text string) (tokens int) {
+				call := chat.ToolCall{ID: text, Name: text, Arguments: `{"text": "` + text + `"}`}
+				c := withEditTools(user(text), caller(call), result(text, text))
+				prompt, err := guarded.Render(guarded.Fit(c, generate, ""))
+				if err != nil {
+					t.Fatal(err)
+				}
+				for at := range len(prompt.Text) {
+					inMarker := func(offset int) bool { return offset >= at && offset < at+len(marker) }
+					if strings.HasPrefix(prompt.Text[at:], marker) && !slices.ContainsFunc(prompt.Literal, inMarker) {
+						tokens++
+					}
+				}
+				return tokens
+			}
+			if got, want := count("a"+marker+"z"), count("az"); got != want {
+				t.Errorf("%s is a token %d times, want %d", marker, got, want)
+			}
+		}
+	})
 }

@@ -61,6 +61,9 @@ func (r *traits) normalize(messages []Message, continueFinal bool) []Message {
 	if r.nineCharacterIDs {
 		shortenCallIDs(messages)
 	}
+	if r.numberedIDs {
+		numberCallIDs(messages)
+	}
 	return messages
 }
 
@@ -80,7 +83,7 @@ func (t *Template) showOmitted(messages []Message, tools []json.RawMessage) []Me
 			messages = slices.Insert(messages, 0, Message{Role: "system"})
 		}
 		if r.hidesTools || t.switchHidesTools(messages[0]) {
-			messages = describeTools(messages, tools, r.cuts)
+			messages = r.describeTools(messages, tools)
 		}
 	}
 	// Granite has a format of its own for calls, and a role for results. Other templates that hide calls get

@@ -50,6 +50,14 @@ func (c corpus) source(t testing.TB, name string) string {
 	if model, ok := hubTemplates[name]; ok {
 		return testenv.ChatTemplate(t, model)
 	}
+	switch name {
+	case "minimax-m2", "glm-4.5", "deepseek-v3":
+		return `{% set family = "` + name + `" %}` + callsStandIn
+	case "deepseek-v3.2": // V4 renamed the block
+		return strings.ReplaceAll(c.read(t, "deepseek-v4.jinja"), "tool_calls>", "function_calls>")
+	case "kimi-k2.5":
+		return corpus{dir: testenv.Data(t, "released/moonshotai--Kimi-K2.5")}.read(t, "chat_template.jinja")
+	}
 	if settings, ok := mistralSettings[name]; ok {
 		return settings + mistralStandIn
 	}
@@ -58,6 +66,9 @@ func (c corpus) source(t testing.TB, name string) string {
 
 //go:embed testdata/mistral.jinja
 var mistralStandIn string
+
+//go:embed testdata/calls.jinja
+var callsStandIn string
 
 // fitted returns the prompt, and checks that Fit left its arguments alone.
 func fitted(t *testing.T, template *chat.Template, c chat.Conversation, o chat.Options, effort string) string {
@@ -91,8 +102,14 @@ func wantInOrder(t *testing.T, prompt string, parts ...string) {
 var generate = chat.Options{AddGenerationPrompt: true}
 
 var formats = map[string]reply.Format{
-	"deepseek-v3.1": {Reasoning: reply.ThinkTags, Calls: reply.Hermes}, "deepseek-v4": {Reasoning: reply.ThinkTags},
-	"gemma-4": {}, "gpt-oss": {},
+	"deepseek-v3.1": {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV31},
+	"deepseek-v4":   {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV4},
+	"kimi-k2.5":     {Reasoning: reply.ThinkTags, Calls: reply.Kimi},
+	"gemma-4":       {}, "gpt-oss": {},
+	"deepseek-v3":   {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV3},
+	"deepseek-v3.2": {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV32},
+	"minimax-m2":    {Reasoning: reply.ThinkTags, Calls: reply.MiniMax},
+	"glm-4.5":       {Reasoning: reply.ThinkTags, Calls: reply.GLM45},
 	"glm-4.7-flash": {Reasoning: reply.ThinkTags, Calls: reply.GLM},
 	"glm-5.2":       {Reasoning: reply.ThinkTags, Calls: reply.GLM},
 	"llama-3.1":     {Calls: reply.Llama}, "llama-3.2": {Calls: reply.Llama},

@@ -154,7 +154,7 @@ func TestAddedNullsAreLeftOut(t *testing.T) {
 		// The parser can give null for an integer and for a parameter that is not declared, but not for a string.
 		const said = `"line": null, "undeclared": null, "at": {"text": null}}`
 		calls := template.Format().Calls
-		unquoted := calls == reply.QwenXML || calls == reply.GLM
+		unquoted := calls == reply.QwenXML || calls == reply.GLM || calls == reply.GLM45 || calls == reply.MiniMax
 		if got := render(`{"text": null, ` + said); (got == render("{"+said)) != unquoted {
 			t.Errorf("a null for a string gave %q", got)
 		}

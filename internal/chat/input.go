@@ -14,11 +14,12 @@ const messageOverhead = 64
 // input is a conversation in the shape in which transformers gives it to a template.
 type input struct {
 	jinja.Input
-	loose []looseCall
+	loose         []looseCall
+	textArguments bool
 }
 
-func newInput(c Conversation, o Options, specialTokens map[string]string) (*input, error) {
-	in := &input{Input: jinja.Input{Now: o.Now, IgnoredError: o.ignoredError}}
+func (t *Template) newInput(c Conversation, o Options) (*input, error) {
+	in := &input{Input: jinja.Input{Now: o.Now, IgnoredError: o.ignoredError}, textArguments: t.textArguments}
 	if in.Now.IsZero() {
 		in.Now = time.Now()
 	}
@@ -47,7 +48,7 @@ func newInput(c Conversation, o Options, specialTokens map[string]string) (*inpu
 			return nil, fmt.Errorf("chat_template_kwargs.%s: %w", name, err)
 		}
 	}
-	for name, token := range specialTokens {
+	for name, token := range t.specialTokens {
 		if _, taken := in.Variables[name]; !taken {
 			in.Variables[name] = token
 		}
@@ -112,9 +113,15 @@ func (in *input) toolCall(call ToolCall) jinja.Dict {
 	function.Set("name", call.Name)
 	text := plainArguments(call.Arguments)
 	value, _ := jinja.FromJSON([]byte(text)) // after an error, value is not an object
-	if arguments, ok := value.(jinja.Dict); ok {
+	arguments, parsed := value.(jinja.Dict)
+	switch {
+	case in.textArguments && parsed:
+		function.Set("arguments", jinja.Respace(text))
+	case in.textArguments:
+		function.Set("arguments", text)
+	case parsed:
 		function.Set("arguments", arguments)
-	} else {
+	default:
 		in.loose = append(in.loose, looseCall{function, text})
 	}
 	d := jinja.Dict{}

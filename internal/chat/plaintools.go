@@ -5,28 +5,40 @@ import (
 	"strings"
 
 	"lathe/internal/chat/jinja"
+	"lathe/internal/chat/reply"
 )
 
-// A template that ignores tools gets them as ordinary text, with instructions for the Hermes format.
+// A template that ignores tools gets them as ordinary text, with instructions for the Hermes format, or
+// for its own format if it has one that can be taught by an example.
 const (
 	toolsIntroduction = "You can use these tools, each described by one line of JSON:\n<tools>\n"
-	toolsInstructions = "</tools>\n\nTo use a tool, write this and then stop:\n" +
+	beforeExample     = "</tools>\n\nTo use a tool, write this and then stop:\n"
+	toolsInstructions = beforeExample +
 		"<tool_call>\n" + `{"name": "the tool's name", "arguments": {"a parameter": "its value"}}` +
 		"\n</tool_call>\n" +
 		"The result will come back between <tool_response> and </tool_response>."
 )
 
+// nativeExample returns "" if the format cannot be taught by an example.
+func nativeExample(calls reply.CallFormat) string {
+	return calls.Example("tool_name", `{"a parameter": "its value"}`)
+}
+
 // describeTools adds the tools to the first message, which is a system message.
-func describeTools(messages []Message, tools []json.RawMessage, cuts []string) []Message {
+func (r *traits) describeTools(messages []Message, tools []json.RawMessage) []Message {
 	var text strings.Builder
 	if messages[0].Content != "" {
 		text.WriteString(messages[0].Content + "\n\n")
 	}
 	text.WriteString(toolsIntroduction)
 	for _, tool := range tools {
-		text.WriteString(hideCuts(jinja.Respace(string(tool)), cuts) + "\n")
+		text.WriteString(hideCuts(jinja.Respace(string(tool)), r.cuts) + "\n")
 	}
-	messages[0].Content = text.String() + toolsInstructions
+	instructions := toolsInstructions
+	if example := nativeExample(r.format.Calls); example != "" {
+		instructions = beforeExample + example
+	}
+	messages[0].Content = text.String() + instructions
 	return messages
 }
 

@@ -141,7 +141,7 @@ func matchByName(calls []*ToolCall, answers, results []*Message) (others []*Mess
 // labelResults gives results the id and the name that the template needs to pair them with their calls. position
 // is the round's index among the messages, and makes new ids unique.
 func (r *traits) labelResults(calls []*ToolCall, answers []*Message, position int) {
-	mayReplaceIDs := !r.printsIDs || r.nineCharacterIDs
+	mayReplaceIDs := !r.printsIDs || r.nineCharacterIDs || r.numberedIDs
 	used := map[string]bool{"": true}
 	for i, call := range calls {
 		if used[call.ID] && mayReplaceIDs {

@@ -14,17 +14,23 @@ import (
 func TestRepliesRenderAsGenerated(t *testing.T) {
 	eachTemplate(t, func(t *testing.T, name string, template *chat.Template) {
 		format := template.Format()
-		if format.Calls == reply.NoCalls || name == "deepseek-v3.1" { // its template shows no reasoning
+		if format.Calls == reply.NoCalls {
 			return
 		}
-		prompt := fitted(t, template, withEditTools(user("Go.")), generate, "")
+		effort := ""
+		if format.Calls == reply.DeepSeekV32 || format.Calls == reply.DeepSeekV4 {
+			effort = "medium" // these do not reason by default
+		}
+		dropsReasoning := strings.HasPrefix(name, "smollm3") || name == "deepseek-v3" || name == "deepseek-v3.1"
+		prompt := fitted(t, template, withEditTools(user("Go.")), generate, effort)
 		generated := func(m chat.Message) string {
-			text, ok := strings.CutPrefix(fitted(t, template, withEditTools(user("Go."), m), chat.Options{}, ""),
+			text, ok := strings.CutPrefix(fitted(t, template, withEditTools(user("Go."), m), chat.Options{}, effort),
 				prompt)
 			if !ok {
 				t.Fatalf("%q does not continue the prompt", text)
 			}
-			for _, end := range []string{"<|im_end|>\n", "<|eot_id|>", "<|end_of_text|>\n", "</s>"} {
+			for _, end := range []string{"<|im_end|>\n", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>\n", "</s>",
+				"<｜end▁of▁sentence｜>", "[e~[\n"} {
 				text = strings.TrimSuffix(text, end)
 			}
 			return text
@@ -40,7 +46,8 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 				continue
 			}
 			m.Role = "assistant"
-			if format.Reasoning.Enabled() && !strings.HasPrefix(name, "smollm3") {
+			// Kimi's template keeps reasoning only while the model is calling tools.
+			if format.Reasoning.Enabled() && !dropsReasoning && (format.Calls != reply.Kimi || len(m.ToolCalls) > 0) {
 				m.Reasoning = "Hm,\n\nso."
 			}
 			got := parseReply(plan, generated(m))

@@ -18,6 +18,7 @@ type Template struct {
 	compiled      *jinja.Template
 	specialTokens map[string]string
 	orderError    string // see findOrderError
+	textArguments bool   // see findTextArguments
 	traits        func() *traits
 	showsRegular  func() bool
 
@@ -34,6 +35,7 @@ func NewTemplate(source string, specialTokens map[string]string) (*Template, err
 	}
 	t := &Template{source: source, compiled: compiled, specialTokens: maps.Clone(specialTokens)}
 	t.orderError = t.findOrderError()
+	t.textArguments = t.findTextArguments()
 	return t.withReasoning(reply.DetectReasoning(source)), nil
 }
 
@@ -93,7 +95,7 @@ func (t *Template) renderMarked(c Conversation, o Options) (string, error) {
 }
 
 func (t *Template) render(c Conversation, o Options) (string, error) {
-	in, err := newInput(c, o, t.specialTokens)
+	in, err := t.newInput(c, o)
 	if err != nil {
 		return "", err
 	}

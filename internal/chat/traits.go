@@ -30,6 +30,7 @@ type traits struct {
 	printsIDs        bool           // it shows the id of a call or of a result
 	pairsByID        bool           // it shows both, so the model need not pair them by position
 	nineCharacterIDs bool           // it demands ids of nine letters and digits
+	numberedIDs      bool           // its model expects ids that hold the tool's name and the call's number
 	needsResultName  bool           // it fails or makes a name up if a result does not name its tool
 	argumentFrame    *argumentFrame // nil if none was found
 
@@ -79,6 +80,13 @@ var callPatterns = []struct {
 	pattern *regexp.Regexp
 }{
 	{reply.QwenXML, regexp.MustCompile(`<tool_call>\s*<function=first_call>\s*<parameter=key>`)},
+	{reply.MiniMax, regexp.MustCompile(`<minimax:tool_call>\s*<invoke name="first_call">`)},
+	{reply.DeepSeekV3, regexp.MustCompile(`<｜tool▁call▁begin｜>function<｜tool▁sep｜>first_call`)},
+	{reply.DeepSeekV31, regexp.MustCompile(`<｜tool▁call▁begin｜>first_call<｜tool▁sep｜>`)},
+	{reply.DeepSeekV32, regexp.MustCompile(`<｜DSML｜function_calls>\s*<｜DSML｜invoke name="first_call">`)},
+	{reply.DeepSeekV4, regexp.MustCompile(`<｜DSML｜tool_calls>\s*<｜DSML｜invoke name="first_call">`)},
+	{reply.Kimi, regexp.MustCompile(`<\|tool_call_begin\|>[^<]*<\|tool_call_argument_begin\|>`)},
+	{reply.GLM45, regexp.MustCompile(`<tool_call>first_call\n<arg_key>key</arg_key>\n`)},
 	{reply.GLM, regexp.MustCompile(`<tool_call>first_call\s*<arg_key>key</arg_key>`)},
 	{reply.Mistral, regexp.MustCompile(`\[TOOL_CALLS\]\s*first_call`)},
 	{reply.MistralList, regexp.MustCompile(`\[TOOL_CALLS\]\s*\[`)},
@@ -153,12 +161,12 @@ func (t *Template) findCallTraits(r *traits) {
 			break
 		}
 	}
-	// Fit describes the tools in the Hermes form, so past calls must have that form too.
 	alone := strings.Contains(t.probe(probeTools, nil, probeUser), "probe_tool")
 	r.toolsNeedSystem = !alone &&
 		strings.Contains(t.probe(probeTools, nil, Message{Role: "system"}, probeUser), "probe_tool")
 	r.hidesTools = !alone && !r.toolsNeedSystem
-	if r.hidesTools {
+	// Fit teaches the template's own format if it can. Otherwise it teaches Hermes, and past calls must match.
+	if r.hidesTools && nativeExample(r.format.Calls) == "" {
 		r.withTools.hidesCalls = r.withTools.hidesCalls || r.format.Calls != reply.Hermes
 		r.format.Calls = reply.Hermes
 	}
@@ -166,6 +174,7 @@ func (t *Template) findCallTraits(r *traits) {
 	ids := strings.Count(one, probeResult.ToolCallID)
 	r.printsIDs = ids > 0
 	r.nineCharacterIDs = r.printsIDs && r.format.Calls.IsMistral()
+	r.numberedIDs = r.format.Calls == reply.Kimi
 	r.pairsByID = ids > 1 && !r.withTools.hidesCalls
 	named := probeResult
 	named.Name = probeCalls[0].Name

@@ -23,6 +23,32 @@ func (s *Schema) Bare(end string, readAs ...string) Expr {
 	})
 }
 
+// BareString returns the conforming strings that do not contain end, without quotes or escapes. It is for formats
+// that say beside a value whether it is a string. The caller must put end after it.
+func (s *Schema) BareString(end string) Expr {
+	return s.locked(func() Expr {
+		var options []Expr
+		barred := s.doc.lookalikes(s.clauses, nil)
+		for _, sh := range s.doc.shapes(s.clauses) {
+			if sh.generatedTypes()&typeString != 0 {
+				options = append(options, s.doc.bareString(sh, end, barred))
+			}
+		}
+		return Choice(options...)
+	})
+}
+
+// NonString returns the conforming values other than strings, as JSON.
+func (s *Schema) NonString() Expr {
+	return s.locked(func() Expr {
+		var options []Expr
+		for _, sh := range s.doc.shapes(s.clauses) {
+			options = append(options, s.doc.shapeJSON(sh, sh.generatedTypes()&^typeString))
+		}
+		return Choice(options...)
+	})
+}
+
 // Members returns the conforming objects as a sequence of members, without braces or separators, as XML-like
 // tool-call formats write their arguments. member returns the text of a declared property, and these come in order.
 // other returns the text of an undeclared property, whose key contains no '<', '>' or newline. If other is nil, or

@@ -43,6 +43,16 @@ func (c *cursor) next(word string) bool {
 	return false
 }
 
+// nextAll takes the pieces in order, whatever whitespace surrounds them. It stops at the first that is missing.
+func (c *cursor) nextAll(pieces []string) bool {
+	for _, piece := range pieces {
+		if !c.next(strings.TrimSpace(piece)) {
+			return false
+		}
+	}
+	return true
+}
+
 // sees reports whether next would succeed, without moving.
 func (c *cursor) sees(word string) bool {
 	start := c.at

@@ -143,7 +143,10 @@ func (p *Parser) readCall(text string) bool {
 		}
 	}
 	a.inCall = false
-	if p.plan.isWhole(text[a.callStart:a.at]) {
+	call := text[a.callStart:a.at]
+	// DeepSeek V3's calls hold a fence of their own, which must not end a code span just because the reply was cut.
+	cutInFence := p.plan.calls == DeepSeekV3 && p.cut && a.at == len(text) && strings.Count(call, deepSeekOpen) == 1
+	if cutInFence || p.plan.isWhole(call) {
 		p.markdown.skipCall()
 		return true
 	}
@@ -160,6 +163,8 @@ func (p *Plan) isWhole(call string) bool {
 	switch {
 	case p.constrains:
 		return true // the grammar allows no incomplete call
+	case p.calls.isBlock():
+		return p.calls.syntax().block.isWhole(call)
 	case p.calls == Llama:
 		_, ok := repairJSON(strings.TrimPrefix(call, pythonTag))
 		return ok

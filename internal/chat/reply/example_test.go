@@ -2,6 +2,7 @@ package reply_test
 
 import (
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
@@ -28,6 +29,14 @@ var callFormats = []callFormat{
 	{reply.MistralList, func(v string) string {
 		return `[TOOL_CALLS][{"name": "f", "arguments": {"s": ` + quoted(v) + `}}]`
 	}},
+	{reply.GLM45, func(v string) string {
+		return "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>" + v + "</arg_value>\n</tool_call>"
+	}},
+	{reply.MiniMax, func(v string) string { return miniMaxBlock(miniMaxCall("f", "s", v)) }},
+	{reply.DeepSeekV3, func(v string) string { return deepSeekBlock(v3Call("f", `{"s": `+quoted(v)+`}`)) }},
+	{reply.DeepSeekV31, func(v string) string { return deepSeekBlock(v31Call("f", `{"s": `+quoted(v)+`}`)) }},
+	{reply.DeepSeekV32, func(v string) string { return dsmlBlock(dsmlCall("f", "s", "true", v)) }},
+	{reply.Kimi, func(v string) string { return kimiBlock(kimiCall("functions.f:0", `{"s": `+quoted(v)+`}`)) }},
 	{reply.Llama, func(v string) string { return `{"name": "f", "parameters": {"s": ` + quoted(v) + `}}` }},
 }
 
@@ -147,7 +156,7 @@ func TestExamplesInReasoning(t *testing.T) {
 func TestAnExampleThatBreaksOffSwallowsNoCall(t *testing.T) {
 	for _, f := range callFormats {
 		plan, call := newPlan(t, config(f.calls, reply.Answering)), f.spell("x")
-		for n := range len(call) {
+		for n := range call {
 			shown := "```\n" + call[:n] + "\n```\nNow:"
 			if got := parseEveryWay(t, plan, shown, false, 1); got != shown {
 				t.Errorf("%q gave %q", shown, got)
@@ -164,7 +173,7 @@ func TestAReplyCutInsideCodeMakesNoCall(t *testing.T) {
 		plan := newPlan(t, config(f.calls, reply.Answering))
 		for _, script := range []string{"'''\n{e}\nE\n'''\n", "a 'E'."} {
 			text, _ := f.expand(script)
-			for n := range len(text) + 1 {
+			for n := range text + " " {
 				if got := parseEveryWay(t, plan, text[:n], true, 1); got != text[:n] {
 					t.Errorf("%q gave %q", text[:n], got)
 				}
@@ -252,9 +261,9 @@ func TestMangledDocuments(t *testing.T) {
 }
 
 func accepts(s grammar.Matcher, text string) bool {
-	for i := range len(text) {
+	for _, r := range text {
 		var ok bool
-		s, ok = s.Next(int32(text[i]))
+		s, ok = s.Next(int32(slices.Index(tokens, string(r))))
 		if !ok {
 			return false
 		}

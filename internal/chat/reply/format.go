@@ -33,6 +33,13 @@ const (
 	Granite                // <|tool_call|>[{"name": "f", "arguments": {"k": 1}}]
 	Mistral                // [TOOL_CALLS]f[ARGS]{"k": 1}
 	MistralList            // [TOOL_CALLS][{"name": "f", "arguments": {"k": 1}}]
+	GLM45                  // GLM, with the name and each key and value on a line of its own
+	MiniMax                // <minimax:tool_call><invoke name="f"><parameter name="k">1</parameter></invoke>…
+	DeepSeekV3             // <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f, and JSON in a fence
+	DeepSeekV31            // <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"k": 1}…
+	DeepSeekV32            // <｜DSML｜function_calls><｜DSML｜invoke name="f">…
+	DeepSeekV4             // <｜DSML｜tool_calls><｜DSML｜invoke name="f">…
+	Kimi                   // <|tool_calls_section_begin|><|tool_call_begin|>functions.f:0…
 )
 
 const (
@@ -58,7 +65,16 @@ type callSyntax struct {
 	separator string
 	// padding is the number of newlines that chat templates put between text and a call.
 	padding int
+	// padsFirstCall says that chat templates write the padding even if no text comes before the call.
+	padsFirstCall bool
+	// tightReasoning says that chat templates put no newlines just inside the reasoning markers.
+	tightReasoning bool
+
+	tags  *tags  // nil if the arguments are JSON
+	block *block // nil unless all calls stand between one pair of markers
 }
+
+var glmMarkers = []string{callClose, glmTags.keyOpen, glmTags.keyClose, glmTags.valueOpen, glmTags.valueClose}
 
 var callSyntaxes = [...]callSyntax{
 	NoCalls: {parser: "none", padding: 1},
@@ -66,32 +82,48 @@ var callSyntaxes = [...]callSyntax{
 		parser: "hermes", openers: []string{callOpen}, markers: []string{callClose}, separator: "\n", padding: 1,
 	},
 	QwenXML: {
-		parser: "qwen3_xml", openers: []string{callOpen}, separator: "\n", padding: 2,
+		parser: "qwen3_xml", openers: []string{callOpen}, separator: "\n", padding: 2, tags: &qwenTags,
 		markers: []string{callClose, functionOpen, functionClose, qwenTags.keyOpen, qwenTags.valueClose},
 	},
 	GLM: {
-		parser: "glm47", openers: []string{callOpen}, padding: 1,
-		markers: []string{callClose, glmTags.keyOpen, glmTags.keyClose, glmTags.valueOpen, glmTags.valueClose},
+		parser: "glm47", openers: []string{callOpen}, markers: glmMarkers, padding: 1, tightReasoning: true,
+		tags: &glmTags,
+	},
+	GLM45: {
+		parser: "glm45", openers: []string{callOpen}, markers: glmMarkers, padding: 1, tightReasoning: true,
+		tags: glmTags.onLines(), separator: "\n", padsFirstCall: true,
 	},
 	Llama: {parser: "llama3_json", openers: []string{pythonTag}, separator: "; ", padding: 1},
 	// Granite 3.1 writes callOpen as ordinary text, although its template asks for the special token.
 	Granite:     {parser: "granite", openers: []string{graniteOpen, callOpen}},
 	Mistral:     {parser: "mistral", openers: []string{mistralOpen}, markers: []string{mistralID, mistralArgs}},
 	MistralList: {parser: "mistral", openers: []string{mistralOpen}, markers: []string{mistralID, mistralArgs}},
+	MiniMax:     miniMaxSyntax,
+	DeepSeekV3:  deepSeekV3Syntax,
+	DeepSeekV31: deepSeekV31Syntax,
+	DeepSeekV32: dsmlSyntax("deepseek_v32", "function_calls"),
+	DeepSeekV4:  dsmlSyntax("deepseek_v4", "tool_calls"),
+	Kimi:        kimiSyntax,
 }
 
 // toolCallParsers holds the names of vLLM's --tool-call-parser.
 var toolCallParsers = map[string]CallFormat{
-	"hermes":      Hermes,
-	"qwen3_json":  Hermes,
-	"qwen3_xml":   QwenXML,
-	"qwen3_coder": QwenXML,
-	"glm45":       GLM,
-	"glm47":       GLM,
-	"llama3_json": Llama,
-	"llama4_json": Llama,
-	"granite":     Granite,
-	"mistral":     Mistral,
+	"hermes":       Hermes,
+	"qwen3_json":   Hermes,
+	"qwen3_xml":    QwenXML,
+	"qwen3_coder":  QwenXML,
+	"glm45":        GLM45,
+	"glm47":        GLM,
+	"llama3_json":  Llama,
+	"llama4_json":  Llama,
+	"granite":      Granite,
+	"mistral":      Mistral,
+	"minimax_m2":   MiniMax,
+	"deepseek_v3":  DeepSeekV3,
+	"deepseek_v31": DeepSeekV31,
+	"deepseek_v32": DeepSeekV32,
+	"deepseek_v4":  DeepSeekV4,
+	"kimi_k2":      Kimi,
 }
 
 func (c CallFormat) syntax() *callSyntax { return &callSyntaxes[c] }
@@ -103,11 +135,17 @@ func (c CallFormat) String() string { return c.syntax().parser }
 // differ only in what a grammar makes the model write.
 func (c CallFormat) IsMistral() bool { return c == Mistral || c == MistralList }
 
+// isGLM reports whether c is one of GLM's two forms, which likewise differ only under a grammar.
+func (c CallFormat) isGLM() bool { return c == GLM || c == GLM45 }
+
+// isBlock reports whether all calls stand between one pair of markers.
+func (c CallFormat) isBlock() bool { return c.syntax().block != nil }
+
 // isList reports whether one opener is followed by a JSON list of calls.
 func (c CallFormat) isList() bool { return c == Granite || c == MistralList }
 
 // isTagged reports whether each argument stands between tags, with strings unquoted.
-func (c CallFormat) isTagged() bool { return c == QwenXML || c == GLM }
+func (c CallFormat) isTagged() bool { return c.syntax().tags != nil }
 
 // WithReasoningParser returns f with the reasoning format that vLLM's --reasoning-parser knows by name.
 func (f Format) WithReasoningParser(name string) (Format, error) {
@@ -119,14 +157,15 @@ func (f Format) WithReasoningParser(name string) (Format, error) {
 	return f, nil
 }
 
-// WithToolCallParser returns f with the call format that vLLM's --tool-call-parser knows by name. The name
-// "mistral" covers two forms, so it keeps the form that f already has.
+// WithToolCallParser returns f with the call format that vLLM's --tool-call-parser knows by name. Mistral and
+// GLM each have two forms, and their names keep the form that f already has.
 func (f Format) WithToolCallParser(name string) (Format, error) {
 	calls, known := toolCallParsers[name]
 	if !known {
 		return f, fmt.Errorf("unknown tool-call parser %q; use one of %s", name, sortedNames(toolCallParsers))
 	}
-	if f.Calls.String() != calls.String() {
+	sameFamily := f.Calls.IsMistral() && calls.IsMistral() || f.Calls.isGLM() && calls.isGLM()
+	if !sameFamily {
 		f.Calls = calls
 	}
 	return f, nil

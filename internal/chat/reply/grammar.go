@@ -32,7 +32,7 @@ func (p *Plan) Grammar(ctx context.Context, answer grammar.Expr) (grammar.Expr, 
 	case p.structured:
 		afterReasoning = answer
 	case p.choice == Required:
-		afterReasoning = grammar.Sequence(p.opener(), afterOpener)
+		afterReasoning = grammar.Sequence(p.firstPadding(), p.opener(), afterOpener)
 	case p.parsesCalls():
 		afterReasoning = grammar.Choice(p.freeText(), grammar.Sequence(p.throughOpener(), afterOpener))
 	default:
@@ -47,7 +47,9 @@ func (p *Plan) Grammar(ctx context.Context, answer grammar.Expr) (grammar.Expr, 
 		return inReasoning, nil
 	}
 	// Text that the parser reads as reasoning must not count towards the answer.
-	either := grammar.Choice(grammar.Sequence(grammar.Text(p.reasoning.Open), inReasoning), afterReasoning)
+	// GLM-4.5 writes the same newline before its reasoning as before a call.
+	reasons := grammar.Sequence(p.firstPadding(), grammar.Text(p.reasoning.Open), inReasoning)
+	either := grammar.Choice(reasons, afterReasoning)
 	return grammar.Overridden(either, p.reasoning.Openings(), inReasoning), nil
 }
 
@@ -77,7 +79,7 @@ func (p *Plan) fromReasoning(body, afterOpener, afterReasoning grammar.Expr) gra
 func (p *Plan) afterFirstOpener(body grammar.Expr) grammar.Expr {
 	onlyCalls := p.choice == Required || p.structured
 	switch {
-	case onlyCalls && (p.singleCall || p.calls.isList()):
+	case onlyCalls && (p.singleCall || p.calls.isList() || p.calls.isBlock()):
 		return body
 	case onlyCalls:
 		another := grammar.Sequence(grammar.Text(p.calls.syntax().separator), p.opener(), body)
@@ -113,6 +115,14 @@ func (p *Plan) orMention(body grammar.Expr) grammar.Expr {
 }
 
 func optional(e grammar.Expr) grammar.Expr { return grammar.Repeat(e, 0, 1) }
+
+// firstPadding is the newlines that the model may write before a call that starts its answer.
+func (p *Plan) firstPadding() grammar.Expr {
+	if syntax := p.calls.syntax(); syntax.padsFirstCall {
+		return grammar.Repeat(grammar.Text("\n"), 0, syntax.padding)
+	}
+	return grammar.Text("")
+}
 
 // opener is the text that opens a call.
 func (p *Plan) opener() grammar.Expr {
@@ -155,9 +165,12 @@ func (p *Plan) freeText() grammar.Expr {
 	return grammar.Without(markers...)
 }
 
-// callBody is what follows an opener: one call, or in the list formats a list of calls.
+// callBody is what follows an opener: one call, or the calls of a list or a block.
 func (p *Plan) callBody(ctx context.Context) (grammar.Expr, error) {
 	calls, err := p.anyCall(ctx)
+	if err == nil && p.calls.isBlock() {
+		return p.calls.syntax().block.body(calls, p.singleCall), nil
+	}
 	if err != nil || !p.calls.isList() {
 		return calls, err
 	}
@@ -204,6 +217,13 @@ func (p *Plan) anyCall(ctx context.Context) (grammar.Expr, error) {
 func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
 	text := grammar.Text
 	sequence := grammar.Sequence
+	syntax := p.calls.syntax()
+	switch {
+	case syntax.block != nil && syntax.tags != nil:
+		return syntax.block.call(t.name, syntax.tags.members(t, schema))
+	case syntax.block != nil:
+		return syntax.block.call(t.name, schema.JSON())
+	}
 	switch p.calls {
 	case Hermes:
 		return sequence(text("\n"+nameHead+t.name+argumentsKey), schema.JSON(), text("}\n"+callClose))
@@ -211,8 +231,8 @@ func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
 		header := "\n" + functionOpen + t.name + ">\n"
 		tail := functionClose + "\n" + callClose
 		return sequence(text(header), qwenTags.members(t, schema), text(tail))
-	case GLM:
-		return sequence(text(t.name), glmTags.members(t, schema), text(callClose))
+	case GLM, GLM45:
+		return sequence(text(t.name+syntax.tags.afterKey), syntax.tags.members(t, schema), text(callClose))
 	case Granite:
 		return sequence(text(nameHead+t.name+argumentsKey), schema.JSON(), text("}"))
 	case Mistral:
@@ -226,23 +246,31 @@ func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
 }
 
 // mistralCallID is the id that some of Mistral's chat templates show in a call, and their models may write.
-var mistralCallID = sync.OnceValue(func() grammar.Expr {
-	id, err := grammar.Regex("[0-9A-Za-z]{9}")
+var mistralCallID = sync.OnceValue(func() grammar.Expr { return mustRegex("[0-9A-Za-z]{9}") })
+
+func mustRegex(pattern string) grammar.Expr {
+	e, err := grammar.Regex(pattern)
 	if err != nil {
 		panic(err) // the pattern is a constant
 	}
-	return id
-})
+	return e
+}
 
 func (t *tags) members(of *tool, schema *grammar.Schema) grammar.Expr {
 	member := func(key grammar.Expr, value *grammar.Schema, read valueTypes) grammar.Expr {
 		end := t.wrap + t.valueClose
+		if t.typed {
+			typed := grammar.Choice(
+				grammar.Sequence(grammar.Text(stringAttribute+t.keyClose), value.BareString(end)),
+				grammar.Sequence(grammar.Text(otherAttribute+t.keyClose), value.NonString()))
+			return grammar.Sequence(grammar.Text(t.keyOpen), key, typed, grammar.Text(end+t.afterValue))
+		}
 		written := value.Bare(end, read.kinds.names()...)
 		if t.pythonWords {
 			written = grammar.Choice(written, grammar.Sequence(value.PythonWords(), grammar.Text(end)))
 		}
-		return grammar.Sequence(grammar.Text(t.keyOpen), key, grammar.Text(t.keyClose+t.valueOpen+t.wrap), written,
-			grammar.Text(t.wrap))
+		return grammar.Sequence(grammar.Text(t.keyOpen), key, grammar.Text(t.keyClose+t.afterKey+t.valueOpen+t.wrap),
+			written, grammar.Text(t.afterValue))
 	}
 	return schema.Members(func(key string, value *grammar.Schema) grammar.Expr {
 		if strings.Contains(key, t.keyClose) {

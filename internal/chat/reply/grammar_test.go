@@ -14,6 +14,7 @@ import (
 
 	"lathe/internal/chat/reply"
 	"lathe/internal/grammar"
+	"lathe/internal/testenv"
 )
 
 var strictSchemas = map[string]string{
@@ -40,6 +41,7 @@ var tokens = func() (list []string) {
 	for b := range utf8.RuneSelf {
 		list = append(list, string(rune(b)))
 	}
+	list = append(list, blockFragments...)
 	return append(append(list, fragments...), "\n</parameter>", "<|python_tag|>", "<|tool_call|>",
 		`{"name": "f", "parameters": `)
 }()
@@ -113,6 +115,9 @@ func TestWalksParseToConformingCalls(t *testing.T) {
 			"allowed":    func(c *reply.Config) { c.AllowedTools, c.SingleCall = []string{"f"}, true },
 			"structured": structured,
 		} {
+			if calls >= reply.GLM45 && name != "required" && !testenv.Long() {
+				continue // the later formats share the grammars of the other choices with the earlier ones
+			}
 			t.Run(fmt.Sprint(calls, "/", name), func(t *testing.T) {
 				random, total := rand.New(rand.NewPCG(1, 2)), 0
 				for _, phase := range []reply.Phase{reply.Undecided, reply.Thinking, reply.Answering} {
@@ -121,7 +126,7 @@ func TestWalksParseToConformingCalls(t *testing.T) {
 						mistralThink(&c)
 					}
 					plan, start := compile(t, c)
-					for range 25 {
+					for i := 0; i < 25 || total < 5 && i < 200; i++ {
 						if text, ok := walk(start, random); ok {
 							total += checkWalk(t, c, text, parse(plan, text, false, single), schemas)
 						}

@@ -10,18 +10,18 @@ import (
 // A NullFilter removes from earlier calls the null arguments that a client added. SDKs add one for each optional
 // parameter that the model left out.
 //
-// Qwen XML and GLM write strings without quotes. If a parameter allows strings but not null, the parser reads
-// None and null as strings, so the model cannot have written a null there. If the prompt showed that null, the
+// Qwen XML, GLM and MiniMax write strings without quotes. If a parameter allows strings but not null, the parser
+// reads None and null as strings, so the model cannot have written a null there. If the prompt showed that null, the
 // model would read it as a string that it had passed.
 type NullFilter struct {
 	parameters map[string]json.RawMessage // by the tool's name
 	resolved   map[string]*tool
 }
 
-// NewNullFilter takes tools in OpenAI's chat form. Under a format that writes JSON, the filter removes nothing.
+// NewNullFilter takes tools in OpenAI's chat form. If the format shows each type, the filter removes nothing.
 func NewNullFilter(calls CallFormat, tools []json.RawMessage) *NullFilter {
 	f := &NullFilter{parameters: map[string]json.RawMessage{}, resolved: map[string]*tool{}}
-	if !calls.isTagged() {
+	if !calls.isTagged() || calls.syntax().tags.typed {
 		return f
 	}
 	for _, text := range tools {

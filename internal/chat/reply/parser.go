@@ -38,11 +38,12 @@ type Parser struct {
 
 	thinking      bool
 	closeExpected bool // a call ended the reasoning, whose closing marker may still come
+	shownOpen     bool // the reasoning's opening marker has been delivered as text, but not yet its closing one
 	newlines      int  // newlines read but not delivered, because a marker may follow
 	plainUpTo     int  // no call opens before this offset
 
 	call   call
-	inList bool // a JSON list of calls is open
+	inList bool // a JSON list or a block of calls is open
 
 	markdown     markdown // follows the reasoning or the answer since the last call
 	ahead        readAhead
@@ -89,6 +90,9 @@ func (p *Parser) Add(events []Event, text string) []Event {
 		p.held.Reset()
 		p.held.WriteString(text)
 	}
+	if !p.thinking {
+		p.closeShownReasoning()
+	}
 	events, p.events = p.events, nil
 	return events
 }
@@ -114,8 +118,26 @@ func (p *Parser) Skim(text string) { p.skimmed = p.Add(p.skimmed[:0], text) }
 func (p *Parser) Overrun() bool { return p.overrun }
 
 func (p *Parser) emit(kind Kind, text string) {
-	if text != "" || kind == CallEnd {
-		p.events = append(p.events, Event{kind, text})
+	if text == "" && kind != CallEnd {
+		return
+	}
+	if kind != Reasoning {
+		p.closeShownReasoning()
+	} else if p.plan.reasoningAsText {
+		kind = Text
+		if !p.shownOpen {
+			p.shownOpen = true
+			text = p.plan.reasoning.Open + "\n" + text
+		}
+	}
+	p.events = append(p.events, Event{kind, text})
+}
+
+// closeShownReasoning ends reasoning that is being delivered as text.
+func (p *Parser) closeShownReasoning() {
+	if p.shownOpen {
+		p.shownOpen = false
+		p.events = append(p.events, Event{Text, "\n" + p.plan.reasoning.Close + maxPadding})
 	}
 }
 
@@ -165,6 +187,9 @@ func (p *Parser) accepts(name string, bare bool) bool {
 
 // closing reads the marker that ends a call whose arguments are complete.
 func (p *Parser) closing(text string) int {
+	if p.plan.calls.isBlock() {
+		return p.closeBlockItem(text)
+	}
 	if p.inList {
 		return p.closeListItem(text)
 	}

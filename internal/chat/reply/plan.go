@@ -41,6 +41,7 @@ type Plan struct {
 	constrains bool // the reply is generated under Grammar
 
 	paddedReasoning bool   // the chat template puts newlines just inside the reasoning markers
+	reasoningAsText bool   // never before a structured answer, which must be the whole content
 	continued       string // the reasoning or the answer that the reply continues
 	openerBytes     string // the bytes with which a call can start
 	markerBytes     string // openerBytes, and the first byte of the marker that closes reasoning
@@ -66,7 +67,8 @@ func NewPlan(c Config) (*Plan, error) {
 		choice:          c.Choice,
 		singleCall:      c.SingleCall,
 		structured:      c.Structured && c.Choice != Required,
-		paddedReasoning: c.Format.Reasoning.padded && c.Format.Calls != GLM,
+		paddedReasoning: c.Format.Reasoning.padded && !c.Format.Calls.syntax().tightReasoning,
+		reasoningAsText: c.Format.Reasoning.inContent && !c.Structured,
 		toolsByName:     make(map[string]*tool, len(c.Tools)),
 	}
 	if !p.reasoning.Enabled() {
@@ -184,6 +186,9 @@ func (p *Plan) ReasoningEnds() []string {
 
 // callStarts returns the usual texts with which a call goes on after its opener.
 func (p *Plan) callStarts() []string {
+	if b := p.calls.syntax().block; b != nil {
+		return slices.Compact([]string{b.head[0], b.margin + b.head[0]})
+	}
 	var starts []string
 	switch p.calls {
 	case Hermes:
@@ -193,7 +198,7 @@ func (p *Plan) callStarts() []string {
 	case Granite, Mistral, MistralList:
 		starts = []string{"[", " [", "\n["}
 	}
-	if p.calls == GLM || p.calls.IsMistral() {
+	if p.calls.isGLM() || p.calls.IsMistral() {
 		for _, t := range p.tools {
 			starts = append(starts, t.name[:1])
 		}

@@ -144,6 +144,9 @@ func (p *Parser) deliverFirstByte(text string) int {
 // openCall reads the header of a call, which is everything before its arguments. found is false once it is certain
 // that text does not start with a call. If found is true, n is the number of bytes used, or wait.
 func (p *Parser) openCall(text string) (n int, found bool) {
+	if p.plan.calls.isBlock() {
+		return p.openBlock(text)
+	}
 	switch p.plan.calls {
 	case Hermes:
 		return p.openHermes(text)

@@ -8,6 +8,9 @@ type ReasoningFormat struct {
 	// padded says that chat templates put newlines between the reasoning and the answer. The parser drops
 	// those newlines, because the template writes them again when the reply comes back.
 	padded bool
+	// inContent says that the reasoning is delivered as text between its markers, for clients that send back only
+	// a reply's content.
+	inContent bool
 }
 
 // The reasoning formats that are parsed.
@@ -25,6 +28,10 @@ var reasoningParsers = map[string]ReasoningFormat{
 	"glm47":       ThinkTags,
 	"qwen3":       ThinkTags,
 	"mistral":     MistralThink,
+	"kimi_k2":     ThinkTags,
+	"minimax_m2":  ThinkTags,
+
+	"minimax_m2_append_think": {Open: ThinkTags.Open, Close: ThinkTags.Close, padded: true, inContent: true},
 }
 
 // DetectReasoning returns the format whose markers appear in a text, such as a chat template's source. If there is no

@@ -9,13 +9,14 @@ import (
 
 // A jsonRepairer copies a JSON object or array as it streams in, and finds its end. Valid JSON is copied byte for
 // byte. Mistakes that have only one reading are repaired: Python's words and quotes, raw control characters and
-// unknown escapes in strings, a comma before a closing bracket, and brackets that are still open at callClose or
-// mistralOpen.
+// unknown escapes in strings, a comma before a closing bracket, and brackets that are still open at callClose,
+// mistralOpen or end.
 type jsonRepairer struct {
 	out     []byte
 	closers []byte // of the open brackets, innermost last
 	quote   byte   // that opened the current string
 	done    bool
+	end     string // a marker that follows the value in this format, or ""
 }
 
 var pythonWords = map[byte][2]string{'T': {"True", "true"}, 'F': {"False", "false"}, 'N': {"None", "null"}}
@@ -41,6 +42,12 @@ func (m *jsonRepairer) read(text string, last bool) int {
 
 func (m *jsonRepairer) outside(c *cursor) {
 	b := c.text[0]
+	if m.end != "" && b == m.end[0] && c.sees(m.end) {
+		m.close()
+	}
+	if m.done || c.short {
+		return
+	}
 	switch b {
 	case '"', '\'':
 		m.quote, b = b, '"'

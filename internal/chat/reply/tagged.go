@@ -7,23 +7,47 @@ type tags struct {
 	keyOpen, keyClose     string
 	valueOpen, valueClose string
 	wrap                  string // between a value and each of its markers
+	afterKey, afterValue  string // whitespace that follows keyClose and valueClose
 	end                   string // after the last argument
+	opener, closer        string // around the call, or around its block
+	// typed says that an attribute after each key tells whether the value is a string.
+	typed bool
 	// pythonWords says that some of the format's templates write None, True and False, and so do their models.
 	pythonWords bool
 }
 
 var (
 	qwenTags = tags{keyOpen: "<parameter=", keyClose: ">", valueClose: "</parameter>", wrap: "\n", end: functionClose,
-		pythonWords: true}
+		afterValue: "\n", opener: callOpen, closer: callClose, pythonWords: true}
 	glmTags = tags{keyOpen: "<arg_key>", keyClose: "</arg_key>", valueOpen: "<arg_value>", valueClose: "</arg_value>",
-		end: callClose}
+		end: callClose, opener: callOpen, closer: callClose}
 )
 
-func (p *Plan) tags() *tags {
-	if p.calls == GLM {
-		return &glmTags
+// In typed tags, one of these stands between a key and keyClose.
+const (
+	stringAttribute = `" string="true`
+	otherAttribute  = `" string="false`
+)
+
+// onLines returns the same tags with a newline after each key and each value.
+func (t *tags) onLines() *tags {
+	lines := *t
+	lines.afterKey = "\n"
+	lines.afterValue = "\n"
+	return &lines
+}
+
+func (p *Plan) tags() *tags { return p.calls.syntax().tags }
+
+// typesOf takes what stands between keyOpen and keyClose. It returns the key, and how to read the key's value.
+func (t *tags) typesOf(of *tool, written string) (string, valueTypes) {
+	if key, isString := strings.CutSuffix(written, stringAttribute); t.typed && isString {
+		return key, valueTypes{kinds: stringKind}
 	}
-	return &qwenTags
+	if key, isOther := strings.CutSuffix(written, otherAttribute); t.typed && isOther {
+		return key, valueTypes{kinds: anyKind &^ stringKind}
+	}
+	return written, of.typesOf(written)
 }
 
 // openTagged reads the header of a Qwen XML or GLM call.
@@ -31,11 +55,11 @@ func (p *Parser) openTagged(text string) (int, bool) {
 	c := p.look(text)
 	name, opens := "", false
 	switch marked := c.take(callOpen); {
-	case p.plan.calls == GLM && marked:
+	case p.plan.calls.isGLM() && marked:
 		name = strings.TrimSpace(c.until("<"))
 		opens = c.sees(glmTags.keyOpen) || p.plan.toolsByName[name] != nil &&
 			(c.sees(callClose) || p.unfinished(text[c.at:], glmTags.keyOpen, callClose))
-	case p.plan.calls == GLM:
+	case p.plan.calls.isGLM():
 	case marked && c.next(functionOpen),
 		// Qwen3-Coder often leaves callOpen out. Under a grammar such a call is text, because the grammar has
 		// not checked it.
@@ -78,7 +102,9 @@ func (p *Parser) member(text string) int {
 	key, found := t.key(&c)
 	if !found {
 		c.at = 0
-		if !c.sees(callClose) {
+		if p.plan.calls.isBlock() {
+			c.sees(t.end) // closeBlockItem reads the marker, but a part of it must wait here
+		} else if !c.sees(t.closer) {
 			c.next(t.end)
 		}
 	}
@@ -100,8 +126,8 @@ func (p *Parser) member(text string) int {
 		if p.call.members == 1 {
 			separator = "{"
 		}
+		key, p.call.value = t.typesOf(p.call.tool, key)
 		p.emit(Arguments, separator+`"`+escape(key)+`": `)
-		p.call.value = p.call.tool.typesOf(key)
 		p.call.scanned = 0
 		p.state = (*Parser).undecidedValue
 		if p.plan.constrains && p.call.value.kinds&stringKind == 0 {
@@ -197,8 +223,8 @@ func (p *Parser) endsValue(c *cursor, t *tags) bool {
 	// Values are not escaped, so a marker counts only if what follows fits too.
 	if c.take(t.valueClose) {
 		rest := *c
-		ends := rest.sees(t.keyOpen) || rest.sees(t.end) || rest.sees(callClose) || rest.sees(callOpen) ||
-			p.unfinished(c.text[c.at:], t.keyOpen, t.end, callClose) || rest.ends()
+		ends := rest.sees(t.keyOpen) || rest.sees(t.end) || rest.sees(t.closer) || rest.sees(t.opener) ||
+			p.unfinished(c.text[c.at:], t.keyOpen, t.end, t.closer) || rest.ends()
 		c.short = rest.short
 		return ends
 	}
@@ -211,10 +237,10 @@ func (p *Parser) endsValue(c *cursor, t *tags) bool {
 	if t.wrap != "" && wrapped && c.take(t.keyOpen) {
 		return p.call.tool.declares(c.until(">\n")) && c.take(">")
 	}
-	if c.take(functionClose) {
-		c.next(callClose)
-	} else if !c.take(callClose) {
+	if c.take(t.end) {
+		c.next(t.closer)
+	} else if !c.take(t.closer) {
 		return t.wrap != "" && wrapped && !p.cut && c.at == len(c.text)
 	}
-	return c.sees(callOpen) || !p.cut && c.ends()
+	return c.sees(t.opener) || !p.cut && c.ends()
 }
