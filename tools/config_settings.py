@@ -18,6 +18,10 @@ QWEN_HYBRID = [
     "model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py",
 ]
 MISTRAL = ["model_executor/models/llama.py", "model_executor/models/mistral.py"]
+DEEPSEEK_V3 = ["model_executor/models/deepseek_v2.py"]
+DEEPSEEK_V32 = [*DEEPSEEK_V3, "models/deepseek_v32/attention.py", "models/deepseek_v32/nvidia/model.py"]
+# transformers runs these text models with another architecture's code.
+TRANSFORMERS_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3"}
 # vLLM runs Qwen2 and SmolLM3 with transformers' own code.
 VLLM_FILES = {
     "llama": ["model_executor/models/llama.py"],
@@ -30,11 +34,12 @@ VLLM_FILES = {
         *QWEN_HYBRID,
         *(f"models/qwen4_exp/nvidia/{name}.py" for name in ["model", "qsa", "ple_layer", "ngram_embedding"]),
     ],
-    "glm_moe_dsa": [
-        "model_executor/models/deepseek_v2.py",
-        "models/deepseek_v32/attention.py",
-        "models/deepseek_v32/nvidia/model.py",
-    ],
+    "glm_moe_dsa": DEEPSEEK_V32,
+    "glm4_moe_lite": [*DEEPSEEK_V3, "model_executor/models/glm4_moe_lite.py"],
+    "deepseek_v3": DEEPSEEK_V3,
+    "deepseek_v32": DEEPSEEK_V32,
+    "kimi_k2": DEEPSEEK_V3,
+    "kimi_k25": DEEPSEEK_V3,
     "glm5_next": [f"models/glm5next/common/{name}.py" for name in ["model", "attention", "kda", "multimodal"]],
     "smollm3": [],
     "granitemoe": ["model_executor/models/granitemoe.py"],
@@ -94,9 +99,10 @@ def settings_read(path: Path) -> Iterator[Setting]:
 def main(transformers: Path, vllm: Path) -> None:
     listed = {}
     for model_type, files in VLLM_FILES.items():
-        folder = transformers / "models" / model_type
-        settings = set(declared_settings(folder / f"configuration_{model_type}.py"))
-        for path in [folder / f"modeling_{model_type}.py", *(vllm / file for file in files)]:
+        name = TRANSFORMERS_TYPES.get(model_type, model_type)
+        folder = transformers / "models" / name
+        settings = set(declared_settings(folder / f"configuration_{name}.py"))
+        for path in [folder / f"modeling_{name}.py", *(vllm / file for file in files)]:
             settings.update(settings_read(path))
         listed[model_type] = {
             section: " ".join(sorted({name for s, name in settings if s == section} - NOT_SETTINGS))

@@ -3,7 +3,7 @@
 transformers has no MTP heads. Here each head is one of transformers' decoder layers, after an input
 projection written from the head's published description. Run this script after model_reference.py:
 
-    python tools/head_reference.py internal/model/testdata
+    python tools/head_reference.py internal/model/testdata [NAME...]
 """
 
 import copy
@@ -18,6 +18,7 @@ from model_reference import TINY, auto_class_of, load, rounded, scramble, with_v
 from safetensors.torch import load_file, save_file
 
 MODELS = ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next"]
+MODELS += ["glm4_moe_lite", "deepseek_v3", "deepseek_v32"]
 # These lengths have every remainder modulo the indexers' pool size. They lie on both sides of the
 # indexers' budget and of the end of an attention span.
 LENGTHS = [1, 2, 3, 4, 15, 16, 30, 33, 47, 100, 254, 257, 290]
@@ -32,16 +33,18 @@ class MTPHead:
         self.target = model.get_decoder()
         config = copy.deepcopy(model.config)
         text = config.get_text_config()
-        self.is_glm = text.model_type.startswith("glm")
+        self.is_glm = text.model_type.startswith(("glm", "deepseek"))  # GLM has DeepSeek's MTP head
         self.streams = getattr(text, "hc_count", 0)  # Qwen's residual streams; 0 for other models
         self.eps = text.rms_norm_eps
         self.target_layers = text.num_hidden_layers
 
         text.num_hidden_layers = 1
-        text.layer_types = text.layer_types[-1:]
+        if hasattr(text, "layer_types"):
+            text.layer_types = text.layer_types[-1:]
         if self.is_glm:
             text.indexer_types = ["full"]
             text.mlp_layer_types = ["sparse"]
+            text.first_k_dense_replace = 0
         if self.streams:
             text.ple_layer_ids = []
         self.one_layer_model = auto_class.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
@@ -142,10 +145,12 @@ def drafts(mtp: MTPHead, tokens: list[int]) -> list[dict[str, Any]]:
     return found
 
 
-def main(out: Path) -> None:
+def main(out: Path, names: list[str]) -> None:
     torch.set_grad_enabled(False)
     for seed, name in enumerate(MODELS):
-        torch.manual_seed(seed)
+        if names and name not in names:
+            continue
+        torch.manual_seed(TINY[name].seed or seed)
         auto_class = auto_class_of(TINY[name])
         mtp = MTPHead(load(auto_class, out / name), auto_class)
         scramble(mtp.one_layer_model)
@@ -158,4 +163,4 @@ def main(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

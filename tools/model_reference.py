@@ -125,6 +125,40 @@ GLM_FP8 = {
     "v_head_dim": 32,
     "n_routed_experts": 4,
 }
+GLM_LITE = {name: value for name, value in GLM.items() if not name.startswith(("index_", "mlp_layer"))} | {
+    "num_hidden_layers": 2,
+    "qk_rope_head_dim": 8,
+    "head_dim": 8,
+}
+# A token may use only two of the four groups of experts, and its position is mostly beyond YaRN's original context.
+DEEPSEEK_V3 = {
+    **GLM_LITE,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 8.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+DEEPSEEK_V32 = {**DEEPSEEK_V3, "index_n_heads": 24, "index_head_dim": 16, "index_topk": 32}
+KIMI = {**DEEPSEEK_V3, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "rms_norm_eps": 0.01}
+KIMI_VISION = {
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "patch_size": 2,
+    "pos_emb_height": 2,
+    "pos_emb_width": 2,
+}
 SMOLLM3 = {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 0], "mlp_bias": True}
 GRANITE_MOE = {
     "intermediate_size": 16,
@@ -171,9 +205,10 @@ class TinyModel:
     # Store all experts in one tensor, as Qwen does. By default, transformers stores a tensor for each expert.
     fused: bool = False
     fp8: bool = False
+    seed: int | None = None
 
 
-# A model's place in this table seeds its weights, so add new ones at the end.
+# A model's place in this table seeds its weights unless it has a seed, so add new ones at the end.
 TINY = {
     "llama": TinyModel("llama", "bfloat16", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "llama-odd": TinyModel("llama", "float32", {**ODD_SIZES, "attention_bias": True, "mlp_bias": True}),
@@ -192,6 +227,10 @@ TINY = {
     "mistral": TinyModel("mistral", "bfloat16", {"sliding_window": 24}),
     "ministral": TinyModel("ministral", "bfloat16", MINISTRAL),
     "qwen3-window": TinyModel("qwen3", "bfloat16", QWEN_WINDOW),
+    "glm4_moe_lite": TinyModel("glm4_moe_lite", "bfloat16", GLM_LITE, seed=100),
+    "deepseek_v3": TinyModel("deepseek_v3", "bfloat16", DEEPSEEK_V3, seed=101),
+    "deepseek_v32": TinyModel("deepseek_v32", "bfloat16", DEEPSEEK_V32, seed=102),
+    "kimi_k25": TinyModel("kimi_k25", "bfloat16", KIMI, vision=KIMI_VISION, seed=103),
 }
 
 
@@ -230,11 +269,22 @@ def write_tiny(tiny: TinyModel, folder: Path) -> list[int]:
     vocab = settings["vocab_size"]
     if tiny.vision:
         settings = {"text_config": settings, "vision_config": tiny.vision}
+    if tiny.model_type == "kimi_k25":
+        settings |= {"projection_hidden_size": KIMI_VISION["hidden_size"], "tie_word_embeddings": False}
     model = auto_class_of(tiny).from_config(AutoConfig.for_model(tiny.model_type, **settings), dtype=torch.float32)
     scramble(model)
     model.to(getattr(torch, tiny.dtype))
     model.save_pretrained(folder, max_shard_size=tiny.shard_size, save_original_format=not tiny.fused)
+    if tiny.model_type == "kimi_k25":
+        restore_kimi_names(folder / "model.safetensors")
     return list(torch.randint(vocab, (TINY_TOKENS,)).tolist())
+
+
+def restore_kimi_names(path: Path) -> None:
+    """transformers saves the decoder's layers under the tower's word, "blocks". The release and vLLM have "layers"."""
+    stored = load_file(path)
+    renamed = {name.replace("language_model.model.blocks.", "language_model.model.layers."): name for name in stored}
+    save_file({new: stored[old] for new, old in renamed.items()}, path, metadata={"format": "pt"})
 
 
 def quantize(folder: Path, widened: Path) -> None:
@@ -320,8 +370,8 @@ def load(auto_class: Any, source: str | Path, **options: Any) -> Any:
 def with_vllm_epsilons(model: Any) -> Any:
     """Lathe follows vLLM in the two places where its norms differ from those of transformers."""
     for name, module in model.named_modules():
-        if model.config.model_type == "glm_moe_dsa" and name.endswith(("q_a_layernorm", "kv_a_layernorm")):
-            module.variance_epsilon = model.config.rms_norm_eps
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = model.config.get_text_config().rms_norm_eps
         if model.config.model_type == "glm5_next" and "visual" in name and name.endswith(("norm1", "norm2")):
             module.variance_epsilon = 1e-6
     return model
@@ -351,7 +401,7 @@ def main(out: Path, names: list[str]) -> None:
     for seed, (name, tiny) in enumerate(TINY.items()):
         if names and name not in names:
             continue
-        torch.manual_seed(seed)
+        torch.manual_seed(tiny.seed or seed)
         tokens = write_tiny(tiny, out / name)
         with tempfile.TemporaryDirectory() as widened:
             if tiny.fp8:

@@ -127,6 +127,19 @@ func TestImagesAreRefusedWithTheCause(t *testing.T) {
 	}
 }
 
+func TestAnUnimplementedTowerLeavesTheTextModelServed(t *testing.T) {
+	withTemplate, want := visionModel(t, "qwen3_5")
+	p := serve(t, tinyModel(t, "kimi_k25"), "--chat-template", filepath.Join(withTemplate, "chat_template.jinja"))
+	if status, reply := p.nextToken(t, `[{"role": "user", "content": "Hello"}]`, nil); status != http.StatusOK {
+		t.Errorf("text got %d %s", status, reply)
+	}
+	status, reply := p.nextToken(t, want.Get("messages").Raw, nil)
+	const cause = "the vision tower of kimi_k25 is not implemented"
+	if status != http.StatusBadRequest || !strings.Contains(reply.Get("error.message").Str, cause) {
+		t.Errorf("an image got %d %s", status, reply)
+	}
+}
+
 func TestAConversationOfImagesFindsItsEnginesDiskAgain(t *testing.T) {
 	dir, want := visionModel(t, "qwen3_5")
 	flags, messages := []string{"--dtype", "float32", "-dp", "2", "--kv-disk-cache", t.TempDir(),

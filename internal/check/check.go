@@ -48,7 +48,7 @@ var smallCases = []namedCase{
 	{"f16", conformance.Shape{Vocab: 33, Hidden: 20, MLP: 30, Heads: 1, KVHeads: 1, Dim: 2, Rotary: 1,
 		DType: arith.F16}, arith.BF16},
 	{"streams-float32", hybrid(conformance.Streams, arith.FP8, 19, 10, 6), arith.F32},
-	{"latent-float32", hybrid(conformance.Latent, arith.BF16, 19, 10, 6), arith.F32},
+	{"latent-float32", groupedExperts(hybrid(conformance.Latent, arith.BF16, 19, 10, 6)), arith.F32},
 	{"gated", hybrid(conformance.Gated, arith.BF16, 32, 144, 16), arith.BF16},
 	{"streams", hybrid(conformance.Streams, arith.BF16, 16, 16, 16), arith.BF16},
 	{"latent-fp8", hybrid(conformance.Latent, arith.FP8, 144, 16, 16), arith.BF16},
@@ -58,6 +58,13 @@ var smallCases = []namedCase{
 	{"mixed-attention", hybrid(conformance.Mixed, arith.BF16, 16, 16, 16), arith.BF16},
 	{"quantized-float32", quantized(conformance.Dense, 37, 10, 50), arith.F32},
 	{"quantized", quantized(conformance.Gated, 144, 16, 48), arith.BF16},
+}
+
+// groupedExperts lets each row select from only two of three groups of experts.
+func groupedExperts(shape conformance.Shape) conformance.Shape {
+	shape.Experts = 9
+	shape.ExpertGroups = graph.ExpertGroups{Count: 3, TopK: 2}
+	return shape
 }
 
 // quantized mixes the released formats. Some neighbours share one, so that their launches are merged.
@@ -94,7 +101,7 @@ func hybrid(family conformance.Family, format arith.DType, hidden, dim, mlp int)
 var realShape = conformance.Shape{Vocab: 151936, Hidden: 1024, MLP: 3072, Heads: 16, KVHeads: 8, Dim: 128, Rotary: 64,
 	Tied: true, DType: arith.BF16}
 
-// large-gated has the heads of Qwen3.6, and large-latent has an MLA cache of GLM's size.
+// large-gated has the heads of Qwen3.6, and large-latent has an MLA cache of GLM's size and DeepSeek's groups.
 var largeCases = []namedCase{
 	{"large-float32", realShape, arith.F32},
 	{"large-bf16", realShape, arith.BF16},
@@ -102,8 +109,8 @@ var largeCases = []namedCase{
 		Family: conformance.Gated, KeyDim: 128, ValueDim: 128, Experts: 32}, arith.BF16},
 	{"large-latent", conformance.Shape{Vocab: 2000, Hidden: 1024, MLP: 512, Heads: 64, KVHeads: 1, Dim: 512, Rotary: 32,
 		DType: arith.FP8, Block: [2]int{64, 128},
-		Family: conformance.Latent, KeyDim: 128, ValueDim: 128, Experts: 32, SelectedTokens: 400, PoolSize: 1},
-		arith.BF16},
+		Family: conformance.Latent, KeyDim: 128, ValueDim: 128, Experts: 32, SelectedTokens: 400, PoolSize: 1,
+		ExpertGroups: graph.ExpertGroups{Count: 8, TopK: 4}}, arith.BF16},
 	{"large-fp8-cache", realShape, arith.FP8},
 }
 

@@ -2,6 +2,7 @@ package graph
 
 import (
 	"math"
+	"math/bits"
 
 	"lathe/internal/arith"
 )
@@ -17,6 +18,8 @@ type TopKRouter struct {
 	// RowBias, if set, replaces Bias with a bias for each row.
 	RowBias *Value
 	TopK    int
+	// Groups limits the selection to the best groups of experts, unless it is zero.
+	Groups ExpertGroups
 	// Under expert parallelism a rank holds LocalExperts experts, starting at FirstExpert. Out numbers those from zero,
 	// and gives any other expert the number -1 and a weight of zero. If LocalExperts is zero, the rank holds them all.
 	FirstExpert, LocalExperts int
@@ -28,7 +31,7 @@ type TopKRouter struct {
 // TopKRouter records a TopKRouter, and sets its Out.
 func (p *Program) TopKRouter(op TopKRouter) *TopKRouter {
 	op.Out = p.value(2*op.TopK, op.In.OutputRowsOnly)
-	p.record(&op, op.TopK <= op.In.Width)
+	p.record(&op, op.TopK <= op.In.Width && op.Groups.fit(op.In.Width, op.TopK))
 	return &op
 }
 
@@ -51,7 +54,7 @@ func (op *TopKRouter) RowFunc(env RowEnv) func(r int) {
 		if op.RowBias != nil {
 			rowBias = env.Row(op.RowBias, r)
 		}
-		selectExperts(weights, experts, scores, rowBias)
+		selectExperts(weights, experts, scores, rowBias, op.Groups)
 		op.finishWeights(weights, scores)
 		for i := range experts {
 			experts[i] -= float32(op.FirstExpert)
@@ -64,23 +67,36 @@ func (op *TopKRouter) RowFunc(env RowEnv) func(r int) {
 }
 
 // selectExperts fills experts with the numbers of the best experts, and weights with their scores without the bias.
-func selectExperts(weights, experts, scores, bias []float32) {
-	// A sort key has the biased score above the expert's number. Keys are unique, and smaller keys are better.
+func selectExperts(weights, experts, scores, bias []float32, groups ExpertGroups) {
+	open, groupSize := groups.best(scores, bias)
 	var minKey uint64
 	for i := range weights {
 		best := uint64(math.MaxUint64)
-		for expert, score := range scores {
-			if bias != nil {
-				score += bias[expert]
-			}
-			if key := uint64(arith.DescendingKey(score))<<32 | uint64(expert); key >= minKey {
-				best = min(best, key)
+		for left := open; left != 0; left &= left - 1 {
+			first := bits.TrailingZeros32(left) * groupSize
+			for expert := first; expert < first+groupSize; expert++ {
+				if key := sortKey(biasedScore(scores, bias, expert), expert); key >= minKey {
+					best = min(best, key)
+				}
 			}
 		}
 		weights[i] = scores[uint32(best)]
 		experts[i] = float32(uint32(best))
 		minKey = best + 1
 	}
+}
+
+// sortKey puts a score above the number of its expert or group. Keys are unique, and smaller keys are better.
+func sortKey(score float32, number int) uint64 {
+	return uint64(arith.DescendingKey(score))<<32 | uint64(number)
+}
+
+// biasedScore returns the score by which an expert is selected. bias may be nil.
+func biasedScore(scores, bias []float32, expert int) float32 {
+	if bias == nil {
+		return scores[expert]
+	}
+	return scores[expert] + bias[expert]
 }
 
 // finishWeights applies Softmax, Normalize and Scale to the selected scores.

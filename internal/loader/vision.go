@@ -36,6 +36,11 @@ type Vision struct {
 func (c *Config) openVision(files checkpointFiles, m *model.Model, weights *checkpoint.Weights,
 	log *slog.Logger) (_ *Vision, whyNot string, _ error) {
 	const textOnly = "serving text only, without the vision tower"
+	if m.UnimplementedTower {
+		cause := "the vision tower of " + m.Type + " is not implemented"
+		log.Warn(textOnly, "cause", cause)
+		return nil, cause, nil
+	}
 	if !m.HasTower() {
 		return nil, "", nil
 	}

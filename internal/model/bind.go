@@ -17,21 +17,10 @@ import (
 
 const mismatchRemedy = packing.MismatchRemedy
 
-// A multimodal checkpoint has the language model's tensors under nestedPrefix, in place of prefix.
-const prefix, nestedPrefix = "model.", "model.language_model."
-
-// unnested returns the name that a tensor would have in a text-only checkpoint.
-func unnested(name string) string {
-	if rest, ok := strings.CutPrefix(name, nestedPrefix); ok {
-		return prefix + rest
-	}
-	return name
-}
-
 // A binder matches a program's weights to a checkpoint's tensors.
 type binder struct {
 	*checkpoint.Weights
-	nested       bool // the language model's tensors are under nestedPrefix
+	nesting      nesting
 	source       *packing.Source
 	quantization *quant.Config
 	formats      map[string]bool // the Model's
@@ -42,7 +31,7 @@ type binder struct {
 func (m *Model) binder(weights *checkpoint.Weights) *binder {
 	return &binder{
 		Weights:      weights,
-		nested:       slices.ContainsFunc(weights.Names(), func(name string) bool { return name != unnested(name) }),
+		nesting:      nestingOf(weights.Names()),
 		quantization: cmp.Or(m.quantization, quant.DefaultConfig()),
 		source:       &packing.Source{Weights: weights},
 		formats:      m.formats,
@@ -97,14 +86,7 @@ func (b *binder) isDispensable(name string) bool {
 }
 
 // onDisk returns the checkpoint's name for a tensor. It is the inverse of unnested.
-func (b *binder) onDisk(name string) string { return nestedIf(b.nested, name) }
-
-func nestedIf(nested bool, name string) string {
-	if rest, ok := strings.CutPrefix(name, prefix); ok && nested && !strings.HasPrefix(name, towerPrefix) {
-		return nestedPrefix + rest
-	}
-	return name
-}
+func (b *binder) onDisk(name string) string { return b.nesting.apply(name) }
 
 func (b *binder) lacks(name string) error {
 	return fmt.Errorf("the checkpoint lacks tensor %s; %s", b.onDisk(name), mismatchRemedy)
@@ -158,7 +140,7 @@ func (b *binder) bind(w *graph.Weight) error {
 		present = layouts(w) // so that bindPieces names the missing tensor
 	}
 	if w.Alias != "" {
-		b.used[w.Alias] = true // if the checkpoint has both tensors, Bind has found them equal
+		b.used[b.onDisk(w.Alias)] = true // if the checkpoint has both tensors, Bind has found them equal
 	}
 	first, ok := b.source.Find(b.onDisk(present[0][0].Tensor))
 	switch {

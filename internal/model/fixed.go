@@ -83,11 +83,13 @@ var (
 		{"topk_method", `["noaux_tc"]`, "a router that chooses by biased scores (noaux_tc)"},
 		{"moe_layer_freq", one, "experts in every layer after the dense ones"},
 	}
-	fixedInGLM = slices.Concat(fixedInEveryGLM, []fixedSetting{
+	fixedInMLA = slices.Concat(fixedInEveryGLM, []fixedSetting{
 		{"rope_interleave", on, "interleaved rotary pairs"},
-		{"indexer_rope_interleave", on, "interleaved rotary pairs in the indexer"},
 		{"llama_4_scaling", unset, "queries that are not scaled by their position"},
 		{"swiglu_limit", `[null]`, "SwiGLU without a limit"},
+	})
+	fixedInGLM = slices.Concat(fixedInMLA, []fixedSetting{
+		{"indexer_rope_interleave", on, "interleaved rotary pairs in the indexer"},
 	})
 	fixedInGLMNext = slices.Concat(fixedInEveryGLM, []fixedSetting{
 		{"mhc", on, "hyper-connections"},

@@ -12,6 +12,7 @@ import (
 )
 
 // glmConfig describes GLM-5.3: sparse MLA over the tokens that an indexer selects, and an MoE with a sigmoid router.
+// It also describes the relatives in deepseek.go.
 type glmConfig struct {
 	commonConfig
 	QLoRARank  int `json:"q_lora_rank"`
@@ -20,6 +21,8 @@ type glmConfig struct {
 	RopeDim    int `json:"qk_rope_head_dim"`
 	ValueDim   int `json:"v_head_dim"`
 
+	// noIndexer says that the architecture attends to every token, so that the indexer's settings do not apply.
+	noIndexer    bool
 	IndexHeads   int             `json:"index_n_heads"`
 	IndexDim     int             `json:"index_head_dim"`
 	IndexTokens  int             `json:"index_topk"`
@@ -45,24 +48,39 @@ type glmConfig struct {
 	MTPLayers int `json:"num_nextn_predict_layers"`
 }
 
-func buildGLM(config []byte) (*Model, error) {
-	c := defaultGLM()
-	if err := decode(config, &c); err != nil {
+// An mlaVariant is one of the architectures that have DeepSeek-V3's layers, of which GLM-5.3 is one.
+type mlaVariant struct {
+	defaults func() glmConfig
+	// halfSplitIndexer makes the indexer's RoPE pair column j with column j + half. MLA's own pairs are interleaved.
+	halfSplitIndexer bool
+}
+
+var glmDSA = mlaVariant{defaults: defaultGLM}
+
+func (v mlaVariant) build(config []byte) (*Model, error) {
+	c := v.defaults()
+	if err := cmp.Or(decode(config, &c), checkNotNull(config)); err != nil {
 		return nil, err
 	}
-	older := struct {
-		Experts *int `json:"num_experts"` // a third name for n_routed_experts
-	}{&c.Experts}
-	if err := decode(config, &older); err != nil {
+	aliases := struct {
+		Experts   *int `json:"num_experts"` // a third name for n_routed_experts
+		MTPLayers *int `json:"num_mtp_layers"`
+	}{&c.Experts, &c.MTPLayers}
+	if err := decode(config, &aliases); err != nil {
 		return nil, err
 	}
 	blocks, err := c.blocks(1, 0)
-	err = cmp.Or(err, checkSizes(size{"qk_rope_head_dim", c.RopeDim, c.IndexDim}))
 	if err != nil {
 		return nil, err
 	}
-	_, err = c.perLayer("layer_types", c.LayerTypes, func(int) bool { return true },
-		"indexed_attention", "deepseek_sparse_attention", "full_attention")
+	maxRopeDim := 1 << 8
+	layerTypes := []string{"full_attention"}
+	if !c.noIndexer {
+		maxRopeDim = c.IndexDim
+		layerTypes = []string{"indexed_attention", "deepseek_sparse_attention", "full_attention"}
+	}
+	_, err = c.perLayer("layer_types", c.LayerTypes, func(int) bool { return true }, layerTypes...)
+	err = cmp.Or(checkSizes(size{"qk_rope_head_dim", c.RopeDim, maxRopeDim}), err)
 	if err != nil {
 		return nil, err
 	}
@@ -72,11 +90,14 @@ func buildGLM(config []byte) (*Model, error) {
 		return nil, err
 	}
 	rope.Interleaved = true
-	indexRope := *rope.Rope
-	indexRope.HeadDim = c.IndexDim
 	blocks.mla.Rope = rope.Rope
-	blocks.mla.Indexer.Rope = &indexRope
 	blocks.mla.MScale = rope.mlaScale - 1
+	if !c.noIndexer {
+		indexRope := *rope.Rope
+		indexRope.HeadDim = c.IndexDim
+		indexRope.Interleaved = !v.halfSplitIndexer
+		blocks.mla.Indexer.Rope = &indexRope
+	}
 
 	s := nn.Root()
 	norm := nn.Norm{Eps: c.Eps}
@@ -90,7 +111,7 @@ func buildGLM(config []byte) (*Model, error) {
 	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: c.mtpPrefixes(), mtp: mtp}, nil
 }
 
-// mtpHead returns the first MTP layer, or nil if there is none. That layer has a plain residual and its own indexer.
+// mtpHead returns the first MTP layer, or nil if there is none. That layer has a plain residual and shares no indexer.
 func (c *glmConfig) mtpHead(
 	root nn.Scope, vocabulary *nn.Vocabulary, blocks *glmBlocks, targetHidden func() *graph.Value,
 ) *mtpHead {
@@ -169,31 +190,33 @@ func (c *glmConfig) blocks(pool int, limit float32) (*glmBlocks, error) {
 			size{"intermediate_size", c.MLPWidth, 1 << 20},
 			size{"n_shared_experts", c.Shared, 64},
 		),
-		checkIndexer(
+	)
+	if err == nil && !c.noIndexer {
+		err = checkIndexer(
 			size{"index_n_heads", c.IndexHeads, 128},
 			size{"index_head_dim", c.IndexDim, 256},
 			size{"index_topk", c.IndexTokens, 1 << 16},
 			size{"index_kpool", pool, graph.PageTokens},
 			c.MaxLen,
-		),
-	)
-	if err == nil && c.TopKGroups != c.Groups {
-		err = unsupported("topk_group", c.TopKGroups, "all n_group groups of experts open to every token")
+		)
 	}
-	if err != nil {
+	groups, badGroups := expertGroups(c.Groups, c.TopKGroups, c.Experts, c.TopK)
+	if err = cmp.Or(err, badGroups); err != nil {
 		return nil, err
 	}
-	// The two latent norms use rms_norm_eps, as they do in vLLM and SGLang, on which these models are served. For
-	// GLM-5.3, transformers leaves them at its class's default of 1e-6.
+	// The two latent norms use rms_norm_eps, as they do in vLLM and SGLang, on which these models are served.
+	// transformers leaves them at its class's default of 1e-6.
 	b := &glmBlocks{}
 	b.mla = nn.MLA{
 		Heads: c.Heads, QLoRARank: c.QLoRARank, KVLoRARank: c.KVLoRARank, NopeDim: c.NopeDim, ValueDim: c.ValueDim,
-		Norm:    nn.Norm{Eps: c.Eps},
-		Indexer: &nn.TokenIndexer{Heads: c.IndexHeads, Dim: c.IndexDim, Tokens: c.IndexTokens},
+		Norm: nn.Norm{Eps: c.Eps},
+	}
+	if !c.noIndexer {
+		b.mla.Indexer = &nn.TokenIndexer{Heads: c.IndexHeads, Dim: c.IndexDim, Tokens: c.IndexTokens}
 	}
 	b.moe = nn.MoE{
 		Experts: c.Experts, TopK: c.TopK, Width: c.ExpertWidth, Limit: limit, Shared: c.Shared * c.ExpertWidth,
-		Sigmoid: true, Normalize: c.Normalize, RoutedScale: c.RoutedScale,
+		Sigmoid: true, Normalize: c.Normalize, RoutedScale: c.RoutedScale, Groups: groups,
 	}
 	denseByDefault := func(layer int) bool { return layer < c.DenseLayers }
 	dense, err := c.perLayer("mlp_layer_types", c.MLPTypes, denseByDefault, "dense", "sparse")
@@ -213,6 +236,9 @@ func (c *glmConfig) blocks(pool int, limit float32) (*glmBlocks, error) {
 // sharing reports which layers have no indexer of their own. A config can say so with indexer_types, index_topk_pattern
 // or index_topk_freq, in that order of precedence.
 func (c *glmConfig) sharing() ([]bool, error) {
+	if c.noIndexer {
+		return make([]bool, c.Layers), nil
+	}
 	types := c.IndexTypes
 	if types == nil && c.IndexPattern != nil {
 		var letters string

@@ -32,6 +32,8 @@ type Model struct {
 	ActivationScales bool
 	// KVScales is set by UseKVScales.
 	KVScales []KVScale
+	// UnimplementedTower says that the architecture has a vision tower, but that only its text model is implemented.
+	UnimplementedTower bool
 
 	declaredDType arith.DType     // the type of the weights, according to the config
 	quantization  *quant.Config   // nil if the config declares none
@@ -40,6 +42,7 @@ type Model struct {
 	skippedPrefixes []string
 	mtp             *mtpHead // nil if the architecture has no MTP head
 	tower           tower    // nil if the architecture has no vision tower
+	nesting         nesting  // that of the released multimodal checkpoints
 	config          []byte
 }
 
@@ -63,8 +66,14 @@ var architectures = map[string]architecture{
 	"qwen3_5":     {"Qwen3_5", qwen35Variant{dense: true}.build, fixedInQwen35},
 	"qwen3_5_moe": {"Qwen3_5Moe", qwen35Variant{}.build, fixedInQwen35MoE},
 	"qwen4_exp":   {"Qwen4Exp", buildQwen4, fixedInQwenHybrids},
-	"glm_moe_dsa": {"GlmMoeDsa", buildGLM, fixedInGLM},
+	"glm_moe_dsa": {"GlmMoeDsa", glmDSA.build, fixedInGLM},
 	"glm5_next":   {"Glm5Next", buildGLMNext, fixedInGLMNext},
+
+	"glm4_moe_lite": {"Glm4MoeLite", glmLite.build, fixedInDeepSeekV3},
+	"deepseek_v3":   {"DeepseekV3", deepSeekV3.build, fixedInDeepSeekV3},
+	"deepseek_v32":  {"DeepseekV32", deepSeekV32.build, fixedInDeepSeekV32},
+	"kimi_k2":       {"DeepseekV3", deepSeekV3.build, fixedInDeepSeekV3},
+	"kimi_k25":      {"KimiK25", buildKimiK25, fixedInDeepSeekV3},
 }
 
 // Build records the model that a config.json describes. The model's weights are not yet bound. The error may join
@@ -135,14 +144,18 @@ func findArchitecture(modelType string, classes []string) (architecture, error) 
 			name, strings.Join(slices.Sorted(maps.Keys(architectures)), ", "))
 	}
 	generatesText := func(class string) bool {
-		return strings.EqualFold(class, arch.class+"ForCausalLM") ||
-			strings.EqualFold(class, arch.class+"ForConditionalGeneration")
+		return sameClass(class, arch.class+"ForCausalLM") || sameClass(class, arch.class+"ForConditionalGeneration")
 	}
 	if len(classes) > 0 && !slices.ContainsFunc(classes, generatesText) {
 		return arch, fmt.Errorf("architectures is %q, not a text generator that Lathe knows; "+
 			"use a %sForCausalLM checkpoint", classes, arch.class)
 	}
 	return arch, nil
+}
+
+// sameClass ignores case and underscores, in which a release's own code and transformers may differ.
+func sameClass(a, b string) bool {
+	return strings.EqualFold(strings.ReplaceAll(a, "_", ""), strings.ReplaceAll(b, "_", ""))
 }
 
 // flatten moves the settings of a multimodal model's text_config to the top level. The few settings that describe the

@@ -58,6 +58,9 @@ func forEightRanks(name string) *model.Model {
 		text = config
 	}
 	must(0, json.Unmarshal([]byte(`{"num_attention_heads": 8, "linear_num_value_heads": 8, "linear_num_heads": 8, "num_experts": 9, "n_routed_experts": 9}`), &text))
+	if text["n_group"] == 4.0 {
+		text["n_group"] = 3 // which divides the experts
+	}
 	m := must(model.Build(must(json.Marshal(config))))
 	m.Randomize()
 	if m.AddMTP(nil) != nil {

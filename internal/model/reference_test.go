@@ -46,8 +46,11 @@ type reference struct {
 	Drafts map[int][]graph.DraftToken
 }
 
-// tinyModels has a model named after each architecture, so no architecture can go untested.
-var tinyModels = slices.Concat(model.Types, []string{"llama-odd", "qwen3-window", "qwen4_exp-fp8", "glm_moe_dsa-fp8"})
+// tinyModels has a model named after each architecture, so no architecture can go untested. Kimi K2 is
+// DeepSeek-V3 under another name.
+var tinyModels = slices.DeleteFunc(
+	slices.Concat(model.Types, []string{"llama-odd", "qwen3-window", "qwen4_exp-fp8", "glm_moe_dsa-fp8"}),
+	func(name string) bool { return name == "kimi_k2" })
 
 const realModel = "smollm2"
 
@@ -179,11 +182,15 @@ func (e errorsIn) String() string {
 // roundingErrors has the largest error and the mean error of each tiny model in 16 bits, with forced choices. Each is
 // the larger of those measured on the CPU and on the emulated GPU.
 var roundingErrors = map[string]errorsIn{
+	"deepseek_v3":        {worst: 0.056, mean: 0.0068},
+	"deepseek_v32":       {worst: 0.059, mean: 0.0074},
+	"glm4_moe_lite":      {worst: 0.039, mean: 0.0072},
 	"glm5_next":          {worst: 0.43, mean: 0.036},
 	"glm5_next-images":   {worst: 0.21, mean: 0.011},
 	"glm_moe_dsa":        {worst: 0.069, mean: 0.011},
 	"glm_moe_dsa-fp8":    {worst: 0.059, mean: 0.0081},
 	"granitemoe":         {worst: 0.0098, mean: 0.0016},
+	"kimi_k25":           {worst: 0.055, mean: 0.0083},
 	"llama":              {worst: 0.036, mean: 0.0061},
 	"llama-odd":          {worst: 0.015, mean: 0.0016},
 	"ministral":          {worst: 0.056, mean: 0.0067},
@@ -330,6 +337,7 @@ func TestAnFP8CacheIsLossyButInvariant(t *testing.T) {
 
 func TestTheEmulatedGPUMatchesTransformers(t *testing.T) {
 	eachOf(t, tinyModels, func(t *testing.T, m *model.Model, want reference, _ bool) {
+		skipDeepSeeksUnlessLong(t, m)
 		cudatest.EmulateQuickly(t)
 		gpu, err := cuda.Open()
 		if err != nil {
@@ -337,13 +345,17 @@ func TestTheEmulatedGPUMatchesTransformers(t *testing.T) {
 		}
 		t.Cleanup(gpu.Close)
 		s := setup{gpu: gpu, rows: 64, pages: 20, cache: arith.F32}
-		if found := compare(t, s.start(t, m), want); !(found.worst <= 1e-4) {
-			t.Errorf("in FP32: %v", found)
+		found := compare(t, s.start(t, m), want)
+		t.Log("in FP32:", found)
+		if !(found.worst <= 1e-4) {
+			t.Error("the error is too large")
 		}
 		forceChoices(t, m, want)
 		s.cache = arith.BF16
-		if found := compare(t, s.start(t, m), want); !found.rounded(t) {
-			t.Errorf("on the tensor cores, with forced choices: %v", found)
+		found = compare(t, s.start(t, m), want)
+		t.Log("on the tensor cores, with forced choices:", found)
+		if !found.rounded(t) {
+			t.Error("the error is too large")
 		}
 	})
 }
@@ -374,6 +386,7 @@ func TestTheEmulatedGPUsFP8CacheIsTheCPUs(t *testing.T) {
 
 func TestRepliesAreBitIdenticalHoweverTheyAreRun(t *testing.T) {
 	eachModel(t, func(t *testing.T, m *model.Model, text reference, tiny bool) {
+		skipDeepSeeksUnlessLong(t, m)
 		rng := rand.New(rand.NewPCG(1, 1))
 		longest, checked := 290, 33
 		if !tiny {

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -49,11 +50,15 @@ func (m *Model) randomize(dtype arith.DType) {
 		Text any `json:"text_config"`
 	}
 	_ = decode(m.config, &top) // cannot fail, since Build has read the config
+	names := notNested
+	if top.Text != nil {
+		names = cmp.Or(m.nesting, insideModel)
+	}
 	for w, allowed := range quantizable(m.Program) {
 		if !allowed {
 			continue
 		}
-		format := m.quantization.Format(moduleOf(nestedIf(top.Text != nil, w.Name)))
+		format := m.quantization.Format(moduleOf(names.apply(w.Name)))
 		if !format.Quantized() || w.Host && !m.quantization.QuantizedTables {
 			continue
 		}

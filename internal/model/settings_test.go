@@ -18,31 +18,52 @@ import (
 )
 
 // inert lists the settings that Lathe passes over, by the reason why that is right. A name alone holds for every
-// architecture, and type:name for one. A tower's settings start with vision_config.
+// architecture, and type:name for one, or for one of the families below. A tower's settings start with vision_config.
 var inert = map[string]string{
 	"only training uses it": `attention_dropout initializer_range output_router_logits router_aux_loss_coef
+		aux_loss_alpha seq_aux ignore_index
 		pretraining_tp vision_config.attention_dropout vision_config.initializer_range`,
 	"it describes the file, or how another program runs it": `transformers_version use_cache ep_size language_model_only
-		_name_or_path vision_config.model_type vision_config.dtype`,
+		_name_or_path auto_map vision_config.model_type vision_config.dtype`,
 	"the tokenizer, the chat template or the generation defaults apply it": `bos_token_id eos_token_id pad_token_id
 		vision_start_token_id vision_end_token_id image_start_token_id image_end_token_id`,
 	"no request may hold a video":             `video_token_id video_start_token_id video_end_token_id`,
 	"it chooses a precision, and not a model": `mamba_ssm_dtype moe_router_dtype ple_embedding_dtype`,
 	"it affects only drafts": `mtp mtp_num_hidden_layers mtp_use_dedicated_embeddings index_share_for_mtp_iteration
-		target_layer_count num_nextn_predict_layers`,
+		target_layer_count num_nextn_predict_layers num_mtp_layers`,
 	"latent attention derives it from other settings": `glm_moe_dsa:head_dim glm_moe_dsa:qk_head_dim
-		glm_moe_dsa:num_key_value_heads glm5_next:head_dim glm5_next:qk_head_dim glm5_next:num_key_value_heads`,
+		glm_moe_dsa:num_key_value_heads glm5_next:head_dim glm5_next:qk_head_dim glm5_next:num_key_value_heads
+		mla:head_dim mla:num_key_value_heads`,
+	"the model has no indexer": `dense-mla:index_head_dim dense-mla:index_n_heads dense-mla:index_skip_topk_offset
+		dense-mla:index_topk_freq dense-mla:index_topk_pattern dense-mla:indexer_rope_interleave`,
+	"it has no effect on the text model": `kimi_k25:media_placeholder_token_id kimi_k25:use_unified_vision_chunk
+		kimi_k25:video_placeholder`,
+	"old releases of transformers wrote it into every config, and no text generator's forward pass reads it": `
+		add_cross_attention bad_words_ids begin_suppress_tokens chunk_size_feed_forward cross_attention_hidden_size
+		decoder_start_token_id diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
+		exponential_decay_length_penalty finetuning_task forced_bos_token_id forced_eos_token_id id2label is_decoder
+		is_encoder_decoder label2id length_penalty max_length min_length no_repeat_ngram_size num_beam_groups num_beams
+		num_return_sequences output_attentions output_hidden_states output_scores prefix problem_type pruned_heads
+		remove_invalid_values repetition_penalty return_dict return_dict_in_generate sep_token_id suppress_tokens
+		task_specific_params temperature tf_legacy_loss tie_encoder_decoder tokenizer_class top_k top_p torchscript
+		typical_p use_bfloat16`,
 	"the model has no rotary embedding":              `glm5_next:rope_parameters glm5_next:indexer_rope_interleave`,
 	"the checkpoint stores the hashes that it seeds": `qwen4_exp:seed`,
 	"the model has no experts": `qwen3_5:moe_intermediate_size qwen3_5:norm_topk_prob qwen3_5:num_experts_per_tok
 		qwen3_5:shared_expert_intermediate_size`,
-	"it counts only beside a setting that is refused": `ada_rms_norm_t_cond_dim`,
+	"it counts only beside a setting that is refused": `ada_rms_norm_t_cond_dim deepseek_v32:index_skip_topk_offset`,
 	"the model has no dense MLP":                      `qwen3_5_moe:intermediate_size qwen4_exp:intermediate_size`,
 	"transformers and vLLM both pass it over in this architecture": `glm_moe_dsa:mlp_bias glm5_next:first_k_dense_replace
 		glm5_next:vision_config.image_size qwen3_moe:max_window_layers smollm3:max_window_layers
-		qwen3_5:decoder_sparse_step qwen3_5:mlp_only_layers
+		deepseek_v32:mlp_bias qwen3_5:decoder_sparse_step qwen3_5:mlp_only_layers
 		qwen3_5_moe:decoder_sparse_step qwen3_5_moe:mlp_only_layers qwen4_exp:decoder_sparse_step
 		qwen4_exp:mlp_only_layers`,
+}
+
+// families has the architectures that share the entries of inert.
+var families = map[string][]string{
+	"mla":       {"glm4_moe_lite", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25"},
+	"dense-mla": {"glm4_moe_lite", "deepseek_v3", "kimi_k2", "kimi_k25"},
 }
 
 // enabling has, for a setting that counts only beside certain others, the changes that make it count.
@@ -97,8 +118,12 @@ func withSetting(modelType, setting, value string) map[string]any {
 	if modelType == "qwen3_5" && (inTower || name == "image_token_id") {
 		folder = "qwen3_5-images" // the other has no tower
 	}
+	changes := ""
+	if modelType == "kimi_k2" {
+		folder, changes = "deepseek_v3", asKimiK2
+	}
 	var config map[string]any
-	must(0, json.Unmarshal(edited(folder, ""), &config))
+	must(0, json.Unmarshal(edited(folder, changes), &config))
 	section := config
 	if text, nested := config["text_config"].(map[string]any); nested {
 		config["image_token_id"] = 1 // the default lies outside a tiny vocabulary
@@ -107,6 +132,9 @@ func withSetting(modelType, setting, value string) map[string]any {
 		} else if _, atTop := config[name]; !atTop {
 			section = text
 		}
+	}
+	if setting == "max_position_embeddings" && slices.Contains(families["mla"], modelType) {
+		delete(section, "rope_parameters") // under YaRN, it counts only if it exceeds the scaled context
 	}
 	must(0, json.Unmarshal([]byte("{"+enabling[setting]+"}"), &section))
 	if value != "" {
@@ -133,6 +161,11 @@ func isInert(modelType, setting string) bool {
 		listed := strings.Fields(names)
 		if slices.Contains(listed, setting) || slices.Contains(listed, modelType+":"+setting) {
 			return true
+		}
+		for family, members := range families {
+			if slices.Contains(members, modelType) && slices.Contains(listed, family+":"+setting) {
+				return true
+			}
 		}
 	}
 	return false
@@ -173,7 +206,9 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 		"meta-llama--Llama-3.1-70B-Instruct": "", "mistralai--Mistral-Nemo-Instruct-2407": "",
 		"Qwen--Qwen3.5-397B-A17B": "", "Qwen--Qwen3.6-35B-A3B": "", "Qwen--Qwen3.8-27B": "",
 		"Qwen--Qwen3.8-Flash-Next": "",
-		"zai-org--GLM-5.2-FP8":     "", "zai-org--GLM-5.3-Flash": "",
+		"zai-org--GLM-4.7-Flash":   "", "deepseek-ai--DeepSeek-R1": "", "deepseek-ai--DeepSeek-V3.2": "",
+		"moonshotai--Kimi-K2.5": "",
+		"zai-org--GLM-5.2-FP8":  "", "zai-org--GLM-5.3-Flash": "",
 		"Qwen--Qwen3-32B-FP8-Static-PerTensor": "", "nvidia--Llama-3.1-70B-Instruct-FP8": "",
 		"nvidia--Qwen3-235B-A22B-NVFP4": "", "nvidia--Qwen3.6-27B-NVFP4": "",
 
@@ -194,8 +229,9 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 			}
 			// The test above covers the settings that upstream's source names.
 			known := upstreamSettings(m.Type)
-			wantDecisions(t, m.Type,
-				slices.DeleteFunc(settingsOf(config), func(s string) bool { return slices.Contains(known, s) }))
+			wantDecisions(t, m.Type, slices.DeleteFunc(settingsOf(config), func(s string) bool {
+				return slices.Contains(known, s) || m.UnimplementedTower && strings.HasPrefix(s, "vision_config.")
+			}))
 		})
 	}
 }
@@ -224,6 +260,11 @@ func TestSettingsThatChangeTheMathematicsAreRefusedByName(t *testing.T) {
 		{"glm_moe_dsa", "swiglu_limit", `7`},
 		{"glm_moe_dsa", "layer_types", `["linear_attention", "full_attention", "full_attention", "full_attention"]`},
 		{"glm_moe_dsa", "rope_parameters", `{"indexed_attention": {"rope_theta": 5}}`},
+		{"deepseek_v3", "topk_method", `"group_limited_greedy"`},
+		{"deepseek_v3", "index_topk", `2048`},
+		{"deepseek_v32", "indexer_rope_interleave", `true`},
+		{"glm4_moe_lite", "rope_interleave", `false`},
+		{"kimi_k25", "q_lora_rank", `null`},
 		{"glm5_next", "scoring_func", `"softmax"`},
 		{"glm5_next", "mhc", `false`},
 		{"llama", "logit_scale", `0.5`},

@@ -21,7 +21,7 @@ func (m *Model) untieIfNeeded(weights *checkpoint.Weights) error {
 	tied := m.Program.Weights[i]
 	b := m.binder(weights)
 	embeddings, hasEmbeddings := weights.Tensor(b.onDisk(tied.Name))
-	lmHead, hasLMHead := b.source.Find(tied.Alias)
+	lmHead, hasLMHead := b.source.Find(b.onDisk(tied.Alias))
 	if !hasEmbeddings || !hasLMHead {
 		return nil
 	}

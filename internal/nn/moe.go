@@ -15,6 +15,8 @@ type MoE struct {
 	// Sigmoid scores each expert on its own, with a bias that affects only the selection. Otherwise the scores are a
 	// softmax.
 	Sigmoid bool
+	// Groups, unless it is zero, limits each token to its best groups of experts.
+	Groups graph.ExpertGroups
 	// Normalize makes the selected experts' weights sum to one. They are then multiplied by RoutedScale.
 	Normalize   bool
 	RoutedScale float32
@@ -64,7 +66,7 @@ func (m MoE) Forward(s Scope, x *graph.Value) *graph.Value {
 
 func (m MoE) route(s Scope, logits *graph.Value) *graph.TopKRouter {
 	router := graph.TopKRouter{In: logits, TopK: m.TopK, Softmax: !m.Sigmoid, Normalize: m.Normalize,
-		Scale: m.RoutedScale}
+		Scale: m.RoutedScale, Groups: m.Groups}
 	if m.Sigmoid {
 		router.In = s.SigmoidGate(logits, 1, 1, nil)
 		router.Bias = s.Param("e_score_correction_bias", graph.Replicated, m.Experts)

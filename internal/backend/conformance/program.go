@@ -33,6 +33,8 @@ type Shape struct {
 	// These size the blocks that the Dense family lacks. An indexer selects SelectedTokens tokens, in pools of
 	// PoolSize.
 	KeyDim, ValueDim, Experts, SelectedTokens, PoolSize int
+	// ExpertGroups, unless it is zero, makes the routers select within groups.
+	ExpertGroups graph.ExpertGroups
 }
 
 // Family says which blocks a transformer has.
@@ -162,7 +164,7 @@ func (s Shape) deltaNet() nn.DeltaNet {
 
 func (s Shape) moe() nn.MoE {
 	return nn.MoE{Experts: s.Experts, TopK: 3, Width: s.MLP, Normalize: s.Family != Gated, RoutedScale: 1.5,
-		Shared: s.MLP, SharedGate: true}
+		Shared: s.MLP, SharedGate: true, Groups: s.ExpertGroups}
 }
 
 // The functions below record the layers of each family. Each returns the output rows, and the attention block for an

@@ -81,7 +81,8 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 			bias = op.RowBias
 		}
 		c = call("topk_router", scratch(width), op.In, bias, op.FirstExpert, op.Scale).
-			with(op.TopK, cmp.Or(op.LocalExperts, op.In.Width), op.Softmax, op.Normalize)
+			with(op.TopK, cmp.Or(op.LocalExperts, op.In.Width), op.Softmax, op.Normalize,
+				op.Groups.Count, op.Groups.TopK)
 		c.rereads = true
 		maxParts = 1
 	case *graph.HyperConnSinkhorn:

@@ -50,19 +50,54 @@ DEVICE auto norm(const W& work, Block<THREADS>& block, float* scratch, X x, Weig
   });
 }
 
-// The MoE router. This rank holds the LOCAL_EXPERTS experts from first_expert on.
+// Returns a bit for each of the TOP_K best groups of experts, as graph.ExpertGroups defines them. A whole warp calls
+// it, and each group has a run of neighbouring lanes.
+template <int GROUPS, int TOP_K, int SIZE, class Score>
+DEVICE u32 best_groups(int lane, Score biased_score) {
+  constexpr int RUN = GROUPS <= 4 ? 8 : GROUPS <= 8 ? 4 : GROUPS <= 16 ? 2 : 1;
+  const int group = lane / RUN;
+  float first = NEG_INF, second = NEG_INF;
+  const auto consider = [&](float score) {
+    if (score > second) {
+      second = score < first ? score : first;
+      first = fmaxf(first, score);
+    }
+  };
+  for (int c = lane % RUN; group < GROUPS && c < SIZE; c += RUN) consider(biased_score(group * SIZE + c));
+#pragma unroll
+  for (int half = RUN / 2; half > 0; half /= 2) {
+    const float other_first = shuffle_xor(first, half);
+    const float other_second = shuffle_xor(second, half);
+    consider(other_first);
+    consider(other_second);
+  }
+  // A run beyond the last group has the worst score and a higher number, so it beats no group.
+  const u64 key = u64(descending_key(first + second)) << 32 | group;
+  int better = 0;
+#pragma unroll
+  for (int distance = RUN; distance < 32; distance += RUN) better += shuffle_xor(key, distance) < key;
+  return warp_reduce(better < TOP_K && lane % RUN == 0 ? 1u << group : 0u, Sum());
+}
+
+// The MoE router. This rank holds the LOCAL_EXPERTS experts from first_expert on. GROUPS is zero if the experts have no
+// groups.
 //
 // One warp does the work. For each selection, every lane finds the best of its own columns that are still unselected.
-template <int TOP_K, int LOCAL_EXPERTS, bool SOFTMAX, bool NORMALIZE, class X, class Bias>
+template <int TOP_K, int LOCAL_EXPERTS, bool SOFTMAX, bool NORMALIZE, int GROUPS, int TOP_K_GROUPS, class X, class Bias>
 DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scale) {
   const int lane = threadIdx.x;
   if (lane < 32) {
     constexpr int EACH = (X::WIDTH + 31) / 32;
+    constexpr int GROUP_SIZE = X::WIDTH / (GROUPS ? GROUPS : 1);
+    const auto biased_score = [&](int c) { return Bias::WIDTH ? x(c) + bias(c) : x(c); };
+    u32 open_groups = 1;
+    if constexpr (GROUPS > 0) open_groups = best_groups<GROUPS, TOP_K_GROUPS, GROUP_SIZE>(lane, biased_score);
     u32 keys[EACH];
 #pragma unroll
     for (int n = 0; n < EACH; n++) {
       const int c = min(32 * n + lane, X::WIDTH - 1);  // a repeated expert changes nothing
-      keys[n] = descending_key(Bias::WIDTH ? x(c) + bias(c) : x(c));
+      keys[n] = descending_key(biased_score(c));
+      if (GROUPS > 0 && !(open_groups >> (c / GROUP_SIZE) & 1)) keys[n] = ~0u;  // worse than the key of any score
     }
     float max_score = 0, total = 1e-20f;
     u64 min_key = 0;

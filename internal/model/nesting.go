@@ -1,0 +1,55 @@
+package model
+
+import "strings"
+
+// A nesting says where a multimodal checkpoint keeps the tensors of its language model.
+type nesting uint8
+
+const (
+	notNested nesting = iota
+	// insideModel has insidePrefix in place of modelPrefix. The LM head keeps its name.
+	insideModel
+	// aroundModel has aroundPrefix before every name.
+	aroundModel
+)
+
+const (
+	modelPrefix  = "model."
+	insidePrefix = "model.language_model."
+	aroundPrefix = "language_model."
+)
+
+// nestingOf returns the nesting of a checkpoint that has the named tensors.
+func nestingOf(names []string) nesting {
+	for _, name := range names {
+		switch {
+		case strings.HasPrefix(name, insidePrefix):
+			return insideModel
+		case strings.HasPrefix(name, aroundPrefix):
+			return aroundModel
+		}
+	}
+	return notNested
+}
+
+// apply returns the nested name of a text-only checkpoint's tensor. It is the inverse of unnested.
+func (n nesting) apply(name string) string {
+	rest, inModel := strings.CutPrefix(name, modelPrefix)
+	switch {
+	case strings.HasPrefix(name, towerPrefix):
+		return name
+	case n == insideModel && inModel:
+		return insidePrefix + rest
+	case n == aroundModel:
+		return aroundPrefix + name
+	}
+	return name
+}
+
+// unnested returns the name that a tensor would have in a text-only checkpoint.
+func unnested(name string) string {
+	if rest, ok := strings.CutPrefix(name, insidePrefix); ok {
+		return modelPrefix + rest
+	}
+	return strings.TrimPrefix(name, aroundPrefix)
+}
