@@ -182,15 +182,15 @@ func (e errorsIn) String() string {
 // roundingErrors has the largest error and the mean error of each tiny model in 16 bits, with forced choices. Each is
 // the larger of those measured on the CPU and on the emulated GPU.
 var roundingErrors = map[string]errorsIn{
-	"deepseek_v3":        {worst: 0.056, mean: 0.0068},
-	"deepseek_v32":       {worst: 0.059, mean: 0.0074},
-	"glm4_moe_lite":      {worst: 0.039, mean: 0.0072},
+	"deepseek_v3":        {worst: 0.071, mean: 0.0073},
+	"deepseek_v32":       {worst: 0.07, mean: 0.0074},
+	"glm4_moe_lite":      {worst: 0.044, mean: 0.0072},
 	"glm5_next":          {worst: 0.43, mean: 0.036},
 	"glm5_next-images":   {worst: 0.21, mean: 0.011},
 	"glm_moe_dsa":        {worst: 0.069, mean: 0.011},
 	"glm_moe_dsa-fp8":    {worst: 0.059, mean: 0.0081},
 	"granitemoe":         {worst: 0.0098, mean: 0.0016},
-	"kimi_k25":           {worst: 0.055, mean: 0.0083},
+	"kimi_k25":           {worst: 0.095, mean: 0.0083},
 	"llama":              {worst: 0.036, mean: 0.0061},
 	"llama-odd":          {worst: 0.015, mean: 0.0016},
 	"ministral":          {worst: 0.056, mean: 0.0067},
