@@ -17,7 +17,7 @@ import torch
 from model_reference import TINY, auto_class_of, load, rounded, scramble, with_vllm_epsilons
 from safetensors.torch import load_file, save_file
 
-MODELS = ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next"]
+MODELS = ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next", "qwen3_next", "glm4_moe"]
 MODELS += ["glm4_moe_lite", "deepseek_v3", "deepseek_v32"]
 # These lengths have every remainder modulo the indexers' pool size. They lie on both sides of the
 # indexers' budget and of the end of an attention span.

@@ -177,6 +177,24 @@ MINISTRAL = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 QWEN_WINDOW = {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
+QWEN_NEXT = {
+    **QWEN_MOE,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "norm_topk_prob": False,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+GLM4_MOE = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.5,
+    "attention_bias": True,
+    "use_qk_norm": True,
+}
+GLM4_MOE_FP8 = {**GLM4_MOE, "use_qk_norm": False, "n_group": 4, "topk_group": 2}
+MINIMAX = {"intermediate_size": 16, "num_local_experts": 8, "num_experts_per_tok": 3, "rotary_dim": 8}
 # One recurrent layer and one attention layer.
 ONE_OF_EACH = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1], "num_experts": 3}
 VISION = {
@@ -227,6 +245,12 @@ TINY = {
     "mistral": TinyModel("mistral", "bfloat16", {"sliding_window": 24}),
     "ministral": TinyModel("ministral", "bfloat16", MINISTRAL),
     "qwen3-window": TinyModel("qwen3", "bfloat16", QWEN_WINDOW),
+    "qwen3_next": TinyModel("qwen3_next", "bfloat16", QWEN_NEXT),
+    "qwen3_next-fp8": TinyModel("qwen3_next", "float32", {**QWEN_NEXT, "num_experts": 3}, fp8=True),
+    "glm4_moe": TinyModel("glm4_moe", "bfloat16", GLM4_MOE),
+    "glm4_moe-fp8": TinyModel("glm4_moe", "float32", GLM4_MOE_FP8, fp8=True),
+    "minimax_m2": TinyModel("minimax_m2", "bfloat16", MINIMAX),
+    "minimax_m2-fp8": TinyModel("minimax_m2", "float32", MINIMAX, fp8=True),
     "glm4_moe_lite": TinyModel("glm4_moe_lite", "bfloat16", GLM_LITE, seed=100),
     "deepseek_v3": TinyModel("deepseek_v3", "bfloat16", DEEPSEEK_V3, seed=101),
     "deepseek_v32": TinyModel("deepseek_v32", "bfloat16", DEEPSEEK_V32, seed=102),
@@ -255,7 +279,7 @@ def scramble(model: Any) -> None:
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
             norm = model.get_submodule(name.rpartition(".")[0])
-            if type(norm).__name__.startswith(("Qwen3_5", "Qwen4")) and "linear_attn" not in name:
+            if type(norm).__name__.startswith(("Qwen3Next", "Qwen3_5", "Qwen4")) and "linear_attn" not in name:
                 weight -= 1  # these norms multiply by 1 + weight
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5)

@@ -79,6 +79,12 @@ func (c *commonConfig) recurrent(interval int) ([]bool, error) {
 		"linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention")
 }
 
+// checkFullAttention refuses a layer_types that has any other kind of layer.
+func (c *commonConfig) checkFullAttention() error {
+	_, err := c.perLayer("layer_types", c.LayerTypes, func(int) bool { return true }, "full_attention")
+	return err
+}
+
 // perLayer reads a setting that gives each layer one of several kinds, and reports which layers have the first kind. If
 // the setting is absent, byDefault decides.
 func (c *commonConfig) perLayer(

@@ -2,7 +2,6 @@ package model_test
 
 import (
 	"reflect"
-	"slices"
 	"testing"
 
 	"lathe/internal/checkpoint"
@@ -11,14 +10,6 @@ import (
 )
 
 const asKimiK2 = `"model_type": "kimi_k2"`
-
-// skipDeepSeeksUnlessLong keeps DeepSeek-V3 and its relatives out of the slowest tests. The tests of ranks still run
-// them with prefix caching, tiers and speculation.
-func skipDeepSeeksUnlessLong(t *testing.T, m *model.Model) {
-	if slices.Contains(families["mla"], m.Type) && !testenv.Long() {
-		t.Skip("only the long tests run this model here")
-	}
-}
 
 func TestKimiK2IsDeepSeekV3(t *testing.T) {
 	kimi := must(model.Build(edited("deepseek_v3", asKimiK2)))

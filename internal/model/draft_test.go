@@ -28,7 +28,7 @@ import (
 )
 
 var withMTPHeads = []string{"qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next",
-	"glm4_moe_lite", "deepseek_v3", "deepseek_v32"}
+	"glm4_moe_lite", "deepseek_v3", "deepseek_v32", "qwen3_next", "glm4_moe"}
 
 func withMTP(t *testing.T, name string) *model.Model {
 	dir := filepath.Join("testdata", name)
@@ -139,7 +139,7 @@ func (oracle) Learn(*spec.Sequence, *graph.Seq, *graph.SeqResult) {}
 
 func TestRepliesAreBitIdenticalWhateverDraftsThem(t *testing.T) {
 	eachOf(t, tinyModels, func(t *testing.T, plain *model.Model, text reference, _ bool) {
-		skipDeepSeeksUnlessLong(t, plain)
+		skipRelativesUnlessLong(t, plain)
 		name, rng := filepath.Base(t.Name()), rand.New(rand.NewPCG(1, 1))
 		var requests []engine.Request
 		for i := range 9 {

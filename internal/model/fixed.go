@@ -73,6 +73,11 @@ var (
 	fixedInQwen35 = slices.Concat(fixedInQwenHybrids, []fixedSetting{
 		{"output_gate_type", `[null, "silu", "swish"]`, "a SiLU gate on linear attention"},
 	})
+	fixedInQwen3Next = slices.Concat(fixedInQwen35, []fixedSetting{
+		{"decoder_sparse_step", `[1]`, "experts in every layer"},
+		{"mlp_only_layers", `[null, []]`, "experts in every layer"},
+		{"dual_chunk_attention_config", unset, "plain attention"},
+	})
 	fixedInQwen35MoE = slices.Concat(fixedInQwen35, []fixedSetting{
 		{"norm_topk_prob", on, "experts' weights that sum to 1"},
 	})
@@ -96,6 +101,15 @@ var (
 		{"mla_use_nope", on, "no rotary embedding"},
 		{"index_kpool_compress", on, "a learned average of each pool's keys"},
 	})
+
+	fixedInMiniMax = []fixedSetting{
+		noSlidingWindow,
+		{"scoring_func", `["sigmoid"]`, "a sigmoid router"},
+		{"use_routing_bias", on, "a router that chooses by biased scores"},
+		{"use_qk_norm", on, "norms on queries and keys"},
+		{"qk_norm_type", `["per_layer"]`, "one norm across all heads (per_layer)"},
+		{"shared_intermediate_size", zero, "no shared expert"},
+	}
 
 	fixedInRope = []fixedSetting{
 		{"rope_dim", zero, "partial_rotary_factor in its place"},

@@ -118,17 +118,11 @@ func (c *glmConfig) mtpHead(
 	if c.MTPLayers < 1 {
 		return nil
 	}
-	forward := func(hidden *graph.Value) (logits, next *graph.Value) {
-		s := layerScope(root, c.Layers)
-		norm := nn.Norm{Eps: c.Eps}
-		attention := blocks.mla
-		attention.SharesIndexer = false
-		y := fuseMTPInputs(s, norm, [3]string{"enorm", "hnorm", "eh_proj"}, vocabulary.EmbedNext(s, true), hidden)
-		y = decoderLayer(s, y, norm, "self_attn", &attention, blocks.moe)
-		next = norm.Of(s.In("shared_head.norm"), s.GatherOutputRows(y))
-		return vocabulary.Logits(s, next), next
-	}
-	return &mtpHead{prefix: c.mtpPrefixes()[0], targetHidden: targetHidden, forward: forward}
+	attention := blocks.mla
+	attention.SharesIndexer = false
+	mtp := c.appendedMTP(root, vocabulary, &attention, blocks.moe)
+	mtp.targetHidden = targetHidden
+	return mtp
 }
 
 func defaultGLM() glmConfig {
@@ -144,12 +138,7 @@ func defaultGLM() glmConfig {
 }
 
 // mtpPrefixes returns the prefixes of the tensors of every MTP layer.
-func (c *glmConfig) mtpPrefixes() (prefixes []string) {
-	for i := range min(c.MTPLayers, 16) {
-		prefixes = append(prefixes, fmt.Sprintf("model.layers.%d.", c.Layers+i))
-	}
-	return prefixes
-}
+func (c *glmConfig) mtpPrefixes() []string { return appendedLayers(c.Layers, c.MTPLayers) }
 
 // glmBlocks are the blocks from which the layers are made.
 type glmBlocks struct {

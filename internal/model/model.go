@@ -63,6 +63,10 @@ var architectures = map[string]architecture{
 	"ministral":  {"Ministral", mistral.build, fixedInMistral},
 	"granitemoe": {"GraniteMoe", graniteMoE.build, nil},
 
+	"qwen3_next": {"Qwen3Next", buildQwen3Next, fixedInQwen3Next},
+	"glm4_moe":   {"Glm4Moe", buildGLM4, fixedInEveryGLM},
+	"minimax_m2": {"MiniMaxM2", buildMiniMax, fixedInMiniMax},
+
 	"qwen3_5":     {"Qwen3_5", qwen35Variant{dense: true}.build, fixedInQwen35},
 	"qwen3_5_moe": {"Qwen3_5Moe", qwen35Variant{}.build, fixedInQwen35MoE},
 	"qwen4_exp":   {"Qwen4Exp", buildQwen4, fixedInQwenHybrids},

@@ -2,6 +2,7 @@ package model
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -51,6 +52,28 @@ func (m *Model) AddMTP(weights *checkpoint.Weights) error {
 		}
 	}
 	return nil
+}
+
+// appendedLayers returns the prefixes of the tensors of MTP heads that a checkpoint stores as layers after its last.
+func appendedLayers(layers, heads int) (prefixes []string) {
+	for i := range min(heads, 16) {
+		prefixes = append(prefixes, fmt.Sprintf("model.layers.%d.", layers+i))
+	}
+	return prefixes
+}
+
+// appendedMTP returns an MTP head of DeepSeek's design, which a checkpoint stores as the layer after its last. The
+// caller sets targetHidden.
+func (c *commonConfig) appendedMTP(root nn.Scope, vocabulary *nn.Vocabulary, attention, mlp nn.Block) *mtpHead {
+	forward := func(hidden *graph.Value) (logits, next *graph.Value) {
+		s := layerScope(root, c.Layers)
+		norm := nn.Norm{Eps: c.Eps}
+		y := fuseMTPInputs(s, norm, [3]string{"enorm", "hnorm", "eh_proj"}, vocabulary.EmbedNext(s, true), hidden)
+		y = decoderLayer(s, y, norm, "self_attn", attention, mlp)
+		next = norm.Of(s.In("shared_head.norm"), s.GatherOutputRows(y))
+		return vocabulary.Logits(s, next), next
+	}
+	return &mtpHead{prefix: appendedLayers(c.Layers, 1)[0], forward: forward}
 }
 
 // fuseMTPInputs normalises the embedding and the hidden state, concatenates them, and projects the result to the hidden

@@ -7,7 +7,8 @@ import (
 	"lathe/internal/nn"
 )
 
-// qwen35Config describes Qwen3.5 to Qwen3.8: Gated DeltaNet, with gated attention in every fourth layer.
+// qwen35Config describes Qwen3-Next, and Qwen3.5 to Qwen3.8: Gated DeltaNet, with gated attention in every fourth
+// layer.
 type qwen35Config struct {
 	commonConfig
 	qwenExperts
@@ -61,7 +62,7 @@ func (v qwen35Variant) build(config []byte) (*Model, error) {
 	if err := decode(config, &c); err != nil {
 		return nil, err
 	}
-	blocks, err := c.blocks(config, 0.25)
+	blocks, err := c.blocks(config, ropeDefaults{partial: 0.25, mrope: true})
 	if err != nil {
 		return nil, err
 	}
@@ -69,7 +70,34 @@ func (v qwen35Variant) build(config []byte) (*Model, error) {
 	if v.dense {
 		mlp = nn.MLP{Width: c.MLPWidth}
 	}
+	m := c.record(blocks, mlp)
+	m.skippedPrefixes = qwenSkippedPrefixes
+	m.tower = qwenTower
+	return m, nil
+}
 
+// buildQwen3Next builds Qwen3.5's predecessor, which has no vision tower and stores its projections in another order.
+func buildQwen3Next(config []byte) (*Model, error) {
+	c := defaultQwen35()
+	c.Vocab = 151936
+	c.Layers = 48
+	c.Experts = 512
+	c.TopK = 10
+	if err := decode(config, &c); err != nil {
+		return nil, err
+	}
+	blocks, err := c.blocks(config, ropeDefaults{partial: 0.25})
+	if err != nil {
+		return nil, err
+	}
+	blocks.delta.Interleaved = true
+	m := c.record(blocks, c.sharedMoE())
+	m.skippedPrefixes = []string{qwenMTPPrefix}
+	return m, nil
+}
+
+// record records the text model, and describes its MTP head.
+func (c *qwen35Config) record(blocks *qwen35Blocks, mlp nn.Block) *Model {
 	s := nn.Root()
 	norm := blocks.norm
 	vocabulary := c.vocabulary()
@@ -90,8 +118,7 @@ func (v qwen35Variant) build(config []byte) (*Model, error) {
 		next = norm.Of(s.In("norm"), s.GatherOutputRows(y))
 		return vocabulary.Logits(s, next), next
 	}
-	return &Model{Program: s.Program, MaxLen: c.MaxLen, skippedPrefixes: qwenSkippedPrefixes, mtp: mtp,
-		tower: qwenTower}, nil
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, mtp: mtp}
 }
 
 func defaultQwen35() qwen35Config {
@@ -129,8 +156,7 @@ func (b *qwen35Blocks) attentionOf(layer int) (name string, block nn.Block) {
 }
 
 // blocks checks the settings and returns the blocks. It raises MaxLen if RoPE scaling extends the context.
-// defaultPartial is the architecture's default for partial_rotary_factor.
-func (c *qwen35Config) blocks(config []byte, defaultPartial float64) (*qwen35Blocks, error) {
+func (c *qwen35Config) blocks(config []byte, defaults ropeDefaults) (*qwen35Blocks, error) {
 	err := cmp.Or(
 		c.checkUnbiased(),
 		checkHeads(c.Heads, c.KVHeads, c.HeadDim),
@@ -156,7 +182,7 @@ func (c *qwen35Config) blocks(config []byte, defaultPartial float64) (*qwen35Blo
 		KeyHeads: c.KeyHeads, KeyDim: c.KeyDim, Heads: c.ValueHeads, ValueDim: c.ValueDim, Taps: c.Taps, Eps: c.Eps,
 	}
 	b.attention = nn.Attention{Heads: c.Heads, KVHeads: c.KVHeads, HeadDim: c.HeadDim, QKNorm: &b.norm, Gated: true}
-	rope, err := readRope(config, c.HeadDim, c.MaxLen, ropeDefaults{partial: defaultPartial})
+	rope, err := readRope(config, c.HeadDim, c.MaxLen, defaults)
 	if err != nil {
 		return nil, err
 	}

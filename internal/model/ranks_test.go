@@ -33,7 +33,8 @@ func TestRanksMatchTransformers(t *testing.T) {
 	eachOf(t, dividing, func(t *testing.T, m *model.Model, want reference, _ bool) {
 		layouts := []parallel.Layout{{Ranks: 2}, {Ranks: 2, WholeExperts: true, Context: 1}}
 		// The Qwen hybrids have six recurrent heads, which four ranks do not divide.
-		if !strings.Contains(t.Name(), "qwen3_5") && !strings.Contains(t.Name(), "qwen4") {
+		if !strings.Contains(t.Name(), "qwen3_5") && !strings.Contains(t.Name(), "qwen4") &&
+			!strings.Contains(t.Name(), "qwen3_next") {
 			layouts = append(layouts, parallel.Layout{Ranks: 4})
 		}
 		if parallel.Latent(m.Program) {

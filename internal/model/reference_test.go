@@ -189,10 +189,12 @@ var roundingErrors = map[string]errorsIn{
 	"glm5_next-images":   {worst: 0.21, mean: 0.011},
 	"glm_moe_dsa":        {worst: 0.069, mean: 0.011},
 	"glm_moe_dsa-fp8":    {worst: 0.059, mean: 0.0081},
+	"glm4_moe":           {worst: 0.022, mean: 0.0041},
 	"granitemoe":         {worst: 0.0098, mean: 0.0016},
 	"kimi_k25":           {worst: 0.095, mean: 0.0083},
 	"llama":              {worst: 0.036, mean: 0.0061},
 	"llama-odd":          {worst: 0.015, mean: 0.0016},
+	"minimax_m2":         {worst: 0.032, mean: 0.0052},
 	"ministral":          {worst: 0.056, mean: 0.0067},
 	"mistral":            {worst: 0.038, mean: 0.006},
 	"qwen2":              {worst: 0.02, mean: 0.0023},
@@ -203,6 +205,7 @@ var roundingErrors = map[string]errorsIn{
 	"qwen3_5_moe":        {worst: 0.23, mean: 0.019},
 	"qwen3_5_moe-images": {worst: 0.028, mean: 0.0042},
 	"qwen3_moe":          {worst: 0.018, mean: 0.0032},
+	"qwen3_next":         {worst: 0.036, mean: 0.0052},
 	"qwen4_exp":          {worst: 0.03, mean: 0.0036},
 	"qwen4_exp-fp8":      {worst: 0.0097, mean: 0.0013},
 	"qwen4_exp-images":   {worst: 0.015, mean: 0.0016},
@@ -335,9 +338,18 @@ func TestAnFP8CacheIsLossyButInvariant(t *testing.T) {
 		})
 }
 
+// skipRelativesUnlessLong keeps the close relatives of other models out of the slowest tests. The tests of ranks still
+// run them with prefix caching, tiers and speculation.
+func skipRelativesUnlessLong(t *testing.T, m *model.Model) {
+	relatives := slices.Concat(families["mla"], []string{"qwen3_next", "glm4_moe", "minimax_m2"})
+	if slices.Contains(relatives, m.Type) && !testenv.Long() {
+		t.Skip("only the long tests run this model here")
+	}
+}
+
 func TestTheEmulatedGPUMatchesTransformers(t *testing.T) {
 	eachOf(t, tinyModels, func(t *testing.T, m *model.Model, want reference, _ bool) {
-		skipDeepSeeksUnlessLong(t, m)
+		skipRelativesUnlessLong(t, m)
 		cudatest.EmulateQuickly(t)
 		gpu, err := cuda.Open()
 		if err != nil {
@@ -386,7 +398,7 @@ func TestTheEmulatedGPUsFP8CacheIsTheCPUs(t *testing.T) {
 
 func TestRepliesAreBitIdenticalHoweverTheyAreRun(t *testing.T) {
 	eachModel(t, func(t *testing.T, m *model.Model, text reference, tiny bool) {
-		skipDeepSeeksUnlessLong(t, m)
+		skipRelativesUnlessLong(t, m)
 		rng := rand.New(rand.NewPCG(1, 1))
 		longest, checked := 290, 33
 		if !tiny {

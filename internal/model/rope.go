@@ -80,9 +80,10 @@ type ropeSettings struct {
 type ropeDefaults struct {
 	// theta is that of rope_theta. Zero means 10,000.
 	theta float64
-	// partial is that of partial_rotary_factor, or zero if the architecture always rotates whole heads. An architecture
-	// that has this setting also uses M-RoPE.
+	// partial is that of partial_rotary_factor, or zero if the architecture always rotates whole heads.
 	partial float64
+	// mrope says that the architecture uses M-RoPE.
+	mrope bool
 }
 
 // readRope resolves the RoPE settings with the precedence that transformers gives them.
@@ -137,7 +138,7 @@ func readRope(config []byte, headDim, maxLen int, defaults ropeDefaults) (*ropeS
 	default:
 		return nil, unsupported("rope_type", strconv.Quote(kind), "default, yarn or llama3 rotary embeddings")
 	}
-	if defaults.partial != 0 {
+	if defaults.mrope {
 		rope.Axes = c.axes(len(freqs))
 	}
 	return rope, nil

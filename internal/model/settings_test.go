@@ -21,7 +21,7 @@ import (
 // architecture, and type:name for one, or for one of the families below. A tower's settings start with vision_config.
 var inert = map[string]string{
 	"only training uses it": `attention_dropout initializer_range output_router_logits router_aux_loss_coef
-		aux_loss_alpha seq_aux ignore_index
+		aux_loss_alpha seq_aux ignore_index router_jitter_noise
 		pretraining_tp vision_config.attention_dropout vision_config.initializer_range`,
 	"it describes the file, or how another program runs it": `transformers_version use_cache ep_size language_model_only
 		_name_or_path auto_map vision_config.model_type vision_config.dtype`,
@@ -30,7 +30,7 @@ var inert = map[string]string{
 	"no request may hold a video":             `video_token_id video_start_token_id video_end_token_id`,
 	"it chooses a precision, and not a model": `mamba_ssm_dtype moe_router_dtype ple_embedding_dtype`,
 	"it affects only drafts": `mtp mtp_num_hidden_layers mtp_use_dedicated_embeddings index_share_for_mtp_iteration
-		target_layer_count num_nextn_predict_layers num_mtp_layers`,
+		target_layer_count num_nextn_predict_layers num_mtp_layers num_mtp_modules mtp_transformer_layers use_mtp`,
 	"latent attention derives it from other settings": `glm_moe_dsa:head_dim glm_moe_dsa:qk_head_dim
 		glm_moe_dsa:num_key_value_heads glm5_next:head_dim glm5_next:qk_head_dim glm5_next:num_key_value_heads
 		mla:head_dim mla:num_key_value_heads`,
@@ -51,8 +51,11 @@ var inert = map[string]string{
 	"the checkpoint stores the hashes that it seeds": `qwen4_exp:seed`,
 	"the model has no experts": `qwen3_5:moe_intermediate_size qwen3_5:norm_topk_prob qwen3_5:num_experts_per_tok
 		qwen3_5:shared_expert_intermediate_size`,
-	"it counts only beside a setting that is refused": `ada_rms_norm_t_cond_dim deepseek_v32:index_skip_topk_offset`,
-	"the model has no dense MLP":                      `qwen3_5_moe:intermediate_size qwen4_exp:intermediate_size`,
+	"it counts only beside a setting that is refused": `ada_rms_norm_t_cond_dim deepseek_v32:index_skip_topk_offset
+		qwen3_next:use_sliding_window`,
+	"it only raises vLLM's limit on the context": `minimax_m2:max_model_len`,
+	"the model has no dense MLP": `qwen3_5_moe:intermediate_size qwen4_exp:intermediate_size
+		qwen3_next:intermediate_size`,
 	"transformers and vLLM both pass it over in this architecture": `glm_moe_dsa:mlp_bias glm5_next:first_k_dense_replace
 		glm5_next:vision_config.image_size qwen3_moe:max_window_layers smollm3:max_window_layers
 		deepseek_v32:mlp_bias qwen3_5:decoder_sparse_step qwen3_5:mlp_only_layers
@@ -79,6 +82,7 @@ var enabling = map[string]string{
 	"index_skip_topk_offset":  `"indexer_types": null, "index_topk_freq": 2`,
 	"rope_theta":              `"rope_parameters": null`,
 	"partial_rotary_factor":   `"rope_parameters": null, "partial_rotary_factor": 0.25`,
+	"rotary_dim":              `"rope_parameters": null, "partial_rotary_factor": null`,
 	"torch_dtype":             `"dtype": null`,
 	"num_experts":             `"num_local_experts": null`,
 }
@@ -209,6 +213,7 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 		"zai-org--GLM-4.7-Flash":   "", "deepseek-ai--DeepSeek-R1": "", "deepseek-ai--DeepSeek-V3.2": "",
 		"moonshotai--Kimi-K2.5": "",
 		"zai-org--GLM-5.2-FP8":  "", "zai-org--GLM-5.3-Flash": "",
+		"Qwen--Qwen3-Next-80B-A3B-Instruct": "", "zai-org--GLM-4.5-Air": "", "MiniMaxAI--MiniMax-M2.7": "",
 		"Qwen--Qwen3-32B-FP8-Static-PerTensor": "", "nvidia--Llama-3.1-70B-Instruct-FP8": "",
 		"nvidia--Qwen3-235B-A22B-NVFP4": "", "nvidia--Qwen3.6-27B-NVFP4": "",
 
@@ -267,6 +272,9 @@ func TestSettingsThatChangeTheMathematicsAreRefusedByName(t *testing.T) {
 		{"kimi_k25", "q_lora_rank", `null`},
 		{"glm5_next", "scoring_func", `"softmax"`},
 		{"glm5_next", "mhc", `false`},
+		{"qwen3_next", "mlp_only_layers", `[0]`},
+		{"minimax_m2", "attn_type_list", `[0, 1]`},
+		{"minimax_m2", "qk_norm_type", `"per_head"`},
 		{"llama", "logit_scale", `0.5`},
 		{"llama", "qkv_bias", `true`},
 		{"llama", "per_layer_config", `{"1": {"intermediate_size": 8}}`},

@@ -19,6 +19,8 @@ type Attention struct {
 	Window int
 	// QKNorm, if set, normalises each query and key head before RoPE.
 	QKNorm *Norm
+	// NormAcrossHeads makes QKNorm normalise all query heads as one vector, and likewise all key heads.
+	NormAcrossHeads bool
 	// Gated makes q_proj also compute a sigmoid gate for each head's output.
 	Gated bool
 	// Indexer, if set, makes the attention sparse.
@@ -41,7 +43,11 @@ func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
 	}
 	k := Linear(s.In("k_proj"), x, a.KVHeads*dim, graph.ColumnParallel, a.QKVBias) // [tokens, kv heads, dim]
 	v := Linear(s.In("v_proj"), x, a.KVHeads*dim, graph.ColumnParallel, a.QKVBias)
-	if a.QKNorm != nil {
+	if a.NormAcrossHeads {
+		squares := s.MeanSquares(q, k)
+		q = a.QKNorm.given(s.In("q_norm"), q, squares, 0)
+		k = a.QKNorm.given(s.In("k_norm"), k, squares, 1)
+	} else if a.QKNorm != nil {
 		q = a.QKNorm.Heads(s.In("q_norm"), q, dim)
 		k = a.QKNorm.Heads(s.In("k_norm"), k, dim)
 	}

@@ -9,16 +9,16 @@ type DeltaNet struct {
 	Eps                                     float32
 	// SigmoidGate gates the output by a sigmoid instead of SiLU.
 	SigmoidGate bool
+	// Interleaved says that the checkpoint has the input projections fused, as in_proj_qkvz and in_proj_ba, with the
+	// rows of each key head and its value heads together.
+	Interleaved bool
 }
 
 // Forward implements Block.
 func (d DeltaNet) Forward(s Scope, x *graph.Value) *graph.Value {
 	keyWidth := d.KeyHeads * d.KeyDim
 	valueWidth := d.Heads * d.ValueDim
-	qkv := splitLinear(s.In("in_proj_qkv"), x, graph.ColumnParallel, 1, keyWidth, keyWidth, valueWidth)
-	gate := Linear(s.In("in_proj_z"), x, valueWidth, graph.ColumnParallel, false)
-	beta := Linear(s.In("in_proj_b"), x, d.Heads, graph.ColumnParallel, false)
-	decay := Linear(s.In("in_proj_a"), x, d.Heads, graph.ColumnParallel, false)
+	qkv, gate, beta, decay := d.project(s, x)
 	taps := s.tensor("conv1d.weight", 2*keyWidth+valueWidth, 1, d.Taps)
 	for i, part := range qkv {
 		qkv[i] = s.Conv(part, s.vector(taps.Cut(i*keyWidth, part.Width)), 1)
@@ -30,6 +30,24 @@ func (d DeltaNet) Forward(s Scope, x *graph.Value) *graph.Value {
 		out = s.SwiGLU(gate, out, 0)
 	}
 	return Linear(s.In("out_proj"), out, x.Width, graph.RowParallel, false)
+}
+
+// project records the input projections.
+func (d DeltaNet) project(s Scope, x *graph.Value) (qkv []*graph.Value, gate, beta, decay *graph.Value) {
+	if d.Interleaved {
+		group := d.Heads / d.KeyHeads
+		width := group * d.ValueDim
+		qkvz := splitLinear(s.In("in_proj_qkvz"), x, graph.ColumnParallel, d.KeyHeads, d.KeyDim, d.KeyDim, width, width)
+		ba := splitLinear(s.In("in_proj_ba"), x, graph.ColumnParallel, d.KeyHeads, group, group)
+		return qkvz[:3], qkvz[3], ba[0], ba[1]
+	}
+	keyWidth := d.KeyHeads * d.KeyDim
+	valueWidth := d.Heads * d.ValueDim
+	qkv = splitLinear(s.In("in_proj_qkv"), x, graph.ColumnParallel, 1, keyWidth, keyWidth, valueWidth)
+	gate = Linear(s.In("in_proj_z"), x, valueWidth, graph.ColumnParallel, false)
+	beta = Linear(s.In("in_proj_b"), x, d.Heads, graph.ColumnParallel, false)
+	decay = Linear(s.In("in_proj_a"), x, d.Heads, graph.ColumnParallel, false)
+	return qkv, gate, beta, decay
 }
 
 // KDA is Kimi Delta Attention. It differs from DeltaNet in having a decay for each key column, and low-rank projections

@@ -25,6 +25,9 @@ type MoE struct {
 	SharedGate bool
 	// Names may be left empty if the checkpoint has transformers' usual names.
 	Names MoENames
+	// MixtralNames says that the experts' projections are called w1, w3 and w2, and that the router's bias is in the
+	// MoE's own module.
+	MixtralNames bool
 }
 
 // MoENames are an MoE's names in a checkpoint. Router is a submodule. GateUp, [experts, 2*width, hidden], and Down,
@@ -42,7 +45,11 @@ func (m MoE) Forward(s Scope, x *graph.Value) *graph.Value {
 	if m.SharedGate {
 		sharedWeight = s.SigmoidGate(Linear(s.In("shared_expert_gate"), x, 1, graph.Replicated, false), 1, 1, nil)
 	}
-	router := m.route(s.In(names.Router), logits)
+	biasScope := s.In(names.Router)
+	if m.MixtralNames {
+		biasScope = s
+	}
+	router := m.route(biasScope, logits)
 
 	gateUp := s.tensor(names.GateUp, m.Experts, 2*m.Width, hidden)
 	gateProj := m.experts(s, "gate_proj", gateUp, 0, m.Width, graph.ColumnParallel)
@@ -81,6 +88,9 @@ func (m MoE) experts(s Scope, name string, fused graph.Piece, firstRow, outputs 
 	fusedPieces := perHead(fused, m.Experts, firstRow, outputs)
 	if m.Names != (MoENames{}) {
 		return s.assemble(fusedPieces, shard, m.Experts, outputs, inputs)
+	}
+	if m.MixtralNames {
+		name = map[string]string{"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}[name]
 	}
 	separate := make([]graph.Piece, m.Experts)
 	shape := []int{outputs, inputs}

@@ -74,6 +74,13 @@ func (n Norm) record(s Scope, x *graph.Value, groupSize, weightLen int) *graph.V
 	return s.Norm(graph.Norm{In: x, GroupSize: groupSize, Weight: weight, Eps: n.Eps})
 }
 
+// given normalises whole rows, whose mean squares are in a column of squares.
+func (n Norm) given(s Scope, x, squares *graph.Value, column int) *graph.Value {
+	weight := s.Param("weight", graph.Replicated, x.Width)
+	weight.Offset = n.WeightOffset
+	return s.DivideByRMS(graph.DivideByRMS{In: x, Squares: squares, Column: column, Weight: weight, Eps: n.Eps})
+}
+
 // Linear maps [rows, inputs] to [rows, outputs].
 func Linear(s Scope, x *graph.Value, outputs int, shard graph.Shard, biased bool) *graph.Value {
 	matrix := s.Param("weight", shard, outputs, x.Width)

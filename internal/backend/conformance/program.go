@@ -49,8 +49,8 @@ const (
 	Streams
 	// Latent has KDA, sparse MLA and an MoE with a sigmoid router, between hyper-connections.
 	Latent
-	// Mixed has a different attention spec in each layer: GQA with RoPE, another shape without RoPE, and MLA without an
-	// indexer. It also scales its logits.
+	// Mixed has a different attention spec in each layer: GQA with RoPE, another shape without RoPE and with norms
+	// across heads, and MLA without an indexer. It also scales its logits.
 	Mixed
 	Families
 )
@@ -220,7 +220,8 @@ func (s Shape) latent(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.V
 }
 
 func (s Shape) mixed(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Value, nn.Block) {
-	noRope := nn.Attention{Heads: 2 * s.Heads, KVHeads: s.Heads, HeadDim: s.Dim + s.KeyDim, Scale: 0.7, QKNorm: &norm}
+	noRope := nn.Attention{Heads: 2 * s.Heads, KVHeads: s.Heads, HeadDim: s.Dim + s.KeyDim, Scale: 0.7, QKNorm: &norm,
+		NormAcrossHeads: true}
 	latentRope := *rope
 	latentRope.HeadDim = 2 * s.Rotary
 	mla := &nn.MLA{

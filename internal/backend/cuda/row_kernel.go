@@ -124,6 +124,9 @@ func (k *rowKernel) groups() (groups []*rowGroup) {
 		joined.ops = append(joined.ops, op)
 		joined.parts = min(joined.parts, 1<<bits.TrailingZeros(uint(c.maxParts)))
 		joined.widest = max(joined.widest, graph.Rows(op).Width)
+		if squares, ok := op.(*graph.MeanSquares); ok { // its work is in its inputs
+			joined.widest = max(joined.widest, squares.A.Width, squares.B.Width)
+		}
 		if router, ok := op.(*graph.TopKRouter); ok && k.plan.needsSort(router) {
 			joined.routers = append(joined.routers, router)
 		}

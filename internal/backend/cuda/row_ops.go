@@ -52,6 +52,9 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		c = call("weighted_sum", op.In, op.Weights, op.Addend, op.Factor).with(width, op.GroupSize, op.FirstWeight)
 		c.readsAnyColumn = true
 		c.rereads = true
+	case *graph.DivideByRMS:
+		c = call("divide_by_rms", op.In, op.Squares, op.Weight, op.Eps).with(op.Column)
+		c.readsAnyColumn = true
 	case *graph.Concat:
 		c = call("concat", op.A, op.B).with(op.Heads)
 		maxParts = op.Heads
@@ -84,6 +87,9 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 			with(op.TopK, cmp.Or(op.LocalExperts, op.In.Width), op.Softmax, op.Normalize,
 				op.Groups.Count, op.Groups.TopK)
 		c.rereads = true
+		maxParts = 1
+	case *graph.MeanSquares:
+		c = call("mean_squares", blockArg, scratch(width), op.A, op.B, op.Factor)
 		maxParts = 1
 	case *graph.HyperConnSinkhorn:
 		c = call("sinkhorn", scratch(width), op.In, op.Scale, op.Base, op.Eps).with(op.Streams, op.Rounds)

@@ -36,6 +36,12 @@ DEVICE auto weighted_sum(X x, Weights weights, Addend addend, float factor) {
   });
 }
 
+template <int COLUMN, class X, class Squares, class Weight>
+DEVICE auto divide_by_rms(X x, Squares squares, Weight weight, float eps) {
+  const float factor = inverse_rms(squares(COLUMN), 1, eps);
+  return value<X::WIDTH>([=](int c) { return x(c) * factor * weight(c); });
+}
+
 template <int HEADS, class A, class B>
 DEVICE auto concat(A a, B b) {
   constexpr int A_DIM = A::WIDTH / HEADS;

@@ -50,6 +50,32 @@ DEVICE auto norm(const W& work, Block<THREADS>& block, float* scratch, X x, Weig
   });
 }
 
+// The whole block calls this, and thread 0 gets the result. As in norm, a fixed number of threads sum the row.
+template <class X>
+DEVICE float mean_square(Block<THREADS>& block, X x) {
+  constexpr int LANES = EXACT || X::WIDTH <= 512 ? 16 : 256;
+  static_assert(LANES <= THREADS);
+  float squares = 0;
+#pragma unroll 8
+  for (int c = threadIdx.x < LANES ? threadIdx.x : X::WIDTH; c < X::WIDTH; c += LANES) {
+    const float number = x(c);
+    squares = fmaf(number, number, squares);
+  }
+  return (LANES > 16 ? block.reduce(squares, Sum()) : warp_reduce<16>(squares, Sum())) / X::WIDTH;
+}
+
+template <class A, class B>
+DEVICE auto mean_squares(Block<THREADS>& block, float* out, A a, B b, float factor) {
+  const float of_a = mean_square(block, a);
+  const float of_b = mean_square(block, b);
+  if (threadIdx.x == 0) {
+    out[0] = of_a * factor;
+    out[1] = of_b * factor;
+  }
+  __syncthreads();
+  return in_memory<2>(out);
+}
+
 // Returns a bit for each of the TOP_K best groups of experts, as graph.ExpertGroups defines them. A whole warp calls
 // it, and each group has a run of neighbouring lanes.
 template <int GROUPS, int TOP_K, int SIZE, class Score>
