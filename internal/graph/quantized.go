@@ -43,7 +43,8 @@ func (w *Weight) SetDType(dtype arith.DType) {
 
 // Companions returns those of Scales, ZeroPoints and GlobalScales that the weight has.
 func (w *Weight) Companions() []*Weight {
-	return slices.DeleteFunc([]*Weight{w.Scales, w.ZeroPoints, w.GlobalScales}, func(c *Weight) bool { return c == nil })
+	all := []*Weight{w.Scales, w.ZeroPoints, w.GlobalScales}
+	return slices.DeleteFunc(all, func(c *Weight) bool { return c == nil })
 }
 
 // TotalBytes returns the size of the weight together with its companions.
