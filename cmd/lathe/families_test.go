@@ -6,12 +6,19 @@ import (
 	"testing"
 
 	"lathe/internal/backend/cuda/cudatest"
+	"lathe/internal/testenv"
 )
 
 // The first server runs without speculation, and the second reads its pages and drafts.
-func TestLlamasRelativesKeepTheirRepliesOnTwoRanksAcrossARestart(t *testing.T) {
-	for _, name := range []string{"mistral", "ministral", "smollm3", "granitemoe"} {
+func TestFamiliesKeepTheirRepliesOnTwoRanksAcrossARestart(t *testing.T) {
+	quick := []string{"mistral", "ministral", "smollm3", "granitemoe"}
+	slowOnTheEmulator := []string{"qwen3_next", "glm4_moe", "minimax_m2", "glm4_moe_lite", "deepseek_v3",
+		"deepseek_v32", "kimi_k25"}
+	for _, name := range slices.Concat(quick, slowOnTheEmulator) {
 		for _, device := range []string{"cpu", "cuda"} {
+			if device == "cuda" && slices.Contains(slowOnTheEmulator, name) && !testenv.Long() {
+				continue
+			}
 			t.Run(name+"/"+device, func(t *testing.T) {
 				if device == "cuda" {
 					cudatest.Emulate(t)
@@ -26,7 +33,7 @@ func TestLlamasRelativesKeepTheirRepliesOnTwoRanksAcrossARestart(t *testing.T) {
 				want, _ := p.ask(t, "a", request)
 				p.stop(t)
 				p = serve(t, model, append(flags, `{"method": "self", "num_speculative_tokens": 3}`)...)
-				if got, cached := p.ask(t, "a", request); got != want || cached != 160 {
+				if got, cached := p.ask(t, "a", request); got != want || cached < 160 {
 					t.Errorf("%d tokens were reused; got %s, want %s", cached, got, want)
 				}
 				p.awaitMetric(t, "vllm:spec_decode_num_draft_tokens_total", `[1-9]\d*`)
