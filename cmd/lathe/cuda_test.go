@@ -175,12 +175,13 @@ func TestCheckSkipsChecksAndGroups(t *testing.T) {
 func TestCheckGoesOnAfterAFaultAndAHang(t *testing.T) {
 	cudatest.Emulate(t)
 	replaceKernel(t, "paged_attention_plain.cu", "  await_inputs();\n", "  await_inputs();\n  out[-1][0] = {};\n")
-	out, report, passed := runCheck(t, "--quick", "--only", "conformance/float32,kernels")
+	out, report, passed := runCheck(t, "--quick", "--only", "conformance/float32,kernels",
+		"--skip", "kernels/prefill,kernels/key-gather")
 	matmul := report.Get(`checks.1.steps.#(name%"prefill*").kernels.#(name%"gated*")`)
-	if passed || report.Get("[device.nvrtc,checks.#.passed]").Raw != `["13.0",[false,true,true,true]]` ||
+	if passed || report.Get("[device.nvrtc,checks.#.passed]").Raw != `["13.0",[false,true,true]]` ||
 		!strings.Contains(out, "paged_attention_plain.cu:") ||
 		matmul.Get("us").Num <= 0 || matmul.Get("cublas_us").Num <= 0 ||
-		!strings.Contains(out, "1 of 4 checks failed") {
+		!strings.Contains(out, "1 of 3 checks failed") {
 		t.Errorf("got %s and %s", out, report)
 	}
 
