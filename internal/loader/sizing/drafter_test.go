@@ -86,7 +86,8 @@ func TestWeightsThatHaveFourBitsAreNotCopiedToDraft(t *testing.T) {
 		}
 		o := Options{Layout: parallel.Layout{Ranks: 1}, Speculation: Speculation{Method: method}}
 		withoutRoomForMTP := tightDevice{mtp: 1000}
-		sized, err := o.SizeWithDrafter(Target{Model: m, Rebuild: build}, withoutRoomForMTP, slog.New(slog.DiscardHandler))
+		target := Target{Model: m, Rebuild: build}
+		sized, err := o.SizeWithDrafter(target, withoutRoomForMTP, slog.New(slog.DiscardHandler))
 		if err != nil {
 			t.Fatal(err)
 		}
