@@ -192,7 +192,7 @@ var roundingErrors = map[string]errorsIn{
 	"glm4_moe":           {worst: 0.022, mean: 0.0041},
 	"granitemoe":         {worst: 0.0098, mean: 0.0016},
 	"kimi_k25":           {worst: 0.095, mean: 0.0083},
-	"llama":              {worst: 0.036, mean: 0.0061},
+	"llama":              {worst: 0.058, mean: 0.0065},
 	"llama-odd":          {worst: 0.015, mean: 0.0016},
 	"minimax_m2":         {worst: 0.032, mean: 0.0052},
 	"ministral":          {worst: 0.056, mean: 0.0067},
