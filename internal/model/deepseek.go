@@ -1,12 +1,8 @@
 package model
 
 import (
-	"cmp"
 	"encoding/json"
-	"fmt"
 	"slices"
-
-	"lathe/internal/graph"
 )
 
 // These architectures differ from GLM-5.3 only in their defaults and their indexers. Kimi K2 is DeepSeek-V3.
@@ -91,20 +87,4 @@ func checkNotNull(config []byte) error {
 		}
 	}
 	return nil
-}
-
-// expertGroups checks n_group and topk_group. It returns no groups if every group is open to every token.
-func expertGroups(count, open, experts, topK int) (graph.ExpertGroups, error) {
-	if open == count {
-		return graph.ExpertGroups{}, nil
-	}
-	err := cmp.Or(
-		checkSizes(size{"n_group", count, min(graph.MaxExpertGroups, experts/2)}, size{"topk_group", open, count}),
-		checkMultiple("n_routed_experts", experts, "n_group", count),
-	)
-	if err == nil && topK > experts/count*open {
-		err = fmt.Errorf("num_experts_per_tok is %d, but the topk_group groups have only %d experts",
-			topK, experts/count*open)
-	}
-	return graph.ExpertGroups{Count: count, TopK: open}, err
 }

@@ -31,18 +31,8 @@ type glmConfig struct {
 	IndexEvery   int             `json:"index_topk_freq"`
 	IndexOffset  int             `json:"index_skip_topk_offset"`
 
-	MLPWidth     int      `json:"intermediate_size"`
-	MLPTypes     []string `json:"mlp_layer_types"`
-	DenseLayers  int      `json:"first_k_dense_replace"`
-	Experts      int      `json:"n_routed_experts"`
-	LocalExperts *int     `json:"num_local_experts"` // another name for n_routed_experts, which takes precedence
-	TopK         int      `json:"num_experts_per_tok"`
-	ExpertWidth  int      `json:"moe_intermediate_size"`
-	Shared       int      `json:"n_shared_experts"`
-	Normalize    bool     `json:"norm_topk_prob"`
-	RoutedScale  float32  `json:"routed_scaling_factor"`
-	Groups       int      `json:"n_group"`
-	TopKGroups   int      `json:"topk_group"`
+	glmMLPs
+	MLPTypes []string `json:"mlp_layer_types"`
 
 	// A checkpoint stores its MTP heads as layers after the last one.
 	MTPLayers int `json:"num_nextn_predict_layers"`
@@ -130,10 +120,11 @@ func defaultGLM() glmConfig {
 		commonConfig: commonDefaults(154880, 6144, 78, 64, 202752, 1e-5),
 		QLoRARank:    2048, KVLoRARank: 512, NopeDim: 192, RopeDim: 64, ValueDim: 256,
 		IndexHeads: 32, IndexDim: 128, IndexTokens: 2048, IndexEvery: 1, IndexOffset: 2,
-		MLPWidth: 12288, DenseLayers: 3,
-		Experts: 256, TopK: 8, ExpertWidth: 2048, Shared: 1, Normalize: true, RoutedScale: 2.5, Groups: 1,
-		TopKGroups: 1,
-		MTPLayers:  1,
+		glmMLPs: glmMLPs{
+			MLPWidth: 12288, DenseLayers: 3, Experts: 256, TopK: 8, ExpertWidth: 2048, Shared: 1,
+			Normalize: true, RoutedScale: 2.5, Groups: 1, TopKGroups: 1,
+		},
+		MTPLayers: 1,
 	}
 }
 
@@ -166,18 +157,15 @@ func (b *glmBlocks) checkSharing(recurrent []bool) error {
 
 // blocks checks the settings and returns the blocks. pool is the size of the indexer's pools, and limit is SwiGLU's.
 func (c *glmConfig) blocks(pool int, limit float32) (*glmBlocks, error) {
-	c.Experts = *cmp.Or(c.LocalExperts, &c.Experts)
+	moe, badMLPs := c.moe(c.Layers)
 	err := cmp.Or(
 		c.checkUnbiased(),
-		checkRouting("n_routed_experts", c.Experts, c.TopK, c.Layers),
-		checkSizes(size{"moe_intermediate_size", c.ExpertWidth, 1 << 18}),
+		badMLPs,
 		checkSizes(
 			size{"q_lora_rank", c.QLoRARank, 1 << 16},
 			size{"kv_lora_rank", c.KVLoRARank, 1 << 11},
 			size{"qk_nope_head_dim", c.NopeDim, 1 << 12},
 			size{"v_head_dim", c.ValueDim, 1 << 12},
-			size{"intermediate_size", c.MLPWidth, 1 << 20},
-			size{"n_shared_experts", c.Shared, 64},
 		),
 	)
 	if err == nil && !c.noIndexer {
@@ -189,23 +177,19 @@ func (c *glmConfig) blocks(pool int, limit float32) (*glmBlocks, error) {
 			c.MaxLen,
 		)
 	}
-	groups, badGroups := expertGroups(c.Groups, c.TopKGroups, c.Experts, c.TopK)
-	if err = cmp.Or(err, badGroups); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	// The two latent norms use rms_norm_eps, as they do in vLLM and SGLang, on which these models are served.
 	// transformers leaves them at its class's default of 1e-6.
-	b := &glmBlocks{}
+	b := &glmBlocks{moe: moe}
+	b.moe.Limit = limit
 	b.mla = nn.MLA{
 		Heads: c.Heads, QLoRARank: c.QLoRARank, KVLoRARank: c.KVLoRARank, NopeDim: c.NopeDim, ValueDim: c.ValueDim,
 		Norm: nn.Norm{Eps: c.Eps},
 	}
 	if !c.noIndexer {
 		b.mla.Indexer = &nn.TokenIndexer{Heads: c.IndexHeads, Dim: c.IndexDim, Tokens: c.IndexTokens}
-	}
-	b.moe = nn.MoE{
-		Experts: c.Experts, TopK: c.TopK, Width: c.ExpertWidth, Limit: limit, Shared: c.Shared * c.ExpertWidth,
-		Sigmoid: true, Normalize: c.Normalize, RoutedScale: c.RoutedScale, Groups: groups,
 	}
 	denseByDefault := func(layer int) bool { return layer < c.DenseLayers }
 	dense, err := c.perLayer("mlp_layer_types", c.MLPTypes, denseByDefault, "dense", "sparse")

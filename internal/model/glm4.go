@@ -14,17 +14,7 @@ type glm4Config struct {
 	HeadDim *int `json:"head_dim"` // nil means Hidden / Heads
 	QKNorm  bool `json:"use_qk_norm"`
 
-	MLPWidth     int     `json:"intermediate_size"`
-	DenseLayers  int     `json:"first_k_dense_replace"`
-	Experts      int     `json:"n_routed_experts"`
-	LocalExperts *int    `json:"num_local_experts"` // another name for n_routed_experts, which takes precedence
-	TopK         int     `json:"num_experts_per_tok"`
-	ExpertWidth  int     `json:"moe_intermediate_size"`
-	Shared       int     `json:"n_shared_experts"`
-	Normalize    bool    `json:"norm_topk_prob"`
-	RoutedScale  float32 `json:"routed_scaling_factor"`
-	Groups       int     `json:"n_group"`
-	TopKGroups   int     `json:"topk_group"`
+	glmMLPs
 
 	MTPLayers      int  `json:"num_nextn_predict_layers"`
 	SavedMTPLayers *int `json:"num_mtp_layers"` // transformers' own name for it, which takes precedence
@@ -39,7 +29,7 @@ func buildGLM4(config []byte) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	groups, err := expertGroups(c.Groups, c.TopKGroups, c.Experts, c.TopK)
+	moe, err := c.moe(c.Layers)
 	if err != nil {
 		return nil, err
 	}
@@ -49,10 +39,6 @@ func buildGLM4(config []byte) (*Model, error) {
 	}
 	if c.QKNorm {
 		attention.QKNorm = &norm
-	}
-	moe := nn.MoE{
-		Experts: c.Experts, TopK: c.TopK, Width: c.ExpertWidth, Shared: c.Shared * c.ExpertWidth,
-		Sigmoid: true, Normalize: c.Normalize, RoutedScale: c.RoutedScale, Groups: groups,
 	}
 
 	s := nn.Root()
@@ -78,8 +64,11 @@ func buildGLM4(config []byte) (*Model, error) {
 func readGLM4(config []byte) (*glm4Config, error) {
 	c := &glm4Config{
 		commonConfig: commonDefaults(151552, 4096, 46, 96, 131072, 1e-5),
-		KVHeads:      8, MLPWidth: 10944, DenseLayers: 1,
-		Experts: 128, TopK: 8, ExpertWidth: 1408, Shared: 1, Normalize: true, RoutedScale: 1, Groups: 1, TopKGroups: 1,
+		KVHeads:      8,
+		glmMLPs: glmMLPs{
+			MLPWidth: 10944, DenseLayers: 1, Experts: 128, TopK: 8, ExpertWidth: 1408, Shared: 1,
+			Normalize: true, RoutedScale: 1, Groups: 1, TopKGroups: 1,
+		},
 		MTPLayers: 1,
 	}
 	if err := cmp.Or(decode(config, c), checkNotNull(config)); err != nil {
@@ -89,16 +78,6 @@ func readGLM4(config []byte) (*glm4Config, error) {
 		return nil, err
 	}
 	c.HeadDim = cmp.Or(c.HeadDim, new(c.Hidden/c.Heads))
-	c.Experts = *cmp.Or(c.LocalExperts, &c.Experts)
 	c.MTPLayers = *cmp.Or(c.SavedMTPLayers, &c.MTPLayers)
-	return c, cmp.Or(
-		c.checkFullAttention(),
-		checkHeads(c.Heads, c.KVHeads, *c.HeadDim),
-		checkRouting("n_routed_experts", c.Experts, c.TopK, c.Layers),
-		checkSizes(
-			size{"intermediate_size", c.MLPWidth, 1 << 20},
-			size{"moe_intermediate_size", c.ExpertWidth, 1 << 18},
-			size{"n_shared_experts", c.Shared, 64},
-		),
-	)
+	return c, cmp.Or(c.checkFullAttention(), checkHeads(c.Heads, c.KVHeads, *c.HeadDim))
 }
