@@ -134,7 +134,9 @@ func (s *suite) deviceDrafts() {
 	for i := range got {
 		same(got[i], s.plain[i])
 	}
-	if accepted == 0 {
+	// A random MTP head agrees with the target model only through their shared noise, which takes a small vocabulary.
+	const smallVocab = 1000
+	if accepted == 0 && (!s.MTP || s.Shape.Vocab <= smallVocab) {
 		fail("no device draft was accepted")
 	}
 }
