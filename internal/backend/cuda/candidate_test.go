@@ -110,7 +110,7 @@ func TestACandidateIsAdmittedOnlyWithItsBaselinesBits(t *testing.T) {
 			dir := t.TempDir()
 			t.Setenv(kernel.SourceVariable, dir)
 			files := []string{
-				plant(t, dir, "matmul", "sums[OUT_TILES][ROW_TILES][4]", wrong),
+				plant(t, dir, "matmul", "chains[CHAINS][OUT_TILES][ROW_TILES][4]", wrong),
 				plant(t, dir, "moe_grouped_gemm", "chain[OUT_TILES][ROW_TILES][4]", wrong),
 				plant(t, dir, "paged_attention", "s[KEYS / 8][4]", wrong),
 			}

@@ -15,10 +15,13 @@ func addGatedDeltaRule(p *plan, op *graph.GatedDeltaRule) {
 	beta := p.views[op.Beta]
 	out := p.value(op.Out)
 	firstCell := p.cache.cells.Of(op.State, 0, 0)
-	spec := p.kernel("gated_delta_rule", "KEY_DIM=%d FACTORS=%d OUT=%s", keyDim, op.Decay.Width/heads, out.cType())
+	const blockColumns = 32
+	spec := p.kernel("gated_delta_rule", "KEY_DIM=%d FACTORS=%d BLOCK_COLUMNS=%d OUT=%s WIDTH=%d TOKENS=%d UNROLLED=%d",
+		keyDim, op.Decay.Width/heads, blockColumns, out.cType(), 1, 16, 4)
+	blocks := heads * ceilDiv(valueDim, blockColumns)
 	stores := p.pass == graph.TargetPass
 	launch := func(q *queue, seqs int) {
-		q.launch(spec, driver.Grid{seqs, op.State.Heads}, p.step, qs, ks, vs, decay, beta, group, valueDim, firstCell,
+		q.launch(spec, driver.Grid{blocks, seqs}, p.step, qs, ks, vs, decay, beta, group, valueDim, firstCell,
 			p.logs[op.State], flag(stores), out)
 	}
 	if stores && p.limits.SpecRows > 0 {

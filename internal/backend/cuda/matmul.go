@@ -36,6 +36,15 @@ func (s matmulShape) String() string {
 	return fmt.Sprintf("matmul %d×%d", s.outputs, s.inputs)
 }
 
+// chains returns the number of interleaved chains that make up each output. A chain advances by 16 inputs in about 20
+// ns, whatever the GPU's load. That is too slow only for a matrix with few outputs and many inputs, such as a router.
+func (s matmulShape) chains() int {
+	if s.outputs <= 512 && s.inputs >= 2048 {
+		return 4
+	}
+	return 1
+}
+
 type matmulChoice = choice[*matmul, matmulKernel]
 
 // A matmulPlanner plans the dense matmuls whose weights are not quantized.

@@ -13,6 +13,8 @@ type matmulKernel interface{ candidate[*matmul] }
 // which suits a few rows. The last ones load the least for each multiply-add.
 var matmulKernels = []matmulKernel{
 	matmulTiling{16, 8, 1, 1, 256, 4},
+	matmulTiling{16, 8, 1, 1, 512, 6},
+	matmulTiling{16, 16, 1, 2, 512, 5},
 	matmulTiling{16, 16, 1, 2, 128, 6},
 	matmulTiling{32, 16, 2, 2, 128, 4},
 	matmulTiling{64, 16, 4, 1, 64, 5},
@@ -39,14 +41,18 @@ func (t matmulTiling) supports(card *driver.Device, m *matmul, rows int) bool {
 	if t.stages == 2 && room > 2 {
 		return false
 	}
+	// The deepest pipelines are for a matrix that keeps only a few SMs busy. Large tiles have no registers for chains.
+	if m.chains() == 1 && t.depth > 256 || m.chains() > 1 && t.outs*t.rows > 64*64 {
+		return false
+	}
 	fits := m.weights.stride%t.depth == 0 && t.stages <= room
 	return fits && 4*t.rows >= min(rows, 256) && t.rows < max(2*rows, 17)
 }
 
 func (t matmulTiling) kernel(m *matmul) kernel.Spec {
-	const macros = "OUTS=%d ROWS=%d OUT_WARPS=%d ROW_WARPS=%d DEPTH=%d STAGES=%d STRIDE=%d WEIGHT=%s OUT=%s GATED=%t"
+	const macros = "OUTS=%d ROWS=%d OUT_WARPS=%d ROW_WARPS=%d DEPTH=%d STAGES=%d STRIDE=%d WEIGHT=%s OUT=%s GATED=%t CHAINS=%d"
 	return kernel.Spec{Name: "matmul", Macros: fmt.Sprintf(macros, t.outs, t.rows, t.outWarps, t.rowWarps, t.depth,
-		t.stages, strideOf(m.inputs), cType(m.operands), cType(m.result), m.gated)}
+		t.stages, strideOf(m.inputs), cType(m.operands), cType(m.result), m.gated, m.chains())}
 }
 
 func (t matmulTiling) launch(q *queue, spec kernel.Spec, m *matmul, rows int) {

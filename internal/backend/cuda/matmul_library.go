@@ -54,7 +54,7 @@ func (l libraryMatmul) launch(q *queue, _ kernel.Spec, m *matmul, rows int) {
 // sums show differences that its rounding would mostly hide.
 func libraryMatmuls(t *tuner, m *matmul, rows int) (probe *matmul, found []matmulKernel) {
 	blas := t.owner.gpu.BLAS
-	if blas == nil || rows < minLibraryRows {
+	if blas == nil || rows < minLibraryRows || m.chains() > 1 {
 		return m, nil
 	}
 	shape := m.productShape(rows, m.raw)

@@ -15,14 +15,18 @@ import (
 // VerifyMatmuls checks the baseline matmul kernel against float64, and every other one that the card supports
 // against the baseline's bits. No model is involved, so an error here is the first to look into.
 func (g *GPU) VerifyMatmuls() error {
-	return errors.Join(g.verifyMatmul(arith.BF16, false, matmulKernels),
-		g.verifyMatmul(arith.BF16, true, matmulKernels),
-		g.verifyMatmul(arith.F16, false, nil))
+	// No tile size divides the rows or the outputs, and the inputs take every pipeline round all its stages. The
+	// narrow matrix has several chains.
+	usual := matmulShape{maxRows: 133, outputs: 2 * 139, inputs: 5*256 - 3}
+	narrow := matmulShape{maxRows: 19, outputs: 21, inputs: 7*512 - 3}
+	return errors.Join(g.verifyMatmul(usual, arith.BF16, false, matmulKernels),
+		g.verifyMatmul(usual, arith.BF16, true, matmulKernels),
+		g.verifyMatmul(narrow, arith.BF16, false, matmulKernels),
+		g.verifyMatmul(usual, arith.F16, false, nil))
 }
 
-func (g *GPU) verifyMatmul(operands arith.DType, gated bool, candidates []matmulKernel) error {
-	// No tile size divides the rows or the outputs, and the inputs take every pipeline round all its stages.
-	const rows, outputs, inputs = 133, 2 * 139, 5*256 - 3
+func (g *GPU) verifyMatmul(size matmulShape, operands arith.DType, gated bool, candidates []matmulKernel) error {
+	rows, outputs, inputs := size.maxRows, size.outputs, size.inputs
 	m := &matmul{x: newMatrix(rows, inputs, operands), weights: newMatrix(outputs, inputs, operands),
 		out:         newMatrix(rows, outputs, arith.F32),
 		matmulShape: matmulShape{outputs: outputs, inputs: inputs, operands: operands, result: arith.F32, gated: gated}}

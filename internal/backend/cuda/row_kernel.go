@@ -22,6 +22,8 @@ type (
 	verbatim string
 	// scratch is shared memory for that many floats.
 	scratch int
+	// early is a call that runs before await_inputs.
+	early rowCall
 	// A parameter of the kernel has a C++ type, and gets its value at each launch.
 	parameter struct {
 		cType string
@@ -44,13 +46,36 @@ func table(element string, b *buffer) parameter { return fixed(element+"*", b) }
 // and still lets three blocks share an H100's SM.
 const maxKeptBytes = 72 << 10
 
+// maxSplitRows is the largest bucket that cuts its rows into many small blocks, which keeps their latency low. An H100
+// starts only about 800 blocks in a microsecond, so a larger bucket gets a kernel with fewer and wider blocks.
+const maxSplitRows = 32
+
+// A blockPolicy says how finely a kernel divides a row. A block has at least minColumns, and about `each` for a thread.
+type blockPolicy struct{ minColumns, each int }
+
+var (
+	narrowBlocks = blockPolicy{minColumns: 128, each: 4}
+	wideBlocks   = blockPolicy{minColumns: 2048, each: 8}
+)
+
+// rowOperands is what the kernels of one stage share.
+type rowOperands struct {
+	plan    *plan
+	stage   rowsStage
+	calls   map[graph.Op]rowCall
+	weights map[*graph.Weight]*buffer
+	sorts   map[*graph.TopKRouter]rowCall
+	// inGlobal has the values that the kernel with the widest blocks cannot keep in shared memory.
+	inGlobal map[*graph.Value]bool
+}
+
 // A rowKernel is a kernel that is being generated.
 type rowKernel struct {
-	plan       *plan
-	stage      rowsStage
-	calls      map[graph.Op]rowCall
+	*rowOperands
 	parameters []parameter
 	rowBytes   int // of global memory that a row reads and writes
+	spec       kernel.Spec
+	parts      int
 }
 
 // A rowGroup is operations that pass values to one another. It has blocks of its own.
@@ -59,6 +84,8 @@ type rowGroup struct {
 	ops    []graph.Op
 	parts  int
 	widest int
+	// minThreads is the most threads that any of its operations divides a reduction among.
+	minThreads int
 	// routers are those whose assignments the group must sort.
 	routers []*graph.TopKRouter
 
@@ -70,11 +97,12 @@ type rowGroup struct {
 
 // rowsTask plans a stage's values, and returns its launch.
 func (p *plan) rowsTask(stage rowsStage) *task {
-	k := &rowKernel{plan: p, stage: stage, calls: map[graph.Op]rowCall{}}
+	o := &rowOperands{plan: p, stage: stage, calls: map[graph.Op]rowCall{}, weights: map[*graph.Weight]*buffer{},
+		sorts: map[*graph.TopKRouter]rowCall{}, inGlobal: map[*graph.Value]bool{}}
 	var functions []string
 	for _, op := range stage {
-		k.calls[op] = p.rowCall(op)
-		if name := k.calls[op].function; name != "" && !slices.Contains(functions, name) {
+		o.calls[op] = p.rowCall(op)
+		if name := o.calls[op].function; name != "" && !slices.Contains(functions, name) {
 			functions = append(functions, name)
 		}
 	}
@@ -83,23 +111,40 @@ func (p *plan) rowsTask(stage rowsStage) *task {
 	}
 
 	like := graph.Rows(stage[0])
-	groups := k.groups()
-	threads := chooseBlocks(groups)
-	parts := 0
-	for _, g := range groups {
-		g.generate()
-		parts += g.parts
+	wide := o.newKernel(wideBlocks)
+	narrow := o.newKernel(narrowBlocks)
+	if wide.parts == narrow.parts || p.maxRows(like) <= maxSplitRows {
+		wide = narrow
 	}
-	spec := p.need(kernel.Spec{Name: "rows", Macros: fmt.Sprintf("THREADS=%d EXACT=%t", threads, !p.rounds()),
-		Generated: k.source(groups, like.OutputRowsOnly)})
-	parameters := k.parameters
-	return &task{name: strings.Join(functions, ", "), cost: bytesPerRow(k.rowBytes), issue: func(q *queue, rows int) {
+	p.need(narrow.spec)
+	p.need(wide.spec)
+	t := &task{name: strings.Join(functions, ", "), cost: bytesPerRow(narrow.rowBytes)}
+	t.issue = func(q *queue, rows int) {
+		k := narrow
+		if rows > maxSplitRows {
+			k = wide
+		}
 		args := []any{p.step, p.live(like)}
-		for _, parameter := range parameters {
+		for _, parameter := range k.parameters {
 			args = append(args, parameter.value(q, rows))
 		}
-		q.launch(spec, driver.Grid{rows, parts}, args...)
-	}}
+		q.launch(k.spec, driver.Grid{rows, k.parts}, args...)
+	}
+	return t
+}
+
+// newKernel generates the stage's kernel for one size of block. The size changes no bit.
+func (o *rowOperands) newKernel(policy blockPolicy) *rowKernel {
+	k := &rowKernel{rowOperands: o}
+	groups := k.groups()
+	threads := policy.chooseBlocks(groups)
+	for _, g := range groups {
+		g.generate()
+		k.parts += g.parts
+	}
+	k.spec = kernel.Spec{Name: "rows", Macros: fmt.Sprintf("THREADS=%d EXACT=%t", threads, !o.plan.rounds()),
+		Generated: k.source(groups, graph.Rows(o.stage[0]).OutputRowsOnly)}
+	return k
 }
 
 // groups divides the stage, and gives each group the most parts that its operations allow.
@@ -114,6 +159,7 @@ func (k *rowKernel) groups() (groups []*rowGroup) {
 				joined.routers = append(joined.routers, g.routers...)
 				joined.parts = min(joined.parts, g.parts)
 				joined.widest = max(joined.widest, g.widest)
+				joined.minThreads = max(joined.minThreads, g.minThreads)
 			}
 			return feedsOp
 		})
@@ -124,11 +170,13 @@ func (k *rowKernel) groups() (groups []*rowGroup) {
 		joined.ops = append(joined.ops, op)
 		joined.parts = min(joined.parts, 1<<bits.TrailingZeros(uint(c.maxParts)))
 		joined.widest = max(joined.widest, graph.Rows(op).Width)
+		joined.minThreads = max(joined.minThreads, c.minThreads)
 		if squares, ok := op.(*graph.MeanSquares); ok { // its work is in its inputs
 			joined.widest = max(joined.widest, squares.A.Width, squares.B.Width)
 		}
 		if router, ok := op.(*graph.TopKRouter); ok && k.plan.needsSort(router) {
 			joined.routers = append(joined.routers, router)
+			joined.minThreads = max(joined.minThreads, min(blockSize(router.In.Width, 1), 256))
 		}
 		groups = append(groups, joined)
 	}
@@ -136,16 +184,13 @@ func (k *rowKernel) groups() (groups []*rowGroup) {
 }
 
 // chooseBlocks returns the threads of a block, and lowers each group's parts until a part keeps them busy.
-func chooseBlocks(groups []*rowGroup) (threads int) {
-	const minColumns = 128
+func (b blockPolicy) chooseBlocks(groups []*rowGroup) (threads int) {
 	for _, g := range groups {
-		threads = max(threads, min(blockSize(max(g.widest/g.parts, minColumns), 4), 512))
-		for _, router := range g.routers {
-			threads = max(threads, min(blockSize(router.In.Width, 1), 256))
-		}
+		columns := max(g.widest/g.parts, b.minColumns)
+		threads = max(threads, min(blockSize(columns, b.each), 512), g.minThreads)
 	}
 	for _, g := range groups {
-		for g.parts > 1 && g.widest/g.parts < max(minColumns, 2*threads) {
+		for g.parts > 1 && g.widest/g.parts < max(b.minColumns, 2*threads) {
 			g.parts /= 2
 		}
 	}
@@ -165,7 +210,10 @@ func (g *rowGroup) generate() {
 		}
 	}
 	for _, router := range g.routers {
-		g.body = append(g.body, g.expression(g.plan.moe.addSort(g.plan, router))+";")
+		if _, planned := g.sorts[router]; !planned {
+			g.sorts[router] = g.plan.moe.addSort(g.plan, router)
+		}
+		g.body = append(g.body, g.expression(g.sorts[router])+";")
 	}
 }
 
@@ -181,9 +229,10 @@ func (g *rowGroup) define(op graph.Op, v *graph.Value, expression string) {
 		}
 	}
 	matrix := func(readers []graph.Op) string {
-		if _, isRouter := op.(*graph.TopKRouter); isRouter {
+		_, planned := g.plan.views[v]
+		if _, isRouter := op.(*graph.TopKRouter); isRouter && !planned {
 			g.plan.indices(v)
-		} else if _, planned := g.plan.views[v]; !planned {
+		} else if !planned {
 			g.plan.valueFor(v, readers)
 		}
 		g.rowBytes += g.plan.views[v].rowBytes()
@@ -195,7 +244,8 @@ func (g *rowGroup) define(op graph.Op, v *graph.Value, expression string) {
 		g.body = append(g.body, fmt.Sprintf("store_row(work, %s, %s);", expression, matrix(outside)))
 		return
 	case len(inside) == 1 && len(outside) == 0 && !g.calls[inside[0]].rereads:
-	case g.sharedBytes+4*partWidth > maxKeptBytes:
+	case g.inGlobal[v] || g.sharedBytes+4*partWidth > maxKeptBytes:
+		g.inGlobal[v] = true
 		expression = fmt.Sprintf("keep_in_global(work, %s, %s)", expression, matrix(inside))
 	case len(outside) == 0:
 		expression = fmt.Sprintf("keep_in_shared(work, %s, %s)", expression, g.argument(scratch(partWidth)))
@@ -238,9 +288,14 @@ func (g *rowGroup) argument(arg any) string {
 		if arg == nil {
 			return "Absent()"
 		}
-		name := fmt.Sprint("weight", len(g.prologue))
-		load := g.expression(call("load_weight", workArg, table("float", g.plan.vector(arg))).with(arg.Len()))
-		g.prologue = append(g.prologue, fmt.Sprintf("const auto %s = %s;", name, load))
+		if g.weights[arg] == nil {
+			g.weights[arg] = g.plan.vector(arg)
+		}
+		return g.argument(early(call("load_weight", workArg, table("float", g.weights[arg])).with(arg.Len())))
+	case early:
+		expression := g.expression(rowCall(arg))
+		name := fmt.Sprint("early", len(g.prologue))
+		g.prologue = append(g.prologue, fmt.Sprintf("const auto %s = %s;", name, expression))
 		return name
 	case view:
 		return g.argument(fixed("Rows<"+arg.cached()+">", arg))
@@ -251,7 +306,7 @@ func (g *rowGroup) argument(arg any) string {
 		return fmt.Sprint("p", len(g.parameters)-1)
 	case scratch:
 		g.sharedBytes += 4 * int(arg)
-		g.fields = append(g.fields, fmt.Sprintf("float s%d[%d];", len(g.fields), arg))
+		g.fields = append(g.fields, fmt.Sprintf("alignas(8) float s%d[%d];", len(g.fields), arg))
 		return fmt.Sprint("own.s", len(g.fields)-1)
 	case float32:
 		return strconv.FormatFloat(float64(arg), 'e', -1, 32) + "f"

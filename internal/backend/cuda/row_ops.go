@@ -21,6 +21,8 @@ type rowCall struct {
 	readsAnyColumn bool
 	// rereads says that a column of an input is read several times, and so must not be computed at each read.
 	rereads bool
+	// minThreads is the number of threads among which the function divides a sum, if that is more than a warp.
+	minThreads int
 }
 
 func call(function string, args ...any) rowCall { return rowCall{function: function, args: args} }
@@ -78,6 +80,9 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		c = call("norm", workArg, blockArg, scratch(2*maxParts), op.In, op.Weight, op.Bias, op.Scale, op.Eps).
 			with(op.GroupSize)
 		c.rereads = true
+		if op.GroupSize > 512 {
+			c.minThreads = min(blockSize(op.GroupSize, 4), 512)
+		}
 	case *graph.TopKRouter:
 		var bias any = op.Bias
 		if op.RowBias != nil {
@@ -90,6 +95,9 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		maxParts = 1
 	case *graph.MeanSquares:
 		c = call("mean_squares", blockArg, scratch(width), op.A, op.B, op.Factor)
+		if max(op.A.Width, op.B.Width) > 512 {
+			c.minThreads = 256
+		}
 		maxParts = 1
 	case *graph.HyperConnSinkhorn:
 		c = call("sinkhorn", scratch(width), op.In, op.Scale, op.Base, op.Eps).with(op.Streams, op.Rounds)
@@ -103,7 +111,7 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		maxParts = 1
 
 	case *graph.Conv:
-		c = call("conv", p.history(op.ConvState), p.views[op.In], op.Taps).with(op.Dilation)
+		c = call("conv", early(p.convWindow(op)), op.Taps)
 	case *graph.KeyPool:
 		c = call("key_pool", p.history(op.ConvState), p.views[op.In], op.Bias)
 	case *graph.UpdateConvState:
@@ -131,6 +139,14 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 	}
 	c.maxParts = maxParts
 	return c
+}
+
+func (p *plan) convWindow(op *graph.Conv) rowCall {
+	const pointerFloats = 2
+	cell := p.cache.cells.Floats
+	taps := op.Past.Heads/op.Dilation + 1
+	starts := scratch(pointerFloats * taps * ceilDiv(op.In.Width, cell))
+	return call("conv_window", starts, p.history(op.ConvState), p.views[op.In]).with(op.Dilation, cell)
 }
 
 func (p *plan) history(state graph.ConvState) rowCall {

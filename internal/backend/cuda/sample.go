@@ -9,22 +9,36 @@ import (
 // A samplePlanner plans the sampling of the target model's tokens and of the drafter's. Both use the same launch
 // size and scratch.
 type samplePlanner struct {
-	blocks, threads int
-	// For each block: the logits after bias, penalties and masks, and the shortlist for top-k.
-	adjusted, shortlists view
+	// The kernels take up to maxRows rows at a time.
+	maxRows, threads, sms int
+	// For each such row: the logits after bias, penalties and masks, then the segments' best tokens and the shortlist
+	// for top-k, and then a counter for the row's blocks.
+	adjusted, keys view
+	arrivals       *buffer
+}
+
+// grid divides each row among as many blocks as there are SMs for, until each warp has one segment.
+func (sp *samplePlanner) grid(rows int) driver.Grid {
+	parts := 1
+	for parts < 32 && 2*parts*rows <= 2*sp.sms && rows <= sp.maxRows {
+		parts *= 2
+	}
+	return driver.Grid{min(rows, sp.maxRows), parts}
 }
 
 func (sp *samplePlanner) addSample(p *plan, op *graph.Sample) {
 	logits := p.views[op.Logits]
-	sp.blocks = min(p.limits.Outputs, p.card.SMs)
+	sp.sms = p.card.SMs
+	sp.maxRows = min(p.limits.Outputs, sp.sms)
 	sp.threads = min(blockSize(logits.width, 32), 512) // more threads would leave each too few registers
-	stride := ceilDiv(logits.width, sp.threads) * sp.threads
-	sp.adjusted = view{buffer: reserve[float32](&p.memory, sp.blocks*stride), stride: stride}
-	sp.shortlists = view{buffer: reserve[uint64](&p.memory, sp.blocks*stride), stride: stride}
+	stride := ceilDiv(logits.width, 32*sp.threads) * 32 * sp.threads
+	sp.adjusted = view{buffer: reserve[float32](&p.memory, sp.maxRows*stride), stride: stride}
+	sp.keys = view{buffer: reserve[uint64](&p.memory, sp.maxRows*(sp.threads+stride)), stride: sp.threads + stride}
+	sp.arrivals = p.counters(sp.maxRows)
 	spec := p.kernel("sample", "THREADS=%d", sp.threads)
 	cost := bytesPerRow(logits.rowBytes())
 	p.add(op.Logits, &task{name: "sample", kind: backend.SamplerKernel, cost: cost, issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{min(rows, sp.blocks), 1}, p.step, logits, logits.width, sp.adjusted, sp.shortlists)
+		q.launch(spec, sp.grid(rows), p.step, logits, logits.width, sp.adjusted, sp.keys, sp.arrivals)
 	}})
 	p.ending.accept = perSeqTask(p, "accept_tokens")
 	p.ending.advance = perSeqTask(p, "advance_slots")
@@ -42,9 +56,9 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	spec := p.kernel("draft_sample", "THREADS=%d", sp.threads)
 	t := &task{name: "draft sample", kind: backend.SamplerKernel, cost: bytesPerRow(logits.rowBytes())}
 	t.issue = func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{min(rows, sp.blocks), 1}, p.step, p.live(op.Logits), outputs, p.drafter.Lead(),
+		q.launch(spec, sp.grid(rows), p.step, p.live(op.Logits), outputs, p.drafter.Lead(),
 			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, saved.width,
-			sp.adjusted, sp.shortlists)
+			sp.adjusted, sp.keys, sp.arrivals)
 	}
 	p.add(op.Logits, t)
 }

@@ -66,7 +66,8 @@ func TestATwoStageMatmulGivesTheBaselinesBits(t *testing.T) {
 	t.Setenv("EMULATOR_CAPABILITY", "120")
 	twoStages := matmulTiling{256, 128, 4, 2, 64, 2}
 	g := openGPU(t)
-	must(t, g.verifyMatmul(arith.BF16, true, []matmulKernel{twoStages}))
+	must(t, g.verifyMatmul(matmulShape{maxRows: 133, outputs: 278, inputs: 317}, arith.BF16, true,
+		[]matmulKernel{twoStages}))
 	m := &matmul{matmulShape: matmulShape{inputs: 1280, operands: arith.BF16, result: arith.BF16, gated: true}}
 	if _, ran := g.functions[twoStages.kernel(m)]; !ran {
 		t.Error("the tiling was not offered")
@@ -99,6 +100,9 @@ func TestAnRTXPRO6000IsOfferedLargeTilesForPrefill(t *testing.T) {
 			t.Errorf("%s does not run on the tensor cores alone", name)
 		}
 		for shape, c := range p.matmuls.choices {
+			if shape.chains() > 1 {
+				continue // it has too few outputs for such a tile
+			}
 			if got := cheapest(c, rows).String(); got != "256×128 tiles" || c.library == nil {
 				t.Errorf("%s: the %v has %s at best", name, shape, got)
 			}

@@ -23,6 +23,8 @@
 #define release_next() void()
 #define await_inputs emulator_await_inputs
 #define prefetch(address) void(address)
+#define prefetch_range(address, bytes) void(address)
+#define shuffle_from emulator_shuffle_from
 #define commit_copies emulator_commit_copies
 #define load_matrices(m, row) set_registers(m, emulator_load_matrices(&shared_memory<char>() + u32(row), false))
 #define load_matrices_transposed(m, row) \
@@ -105,6 +107,15 @@ T shuffle_xor(T v, int lanes) {
   } else {
     return __builtin_bit_cast(T, emulator_shuffle(__builtin_bit_cast(u32, v), lanes)[0]);
   }
+}
+
+inline u32 warp_min(u32 v) {
+  for (int half = 16; half > 0; half /= 2) v = min(v, shuffle_xor(v, half));
+  return v;
+}
+inline int warp_sum(int v) {
+  for (int half = 16; half > 0; half /= 2) v += shuffle_xor(v, half);
+  return v;
 }
 
 // The compiler appends EMULATE to a kernel's source. It gives the emulator one way to call any kernel.

@@ -13,6 +13,6 @@ KERNEL(commit_conv_state, THREADS, Nothing)(const Step* step, const ConvState* s
   const ConvState state = states[blockIdx.y];
   for (int r = max(slot.accepted - state.past, 0); r < slot.accepted && seq.log >= 0; r++)
     for (int c = threadIdx.x; c < state.log.width; c += THREADS)
-      *cell_of(step, seq.slot, state.first, state.log.width, (slot.computed + r) % state.past, c) =
+      *cell_of(step->cells, seq.slot, state.first, state.log.width, (slot.computed + r) % state.past, c) =
           state.log.data[i64(seq.log + r) * state.log.stride + c];
 }

@@ -5,26 +5,28 @@
 KERNEL(draft_sample, THREADS, Block<THREADS>)(const Step* step, const int* live_outputs, const Output* outputs,
                                               int lead, Rows<float> all_logits, int vocab, int band,
                                               Rows<const float> hidden, Rows<float> saved_hidden, int width,
-                                              Rows<float> adjusted, Rows<SortKey> shortlists) {
+                                              Rows<float> adjusted, Rows<SortKey> keys, u32* arrivals) {
   release_next();
   await_inputs();
-  SortKey* shortlist = shortlists[blockIdx.x];
+  const RowScratch scratch(adjusted, keys, arrivals);
   for (int o = blockIdx.x; o < *live_outputs; o += gridDim.x) {
     const Row& row = step->row[outputs[o].row];
     Slot& slot = step->slot[row.slot];
     int* tokens = tokens_of(step, row.slot);
     const int next = index_of(step, row) + 1 + lead;
-    for (int c = threadIdx.x; c < width; c += THREADS) saved_hidden[row.slot][c] = hidden[o][c];
+    for (int c = blockIdx.y * THREADS + threadIdx.x; c < width; c += gridDim.y * THREADS)
+      saved_hidden[row.slot][c] = hidden[o][c];
     if (next < slot.length) continue;
 
     float* logits = all_logits[o];
-    for (int token = threadIdx.x; token < vocab; token += THREADS)
-      if (step->skip_vocab >> token / band & 1) logits[token] = NEG_INF;
+    const TokenRange own = scratch.own_tokens(vocab);
+    const u64 skip_vocab = step->skip_vocab;
+    for (int token = own.first + threadIdx.x; skip_vocab && token < own.end; token += THREADS)
+      if (skip_vocab >> token / band & 1) logits[token] = NEG_INF;
     __syncthreads();  // also waits until the previous row has finished with the scratch memory
-    TopTokens likeliest(
-        shared_memory<Block<THREADS>>(),
-        adjust(logits, vocab, slot, outputs[o], tokens, next, adjusted[blockIdx.x], reinterpret_cast<int*>(shortlist)),
-        vocab, shortlist);
+    const float* x = scratch.prepare(logits, vocab, slot, outputs[o], tokens, next);
+    if (!x) continue;
+    TopTokens likeliest(shared_memory<Block<THREADS>>(), x, vocab, scratch.bests, scratch.shortlist);
     const int token = sample_token(likeliest, slot, next, fmaxf(slot.floor, DRAFT_FLOOR));
     float margin = 0;
     if (slot.scale == 0 && token != NO_TOKEN) {

@@ -1,9 +1,9 @@
 // The gated delta rule (Gated DeltaNet and KDA) in FP32, with the CPU's bits.
 //
-// A block takes one sequence through DELTA_COLUMNS columns of one head's state, which stays in registers. A sum down a
-// column is made of DELTA_CHAINS interleaved chains, and each thread has one chain of one column. Keys have KEY_DIM
-// columns. A head has FACTORS decay factors: either one, or one for each key column. The inputs are double-buffered,
-// TOKENS at a time.
+// A block takes one sequence through BLOCK_COLUMNS columns of one head's state, which stays in registers. A sum down a column
+// is made of DELTA_CHAINS interleaved chains, and each thread has one chain of WIDTH columns. Keys have KEY_DIM columns.
+// A head has FACTORS decay factors: either one, or one for each key column. The inputs are double-buffered, TOKENS at a
+// time.
 //
 // A sequence's tokens come in this order:
 //
@@ -15,19 +15,21 @@
 #include "reduce.cuh"
 #include "step.cuh"
 
-constexpr int THREADS = DELTA_COLUMNS * DELTA_CHAINS;
+constexpr int THREADS = BLOCK_COLUMNS / WIDTH * DELTA_CHAINS;
+constexpr int WARPS = THREADS / 32;
 constexpr int EACH = KEY_DIM / DELTA_CHAINS;
-constexpr int TOKENS = 8;
-constexpr int LOADERS = THREADS / TOKENS;  // threads for each token
+// Neighbouring lanes have the same chain. They read the same keys, and shared memory serves such a warp twice as fast.
+constexpr int CHAIN_LANES = 32 / DELTA_CHAINS;
+static_assert(BLOCK_COLUMNS == 32 && DELTA_CHAINS == 4);
 
-// A vector of KEY_DIM numbers. Each chain's numbers are contiguous, and start in a different bank.
+// A vector of KEY_DIM numbers. Each chain's numbers are contiguous, and start in a different quarter of the banks.
 struct alignas(16) Chains {
-  float of[DELTA_CHAINS][(EACH + 3) / 4 * 4 + 4];
+  float of[DELTA_CHAINS][(EACH + 15) / 16 * 16 + 8];
 };
 
 struct Inputs {
   Chains q[TOKENS], k[TOKENS], decays[FACTORS > 1 ? TOKENS : 1];
-  float v[TOKENS][DELTA_COLUMNS], decay[TOKENS], beta[TOKENS];
+  float v[TOKENS][BLOCK_COLUMNS], decay[TOKENS], beta[TOKENS];
 };
 
 struct Shared {
@@ -39,43 +41,96 @@ struct Token {
   const float *q, *k, *v, *decay, *beta;
 };
 
-// Starts this thread's copies of a token into place t of a buffer. The block has `columns` value columns.
+// A warp starts to copy a token into place t of a buffer. The block has `columns` value columns.
 DEVICE void fetch(Inputs& to, int t, const Token& token, int columns) {
-  const int lane = threadIdx.x % LOADERS;
+  const int lane = threadIdx.x % 32;
   const auto copy_chains = [&](Chains& chains, const float* from) {
     const u32 first = shared_address(&chains.of[lane % DELTA_CHAINS][lane / DELTA_CHAINS]);
 #pragma unroll
-    for (int i = 0; i < KEY_DIM; i += LOADERS)
-      copy_word_async_if(from && i + lane < KEY_DIM, first + i / DELTA_CHAINS * 4, from + i + lane);
+    for (int i = 0; i < KEY_DIM; i += 32)
+      copy_word_async_if(from && (KEY_DIM % 32 == 0 || i + lane < KEY_DIM), first + i / DELTA_CHAINS * 4,
+                         from + i + lane);
   };
   copy_chains(to.q[t], token.q);
   copy_chains(to.k[t], token.k);
   if (FACTORS > 1) copy_chains(to.decays[t], token.decay);
-#pragma unroll
-  for (int c = lane; c < DELTA_COLUMNS; c += LOADERS)
-    copy_word_async_if(c < columns, shared_address(&to.v[t][c]), token.v + c);
+  copy_word_async_if(lane < columns, shared_address(&to.v[t][lane]), token.v + lane);
   copy_word_async_if(FACTORS == 1 && lane == 0, shared_address(&to.decay[t]), token.decay);
-  copy_word_async_if(lane == 1, shared_address(&to.beta[t]), token.beta);
+  copy_word_async_if(lane == 0, shared_address(&to.beta[t]), token.beta);
 }
+
+// Adds up a column's chains, in the CPU's order.
+DEVICE float sum_chains(float sum) {
+  sum += shuffle_xor(sum, 2 * CHAIN_LANES);
+  return sum + shuffle_xor(sum, CHAIN_LANES);
+}
+
+// A thread's share of the state.
+struct State {
+  const int chain = threadIdx.x % 32 / CHAIN_LANES;
+  const int column = (threadIdx.x / 32 * CHAIN_LANES + threadIdx.x % CHAIN_LANES) * WIDTH;  // within the block
+  struct alignas(4 * WIDTH) Row {
+    float at[WIDTH];
+  } rows[EACH];
+
+  // Applies token t of a buffer, and returns its outputs.
+  DEVICE Row advance(const Inputs& in, int t) {
+    float key[EACH];
+    Row predicted = {}, result = {};
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      key[i] = in.k[t].of[chain][i];
+#pragma unroll
+      for (int c = 0; c < WIDTH; c++) {
+        rows[i].at[c] *= FACTORS > 1 ? in.decays[t].of[chain][i] : in.decay[t];
+        predicted.at[c] = fmaf(rows[i].at[c], key[i], predicted.at[c]);
+      }
+    }
+    Row change;
+#pragma unroll
+    for (int c = 0; c < WIDTH; c++) change.at[c] = (in.v[t][column + c] - sum_chains(predicted.at[c])) * in.beta[t];
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+#pragma unroll
+      for (int c = 0; c < WIDTH; c++) {
+        rows[i].at[c] = fmaf(key[i], change.at[c], rows[i].at[c]);
+        result.at[c] = fmaf(rows[i].at[c], in.q[t].of[chain][i], result.at[c]);
+      }
+    return result;
+  }
+};
 
 KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q, Rows<const float> k,
                                           Rows<const float> v, Rows<const float> decay, Rows<const float> beta,
                                           int group, int value_dim, int first_cell, Rows<float> log, int stores,
                                           Rows<OUT> out) {
   release_next();
-  if (blockIdx.x >= step->seqs) return;
-  const Seq seq = step->seq[blockIdx.x];
-  const int panels = (value_dim + DELTA_COLUMNS - 1) / DELTA_COLUMNS;
-  const int heads = gridDim.y / panels;
-  const int head = blockIdx.y / panels;
-  const int left = blockIdx.y % panels * DELTA_COLUMNS;
-  const int columns = min(DELTA_COLUMNS, value_dim - left);
-  const int column = threadIdx.x / DELTA_CHAINS;
-  const int chain = threadIdx.x % DELTA_CHAINS;
-  float* stored = cell_of(step, seq.slot, first_cell, 1, blockIdx.y, 0) + chain * DELTA_COLUMNS + column;
+  if (blockIdx.y >= step->seqs) return;
+  const Seq seq = step->seq[blockIdx.y];
+  const int head_blocks = (value_dim + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
+  const int heads = gridDim.x / head_blocks;
+  const int head = blockIdx.x / head_blocks;
+  const int left = blockIdx.x % head_blocks * BLOCK_COLUMNS;
+  const int columns = min(BLOCK_COLUMNS, value_dim - left);
   const int pending = seq.pending >= 0 ? step->slot[seq.slot].accepted : 0;
   const bool fresh = step->slot[seq.slot].computed == pending;
   const int own_log = step->log_base + seq.log + seq.logged;
+
+  // The state is stored in panels of DELTA_COLUMNS columns. The block may reach past a head's last panel.
+  State state;
+  const int panels = (value_dim + DELTA_COLUMNS - 1) / DELTA_COLUMNS;
+  const int panel = (left + state.column) / DELTA_COLUMNS;
+  const bool has_panel = panel < panels;
+  float* cell = cell_of(step->cells, seq.slot, first_cell, 1, head * panels + min(panel, panels - 1), 0);
+  const auto stored = [&](int i) -> State::Row& {
+    const int key = i * DELTA_CHAINS + state.chain;
+    return *reinterpret_cast<State::Row*>(cell + key * DELTA_COLUMNS + state.column % DELTA_COLUMNS);
+  };
+  const auto store_state = [&] {
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+      if (has_panel) stored(i) = state.rows[i];
+  };
 
   // Where the block's part starts in each input, and where each input starts in a row of the log.
   const int key_at = head / group * KEY_DIM;
@@ -85,21 +140,30 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
   const int logged_beta = logged_decay + heads * FACTORS;
   // Tokens are numbered from this pass's first row, so logged ones have negative numbers.
   const int first_token = -pending - seq.logged;
-  const auto fetch_from = [&](int first, Inputs& to) {
-    const int t = threadIdx.x / LOADERS;
-    const int n = first + t;
+  const auto computed_token = [&](int n) {
     const int row = seq.first_row + n;
+    return Token{q[row] + key_at, k[row] + key_at, v[row] + value_at, decay[row] + head * FACTORS, beta[row] + head};
+  };
+  const auto logged_token = [&](int n) {
     const float* entry = log[n < -seq.logged ? seq.pending + n - first_token : own_log + n];
-    const Token token =
-        n < 0 ? Token{nullptr, entry + key_at, entry + logged_v + value_at, entry + logged_decay + head * FACTORS,
-                      entry + logged_beta + head}
-              : Token{q[row] + key_at, k[row] + key_at, v[row] + value_at, decay[row] + head * FACTORS,
-                      beta[row] + head};
-    if (n < seq.rows) fetch(to, t, token, columns);
+    return Token{nullptr, entry + key_at, entry + logged_v + value_at, entry + logged_decay + head * FACTORS,
+                 entry + logged_beta + head};
+  };
+  const auto fetch_from = [&](int first, Inputs& to) {
+    const int warp = threadIdx.x / 32;
+    if (first >= 0 && first + TOKENS <= seq.rows) {
+#pragma unroll
+      for (int i = 0; i < TOKENS; i += WARPS) fetch(to, i + warp, computed_token(first + i + warp), columns);
+    } else {
+#pragma unroll 1
+      for (int n = first + warp; n < min(first + TOKENS, seq.rows); n += WARPS)
+        fetch(to, n - first, n < 0 ? logged_token(n) : computed_token(n), columns);
+    }
     commit_copies();
   };
   // The blocks that share an input leave it to the first of them.
   const auto write_log = [&](const Inputs& in, int t, float* entry) {
+#pragma unroll 1
     for (int i = threadIdx.x; left == 0 && i < KEY_DIM; i += THREADS) {
       if (head % group == 0) entry[key_at + i] = in.k[t].of[i % DELTA_CHAINS][i / DELTA_CHAINS];
       if (FACTORS > 1) entry[logged_decay + head * FACTORS + i] = in.decays[t].of[i % DELTA_CHAINS][i / DELTA_CHAINS];
@@ -109,23 +173,19 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
     if (FACTORS == 1) entry[logged_decay + head] = in.decay[t];
     entry[logged_beta + head] = in.beta[t];
   };
+  const auto store_outputs = [&](int n, int c, float sum) {
+    if (state.column + c < columns) store(out[seq.first_row + n][value_at + state.column + c], sum);
+  };
 
   Shared& shared = shared_memory<Shared>();
   await_inputs();
+#pragma unroll
+  for (int i = 0; i < EACH; i++) state.rows[i] = fresh || !has_panel ? State::Row{} : stored(i);
   fetch_from(first_token, shared.buffers[0]);
-  float state[EACH];
-#pragma unroll
-  for (int i = 0; i < EACH; i++) state[i] = fresh ? 0 : stored[i * THREADS];
-  const auto store_state = [&] {
-#pragma unroll
-    for (int i = 0; i < EACH; i++) stored[i * THREADS] = state[i];
-  };
-  const auto store_output = [&](int n, float result) {
-    if (chain == 0 && column < columns && n >= 0) store(out[seq.first_row + n][value_at + column], result);
-  };
   const int store_before = stores && seq.log >= 0 && pending > 0 ? -seq.logged : seq.rows;
 
   int reading = 0;
+#pragma unroll 1
   for (int first = first_token; first < seq.rows; first += TOKENS) {
     const Inputs& in = shared.buffers[reading];
     reading ^= 1;
@@ -133,35 +193,41 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
     __syncthreads();  // these tokens have arrived, and every warp has finished with the other buffer
     fetch_from(first + TOKENS, shared.buffers[reading]);
     const int count = min(TOKENS, seq.rows - first);
+#pragma unroll 1
     for (int t = max(-first, 0); seq.log >= 0 && t < count; t++) write_log(in, t, log[own_log + first + t]);
 
-    // A token's output is summed beside the next token's prediction, so that the two chains overlap.
+    // Prefill takes UNROLLED tokens without a branch or a store. The compiler then interleaves the end of each token with
+    // the start of the next, which hides the latency of the chains.
+    int t = 0;
 #pragma unroll 1
-    for (int t = 0; t < count; t++) {
-      if (first + t == store_before) store_state();
-      const float* query = in.q[max(t - 1, 0)].of[chain];
-      const float factor = FACTORS > 1 ? 0 : in.decay[t];
-      float key[EACH];
-      float predicted = 0;
-      float result = 0;
+    for (; first >= 0 && seq.log < 0 && t + UNROLLED <= count; t += UNROLLED) {
+      State::Row results[UNROLLED];
 #pragma unroll
-      for (int i = 0; i < EACH; i++) {
-        result = fmaf(state[i], query[i], result);
-        key[i] = in.k[t].of[chain][i];
-        state[i] *= FACTORS > 1 ? in.decays[t].of[chain][i] : factor;
-        predicted = fmaf(state[i], key[i], predicted);
-      }
-      predicted = warp_reduce<DELTA_CHAINS>(predicted, Sum());
-      result = warp_reduce<DELTA_CHAINS>(result, Sum());
-      const float change = (in.v[t][column] - predicted) * in.beta[t];
+      for (int i = 0; i < UNROLLED; i++) results[i] = state.advance(in, t + i);
 #pragma unroll
-      for (int i = 0; i < EACH; i++) state[i] = fmaf(key[i], change, state[i]);
-      if (t > 0) store_output(first + t - 1, result);
+      for (int i = 0; i < UNROLLED; i += DELTA_CHAINS)
+#pragma unroll
+        for (int c = 0; c < WIDTH; c++) {
+          // Each of a column's threads stores another token's output.
+          float own = 0;
+#pragma unroll
+          for (int chain = 0; chain < DELTA_CHAINS; chain++) {
+            const float sum = sum_chains(results[i + chain].at[c]);
+            if (chain == state.chain) own = sum;
+          }
+          store_outputs(first + t + i + state.chain, c, own);
+        }
     }
-    float result = 0;
+#pragma unroll 1
+    for (; t < count; t++) {
+      if (first + t == store_before) store_state();
+      const State::Row result = state.advance(in, t);
 #pragma unroll
-    for (int i = 0; i < EACH; i++) result = fmaf(state[i], in.q[count - 1].of[chain][i], result);
-    store_output(first + count - 1, warp_reduce<DELTA_CHAINS>(result, Sum()));
+      for (int c = 0; c < WIDTH; c++) {
+        const float sum = sum_chains(result.at[c]);
+        if (state.chain == 0 && first + t >= 0) store_outputs(first + t, c, sum);
+      }
+    }
   }
   if (stores && seq.log < 0) store_state();
 }

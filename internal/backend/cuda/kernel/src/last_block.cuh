@@ -11,6 +11,7 @@
 // memory.go), and the last arrival makes it zero again.
 DEVICE bool is_last_block(u32* counter, int blocks) {
   __syncthreads();  // thread 0's fence then covers the writes of the whole block
+  if (blocks == 1) return true;
   bool last = false;
   if (threadIdx.x == 0) {
     fence_device();  // releases this block's writes

@@ -119,7 +119,7 @@ KERNEL(matmul, THREADS, Shared)(const int* live_rows, int row_blocks, const WEIG
   const int warp_row = warp / OUT_WARPS * 8 * ROW_TILES;
   const u32 weights_at = shared + swizzled(lane / 8 % 2 * HALF + warp_out + lane % 8, lane / 16);
   const u32 x_at = shared + X_AT + swizzled(warp_row + (ROW_TILES > 1 ? lane / 16 * 8 : 0) + lane % 8, lane / 8 % 2);
-  float sums[OUT_TILES][ROW_TILES][4] = {};
+  float chains[CHAINS][OUT_TILES][ROW_TILES][4] = {};
   Operands operands[2];
   await_copies<STAGES - 2>();
   __syncthreads();
@@ -145,7 +145,7 @@ KERNEL(matmul, THREADS, Shared)(const int* live_rows, int row_blocks, const WEIG
       for (int step = 0; step < STEPS - 1; step++) {
         if (WORKERS == THREADS) refill(step);
         operands[(step + 1) % 2].load(weights_at + reading, x_at + reading, step + 1);
-        operands[step % 2].multiply(sums);
+        operands[step % 2].multiply(chains[step % CHAINS]);
       }
     }
     commit_copies();
@@ -155,7 +155,7 @@ KERNEL(matmul, THREADS, Shared)(const int* live_rows, int row_blocks, const WEIG
     reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
     if (worker) {
       operands[0].load(weights_at + reading, x_at + reading, 0);
-      operands[1].multiply(sums);
+      operands[1].multiply(chains[CHAINS - 1]);
     }
   }
 
@@ -171,8 +171,14 @@ KERNEL(matmul, THREADS, Shared)(const int* live_rows, int row_blocks, const WEIG
     for (int j = 0; j < 2 * ROW_TILES; j++) {
       const int row = warp_row + j / 2 * 8 + lane % 4 * 2 + j % 2;
       if (row >= rows) continue;
-      const float first = sums[i][j / 2][j % 2] + first_bias;
-      const float second = sums[i][j / 2][2 + j % 2] + second_bias;
+      const auto sum = [&](int e) {
+        float total = chains[0][i][j / 2][e];
+#pragma unroll
+        for (int chain = 1; chain < CHAINS; chain++) total += chains[chain][i][j / 2][e];
+        return total;
+      };
+      const float first = sum(j % 2) + first_bias;
+      const float second = sum(2 + j % 2) + second_bias;
       OUT* to = out[first_row + row] + column;
       store(*to, GATED ? silu_and_mul(first, second) : first);
       if (!GATED && has_second) store(to[HALF], second);

@@ -7,7 +7,7 @@
 // Calls visit(assignment, expert) for this thread's share of the assignments to local experts.
 template <int SIZE, class Visit>
 DEVICE void each_assignment(int rows, Rows<const float> routing, int top_k, Visit visit) {
-  constexpr int BATCH = 4;
+  constexpr int BATCH = 16;
   for (int base = threadIdx.x; base < rows * top_k; base += BATCH * SIZE) {
     int experts[BATCH];
 #pragma unroll

@@ -58,6 +58,13 @@ DEVICE void trap() { __trap(); }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
+// Starts to fetch some bytes into the L2 cache. Their address and their number are multiples of 16.
+DEVICE void prefetch_range(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
 // The instructions below take a shared-memory address in this form, and can add a constant to it for free.
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
@@ -167,6 +174,12 @@ DEVICE float fast_exp2(float x) {
 
 // Returns a mask of the lanes whose vote is true.
 DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
+
+DEVICE u32 warp_min(u32 v) { return __reduce_min_sync(0xffffffff, v); }
+DEVICE int warp_sum(int v) { return __reduce_add_sync(0xffffffff, v); }
+
+// Returns the value that a lane has.
+DEVICE u32 shuffle_from(u32 v, int lane) { return __shfl_sync(0xffffffff, v, lane); }
 
 template <class T>
 DEVICE T shuffle_xor(T v, int lanes) {

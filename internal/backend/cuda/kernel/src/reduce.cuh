@@ -24,6 +24,18 @@ DEVICE T warp_reduce(T v, Op op) {
   return v;
 }
 
+// Integers have instructions of their own for a whole warp.
+template <>
+DEVICE int warp_reduce<32>(int v, Sum) {
+  return warp_sum(v);
+}
+
+template <>
+DEVICE u64 warp_reduce<32>(u64 v, Min) {
+  const u32 high = warp_min(u32(v >> 32));
+  return u64(high) << 32 | warp_min(v >> 32 == high ? u32(v) : ~0u);
+}
+
 // A reduction over a block of SIZE threads, which is a power of two. It must lie in shared memory.
 template <int SIZE>
 struct Block {

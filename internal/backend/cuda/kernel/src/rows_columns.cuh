@@ -16,12 +16,14 @@ DEVICE auto scale(X x, float factor) {
 
 template <class Gate, class Up>
 DEVICE auto swiglu(Gate gate, Up up, float limit) {
-  return value<Gate::WIDTH>([=](int c) { return silu_and_mul(gate(c), up(c), limit); });
+  return value<Gate::WIDTH>([=](int c) { return Operands{gate(c), up(c)}; },
+                            [=](Operands x) { return silu_and_mul(x.first, x.second, limit); });
 }
 
 template <class X, class By>
 DEVICE auto sigmoid_gate(X x, By by, float in_scale, float out_scale) {
-  return value<X::WIDTH>([=](int c) { return sigmoid(x(c), in_scale, out_scale) * (By::WIDTH ? by(c) : 1); });
+  return value<X::WIDTH>([=](int c) { return Operands{x(c), By::WIDTH ? by(c) : 1}; },
+                         [=](Operands in) { return sigmoid(in.first, in_scale, out_scale) * in.second; });
 }
 
 template <int WIDTH, int GROUP_SIZE, int FIRST_WEIGHT, class X, class Weights, class Addend>

@@ -118,34 +118,38 @@ DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scal
     const auto biased_score = [&](int c) { return Bias::WIDTH ? x(c) + bias(c) : x(c); };
     u32 open_groups = 1;
     if constexpr (GROUPS > 0) open_groups = best_groups<GROUPS, TOP_K_GROUPS, GROUP_SIZE>(lane, biased_score);
+    constexpr u32 TAKEN = ~0u, CLOSED = TAKEN - 1;  // both are worse than the key of any score
     u32 keys[EACH];
 #pragma unroll
     for (int n = 0; n < EACH; n++) {
-      const int c = min(32 * n + lane, X::WIDTH - 1);  // a repeated expert changes nothing
+      const int c = min(32 * n + lane, X::WIDTH - 1);
       keys[n] = descending_key(biased_score(c));
-      if (GROUPS > 0 && !(open_groups >> (c / GROUP_SIZE) & 1)) keys[n] = ~0u;  // worse than the key of any score
+      if (GROUPS > 0 && !(open_groups >> (c / GROUP_SIZE) & 1)) keys[n] = CLOSED;
+      if (32 * n + lane >= X::WIDTH) keys[n] = TAKEN;
     }
-    float max_score = 0, total = 1e-20f;
-    u64 min_key = 0;
 #pragma unroll 1
     for (int i = 0; i < TOP_K; i++) {
-      u64 best = ~0ull;
+      u32 best = TAKEN, expert = ~0u;
 #pragma unroll
-      for (int n = 0; n < EACH; n++) {
-        const u64 key = u64(keys[n]) << 32 | min(32 * n + lane, X::WIDTH - 1);
-        if (key >= min_key) best = Min()(best, key);
-      }
-      best = warp_reduce(best, Min());
-      min_key = best + 1;
-      const float score = x(u32(best));
-      if (i == 0) max_score = score;
-      const float weight = SOFTMAX ? exact_exp(score - max_score) : score;
-      total += weight;
-      if (lane == i % 32) {
-        out[i] = weight;
-        out[TOP_K + i] = u32(best);
-      }
+      for (int n = 0; n < EACH; n++) best = min(best, keys[n]);
+      best = warp_min(best);
+#pragma unroll
+      for (int n = 0; n < EACH; n++) expert = min(expert, keys[n] == best ? u32(32 * n + lane) : ~0u);
+      expert = warp_min(expert);
+#pragma unroll
+      for (int n = 0; n < EACH; n++) keys[n] = 32 * n + lane == expert ? TAKEN : keys[n];
+      if (lane == 0) out[TOP_K + i] = expert;
     }
+    __syncwarp();
+    const float max_score = x(int(out[TOP_K]));
+    for (int i = lane; i < TOP_K; i += 32) {
+      const float score = x(int(out[TOP_K + i]));
+      out[i] = SOFTMAX ? exact_exp(score - max_score) : score;
+    }
+    __syncwarp();
+    float total = 1e-20f;
+    for (int i = 0; i < TOP_K; i++) total += out[i];
+    __syncwarp();
     if (!NORMALIZE) {
       float sum = 0;
       for (int c = lane % 16; SOFTMAX && c < X::WIDTH; c += 16) sum += exact_exp(x(c) - max_score);
@@ -162,21 +166,29 @@ DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scal
   return in_memory<2 * TOP_K>(out);
 }
 
-// graph.HyperConnSinkhorn, for N streams. Each lane normalises one line of the matrix, which is alternately a row and a
-// column.
+// graph.HyperConnSinkhorn, for N streams. One warp normalises the matrix's rows and columns in turn. Each lane divides
+// its own elements, because divisions in one thread do not overlap.
 template <int N, int ROUNDS, class X, class Scale, class Base>
 DEVICE auto sinkhorn(float* out, X x, Scale scale, Base base, float eps) {
+  constexpr int EACH = (N * N + 31) / 32;
   const int line = threadIdx.x;
   float* matrix = out + 2 * N;
   const auto logit = [&](int part, int i) { return fmaf(x(part * N + i), scale(part), base(part * N + i)); };
   const auto normalize = [&](int line_stride, int stride, float sum_eps, float addend) {
-    if (line < N) {
-      float* elements = matrix + line * line_stride;
+    float normalized[EACH];
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < EACH; n++) {
+      const int own = min(32 * n + int(threadIdx.x), N * N - 1);
+      const float* elements = matrix + own / line_stride % N * line_stride;
       float sum = 0;
       for (int i = 0; i < N; i++) sum += elements[i * stride];
-      for (int i = 0; i < N; i++) elements[i * stride] = elements[i * stride] / (sum + sum_eps) + addend;
+      normalized[n] = matrix[own] / (sum + sum_eps) + addend;
     }
     __syncwarp();
+#pragma unroll
+    for (int n = 0; n < EACH; n++)
+      if (32 * n + threadIdx.x < N * N) matrix[32 * n + threadIdx.x] = normalized[n];
   };
   if (line < N) {
     out[line] = sigmoid(logit(0, line), 1, 1) + eps;

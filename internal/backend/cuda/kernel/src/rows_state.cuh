@@ -13,14 +13,19 @@ struct History {
 
   // Returns where the state keeps a column of an earlier token.
   DEVICE float* past(int back, int c) const {
-    return cell_of(step, row->slot, first_cell, WIDTH, (index - back) % (PAST ? PAST : 1), c);
+    return cell_of(step->cells, row->slot, first_cell, WIDTH, (index - back) % (PAST ? PAST : 1), c);
   }
   // Returns a row of the log of speculative rows.
   DEVICE float* logged(int back) const { return log[row->log - back]; }
-  // Reads a column of an earlier token: from this pass's input, from the log or from the state.
+  // Returns where a column of an earlier token is: in this pass's input, in the log or in the state. It is null ahead
+  // of the sequence's first token.
+  DEVICE const float* find(Rows<float> in, int back, int c) const {
+    if (back <= row->offset) return (back <= row->offset - row->logged ? in[blockIdx.x - back] : logged(back)) + c;
+    return back <= index ? past(back, c) : nullptr;
+  }
   DEVICE float earlier(Rows<float> in, int back, int c) const {
-    if (back <= row->offset) return (back <= row->offset - row->logged ? in[blockIdx.x - back] : logged(back))[c];
-    return back <= index ? *past(back, c) : 0;
+    const float* at = find(in, back, c);
+    return at ? *at : 0;
   }
 };
 
@@ -29,16 +34,45 @@ DEVICE History<WIDTH, PAST> history(const W& work, int first_cell, Rows<float> l
   return {work.step, work.row, work.index, first_cell, log};
 }
 
-template <int DILATION, int WIDTH, int PAST, class Taps>
-DEVICE auto conv(History<WIDTH, PAST> tokens, Rows<float> in, Taps taps) {
+// The tokens under a convolution's taps. For each tap, a table in shared memory says where every CELL columns start.
+// Reading them then takes no branch, so a thread's loads overlap.
+template <int WIDTH, int TAPS, int CELL>
+struct ConvWindow {
+  static constexpr int CELLS = (WIDTH + CELL - 1) / CELL;
+  const float** starts;
+
+  DEVICE float operator()(int tap, u32 c) const {
+    const float* start = starts[tap * CELLS + (CELLS > 1 ? c / CELL : 0)];
+    return start ? start[CELLS > 1 ? c % CELL : c] : 0;
+  }
+};
+
+// Fills the table, while earlier kernels still run. CELL is the size of a cell of the state.
+template <int DILATION, int CELL, int WIDTH, int PAST>
+DEVICE auto conv_window(float* scratch, History<WIDTH, PAST> tokens, Rows<float> in) {
   constexpr int TAPS = PAST / DILATION + 1;
-  return value<WIDTH>([=](int c) {
+  const ConvWindow<WIDTH, TAPS, CELL> window = {reinterpret_cast<const float**>(scratch)};
+#pragma unroll 1
+  for (int i = threadIdx.x; i < TAPS * window.CELLS; i += THREADS)
+    window.starts[i] = tokens.find(in, (TAPS - 1 - i / window.CELLS) * DILATION, i % window.CELLS * CELL);
+  __syncthreads();
+  return window;
+}
+
+template <int WIDTH, int TAPS, int CELL, class Taps>
+DEVICE auto conv(ConvWindow<WIDTH, TAPS, CELL> window, Taps taps) {
+  // A column's taps are contiguous, and four take a single load.
+  struct alignas(TAPS == 4 ? 16 : 4) ColumnTaps {
+    float of[TAPS];
+  };
+  const auto convolve = [=](int c) {
+    const ColumnTaps own = reinterpret_cast<const ColumnTaps*>(taps.load.data)[c];
     float sum = 0;
-#pragma unroll 4
-    for (int i = 0; i < TAPS; i++)
-      sum = fmaf(tokens.earlier(in, (TAPS - 1 - i) * DILATION, c), taps(c * TAPS + i), sum);
-    return silu_and_mul(sum, 1);
-  });
+#pragma unroll
+    for (int i = 0; i < TAPS; i++) sum = fmaf(window(i, c), own.of[i], sum);
+    return sum;
+  };
+  return value<WIDTH>(convolve, [](float sum) { return silu_and_mul(sum, 1); });
 }
 
 template <int IN_WIDTH, int PAST, class Bias>

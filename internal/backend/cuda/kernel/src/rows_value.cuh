@@ -3,18 +3,29 @@
 #include "reduce.cuh"
 #include "step.cuh"
 
-// A Value is one row of W columns. Reading a column loads it or computes it.
-template <int W, class F>
+// A Value is one row of W columns. Reading a column loads it or computes it, in two steps. Only the second step should
+// have a division or another branch, because the compiler moves no later load ahead of one.
+template <int W, class Load, class Finish>
 struct Value {
   static constexpr int WIDTH = W;
-  F at;
-  DEVICE float operator()(int column) const { return at(column); }
+  Load load;
+  Finish finish;
+  DEVICE float operator()(int column) const { return finish(load(column)); }
 };
 
-template <int W, class F>
-DEVICE Value<W, F> value(F at) {
-  return {at};
+struct Unchanged {
+  DEVICE float operator()(float x) const { return x; }
+};
+
+template <int W, class Load, class Finish = Unchanged>
+DEVICE Value<W, Load, Finish> value(Load load, Finish finish = {}) {
+  return {load, finish};
 }
+
+// What the first step of a Value with two operands gives.
+struct Operands {
+  float first, second;
+};
 
 // Stands for an optional operand that an operation does not have.
 struct Absent {
@@ -22,9 +33,14 @@ struct Absent {
   DEVICE float operator()(int) const { return 0; }
 };
 
+struct Columns {
+  const float* data;
+  DEVICE float operator()(int c) const { return data[c]; }
+};
+
 template <int W>
 DEVICE auto in_memory(const float* columns) {
-  return value<W>([=](int c) { return columns[c]; });
+  return value<W>(Columns{columns});
 }
 
 template <int W>
@@ -65,7 +81,7 @@ DEVICE auto load_weight(const W& work, const float* weight) {
   return in_memory<LENGTH>(weight);
 }
 
-// Calls put(column, number) for this thread's columns of a value. It computes several columns before it puts any, since
+// Calls put(column, number) for this thread's columns of a value. It loads several columns before it puts any, since
 // a store would hold back the loads that follow it.
 template <class W, class V, class Put>
 DEVICE void each_column(const W& work, V v, Put put) {
@@ -76,13 +92,13 @@ DEVICE void each_column(const W& work, V v, Put put) {
   const int first = work.first(V::WIDTH);
 #pragma unroll 1
   for (int base = threadIdx.x; base < COLUMNS; base += BATCH * THREADS) {
-    float x[BATCH];
+    decltype(v.load(0)) x[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-      if (WHOLE_BATCHES || base + i * THREADS < COLUMNS) x[i] = v(first + base + i * THREADS);
+      if (WHOLE_BATCHES || base + i * THREADS < COLUMNS) x[i] = v.load(first + base + i * THREADS);
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-      if (WHOLE_BATCHES || base + i * THREADS < COLUMNS) put(first + base + i * THREADS, x[i]);
+      if (WHOLE_BATCHES || base + i * THREADS < COLUMNS) put(first + base + i * THREADS, v.finish(x[i]));
   }
 }
 

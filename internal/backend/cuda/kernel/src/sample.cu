@@ -16,7 +16,8 @@ DEVICE void write_logprobs(TopTokens likeliest, int token, int alternatives, flo
   for (int first = 0; first < likeliest.vocab; first += WINDOW) {
     const int count = min(WINDOW, likeliest.vocab - first);
     __syncthreads();
-    each_logit(likeliest.logits + first, count, [&](int i, float logit) { weights[i] = exact_exp(logit - best); });
+    each_logit<THREADS>(likeliest.logits + first, {0, count}, threadIdx.x,
+                        [&](int i, float logit) { weights[i] = exact_exp(logit - best); });
     __syncthreads();
     if (threadIdx.x < 16)
       for (int i = threadIdx.x; i < count; i += 16) sum += weights[i];
@@ -31,13 +32,12 @@ DEVICE void write_logprobs(TopTokens likeliest, int token, int alternatives, flo
     if (threadIdx.x == 0) result.top[i] = {token_of(key), key == NO_KEY ? 0 : logit_of(key) - best - total};
 }
 
-// adjusted and shortlists are scratch, with a row for each block.
 KERNEL(sample, THREADS, Shared)(const Step* step, Rows<const float> all_logits, int vocab, Rows<float> adjusted,
-                                Rows<SortKey> shortlists) {
+                                Rows<SortKey> keys, u32* arrivals) {
   release_next();
   await_inputs();
   Shared& shared = shared_memory<Shared>();
-  SortKey* shortlist = shortlists[blockIdx.x];
+  const RowScratch scratch(adjusted, keys, arrivals);
   for (int o = blockIdx.x; o < step->outputs; o += gridDim.x) {
     const Output& output = step->output[o];
     const Row& row = step->row[output.row];
@@ -49,18 +49,22 @@ KERNEL(sample, THREADS, Shared)(const Step* step, Rows<const float> all_logits, 
     __syncthreads();  // waits until the previous row has finished with the scratch memory
     int token;
     if (next < slot.length) {
+      if (blockIdx.y > 0) continue;
       token = tokens[next];
     } else {
-      const float* x =
-          adjust(logits, vocab, slot, output, tokens, next, adjusted[blockIdx.x], reinterpret_cast<int*>(shortlist));
-      token = sample_token(TopTokens(shared.block, x, vocab, shortlist), slot, next, slot.floor);
+      const float* x = scratch.prepare(logits, vocab, slot, output, tokens, next);
+      if (!x) continue;
+      token = sample_token(TopTokens(shared.block, x, vocab, scratch.bests, scratch.shortlist), slot, next, slot.floor);
     }
     if (threadIdx.x == 0) {
       step->sampled[o] = token;
       step->results[o].scored = {token, 0};
     }
-    if (slot.logprobs && token != NO_TOKEN)
-      write_logprobs(TopTokens(shared.block, logits, vocab, shortlist), token, slot.top_logprobs, shared.weights,
-                     step->results[o]);
+    if (!slot.logprobs || token == NO_TOKEN) continue;
+    __syncthreads();
+    find_segment_bests(logits, vocab, 0, THREADS, scratch.bests);
+    __syncthreads();
+    write_logprobs(TopTokens(shared.block, logits, vocab, scratch.bests, scratch.shortlist), token, slot.top_logprobs,
+                   shared.weights, step->results[o]);
   }
 }

@@ -1,8 +1,36 @@
 // Samples a token from a row of logits by the Gumbel-max trick, with temperature, top-k, top-p and min-p. The bits are
 // those of the Go package sample.
 #pragma once
+#include "last_block.cuh"
 #include "logits_processors.cuh"
 #include "step.cuh"
+
+// The sampler's grid is [rows][parts]. One SM would take 30 us to read a large vocabulary, so the blocks of a row first
+// divide its segments among them. The last to finish then samples. A grid of several parts has blocks for every row.
+struct RowScratch {
+  float* adjusted;
+  SortKey *bests, *shortlist;
+  u32* arrivals;
+  const int segments = THREADS / gridDim.y;
+  const int first_segment = blockIdx.y * segments;
+
+  DEVICE RowScratch(Rows<float> all_adjusted, Rows<SortKey> keys, u32* all_arrivals)
+      : adjusted(all_adjusted[blockIdx.x]),
+        bests(keys[blockIdx.x]),
+        shortlist(bests + THREADS),
+        arrivals(all_arrivals + blockIdx.x) {}
+
+  DEVICE TokenRange own_tokens(int vocab) const { return segments_of(vocab, first_segment, segments); }
+
+  // Does this block's part of a row. It returns the logits to sample from, or null unless the block is the last.
+  DEVICE const float* prepare(const float* logits, int vocab, const Slot& slot, const Output& output,
+                              const int* tokens, int n) const {
+    const float* x =
+        adjust(logits, own_tokens(vocab), slot, output, tokens, n, adjusted, reinterpret_cast<int*>(shortlist));
+    find_segment_bests(x, vocab, first_segment, segments, bests);
+    return is_last_block(arrivals, gridDim.y) ? x : nullptr;
+  }
+};
 
 DEVICE float gumbel(u64 uniform) { return float(-exact_log(-exact_log(double(uniform >> 11 | 1) * 0x1p-53))); }
 

@@ -38,10 +38,9 @@ DEVICE const int* pages_of(const Step* step, int slot) { return step->pages + i6
 
 // Returns the address of a column of one head of a sequence's recurrent state. Memory is contiguous only to the end of
 // that cell. A head has `columns` columns, and the state starts at cell `first`.
-DEVICE float* cell_of(const Step* step, int slot, int first, int columns, int head, int column) {
-  const Cells& c = step->cells;
-  const int cell = first + head * ((columns + c.floats - 1) / c.floats) + column / c.floats;
-  const int rest = cell % c.per_page;
+DEVICE float* cell_of(const Cells& c, int slot, int first, u32 columns, int head, u32 column) {
+  const u32 cell = first + head * ((columns + c.floats - 1) / c.floats) + column / c.floats;
+  const u32 rest = cell % c.per_page;
   const i64 plane = i64(rest / c.per_plane) * c.pool_pages + c.pages[i64(slot) * c.slot_pages + cell / c.per_page];
   return c.pool + plane * c.plane_floats + rest % c.per_plane * c.floats + column % c.floats;
 }
