@@ -66,7 +66,7 @@ func TestATwoStageMatmulGivesTheBaselinesBits(t *testing.T) {
 	t.Setenv("EMULATOR_CAPABILITY", "120")
 	twoStages := matmulTiling{256, 128, 4, 2, 64, 2}
 	g := openGPU(t)
-	must(t, g.verifyMatmul(matmulShape{maxRows: 133, outputs: 278, inputs: 317}, arith.BF16, true,
+	must(t, g.verifyMatmul(matmulShape{maxRows: 133, outputs: 278, inputs: 1277}, arith.BF16, true,
 		[]matmulKernel{twoStages}))
 	m := &matmul{matmulShape: matmulShape{inputs: 1280, operands: arith.BF16, result: arith.BF16, gated: true}}
 	if _, ran := g.functions[twoStages.kernel(m)]; !ran {
