@@ -99,7 +99,7 @@ func TestOtherFormatsAreRefusedBeforeTheirWeightsAreFetched(t *testing.T) {
 
 func TestAnUnsupportedArchitectureIsNamedFirstAndThenEveryOtherObstacle(t *testing.T) {
 	const config = `{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "quark"}}`
-	const flags = " --port 0 --reasoning-parser openai_gptoss --tool-call-parser openai --enable-lora --nonsense 1 --kv-cache-dtype fp8_e5m2 --load-format gguf"
+	const flags = " --port 0 --reasoning-parser granite --tool-call-parser pythonic --enable-lora --nonsense 1 --kv-cache-dtype fp8_e5m2 --load-format gguf"
 	const first = `^lathe: error: \(1\) config.json: the architecture "GptOssForCausalLM".* \(2\) .*quark`
 	mockHub(t, map[string]map[string]string{"maker/other": {"config.json": config}})
 	dir := configFolder(t, []byte(config))

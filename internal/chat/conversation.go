@@ -49,4 +49,5 @@ type Options struct {
 	Now                  time.Time                  // the zero value means the current time
 
 	ignoredError string // set by Fit; see findOrderError
+	harmony      bool   // set by Fit; see harmony.go
 }

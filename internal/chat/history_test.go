@@ -120,6 +120,9 @@ func TestArgumentsGainNothing(t *testing.T) {
 			`{"text": "é"}`: {` {"text":"\u00e9"} `, `"{\"text\": \"é\"}"`, `"\"{\\\"text\\\": \\\"é\\\"}\""`},
 		} {
 			for _, form := range forms {
+				if template.Format().IsHarmony() && strings.HasPrefix(form, " {") {
+					continue // an object keeps the model's own spelling
+				}
 				if got, want := render(form), render(plain); got != want {
 					t.Errorf("%s gave %q, want %q", form, got, want)
 				}

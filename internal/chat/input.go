@@ -33,7 +33,14 @@ func (t *Template) newInput(c Conversation, o Options) (*input, error) {
 	}
 	messages := make(jinja.List, len(c.Messages))
 	for i, m := range c.Messages {
-		messages[i] = in.message(m)
+		message := in.message(m)
+		if o.harmony {
+			in.setOptional(message, harmonyReasoningKey, m.Reasoning)
+		}
+		messages[i] = message
+	}
+	if o.harmony {
+		completeHarmonyTools(tools)
 	}
 	in.Variables = map[string]any{
 		"messages": messages, "tools": tools, "documents": documents, "add_generation_prompt": o.AddGenerationPrompt,

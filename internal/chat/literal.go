@@ -69,6 +69,9 @@ func (t *Template) markLiterals(c Conversation, o Options) (Conversation, Option
 	}
 	k := &literalMarker{spellings: t.spellings, reasoning: t.replyFormat.Reasoning,
 		replyMarkers: t.replyFormat.Markers(), shownAsText: map[string]bool{}}
+	if t.replyFormat.IsHarmony() {
+		k.replyMarkers = nil // as tokens, they would have ended the message that holds them
+	}
 	c.Tools = k.objects(c.Tools)
 	c.Documents = k.objects(c.Documents)
 	o.Variables = maps.Clone(o.Variables)
@@ -150,7 +153,7 @@ func (k *literalMarker) systemContent(content string) string {
 // reasoning stay tokens.
 func (k *literalMarker) replyContent(m *Message) string {
 	rest, opens := strings.CutPrefix(m.Content, k.reasoning.Open)
-	if !opens || m.Reasoning != "" || !k.reasoning.Enabled() {
+	if !opens || m.Reasoning != "" || !k.reasoning.MayBeInline() {
 		return k.content(m.Content, k.tokenInReply)
 	}
 	reasoning, answer, closes := strings.Cut(rest, k.reasoning.Close)

@@ -30,7 +30,7 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 				t.Fatalf("%q does not continue the prompt", text)
 			}
 			for _, end := range []string{"<|im_end|>\n", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>\n", "</s>",
-				"<｜end▁of▁sentence｜>", "[e~[\n"} {
+				"<｜end▁of▁sentence｜>", "[e~[\n", "<|call|>", "<|return|>"} {
 				text = strings.TrimSuffix(text, end)
 			}
 			return text
@@ -44,6 +44,9 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 			splitsText := format.Calls == reply.Llama || strings.HasPrefix(name, "mistral-")
 			if splitsText && len(m.ToolCalls) > 1 {
 				continue
+			}
+			if format.IsHarmony() { // a call ends the reply
+				m.ToolCalls = m.ToolCalls[:min(1, len(m.ToolCalls))]
 			}
 			m.Role = "assistant"
 			// Kimi's template keeps reasoning only while the model is calling tools.
@@ -70,7 +73,7 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 		}
 		m := chat.Message{Role: "assistant", Reasoning: "Hm.",
 			ToolCalls: []chat.ToolCall{{Name: "edit", Arguments: `{"text": "a", "all": false, "at": {"x": [1, 2]}}`}}}
-		if format.Calls != reply.Llama {
+		if format.Calls != reply.Llama && !format.IsHarmony() {
 			m.ToolCalls = append(m.ToolCalls, editCalls[1])
 		}
 		wantAccepted(t, reply.Config{Format: format, Phase: format.Phase(prompt), Tools: editTools,

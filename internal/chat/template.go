@@ -95,6 +95,13 @@ func (t *Template) renderMarked(c Conversation, o Options) (string, error) {
 }
 
 func (t *Template) render(c Conversation, o Options) (string, error) {
+	if o.harmony {
+		return t.renderHarmony(c, o)
+	}
+	return t.renderInput(c, o)
+}
+
+func (t *Template) renderInput(c Conversation, o Options) (string, error) {
 	in, err := t.newInput(c, o)
 	if err != nil {
 		return "", err

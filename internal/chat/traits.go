@@ -27,6 +27,8 @@ type traits struct {
 	takesReasoning     bool // it shows reasoning_content, and does not look for reasoning in the content
 	inlinesReasoning   bool // it expects reasoning at the start of the content
 
+	harmony bool // it is gpt-oss's; see harmony.go
+
 	printsIDs        bool           // it shows the id of a call or of a result
 	pairsByID        bool           // it shows both, so the model need not pair them by position
 	nineCharacterIDs bool           // it demands ids of nine letters and digits
@@ -86,6 +88,7 @@ var callPatterns = []struct {
 	{reply.DeepSeekV32, regexp.MustCompile(`<｜DSML｜function_calls>\s*<｜DSML｜invoke name="first_call">`)},
 	{reply.DeepSeekV4, regexp.MustCompile(`<｜DSML｜tool_calls>\s*<｜DSML｜invoke name="first_call">`)},
 	{reply.Kimi, regexp.MustCompile(`<\|tool_call_begin\|>[^<]*<\|tool_call_argument_begin\|>`)},
+	{reply.Harmony, regexp.MustCompile(`to=functions\.first_call`)},
 	{reply.GLM45, regexp.MustCompile(`<tool_call>first_call\n<arg_key>key</arg_key>\n`)},
 	{reply.GLM, regexp.MustCompile(`<tool_call>first_call\s*<arg_key>key</arg_key>`)},
 	{reply.Mistral, regexp.MustCompile(`\[TOOL_CALLS\]\s*first_call`)},
@@ -118,7 +121,7 @@ func (t *Template) findTraits(reasoning reply.ReasoningFormat) *traits {
 	apart := t.probe(nil, thinking, probeUser, Message{Role: "assistant", Reasoning: "PROBE_THOUGHT", Content: "."})
 	inline := t.probe(nil, thinking, probeUser,
 		Message{Role: "assistant", Content: reasoning.Open + "PROBE_THOUGHT" + reasoning.Close + "."})
-	r.takesReasoning = reasoning.Enabled() && strings.Contains(apart, "PROBE_THOUGHT") && inline != apart
+	r.takesReasoning = reasoning.MayBeInline() && strings.Contains(apart, "PROBE_THOUGHT") && inline != apart
 	// Mistral's templates ignore reasoning_content. They take reasoning as a part of the content.
 	r.inlinesReasoning = reasoning == reply.MistralThink && !strings.Contains(apart, "PROBE_THOUGHT")
 
@@ -126,6 +129,12 @@ func (t *Template) findTraits(reasoning reply.ReasoningFormat) *traits {
 	r.withoutTools = t.findOmissions(nil)
 	t.findCallTraits(r)
 	t.findSystemTraits(r)
+	if r.format.IsHarmony() && r.format.Calls == reply.Harmony {
+		r.harmony = true
+		r.oneCall = true // the model ends its reply at a call
+		r.splitsText = false
+		r.systemHeader = strings.Replace(r.systemHeader, "system", "developer", 1)
+	}
 
 	r.samples = apart + t.probe(nil, nil, probeSystem, probeUser, probeAnswer, probeUser) +
 		t.probe(probeTools, nil, probeUser, probeCaller, probeResult)

@@ -94,6 +94,7 @@ func (req *Request) planReply(in *ChatInput, phase reply.Phase) (err error) {
 	c := reply.Config{
 		Format: fe.Format, Phase: phase, Structured: req.ResponseFormat != nil,
 		Tools: in.AllTools(), Choice: in.ToolChoice, AllowedTools: in.AllowedTools, SingleCall: in.SingleCall,
+		MarkersAreTokens: len(fe.markerIDs(fe.Format)) == len(fe.Format.Markers()),
 	}
 	if in.Options.ContinueFinalMessage {
 		c.Continued = in.Conversation.Messages[len(in.Conversation.Messages)-1].Content
@@ -106,7 +107,7 @@ func (req *Request) planReply(in *ChatInput, phase reply.Phase) (err error) {
 		req.toolBytes += len(tool)
 	}
 	if budget := wire.ValueOr(in.thinkingBudget, -1); budget >= 0 {
-		req.constraints.Budget = fe.thinkingBudget(int(budget), c, req.plan)
+		req.setThinkingBudget(int(budget), c)
 	}
 	if req.ResponseFormat != nil && c.Phase == reply.Answering && in.answerHasBegun(fe.Format.Reasoning) {
 		return apierror.Invalid(req.ResponseFormat.param, "cannot continue an answer that the last message has begun")

@@ -78,6 +78,8 @@ func (c *choice) advance(u engine.Update) *Delta {
 		case ends && c.parser != nil && c.request.Frontend.Tokenizer.Special(t.ID):
 			c.parse(c.decoder.Flush())
 			endText = c.decoder.Add(t.ID)
+		case c.parser != nil && slices.Contains(c.request.markerIDs, t.ID):
+			c.parseMarker(c.decoder.Add(t.ID))
 		default:
 			c.parse(c.decoder.Add(t.ID))
 		}
@@ -126,6 +128,11 @@ func (c *choice) parse(text string) {
 	} else {
 		c.filterText(text)
 	}
+}
+
+func (c *choice) parseMarker(text string) {
+	c.chars += utf8.RuneCountInString(text)
+	c.handleEvents(c.parser.AddMarker(c.parsed[:0], text))
 }
 
 // handleEvents adds the parser's events to the delta, until a stop string in the answer ends the choice.

@@ -113,13 +113,15 @@ func (fe *Frontend) tokenizeBadWords(words []string) (all [][]int32, err error) 
 	return all, nil
 }
 
-// thinkingBudget returns the rule that ends the reasoning after the given number of tokens. It returns nil if the reply
-// cannot have reasoning.
-func (fe *Frontend) thinkingBudget(tokens int, c reply.Config, plan *reply.Plan) *guide.Budget {
-	b := &guide.Budget{Tokens: tokens, Ends: plan.ReasoningEnds(),
-		Close: fe.Tokenizer.EncodeFragment(c.Format.Reasoning.Close)}
+// setThinkingBudget adds the rule that ends the reasoning after the given number of tokens. It does nothing if the
+// reply cannot have reasoning.
+func (req *Request) setThinkingBudget(tokens int, c reply.Config) {
+	fe := req.Frontend
+	plan := req.plan
+	closing, reopening := plan.ForcedClose()
+	b := &guide.Budget{Tokens: tokens, Ends: plan.ReasoningEnds(), Close: fe.Tokenizer.EncodeFragment(closing)}
 	if !c.Format.Reasoning.Enabled() || c.Phase == reply.Answering || fe.CheckTokenIDs("", b.Close) != nil {
-		return nil
+		return
 	}
 	if c.Phase == reply.Undecided {
 		b.Opens = c.Format.Reasoning.Openings()
@@ -127,5 +129,8 @@ func (fe *Frontend) thinkingBudget(tokens int, c reply.Config, plan *reply.Plan)
 	if len(b.Ends) > 1 { // a tool call may also end the reasoning, and only the parser can tell a call from an example
 		b.NewParser = func() guide.Parser { return plan.NewParser() }
 	}
-	return b
+	req.constraints.Budget = b
+	if ids := fe.Tokenizer.EncodeFragment(reopening); len(ids) > 0 && fe.CheckTokenIDs("", ids) == nil {
+		req.constraints.BadWords = append(req.constraints.BadWords, ids)
+	}
 }

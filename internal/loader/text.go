@@ -56,8 +56,10 @@ func (c *Config) loadText(ctx context.Context, files *checkpoint.Checkpoint, voc
 	}
 
 	stopTokens := slices.Clone(generation.EOS)
-	if id, ok := text.Tokenizer.ID(files.SpecialTokens["eos_token"]); ok && !slices.Contains(stopTokens, id) {
-		stopTokens = append(stopTokens, id)
+	for _, token := range append(text.Format.StopTokens(), files.SpecialTokens["eos_token"]) {
+		if id, ok := text.Tokenizer.ID(token); ok && !slices.Contains(stopTokens, id) {
+			stopTokens = append(stopTokens, id)
+		}
 	}
 	text.MaxNewTokens = valueOr(generation.MaxNewTokens, 0)
 	text.Sampling = sample.Params{
@@ -180,7 +182,10 @@ func (c TextConfig) replyFormat(format reply.Format) (_ reply.Format, err error)
 			badCalls = fmt.Errorf("--tool-call-parser: %w", err)
 		}
 	}
-	return format, errors.Join(badReasoning, badCalls)
+	if err := errors.Join(badReasoning, badCalls); err != nil {
+		return format, err
+	}
+	return format.Completed()
 }
 
 // generation returns the configured sampling defaults. It always keeps the checkpoint's end-of-sequence tokens, since

@@ -5,12 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
 )
 
@@ -39,5 +41,38 @@ func TestAFolderWithATiktokenVocabulary(t *testing.T) {
 	}
 	if got := tok.Encode("a[EOS]", true); !slices.Equal(got, []int32{'a', 257}) {
 		t.Errorf("Encode = %v", got)
+	}
+}
+
+// loadTextFrom loads the text side of a checkpoint whose tokenizer has the 256 bytes, and then <|call|>.
+func loadTextFrom(t *testing.T, config TextConfig) (Text, error) {
+	dir := t.TempDir()
+	var ranks strings.Builder
+	for b := range 256 {
+		fmt.Fprintln(&ranks, base64.StdEncoding.EncodeToString([]byte{byte(b)}), b)
+	}
+	for name, text := range map[string]string{
+		"tiktoken.model": ranks.String(),
+		"tokenizer_config.json": `{"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", null]},
+			"added_tokens_decoder": {"256": {"content": "<|call|>", "special": true}}}`,
+	} {
+		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	files, err := checkpoint.OpenTokenizer(dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	config.GenerationConfig = "auto"
+	return (&Config{Text: config}).loadText(t.Context(), files, 1000, slog.New(slog.DiscardHandler))
+}
+
+func TestAFormatAddsItsStopTokens(t *testing.T) {
+	for parser, want := range map[string][]int32{"openai": {256}, "hermes": nil} {
+		text, err := loadTextFrom(t, TextConfig{ChatTemplate: "{{ tools }}{{ messages }}", ToolCallParser: parser})
+		if err != nil || !slices.Equal(text.Sampling.StopTokens, want) {
+			t.Errorf("%s stops at %v, want %v; %v", parser, text.Sampling.StopTokens, want, err)
+		}
 	}
 }

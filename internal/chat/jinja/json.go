@@ -95,13 +95,14 @@ func Respace(text string) string {
 	if err != nil {
 		return text
 	}
-	return asString(toJSON(&sandbox{bytesLeft: math.MaxInt}, value, args{}))
+	return JSON(value)
 }
 
+// JSON returns a value from FromJSON as tojson would write it.
+func JSON(value any) string { return asString(toJSON(&sandbox{bytesLeft: math.MaxInt}, value, args{})) }
+
 // Quote returns text as a JSON string. Unlike package json, it keeps a Mark.
-func Quote(text string) string {
-	return asString(toJSON(&sandbox{bytesLeft: math.MaxInt}, text, args{}))
-}
+func Quote(text string) string { return JSON(text) }
 
 // indentation takes a string or a number of spaces.
 func (s *sandbox) indentation(width any) string {

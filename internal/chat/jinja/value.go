@@ -42,6 +42,9 @@ func (d Dict) Set(key, value any) {
 	d[key] = entry{e.position, value}
 }
 
+// Get returns the value of a key, or nil if d lacks the key.
+func (d Dict) Get(key any) any { return d[key].value }
+
 func (s *sandbox) keys(d Dict) List {
 	keys := s.newList(len(d))[:len(d)]
 	for key, e := range d {

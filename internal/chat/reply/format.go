@@ -8,6 +8,7 @@
 package reply
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -40,6 +41,7 @@ const (
 	DeepSeekV32            // <｜DSML｜function_calls><｜DSML｜invoke name="f">…
 	DeepSeekV4             // <｜DSML｜tool_calls><｜DSML｜invoke name="f">…
 	Kimi                   // <|tool_calls_section_begin|><|tool_call_begin|>functions.f:0…
+	Harmony                // <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"k": 1}
 )
 
 const (
@@ -104,6 +106,7 @@ var callSyntaxes = [...]callSyntax{
 	DeepSeekV32: dsmlSyntax("deepseek_v32", "function_calls"),
 	DeepSeekV4:  dsmlSyntax("deepseek_v4", "tool_calls"),
 	Kimi:        kimiSyntax,
+	Harmony:     {parser: "openai"}, // its markers are those of HarmonyChannels
 }
 
 // toolCallParsers holds the names of vLLM's --tool-call-parser.
@@ -124,6 +127,7 @@ var toolCallParsers = map[string]CallFormat{
 	"deepseek_v32": DeepSeekV32,
 	"deepseek_v4":  DeepSeekV4,
 	"kimi_k2":      Kimi,
+	"openai":       Harmony,
 }
 
 func (c CallFormat) syntax() *callSyntax { return &callSyntaxes[c] }
@@ -175,8 +179,33 @@ func sortedNames[T any](byName map[string]T) string {
 	return strings.Join(slices.Sorted(maps.Keys(byName)), ", ")
 }
 
+// Completed returns f after its parsers have been chosen. Either of Harmony's parsers implies the other, and neither
+// can be combined with another format's.
+func (f Format) Completed() (Format, error) {
+	if !f.IsHarmony() && f.Calls != Harmony {
+		return f, nil
+	}
+	if f.Reasoning.Enabled() && !f.IsHarmony() || f.Calls != NoCalls && f.Calls != Harmony {
+		return f, errors.New("gpt-oss's Harmony format cannot be combined with another format; " +
+			"use --reasoning-parser openai_gptoss with --tool-call-parser openai")
+	}
+	return Format{Reasoning: HarmonyChannels, Calls: Harmony}, nil
+}
+
+// StopTokens lists the tokens with which the format ends a reply, and which a checkpoint's generation_config.json may
+// lack.
+func (f Format) StopTokens() []string {
+	if f.IsHarmony() {
+		return []string{"<|return|>", "<|call|>"}
+	}
+	return nil
+}
+
 // Markers lists the text that the parser must see even if the tokenizer makes it a special token.
 func (f Format) Markers() []string {
+	if f.IsHarmony() {
+		return slices.Clone(harmonyMarkers)
+	}
 	var reasoning []string
 	if f.Reasoning.Enabled() {
 		reasoning = []string{f.Reasoning.Open, f.Reasoning.Close}

@@ -23,6 +23,9 @@ func (p *Plan) Grammar(ctx context.Context, answer grammar.Expr) (grammar.Expr, 
 			return body, err
 		}
 	}
+	if p.isHarmony() {
+		return p.harmonyGrammar(answer, body), nil
+	}
 	afterOpener := p.afterFirstOpener(body)
 
 	var afterReasoning grammar.Expr
@@ -233,6 +236,8 @@ func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
 		return sequence(text(header), qwenTags.members(t, schema), text(tail))
 	case GLM, GLM45:
 		return sequence(text(t.name+syntax.tags.afterKey), syntax.tags.members(t, schema), text(callClose))
+	case Harmony:
+		return sequence(harmonyCallHeader(t.name), schema.JSON())
 	case Granite:
 		return sequence(text(nameHead+t.name+argumentsKey), schema.JSON(), text("}"))
 	case Mistral:

@@ -49,6 +49,8 @@ type Parser struct {
 	ahead        readAhead
 	followedUpTo int // the Markdown reader has already seen the text before this offset
 
+	harmony harmonyState
+
 	overrun bool    // text has followed the only call that is allowed
 	skimmed []Event // a buffer that Skim reuses
 }
@@ -67,7 +69,12 @@ type call struct {
 // NewParser returns a parser for one of the request's replies.
 func (p *Plan) NewParser() *Parser {
 	parser := &Parser{plan: p, state: (*Parser).opening, thinking: p.phase == Thinking}
-	if p.phase == Answering {
+	switch {
+	case p.isHarmony() && p.phase == Undecided:
+		parser.state = (*Parser).harmonyHeader
+	case p.isHarmony():
+		parser.openHarmonyBody(p.phase == Thinking)
+	case p.phase == Answering:
 		parser.state = (*Parser).answerStart
 	}
 	parser.markdown.read(p.continued)
@@ -156,6 +163,9 @@ func (p *Parser) startCall(name string) {
 func (p *Parser) endCall() {
 	p.emit(CallEnd, "")
 	p.state = (*Parser).afterCall
+	if p.plan.isHarmony() {
+		p.state = (*Parser).afterHarmonyCall
+	}
 	p.call = call{}
 	p.inList = false
 	if p.plan.singleCall {

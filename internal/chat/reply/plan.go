@@ -28,6 +28,9 @@ type Config struct {
 	SingleCall   bool     // at most one call
 	Structured   bool     // the answer must follow the client's structured output
 	Continued    string   // the start of the reply, with continue_final_message
+	// MarkersAreTokens says that the caller gives every marker token to Parser.AddMarker. Without a grammar, Harmony's
+	// parser then takes a marker that the model only spells out, such as one that it quotes, for text.
+	MarkersAreTokens bool
 }
 
 // Plan is a Config that has been checked and prepared for parsing. It is safe for concurrent use.
@@ -39,6 +42,8 @@ type Plan struct {
 	singleCall bool
 	structured bool
 	constrains bool // the reply is generated under Grammar
+
+	markersAreTokens bool // see Config; never under a grammar, which cannot tell a token from its spelling
 
 	paddedReasoning bool   // the chat template puts newlines just inside the reasoning markers
 	reasoningAsText bool   // never before a structured answer, which must be the whole content
@@ -100,6 +105,7 @@ func NewPlan(c Config) (*Plan, error) {
 	strict := slices.ContainsFunc(p.tools, func(t *tool) bool { return t.strict })
 	p.constrains = c.Structured ||
 		p.calls != NoCalls && (c.Choice != Auto || strict || c.SingleCall || len(c.AllowedTools) > 0)
+	p.markersAreTokens = c.MarkersAreTokens && p.isHarmony() && !p.constrains
 	return p, nil
 }
 
@@ -167,7 +173,7 @@ func (p *Plan) callsInReasoning() bool { return p.parsesCalls() && p.calls != Ll
 // ReasoningEnds returns the texts that end the reasoning: its closing marker, and the start of a call.
 func (p *Plan) ReasoningEnds() []string {
 	ends := []string{p.reasoning.Close}
-	if !p.callsInReasoning() {
+	if !p.callsInReasoning() || p.isHarmony() {
 		return ends
 	}
 	openers := p.calls.syntax().openers

@@ -17,6 +17,8 @@ type ReasoningFormat struct {
 var (
 	ThinkTags    = ReasoningFormat{Open: "<think>", Close: "</think>", padded: true}
 	MistralThink = ReasoningFormat{Open: "[THINK]", Close: "[/THINK]"}
+	// HarmonyChannels has a parser and a grammar of its own. See harmony.go.
+	HarmonyChannels = ReasoningFormat{Open: analysisChannel + harmonyMessage, Close: harmonyEnd}
 )
 
 // reasoningParsers holds the names of vLLM's --reasoning-parser.
@@ -31,12 +33,16 @@ var reasoningParsers = map[string]ReasoningFormat{
 	"kimi_k2":     ThinkTags,
 	"minimax_m2":  ThinkTags,
 
+	"openai_gptoss":           HarmonyChannels,
 	"minimax_m2_append_think": {Open: ThinkTags.Open, Close: ThinkTags.Close, padded: true, inContent: true},
 }
 
 // DetectReasoning returns the format whose markers appear in a text, such as a chat template's source. If there is no
 // such format, it returns the zero value.
 func DetectReasoning(text string) ReasoningFormat {
+	if strings.Contains(text, HarmonyChannels.Open) { // Phi's templates have its closing marker too
+		return HarmonyChannels
+	}
 	for _, r := range []ReasoningFormat{ThinkTags, MistralThink} {
 		if strings.Contains(text, r.Open) || strings.Contains(text, r.Close) {
 			return r
@@ -48,6 +54,10 @@ func DetectReasoning(text string) ReasoningFormat {
 // Enabled reports whether the model marks reasoning at all.
 func (r ReasoningFormat) Enabled() bool { return r.Open != "" }
 
+// MayBeInline reports whether an assistant's content may start with reasoning between these markers. Harmony's markers
+// separate messages, so in content they are only text.
+func (r ReasoningFormat) MayBeInline() bool { return r.Enabled() && r != HarmonyChannels }
+
 // maxPadding is the longest run of newlines that a chat template puts beside a marker.
 const maxPadding = "\n\n"
 
@@ -58,12 +68,12 @@ func (r ReasoningFormat) Openings() []string {
 
 // LeftOpen reports whether text ends inside reasoning that it has opened.
 func (r ReasoningFormat) LeftOpen(text string) bool {
-	return r.Enabled() && strings.LastIndex(text, r.Open) > strings.LastIndex(text, r.Close)
+	return r.MayBeInline() && strings.LastIndex(text, r.Open) > strings.LastIndex(text, r.Close)
 }
 
 // JustClosed reports whether text ends with the closing marker, apart from whitespace.
 func (r ReasoningFormat) JustClosed(text string) bool {
-	return r.Enabled() && strings.HasSuffix(strings.TrimRight(text, whitespace), r.Close)
+	return r.MayBeInline() && strings.HasSuffix(strings.TrimRight(text, whitespace), r.Close)
 }
 
 // lastSection returns the part of text that follows its last reasoning marker.
@@ -93,7 +103,7 @@ const (
 // prompt, because markers further back may be a user's text.
 func (f Format) Phase(prompt string) Phase {
 	switch r := f.Reasoning; {
-	case !r.Enabled(), r.JustClosed(prompt):
+	case !r.Enabled(), r.JustClosed(prompt), f.IsHarmony() && strings.HasSuffix(prompt, finalChannel+harmonyMessage):
 		return Answering
 	case strings.HasSuffix(strings.TrimRight(prompt, whitespace), r.Open):
 		return Thinking

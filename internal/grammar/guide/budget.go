@@ -13,7 +13,7 @@ type Budget struct {
 	Opens []string
 	// Ends are the markers that end the reasoning.
 	Ends []string
-	// Close is the tokens that are forced. They spell one of Ends.
+	// Close is the tokens that are forced. Their text starts with one of Ends, and may go on after it.
 	Close []int32
 	// NewParser, if set, makes a parser for each reply, which decides whether a marker has really ended the reasoning.
 	// If the marker was only quoted, the count continues.
@@ -58,6 +58,9 @@ func (b *Budget) next(s reasoningState, token []byte) reasoningState {
 	for _, end := range b.Ends {
 		s.ended = s.ended || strings.Contains(text, end)
 		longest = max(longest, len(end))
+	}
+	if forced := s.spent - b.Tokens; forced > 0 && forced <= len(b.Close) {
+		s.ended = forced == len(b.Close)
 	}
 	s.tail = text[max(0, len(text)-longest):]
 	return s
