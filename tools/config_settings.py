@@ -44,11 +44,14 @@ VLLM_FILES = {
     "kimi_k2": DEEPSEEK_V3,
     "kimi_k25": DEEPSEEK_V3,
     "glm5_next": [f"models/glm5next/common/{name}.py" for name in ["model", "attention", "kda", "multimodal"]],
+    "gemma4": ["model_executor/models/gemma4.py"],
     "smollm3": [],
     "granitemoe": ["model_executor/models/granitemoe.py"],
     "mistral": MISTRAL,
     "ministral": MISTRAL,
 }
+# Only the text model of these is served.
+UNIMPLEMENTED_TOWERS = {"gemma4"}
 TEXT_CONFIGS = {"config", "hf_config", "text_config", "hf_text_config"}
 # These are attributes of the config objects, or of other objects that are also called config.
 NOT_SETTINGS = {"_attn_implementation", "buffer_keys", "get_text_config", "text_config", "vision_config"}
@@ -60,7 +63,10 @@ Setting = tuple[str, str]
 def nodes_by_section(path: Path) -> Iterator[tuple[str, ast.AST]]:
     """Yield the nodes of a file, each with the section that its class belongs to."""
     for definition in ast.parse(path.read_text()).body:
-        section = "vision" if "Vision" in getattr(definition, "name", "") else "text"
+        name = getattr(definition, "name", "")
+        if "Audio" in name:
+            continue
+        section = "vision" if "Vision" in name else "text"
         for node in ast.walk(definition):
             yield section, node
 
@@ -107,6 +113,8 @@ def main(transformers: Path, vllm: Path) -> None:
         settings = set(declared_settings(folder / f"configuration_{name}.py"))
         for path in [folder / f"modeling_{name}.py", *(vllm / file for file in files)]:
             settings.update(settings_read(path))
+        if model_type in UNIMPLEMENTED_TOWERS:
+            settings = {setting for setting in settings if setting[0] == "text"}
         listed[model_type] = {
             section: " ".join(sorted({name for s, name in settings if s == section} - NOT_SETTINGS))
             for section in ["text", "vision"]

@@ -195,6 +195,30 @@ GLM4_MOE = {
 }
 GLM4_MOE_FP8 = {**GLM4_MOE, "use_qk_norm": False, "n_group": 4, "topk_group": 2}
 MINIMAX = {"intermediate_size": 16, "num_local_experts": 8, "num_experts_per_tok": 3, "rotary_dim": 8}
+# As in the releases, the layers with full attention have fewer and wider heads. The soft-cap is near the logits' size.
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 27,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 2.0,
+}
+GEMMA4_MOE = {**GEMMA4, "enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 16}
+GEMMA4_DENSE = {**GEMMA4, "num_hidden_layers": 3, "layer_types": None, "attention_k_eq_v": False}
+GEMMA4_VISION = {
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "patch_size": 2,
+    "position_embedding_size": 4,
+}
 # One recurrent layer and one attention layer.
 ONE_OF_EACH = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1], "num_experts": 3}
 VISION = {
@@ -251,6 +275,8 @@ TINY = {
     "glm4_moe-fp8": TinyModel("glm4_moe", "float32", GLM4_MOE_FP8, fp8=True),
     "minimax_m2": TinyModel("minimax_m2", "bfloat16", MINIMAX),
     "minimax_m2-fp8": TinyModel("minimax_m2", "float32", MINIMAX, fp8=True),
+    "gemma4": TinyModel("gemma4", "bfloat16", GEMMA4_MOE, vision=GEMMA4_VISION, seed=140),
+    "gemma4-dense": TinyModel("gemma4_text", "bfloat16", GEMMA4_DENSE, seed=141),
     "glm4_moe_lite": TinyModel("glm4_moe_lite", "bfloat16", GLM_LITE, seed=100),
     "deepseek_v3": TinyModel("deepseek_v3", "bfloat16", DEEPSEEK_V3, seed=101),
     "deepseek_v32": TinyModel("deepseek_v32", "bfloat16", DEEPSEEK_V32, seed=102),
@@ -274,9 +300,11 @@ def auto_class_of(tiny: TinyModel) -> Any:
 
 def scramble(model: Any) -> None:
     """Randomize every weight, because a default such as a scale of one could hide a bug."""
-    biases = [(name, bias) for name, bias in model.named_buffers() if "correction_bias" in name]
+    biases = [(name, bias) for name, bias in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))]
     for name, weight in [*model.named_parameters(), *biases]:
-        if "norm" in name:
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            weight.uniform_(0.5, 1.5)
+        elif "norm" in name:
             weight.uniform_(0.5, 1.5)
             norm = model.get_submodule(name.rpartition(".")[0])
             if type(norm).__name__.startswith(("Qwen3Next", "Qwen3_5", "Qwen4")) and "linear_attn" not in name:

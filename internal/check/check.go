@@ -56,6 +56,8 @@ var smallCases = []namedCase{
 		DType: arith.BF16}, arith.FP8},
 	{"fp8-cache-streams", hybrid(conformance.Streams, arith.BF16, 16, 16, 16), arith.FP8},
 	{"mixed-attention", hybrid(conformance.Mixed, arith.BF16, 16, 16, 16), arith.BF16},
+	{"sandwich-float32", hybrid(conformance.Sandwich, arith.BF16, 19, 10, 6), arith.F32},
+	{"sandwich", hybrid(conformance.Sandwich, arith.BF16, 16, 16, 16), arith.BF16},
 	{"quantized-float32", quantized(conformance.Dense, 37, 10, 50), arith.F32},
 	{"quantized", quantized(conformance.Gated, 144, 16, 48), arith.BF16},
 }
@@ -111,6 +113,9 @@ var largeCases = []namedCase{
 		DType: arith.FP8, Block: [2]int{64, 128},
 		Family: conformance.Latent, KeyDim: 128, ValueDim: 128, Experts: 32, SelectedTokens: 400, PoolSize: 1,
 		ExpertGroups: graph.ExpertGroups{Count: 8, TopK: 4}}, arith.BF16},
+	// This has the widths of Gemma 4 26B-A4B, with heads of 256 and 512.
+	{"large-sandwich", conformance.Shape{Vocab: 2000, Hidden: 2816, MLP: 704, Heads: 8, KVHeads: 1, Dim: 256,
+		Rotary: 128, Family: conformance.Sandwich, Experts: 8}, arith.BF16},
 	{"large-fp8-cache", realShape, arith.FP8},
 }
 

@@ -16,7 +16,8 @@ import (
 
 // slowChecks take long on the emulator, and other checks or the tiny models run the same kernels.
 var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "conformance/fp8-cache-streams",
-	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized"}
+	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized",
+	"conformance/sandwich", "conformance/sandwich-float32", "tensor-cores/widest-attention"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
 
@@ -86,4 +87,27 @@ func TestARealGPUPassesEveryCheck(t *testing.T) {
 		t.Fatal(err)
 	}
 	runAll(t, g, false)
+}
+
+// Heads of 512 get shorter tiles on an A100 than on an H100, and also fewer keys in a step on an RTX PRO 6000.
+func TestTheWidestHeadsPassTheirCheckOnSmallerCards(t *testing.T) {
+	checks := check.List(true, true)
+	i := slices.IndexFunc(checks, func(c check.Check) bool { return c.Name == "tensor-cores/widest-attention" })
+	for _, capability := range []string{"80", "120"} {
+		if capability == "80" && !testenv.Long() {
+			continue
+		}
+		t.Run("sm_"+capability, func(t *testing.T) {
+			cudatest.Emulate(t)
+			t.Setenv("EMULATOR_CAPABILITY", capability)
+			g, err := cuda.Open()
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer g.Close()
+			if err := checks[i].Run(g, new(check.Result)); err != nil {
+				t.Error(err)
+			}
+		})
+	}
 }

@@ -201,9 +201,10 @@ var tensorCoreCases = []struct {
 	{"awq-matmul", matmulCase{1, 256, 2048, quant.Integers(quant.UInt4, 128, arith.F16, true)}},
 	{"int8-matmul", matmulCase{1, 256, 2048, quant.Integers(quant.UInt8, 2048, arith.BF16, true)}},
 	{"fp8-row-matmul", matmulCase{1, 256, 2048, quant.BlockFP8(quant.Block{Outputs: 1, Inputs: 2048})}},
-	{"mxfp4-matmul", matmulCase{1, 256, 2880, quant.MXFP4}},            // gpt-oss's width
-	{"attention", attentionCase{heads: 32, kvHeads: 8, dim: 128}},      // Qwen3-8B
-	{"wide-attention", attentionCase{heads: 24, kvHeads: 4, dim: 256}}, // Qwen3.8-27B
+	{"mxfp4-matmul", matmulCase{1, 256, 2880, quant.MXFP4}},             // gpt-oss's width
+	{"attention", attentionCase{heads: 32, kvHeads: 8, dim: 128}},       // Qwen3-8B
+	{"wide-attention", attentionCase{heads: 24, kvHeads: 4, dim: 256}},  // Qwen3.8-27B
+	{"widest-attention", attentionCase{heads: 8, kvHeads: 1, dim: 512}}, // Gemma 4 26B-A4B at -tp 2
 	{"sparse-attention", attentionCase{heads: 24, kvHeads: 2, dim: 256, indexer: qwenIndexer}},
 	{"sparse-mla", attentionCase{heads: 64, kvHeads: 1, dim: 576, latentDim: 512, indexer: glmIndexer}},
 	{"indexer", glmIndexer},

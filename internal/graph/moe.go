@@ -11,7 +11,8 @@ import (
 // expert number wins a tie. Out has the selected experts' weights, best first, followed by their numbers.
 //
 // An expert's weight is its column of In or, with Softmax, its share of the softmax of In. With Normalize, the
-// selected weights are then divided by their sum. Last, they are multiplied by Scale.
+// selected weights are then divided by their sum. Last, they are multiplied by Scale, and then by their
+// entries of ExpertScales if that is set.
 type TopKRouter struct {
 	In   *Value
 	Bias *Weight
@@ -25,6 +26,7 @@ type TopKRouter struct {
 	FirstExpert, LocalExperts int
 	Softmax, Normalize        bool
 	Scale                     float32
+	ExpertScales              *Weight
 	Out                       *Value
 }
 
@@ -46,6 +48,7 @@ func (op *TopKRouter) Traits() Traits {
 // RowFunc implements RowOp.
 func (op *TopKRouter) RowFunc(env RowEnv) func(r int) {
 	bias := env.Vector(op.Bias)
+	expertScales := env.Vector(op.ExpertScales)
 	return func(r int) {
 		scores := env.Row(op.In, r)
 		out := env.Row(op.Out, r)
@@ -57,6 +60,9 @@ func (op *TopKRouter) RowFunc(env RowEnv) func(r int) {
 		selectExperts(weights, experts, scores, rowBias, op.Groups)
 		op.finishWeights(weights, scores)
 		for i := range experts {
+			if expertScales != nil {
+				weights[i] *= expertScales[int(experts[i])]
+			}
 			experts[i] -= float32(op.FirstExpert)
 			if op.LocalExperts > 0 && (experts[i] < 0 || experts[i] >= float32(op.LocalExperts)) {
 				weights[i] = 0

@@ -28,6 +28,9 @@ const (
 	on    = `[true]` // null is not accepted, since Python treats it as false
 	one   = `[null, 1]`
 	zero  = `[null, 0]`
+
+	// readByModel exempts an architecture from an entry of fixedEverywhere, because it implements that setting.
+	readByModel = ""
 )
 
 // fixedEverywhere are read by the code that transformers or vLLM shares among architectures.
@@ -121,6 +124,13 @@ var (
 		{"per_layer_config", `[null, {}, []]`, "the same settings in every layer"},
 	}
 )
+
+// withFixedEverywhere returns all the fixed settings of an architecture, given its own.
+func withFixedEverywhere(own []fixedSetting) []fixedSetting {
+	return slices.DeleteFunc(slices.Concat(fixedEverywhere, own), func(s fixedSetting) bool {
+		return slices.Contains(own, fixedSetting{name: s.name, accepted: readByModel})
+	})
+}
 
 // checkFixed returns an error for each setting of a JSON object whose value is not accepted.
 func checkFixed(config []byte, settings []fixedSetting) error {

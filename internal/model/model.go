@@ -67,6 +67,8 @@ var architectures = map[string]architecture{
 	"glm4_moe":   {"Glm4Moe", buildGLM4, fixedInEveryGLM},
 	"minimax_m2": {"MiniMaxM2", buildMiniMax, fixedInMiniMax},
 
+	"gemma4": {"Gemma4", buildGemma4, fixedInGemma4},
+
 	"qwen3_5":     {"Qwen3_5", qwen35Variant{dense: true}.build, fixedInQwen35},
 	"qwen3_5_moe": {"Qwen3_5Moe", qwen35Variant{}.build, fixedInQwen35MoE},
 	"qwen4_exp":   {"Qwen4Exp", buildQwen4, fixedInQwenHybrids},
@@ -126,7 +128,7 @@ func build(config []byte) (*Model, error) {
 		return nil, errors.Join(badArchitecture, badFormat)
 	}
 	m, err := arch.build(config)
-	badSettings := checkFixed(config, slices.Concat(fixedEverywhere, arch.fixed))
+	badSettings := checkFixed(config, withFixedEverywhere(arch.fixed))
 	if err := errors.Join(badFormat, badSettings, err); err != nil {
 		return nil, err
 	}

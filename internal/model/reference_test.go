@@ -49,7 +49,8 @@ type reference struct {
 // tinyModels has a model named after each architecture, so no architecture can go untested. Kimi K2 is
 // DeepSeek-V3 under another name.
 var tinyModels = slices.DeleteFunc(
-	slices.Concat(model.Types, []string{"llama-odd", "qwen3-window", "qwen4_exp-fp8", "glm_moe_dsa-fp8"}),
+	slices.Concat(model.Types, []string{"llama-odd", "qwen3-window", "qwen4_exp-fp8", "glm_moe_dsa-fp8",
+		"gemma4-dense"}),
 	func(name string) bool { return name == "kimi_k2" })
 
 const realModel = "smollm2"
@@ -184,6 +185,8 @@ func (e errorsIn) String() string {
 var roundingErrors = map[string]errorsIn{
 	"deepseek_v3":        {worst: 0.071, mean: 0.0073},
 	"deepseek_v32":       {worst: 0.07, mean: 0.0074},
+	"gemma4":             {worst: 0.22, mean: 0.021},
+	"gemma4-dense":       {worst: 0.066, mean: 0.01},
 	"glm4_moe_lite":      {worst: 0.044, mean: 0.0072},
 	"glm5_next":          {worst: 0.43, mean: 0.036},
 	"glm5_next-images":   {worst: 0.21, mean: 0.011},
@@ -341,7 +344,7 @@ func TestAnFP8CacheIsLossyButInvariant(t *testing.T) {
 // skipRelativesUnlessLong keeps the close relatives of other models out of the slowest tests. The tests of ranks still
 // run them with prefix caching, tiers and speculation.
 func skipRelativesUnlessLong(t *testing.T, m *model.Model) {
-	relatives := slices.Concat(families["mla"], []string{"qwen3_next", "glm4_moe", "minimax_m2"})
+	relatives := slices.Concat(families["mla"], []string{"qwen3_next", "glm4_moe", "minimax_m2", "gemma4"})
 	if slices.Contains(relatives, m.Type) && !testenv.Long() {
 		t.Skip("only the long tests run this model here")
 	}

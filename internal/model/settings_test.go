@@ -47,6 +47,15 @@ var inert = map[string]string{
 		remove_invalid_values repetition_penalty return_dict return_dict_in_generate sep_token_id suppress_tokens
 		task_specific_params temperature tf_legacy_loss tie_encoder_decoder tokenizer_class top_k top_p torchscript
 		typical_p use_bfloat16`,
+	"it belongs to a tower that is not implemented": `gemma4:audio_config gemma4:audio_token_id gemma4:boa_token_id
+		gemma4:boi_token_id gemma4:eoa_token_id gemma4:eoa_token_index gemma4:eoi_token_id gemma4:image_token_id
+		gemma4:vision_soft_tokens_per_image gemma4:standardize gemma4:use_clipped_linears gemma4:hidden_act`,
+	"it is a name in transformers' code, and no setting": `gemma4:default_rope_params gemma4:kv_sharing_modes
+		gemma4:layer_overrides`,
+	"it counts only in the Gemma configs that are refused": `gemma4:use_double_wide_mlp
+		gemma4:vocab_size_per_layer_input gemma4:rope_local_base_freq`,
+	"it is an early name of moe_intermediate_size, which must be given": `gemma4:expert_intermediate_size`,
+
 	"the model has no rotary embedding":              `glm5_next:rope_parameters glm5_next:indexer_rope_interleave`,
 	"the checkpoint stores the hashes that it seeds": `qwen4_exp:seed`,
 	"the model has no experts": `qwen3_5:moe_intermediate_size qwen3_5:norm_topk_prob qwen3_5:num_experts_per_tok
@@ -85,11 +94,14 @@ var enabling = map[string]string{
 	"rotary_dim":              `"rope_parameters": null, "partial_rotary_factor": null`,
 	"torch_dtype":             `"dtype": null`,
 	"num_experts":             `"num_local_experts": null`,
+
+	"global_head_dim":            `"per_layer_config": null, "num_global_key_value_heads": 1`,
+	"num_global_key_value_heads": `"per_layer_config": null`,
 }
 
 // probes has some values of every type that a setting may have.
 var probes = []string{`true`, `false`, `1`, `2`, `3`, `6`, `64`, `0.5`, `"other"`, `"float16"`, `[0]`, `["other"]`,
-	`{"rope_theta": 7, "quant_method": "other", "num_heads": 2}`}
+	`{"rope_theta": 7, "quant_method": "other", "num_heads": 2}`, `{"0": {"head_dim": 4}}`}
 
 // A built is all that a config decides.
 type built struct {
@@ -216,6 +228,7 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 		"Qwen--Qwen3-Next-80B-A3B-Instruct": "", "zai-org--GLM-4.5-Air": "", "MiniMaxAI--MiniMax-M2.7": "",
 		"Qwen--Qwen3-32B-FP8-Static-PerTensor": "", "nvidia--Llama-3.1-70B-Instruct-FP8": "",
 		"nvidia--Qwen3-235B-A22B-NVFP4": "", "nvidia--Qwen3.6-27B-NVFP4": "",
+		"google--gemma-4-26B-A4B": "", "nvidia--Gemma-4-31B-IT-NVFP4": "",
 
 		"openai--gpt-oss-20b": `"GptOssForCausalLM" (model_type "gpt_oss") is not supported`,
 	} {

@@ -42,7 +42,7 @@ func TestEachArchitectureHasItsWindowsWhereTransformersDoes(t *testing.T) {
 }
 
 func TestASequenceOfManyWindowsRunsInACacheSmallerThanItsLength(t *testing.T) {
-	eachOf(t, []string{"mistral", "ministral"}, func(t *testing.T, m *model.Model, text reference, _ bool) {
+	eachOf(t, []string{"mistral", "ministral", "gemma4-dense"}, func(t *testing.T, m *model.Model, text reference, _ bool) {
 		const context = 512
 		request := engine.Request{Prompt: text.Tokens, MaxTokens: context - len(text.Tokens), Logprobs: true,
 			Sampling: sample.Params{Temperature: 1, Seed: 1}}
@@ -60,7 +60,7 @@ func TestASequenceOfManyWindowsRunsInACacheSmallerThanItsLength(t *testing.T) {
 		groups, _ := m.Program.CacheGroups()
 		small := groups.Pages(context)
 		whole := context / graph.PageTokens * groups.BlockPages()
-		if 2*small > whole {
+		if 3*small > 2*whole {
 			t.Errorf("the sequence needs %d pages, and %d without freeing any", small, whole)
 		}
 		if got := run(small); len(got) != request.MaxTokens || !reflect.DeepEqual(got, run(whole)) {

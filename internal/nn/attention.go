@@ -21,6 +21,10 @@ type Attention struct {
 	QKNorm *Norm
 	// NormAcrossHeads makes QKNorm normalise all query heads as one vector, and likewise all key heads.
 	NormAcrossHeads bool
+	// ValueNorm normalises each value head too, with QKNorm's epsilon and no weight.
+	ValueNorm bool
+	// KeysAsValues leaves out v_proj. The values are then the keys before their norm and RoPE.
+	KeysAsValues bool
 	// Gated makes q_proj also compute a sigmoid gate for each head's output.
 	Gated bool
 	// Indexer, if set, makes the attention sparse.
@@ -42,7 +46,10 @@ func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
 		q = Linear(s.In("q_proj"), x, a.Heads*dim, graph.ColumnParallel, a.QKVBias)
 	}
 	k := Linear(s.In("k_proj"), x, a.KVHeads*dim, graph.ColumnParallel, a.QKVBias) // [tokens, kv heads, dim]
-	v := Linear(s.In("v_proj"), x, a.KVHeads*dim, graph.ColumnParallel, a.QKVBias)
+	v := k
+	if !a.KeysAsValues {
+		v = Linear(s.In("v_proj"), x, a.KVHeads*dim, graph.ColumnParallel, a.QKVBias)
+	}
 	if a.NormAcrossHeads {
 		squares := s.MeanSquares(q, k)
 		q = a.QKNorm.given(s.In("q_norm"), q, squares, 0)
@@ -54,6 +61,9 @@ func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
 	if a.Rope != nil {
 		q = s.Rotary(q, a.Rope)
 		k = s.Rotary(k, a.Rope)
+	}
+	if a.ValueNorm {
+		v = s.Norm(graph.Norm{In: v, GroupSize: dim, Scale: 1, Eps: a.QKNorm.Eps})
 	}
 	out := s.attention(a.spec(), q, k, v, indexer)
 	if a.Gated {

@@ -13,6 +13,8 @@ type Vocabulary struct {
 	Tied bool
 	// These multiply the embeddings and the logits. Zero means one.
 	EmbeddingScale, LogitScale float32
+	// LogitCap, unless it is zero, is a soft-cap on the logits.
+	LogitCap float32
 
 	table, lmHead *graph.Weight
 }
@@ -45,5 +47,6 @@ func (v *Vocabulary) Sample(s Scope, x *graph.Value) {
 
 // Logits applies the LM head, which Sample has declared, to the output rows x.
 func (v *Vocabulary) Logits(s Scope, x *graph.Value) *graph.Value {
-	return s.Scale(s.Linear(x, v.lmHead, nil), cmp.Or(v.LogitScale, 1))
+	logits := s.Scale(s.Linear(x, v.lmHead, nil), cmp.Or(v.LogitScale, 1))
+	return s.SoftCap(logits, v.LogitCap)
 }

@@ -52,6 +52,9 @@ const (
 	// Mixed has a different attention spec in each layer: GQA with RoPE, another shape without RoPE and with norms
 	// across heads, and MLA without an indexer. It also scales its logits.
 	Mixed
+	// Sandwich has Gemma's blocks: attention with value norms, heads twice as wide whose keys are their values, and
+	// GeGLU in an MLP and in experts. Each has a norm after it. It also soft-caps its logits.
+	Sandwich
 	Families
 )
 
@@ -95,8 +98,11 @@ func (s Shape) record(mtp bool) *graph.Program {
 	if s.Family == Mixed {
 		vocabulary.LogitScale = 0.75
 	}
+	if s.Family == Sandwich {
+		vocabulary.LogitCap = 0.3
+	}
 	layers := [Families]func(nn.Scope, *graph.Value, *graph.Rope) (*graph.Value, nn.Block){s.dense, s.gated, s.streams,
-		s.latent, s.mixed}[s.Family]
+		s.latent, s.mixed, s.sandwich}[s.Family]
 	last, attention := layers(root, vocabulary.Embed(root), rope)
 	vocabulary.Sample(root, last)
 	if mtp {

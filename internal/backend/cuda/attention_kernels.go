@@ -131,12 +131,16 @@ func (k wideAttention) fits(card *driver.Device, s attentionShape) bool {
 }
 
 // wideKeys returns the keys in each step of the softmax. That decides the bits, so it is the same for every height. It
-// is 64, as in the other kernels, unless the card lacks the shared memory.
+// is 64, as in the other kernels, unless the card lacks the shared memory. Keys and values of 512 columns each leave
+// room for only 16 in 99 KiB.
 func (s attentionShape) wideKeys(card *driver.Device) int {
-	if s.tallestWideTile().sharedBytes(s, 64, 2) <= card.SharedBytes {
+	switch {
+	case s.tallestWideTile().sharedBytes(s, 64, 2) <= card.SharedBytes:
 		return 64
+	case wideAttention(minQueryTile).sharedBytes(s, 32, 2) <= card.SharedBytes:
+		return 32
 	}
-	return 32
+	return 16
 }
 
 // sharedBytes bounds the kernel's Shared struct.

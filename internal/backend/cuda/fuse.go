@@ -47,6 +47,7 @@ type attentionOp struct {
 	q, k, v      *graph.Value
 	qNorm, kNorm *graph.Norm
 	qRope, kRope *graph.Rotary
+	vNorm        *graph.Norm // has no weight, and comes only with the other norms
 }
 
 func (a *attentionOp) Operands() ([]*graph.Value, *graph.Value) {
@@ -192,7 +193,8 @@ func (f *fuser) remove(op graph.Op) {
 
 func (f *fuser) attention() bool {
 	a := &attentionOp{qNorm: take[graph.Norm](f), kNorm: take[graph.Norm](f),
-		qRope: take[graph.Rotary](f), kRope: take[graph.Rotary](f), Attention: take[graph.Attention](f)}
+		qRope: take[graph.Rotary](f), kRope: take[graph.Rotary](f), vNorm: take[graph.Norm](f),
+		Attention: take[graph.Attention](f)}
 	if a.Attention == nil {
 		return false
 	}
@@ -214,7 +216,7 @@ func (f *fuser) attention() bool {
 	}
 	a.q, a.k = a.qRope.In, a.kRope.In
 	if a.qNorm == nil {
-		return f.add(a)
+		return a.vNorm == nil && f.add(a)
 	}
 	normsHeads := func(op *graph.Norm, operand *graph.Value) bool {
 		return op != nil && f.feeds(op.Out, operand) && op.GroupSize == a.HeadDim &&
@@ -224,6 +226,13 @@ func (f *fuser) attention() bool {
 		return false
 	}
 	a.q, a.k = a.qNorm.In, a.kNorm.In
+	if v := a.vNorm; v != nil {
+		plain := graph.Norm{In: v.In, GroupSize: a.HeadDim, Scale: 1, Eps: a.qNorm.Eps, Out: v.Out}
+		if *v != plain || !f.feeds(v.Out, a.v) {
+			return false
+		}
+		a.v = v.In
+	}
 	return f.add(a)
 }
 

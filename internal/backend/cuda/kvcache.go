@@ -55,6 +55,9 @@ func newKVCache(m *memory, program *graph.Program, limits backend.Limits) kvCach
 
 	groups, tableOf := program.CacheGroups()
 	c.tableOf = tableOf
+	if groups.Window > 0 {
+		c.planeBytes = unpaddedPlane(c.planeBytes, program, bytesInPage)
+	}
 	c.planes = 1
 	usedByTable := make([][]int, 1+groups.WindowTables) // bytes of each plane
 	for _, s := range program.States {
@@ -77,6 +80,23 @@ func newKVCache(m *memory, program *graph.Program, limits backend.Limits) kvCach
 	c.statePages = c.cells.Pages(c.planes * (c.planeBytes / c.cells.Bytes()))
 	c.states = reserve[int32](m, max(1, limits.Slots*c.statePages))
 	return c
+}
+
+// unpaddedPlane returns planeBytes if the layers of the fullest page table fill planes of that size. Otherwise it
+// returns the size of that table's page, which is then one plane. Five full layers of half a windowed layer's size, as in
+// Gemma 4, would leave a sixth of every page empty.
+func unpaddedPlane(planeBytes int, program *graph.Program, bytesInPage func(*graph.State) int) int {
+	groups, tableOf := program.CacheGroups()
+	pageBytes := make([]int, 1+groups.WindowTables)
+	for _, s := range program.States {
+		if s.Kind == graph.PerToken {
+			pageBytes[tableOf[s.ID]] += bytesInPage(s)
+		}
+	}
+	if fullest := slices.Max(pageBytes); fullest > planeBytes && fullest%planeBytes != 0 {
+		return fullest
+	}
+	return planeBytes
 }
 
 func (c *kvCache) table() kernel.Cells {

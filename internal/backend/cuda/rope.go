@@ -12,12 +12,12 @@ import (
 // ropeWarps is the number of heads that a block of rope_and_cache.cu takes.
 const ropeWarps = 4
 
-func ropeAndCacheKernel(p *plan, headDim int, cache view, queries arith.DType) kernel.Spec {
-	return p.kernel("rope_and_cache", "HEAD_DIM=%d DIM=%d WARPS=%d CACHED=%s QUERY=%s",
-		headDim, padded(headDim), ropeWarps, cache.cached(), cType(queries))
+func ropeAndCacheKernel(p *plan, headDim int, cache view, queries arith.DType, valueNorm bool) kernel.Spec {
+	return p.kernel("rope_and_cache", "HEAD_DIM=%d DIM=%d WARPS=%d CACHED=%s QUERY=%s VALUE_NORM=%t",
+		headDim, padded(headDim), ropeWarps, cache.cached(), cType(queries), valueNorm)
 }
 
-// addRopeAndCache plans the kernel ahead of attention, except in MLA. It applies the QK norm and RoPE if the stage has
+// addRopeAndCache plans the kernel ahead of attention, except in MLA. It applies the norms and RoPE if the stage has
 // them, and writes the queries and the KV cache.
 func addRopeAndCache(p *plan, s *attentionOp, a attentionLayer) {
 	qs, ks, vs := p.views[s.q], p.views[s.k], p.views[s.v]
@@ -32,7 +32,7 @@ func addRopeAndCache(p *plan, s *attentionOp, a attentionLayer) {
 	if a.NonCausal {
 		kvHeads = 0 // a WriteKV has filled the cache
 	}
-	spec := ropeAndCacheKernel(p, a.HeadDim, a.cache, a.queries.format)
+	spec := ropeAndCacheKernel(p, a.HeadDim, a.cache, a.queries.format, s.vNorm != nil)
 	rowBytes := 4*(qs.width+ks.width+vs.width) + a.queries.rowBytes() + a.cache.width*a.cache.format.Size()
 	p.add(s.Out, &task{name: "RoPE and cache", cost: bytesPerRow(rowBytes), issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, ceilDiv(a.Heads+kvHeads, ropeWarps)}, p.step, qs, ks, vs, qWeight, kWeight,
@@ -45,7 +45,7 @@ func addWriteKV(p *plan, op *graph.WriteKV) {
 	ks, vs := p.views[op.K], p.views[op.V]
 	cache := p.cache.views[op.Cache]
 	heads := op.Cache.Heads
-	spec := ropeAndCacheKernel(p, op.K.Width/heads, cache, cache.format)
+	spec := ropeAndCacheKernel(p, op.K.Width/heads, cache, cache.format, false)
 	p.add(op.K, &task{name: "write KV", issue: func(q *queue, rows int) {
 		var none view
 		q.launch(spec, driver.Grid{rows, ceilDiv(heads, ropeWarps)}, p.step, none, ks, vs, none.buffer, none.buffer,

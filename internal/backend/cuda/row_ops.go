@@ -48,6 +48,12 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		c = call("sigmoid_gate", op.In, op.By, op.InScale, op.OutScale)
 	case *graph.GELU:
 		c = call("gelu", op.In).with(op.Tanh)
+	case *graph.GeGLU:
+		c = call("geglu", op.Gate, op.Up)
+	case *graph.SoftCap:
+		c = call("soft_cap", op.In, op.Cap)
+	case *graph.LearnedScale:
+		c = call("learned_scale", op.In, op.Factor)
 	case *graph.DeltaGate:
 		c = call("delta_gate", op.In, op.LogRate, op.Bias, op.Floor)
 	case *graph.WeightedSum:
@@ -88,7 +94,7 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		if op.RowBias != nil {
 			bias = op.RowBias
 		}
-		c = call("topk_router", scratch(width), op.In, bias, op.FirstExpert, op.Scale).
+		c = call("topk_router", scratch(width), op.In, bias, op.FirstExpert, op.Scale, op.ExpertScales).
 			with(op.TopK, cmp.Or(op.LocalExperts, op.In.Width), op.Softmax, op.Normalize,
 				op.Groups.Count, op.Groups.TopK)
 		c.rereads = true

@@ -32,6 +32,7 @@ var golden = map[string]string{
 	"granitemoe":       "f58485b62332cf60",
 	"mistral":          "20fef0e60a34cb5c",
 	"ministral":        "ab1f9d135d56b6ac",
+	"gemma4":           "9022cc9631616df2",
 	"minimax_m2":       "48d5d04d2b717036",
 	"qwen3-yarn":       "1d7aa153b058fa6a",
 	"qwen3_5_moe":      "2e18ab6b2450d9de",

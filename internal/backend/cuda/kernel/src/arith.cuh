@@ -135,6 +135,8 @@ DEVICE float silu_and_mul(float gate, float up, float limit) {
 
 DEVICE float sigmoid(float x, float scale, float out_scale) { return out_scale / (1 + exact_exp(-(x * scale))); }
 
+DEVICE float tanh_gelu(float x) { return sigmoid(x * x * x * GELU_CUBE + x, GELU_SCALE, 1) * x; }
+
 DEVICE float softplus(float x) { return x <= 20 ? float(exact_log(1 + double(exact_exp(x)))) : x; }
 
 // Maps a float's bits to an integer that is smaller for a larger float. It is its own inverse.

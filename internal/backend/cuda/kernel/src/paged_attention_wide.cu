@@ -22,7 +22,7 @@ constexpr int QUERIES = 16 * TILES;
 constexpr int KEY_WARPS = WARPS / TILES < KEYS / 8 ? WARPS / TILES : KEYS / 8;
 constexpr int OWN_TILES = KEYS / KEY_WARPS / 8;
 constexpr int UNITS = (DIM / 16 + WARPS - 1) / WARPS;  // runs of 16 value columns for each warp
-constexpr int LOADERS = 8;                             // threads for each key
+constexpr int LOADERS = KEYS < 32 ? 16 : 8;            // threads for each key
 constexpr int PASSES = KEYS * LOADERS / THREADS;
 // The padding puts the eight rows that ldmatrix reads in different banks.
 constexpr int ROW_BYTES = 2 * KEY_DIM + 16;

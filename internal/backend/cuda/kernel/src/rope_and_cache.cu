@@ -1,5 +1,6 @@
 // Everything between the QKV projections and attention: the QK norm if it has weights, RoPE if `pairs` is not zero, and
-// the rounding of the results into the queries and the KV cache. A warp takes one head of one row.
+// the rounding of the results into the queries and the KV cache. A warp takes one head of one row. With VALUE_NORM, the
+// values get a norm too, which has no weight.
 //
 // Heads have HEAD_DIM columns, padded to DIM. Queries are [row][head][DIM], of type QUERY. MLA does not use this
 // kernel.
@@ -44,21 +45,29 @@ KERNEL(rope_and_cache, THREADS, Shared)(const Step* step, Rows<const float> q, R
   }
 
   float* own = shared_memory<Shared>().heads[warp];
-  const auto publish = [&] {
+  const auto publish = [&](const float(&columns)[EACH]) {
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < EACH; i++) own[32 * i + lane] = x[i];
+    for (int i = 0; i < EACH; i++) own[32 * i + lane] = columns[i];
     __syncwarp();
   };
-  if (norm_weight) {
-    publish();
+  const auto norm_factor = [&](const float(&columns)[EACH]) {
+    publish(columns);
     float squares = 0;
     for (int d = lane % 16; d < HEAD_DIM; d += 16) squares = fmaf(own[d], own[d], squares);
-    const float factor = inverse_rms(warp_reduce<16>(squares, Sum()), HEAD_DIM, eps);
+    return inverse_rms(warp_reduce<16>(squares, Sum()), HEAD_DIM, eps);
+  };
+  if (VALUE_NORM && is_key) {
+    const float factor = norm_factor(value);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) value[i] = 32 * i + lane < HEAD_DIM ? value[i] * factor : 0;
+  }
+  if (norm_weight) {
+    const float factor = norm_factor(x);
 #pragma unroll
     for (int i = 0; i < EACH; i++) x[i] = 32 * i + lane < HEAD_DIM ? x[i] * factor * factors[i] : 0;
   }
-  publish();
+  publish(x);
   int non_finite = 0;
 #pragma unroll
   for (int i = 0; i < EACH; i++) {

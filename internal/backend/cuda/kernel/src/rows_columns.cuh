@@ -20,6 +20,22 @@ DEVICE auto swiglu(Gate gate, Up up, float limit) {
                             [=](Operands x) { return silu_and_mul(x.first, x.second, limit); });
 }
 
+template <class Gate, class Up>
+DEVICE auto geglu(Gate gate, Up up) {
+  return value<Gate::WIDTH>([=](int c) { return Operands{gate(c), up(c)}; },
+                            [=](Operands x) { return tanh_gelu(x.first) * x.second; });
+}
+
+template <class X>
+DEVICE auto soft_cap(X x, float cap) {
+  return value<X::WIDTH>([=](int c) { return x(c); }, [=](float in) { return sigmoid(in, 2 / cap, 2 * cap) - cap; });
+}
+
+template <class X, class Factor>
+DEVICE auto learned_scale(X x, Factor factor) {
+  return scale(x, factor(0));
+}
+
 template <class X, class By>
 DEVICE auto sigmoid_gate(X x, By by, float in_scale, float out_scale) {
   return value<X::WIDTH>([=](int c) { return Operands{x(c), By::WIDTH ? by(c) : 1}; },

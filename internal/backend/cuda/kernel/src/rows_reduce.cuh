@@ -109,8 +109,9 @@ DEVICE u32 best_groups(int lane, Score biased_score) {
 // groups.
 //
 // One warp does the work. For each selection, every lane finds the best of its own columns that are still unselected.
-template <int TOP_K, int LOCAL_EXPERTS, bool SOFTMAX, bool NORMALIZE, int GROUPS, int TOP_K_GROUPS, class X, class Bias>
-DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scale) {
+template <int TOP_K, int LOCAL_EXPERTS, bool SOFTMAX, bool NORMALIZE, int GROUPS, int TOP_K_GROUPS, class X, class Bias,
+          class ExpertScales>
+DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scale, ExpertScales expert_scales) {
   const int lane = threadIdx.x;
   if (lane < 32) {
     constexpr int EACH = (X::WIDTH + 31) / 32;
@@ -158,7 +159,8 @@ DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scal
     for (int i = lane; i < TOP_K; i += 32) {
       const int expert = int(out[TOP_K + i]) - first_expert;
       const bool local = expert >= 0 && expert < LOCAL_EXPERTS;
-      out[i] = local ? out[i] / total * scale : 0;
+      const float expert_scale = ExpertScales::WIDTH ? expert_scales(first_expert + expert) : 1;
+      out[i] = local ? out[i] / total * scale * expert_scale : 0;
       out[TOP_K + i] = local ? expert : -1;
     }
   }

@@ -11,8 +11,6 @@ DEVICE float exact_gelu(float x) {
   return x * (x > 0 ? 1 - tail : tail);
 }
 
-DEVICE float tanh_gelu(float x) { return sigmoid(x * x * x * GELU_CUBE + x, GELU_SCALE, 1) * x; }
-
 template <bool TANH, class X>
 DEVICE auto gelu(X x) {
   return value<X::WIDTH>([=](int c) { return TANH ? tanh_gelu(x(c)) : exact_gelu(x(c)); });
