@@ -151,7 +151,7 @@ func TestCallMarkersFromAClientStayText(t *testing.T) {
 		guarded := template.WithControlTokens(format.Markers(), format)
 		for _, marker := range format.Markers() {
 			count := func(text string) (tokens int) {
-				call := chat.ToolCall{ID: text, Name: text, Arguments: `{"text": "` + text + `"}`}
+				call := chat.ToolCall{ID: text, Name: text, Arguments: fmt.Sprintf(`{"text": %q}`, text)}
 				c := withEditTools(user(text), caller(call), result(text, text))
 				prompt, err := guarded.Render(guarded.Fit(c, generate, ""))
 				if err != nil {

@@ -105,7 +105,7 @@ var formats = map[string]reply.Format{
 	"deepseek-v3.1": {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV31},
 	"deepseek-v4":   {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV4},
 	"kimi-k2.5":     {Reasoning: reply.ThinkTags, Calls: reply.Kimi},
-	"gemma-4":       {},
+	"gemma-4":       {Reasoning: reply.GemmaThought, Calls: reply.Gemma},
 	"gpt-oss":       {Reasoning: reply.HarmonyChannels, Calls: reply.Harmony},
 	"deepseek-v3":   {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV3},
 	"deepseek-v3.2": {Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV32},

@@ -100,7 +100,8 @@ func (k *literalMarker) neverToken(token string) bool {
 // The model writes a marker such as <tool_call> as one token, unless it is quoting text that it was shown. The
 // answer depends only on earlier messages, so a later turn does not change it.
 func (k *literalMarker) tokenInReply(token string) bool {
-	return slices.Contains(k.replyMarkers, token) && !k.shownAsText[token]
+	// As a token, Gemma's quote would have ended the string that holds it.
+	return slices.Contains(k.replyMarkers, token) && !k.shownAsText[token] && token != reply.GemmaQuote
 }
 
 // tokenInReasoning is tokenInReply, except that a real closing marker would have ended the reasoning.

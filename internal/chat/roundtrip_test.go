@@ -4,7 +4,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tidwall/gjson"
+
 	"lathe/internal/chat"
+	"lathe/internal/chat/jinja"
 	"lathe/internal/chat/reply"
 	"lathe/internal/grammar"
 )
@@ -18,7 +21,7 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 			return
 		}
 		effort := ""
-		if format.Calls == reply.DeepSeekV32 || format.Calls == reply.DeepSeekV4 {
+		if format.Calls == reply.DeepSeekV32 || format.Calls == reply.DeepSeekV4 || format.Calls == reply.Gemma {
 			effort = "medium" // these do not reason by default
 		}
 		dropsReasoning := strings.HasPrefix(name, "smollm3") || name == "deepseek-v3" || name == "deepseek-v3.1"
@@ -30,7 +33,8 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 				t.Fatalf("%q does not continue the prompt", text)
 			}
 			for _, end := range []string{"<|im_end|>\n", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>\n", "</s>",
-				"<｜end▁of▁sentence｜>", "[e~[\n", "<|call|>", "<|return|>"} {
+				"<｜end▁of▁sentence｜>", "[e~[\n", "<|call|>", "<|return|>", "<turn|>\n",
+				"<|tool_response>"} {
 				text = strings.TrimSuffix(text, end)
 			}
 			return text
@@ -62,7 +66,11 @@ func TestRepliesRenderAsGenerated(t *testing.T) {
 				t.Fatalf("%q was parsed as %+v", generated(m), got)
 			}
 			for i, call := range got.ToolCalls {
-				if call.Arguments != m.ToolCalls[i].Arguments {
+				want := m.ToolCalls[i].Arguments
+				if format.Calls == reply.Gemma { // its template sorts the keys
+					want = jinja.Respace(gjson.Get(want, `@pretty:{"sortKeys":true}`).Raw)
+				}
+				if call.Arguments != want {
 					t.Errorf("%q gave the arguments %s", generated(m), call.Arguments)
 				}
 			}

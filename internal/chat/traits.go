@@ -89,6 +89,7 @@ var callPatterns = []struct {
 	{reply.DeepSeekV4, regexp.MustCompile(`<｜DSML｜tool_calls>\s*<｜DSML｜invoke name="first_call">`)},
 	{reply.Kimi, regexp.MustCompile(`<\|tool_call_begin\|>[^<]*<\|tool_call_argument_begin\|>`)},
 	{reply.Harmony, regexp.MustCompile(`to=functions\.first_call`)},
+	{reply.Gemma, regexp.MustCompile(`<\|tool_call>call:first_call\{`)},
 	{reply.GLM45, regexp.MustCompile(`<tool_call>first_call\n<arg_key>key</arg_key>\n`)},
 	{reply.GLM, regexp.MustCompile(`<tool_call>first_call\s*<arg_key>key</arg_key>`)},
 	{reply.Mistral, regexp.MustCompile(`\[TOOL_CALLS\]\s*first_call`)},
@@ -204,7 +205,9 @@ func (t *Template) findCallTraits(r *traits) {
 	showsBoth := func(prompt string) bool {
 		return strings.Contains(prompt, probeAnswer.Content) && showsFirstCall(prompt)
 	}
-	r.showsTextWithCalls = showsBoth(together)
+	// Gemma 4's template puts the text after the results and ends the turn there, although the model has yet to go on.
+	afterResult := strings.Index(together, probeAnswer.Content) > strings.Index(together, probeResult.Content)
+	r.showsTextWithCalls = showsBoth(together) && (!afterResult || r.format.Calls != reply.Gemma)
 	r.splitsText = !r.showsTextWithCalls && showsBoth(apart)
 }
 

@@ -18,7 +18,7 @@ func (d *document) array(s *shape) Expr {
 		return Choice()
 	}
 	punctuation := Text
-	if keyword := s.unique(); keyword != nil && s.itemCount.most > 1 {
+	if keyword := s.unique(); keyword != nil && s.itemCount.most > 1 && d.canTrack(keyword) {
 		punctuation = guarded
 		d.requireDistinctItems(s, keyword)
 	}

@@ -145,10 +145,7 @@ func (d *document) lookalikes(all conjunction, names []string) string {
 // bareString returns a shape's strings without quotes or escapes. It leaves out those in which end would occur too
 // early, and those that the pattern barred matches as a whole.
 func (d *document) bareString(s *shape, end, barred string) Expr {
-	if d.textsBefore[end] == nil {
-		d.textsBefore[end] = anyText().and(&d.effort, textsBefore(&d.effort, end))
-	}
-	a := d.textsBefore[end]
+	a := d.before(end)
 	if s.enum != nil {
 		var options []Expr
 		for _, v := range d.constants(s) {
@@ -170,6 +167,14 @@ func (d *document) bareString(s *shape, end, barred string) Expr {
 		d.bareStrings[key] = l.raw(&d.effort)
 	}
 	return d.bareStrings[key]
+}
+
+// before returns the DFA of the UTF-8 texts that end can follow without occurring earlier.
+func (d *document) before(end string) *dfa {
+	if d.textsBefore[end] == nil {
+		d.textsBefore[end] = anyText().and(&d.effort, textsBefore(&d.effort, end))
+	}
+	return d.textsBefore[end]
 }
 
 // A bareStringKey holds all that the result of bareString depends on.

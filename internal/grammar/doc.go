@@ -17,8 +17,8 @@
 //     formats.go, anchor.go, simplify.go). The clauses are multiplied out into alternatives, called shapes (shape.go).
 //     Negations and conditions split the shapes further (logic.go, negate.go, disjoint.go, validate.go). Each shape is
 //     then written as JSON (json.go, string.go, quoted.go, number.go, array.go, object.go, arrange.go), or as the bare
-//     arguments of a tool call (bare.go). Where exactness would cost too much, the Expr matches a subset of the valid
-//     values, and never an invalid value.
+//     arguments of a tool call (bare.go, delimited.go). Where exactness would cost too much, the Expr matches a subset
+//     of the valid values, and never an invalid value.
 //
 // # From an Expr to a token bitmask
 //

@@ -45,13 +45,18 @@ func emptyIf(allowed bool) Expr {
 
 // anyJSON returns any JSON value, and any JSON object.
 var anyJSON = sync.OnceValues(func() (value, object Expr) {
-	value = newRule()
 	text := anyString().expr(0, unbounded)
-	object = bracketed("{}", separated(pair(text, value), comma(), 1, unbounded), Expr{})
+	return valuesOf(text, text)
+})
+
+// valuesOf returns any value, and any object, given the spellings of any key and of any string.
+func valuesOf(key, text Expr) (value, object Expr) {
+	value = newRule()
+	object = bracketed("{}", separated(pair(key, value), comma(), 1, unbounded), Expr{})
 	array := bracketed("[]", separated(value, comma(), 1, unbounded), Expr{})
 	value.parts[0] = Choice(object, array, text, anyNumber(), Text("true"), Text("false"), Text("null"))
 	return value, object
-})
+}
 
 // JSONObject matches any JSON object.
 func JSONObject() Expr {
@@ -66,8 +71,7 @@ func (d *document) json(all conjunction) Expr {
 		return e
 	}
 	if len(all) == 0 {
-		value, _ := anyJSON()
-		return value
+		return d.anyValue()
 	}
 	defer d.depth.enter(maxChain)()
 	// Only a recursive reference finds this rule in the cache. Later callers get the Expr itself.
@@ -111,7 +115,7 @@ func (d *document) shapeJSON(s *shape, t types) Expr {
 		options = append(options, d.number(s))
 	}
 	if t&typeString != 0 {
-		options = append(options, d.quoted(d.stringSet(s)))
+		options = append(options, d.stringValue(s))
 	}
 	if t&typeArray != 0 {
 		options = append(options, d.array(s))
@@ -137,7 +141,7 @@ func (d *document) constant(v *value) Expr {
 	for i, item := range v.items {
 		e := d.constant(item)
 		if v.typ == typeObject {
-			e = pair(Text(quote(item.name)), e)
+			e = pair(d.constantKey(item.name), e)
 		}
 		if i > 0 {
 			parts = append(parts, comma())
@@ -147,7 +151,7 @@ func (d *document) constant(v *value) Expr {
 	some := Sequence(emptyIf(parts != nil), Sequence(parts...))
 	switch v.typ {
 	case typeString:
-		return Text(quote(v.text))
+		return d.constantString(v.text)
 	case typeArray:
 		return bracketed("[]", some, emptyIf(parts == nil))
 	case typeObject:
@@ -157,8 +161,9 @@ func (d *document) constant(v *value) Expr {
 }
 
 func (d *document) objectJSON(o *object) Expr {
+	d.sortKeys(o.declared)
 	punctuation := Text
-	if o.distinctKeys != nil {
+	if o.distinctKeys != nil && d.canTrack(o.distinctKeys) {
 		punctuation = guarded
 		d.requireDistinctKeys(o, o.distinctKeys)
 	}
@@ -167,13 +172,13 @@ func (d *document) objectJSON(o *object) Expr {
 	}
 	written := writtenMembers{separator: comma()}
 	for _, p := range o.declared {
-		written.declared = append(written.declared, member(Text(quote(p.name)), p.value))
+		written.declared = append(written.declared, member(d.constantKey(p.name), p.value))
 	}
 	for _, other := range o.others {
-		written.others = append(written.others, member(d.quoted(other.keys), other.value))
+		written.others = append(written.others, member(d.keys(other.keys), other.value))
 	}
 	for _, last := range o.last {
-		written.last = append(written.last, member(d.quoted(last.keys), last.value))
+		written.last = append(written.last, member(d.keys(last.keys), last.value))
 	}
 	some, none := o.arrange(&d.effort, written)
 	return enclosed(punctuation("{"), some, none, Text("}"))

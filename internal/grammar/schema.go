@@ -15,11 +15,12 @@ type Schema struct {
 // A document is one parsed JSON schema, with caches of all that has been derived from it.
 type document struct {
 	effort
-	mu    sync.Mutex // held by the methods of Schema
-	loose bool       // see Reader.Parse
-	depth depth
-	root  *value
-	named map[string]*value // subschemas, by $id or $anchor
+	mu        sync.Mutex // held by the methods of Schema
+	loose     bool       // see Reader.Parse
+	delimiter string     // see Reader.Delimiter
+	depth     depth
+	root      *value
+	named     map[string]*value // subschemas, by $id or $anchor
 
 	clauses    map[*value]*clause // by the subschema that each was read from
 	allClauses []*clause          // in the order of creation, derived ones included
@@ -53,7 +54,12 @@ func ParseSchema(json []byte) (*Schema, error) { return (*Reader)(nil).Parse(jso
 
 // A Reader parses several schemas, such as those of a request's tools, under one limit on their total work and thus
 // on their memory. With a nil Reader, each schema has only its own limit.
-type Reader struct{ spent atomic.Int64 }
+type Reader struct {
+	// Delimiter, if set, makes Schema.JSON write Gemma's notation, with this text around strings. See delimited.go.
+	Delimiter string
+
+	spent atomic.Int64
+}
 
 // Parse is like ParseSchema. If loose is set, it drops the keywords that cannot be enforced and the keywords that
 // readLogic handles, and reads oneOf as anyOf.
@@ -66,7 +72,7 @@ func (r *Reader) Parse(source []byte, loose bool) (*Schema, error) {
 }
 
 func newDocument(root *value, loose bool, spent effort) *document {
-	return &document{
+	d := &document{
 		effort:             spent,
 		loose:              loose,
 		root:               root,
@@ -86,6 +92,10 @@ func newDocument(root *value, loose bool, spent effort) *document {
 		typeClauses:        map[types]*clause{},
 		memberClauses:      map[memberRule]*clause{},
 	}
+	if spent.shared != nil {
+		d.delimiter = spent.shared.Delimiter
+	}
+	return d
 }
 
 // newSchema reads every subschema that root leads to, and refuses what cannot be enforced.

@@ -22,6 +22,7 @@ type markupServer struct {
 	*testServer
 	engine    *scriptedEngine
 	tokenizer *tokenizer.Tokenizer
+	markers   []string
 	// wanted is what the model tries to say. Where a guide forbids its next token, it says another one first.
 	wanted []int32
 	said   []int32
@@ -37,8 +38,9 @@ func startMarkupServer(t *testing.T, templateName string) *markupServer {
 		t.Fatal(err)
 	}
 	format := template.Format()
-	s := &markupServer{}
-	s.tokenizer, _ = frontendtest.MarkupTokenizer(t, string(source)+strings.Join(format.Markers(), " "))
+	s := &markupServer{markers: format.Markers()}
+	slices.Reverse(s.markers) // so that the model prefers closing markers
+	s.tokenizer, _ = frontendtest.MarkupTokenizer(t, string(source)+strings.Join(s.markers, " "))
 	s.engine = &scriptedEngine{script: s.script}
 	s.testServer = start(t, s.engine, func(_ *Server, m *frontend.Model) {
 		m.Template, m.Format, m.Tokenizer, m.MaxLen = template, format, s.tokenizer, qwenMaxLen
@@ -57,8 +59,7 @@ func (s *markupServer) script(r engine.Request) []int32 {
 	woken := make(chan struct{}, 1)
 	r.Guide.Start(context.Background(), func() { woken <- struct{}{} })
 	fallback := slices.Concat(r.Sampling.StopTokens,
-		s.tokenizer.EncodeFragment(`<|"|><|message|><|end|><|start|><|channel|><channel|><|tool_call><tool_call|>`+
-			`"}]1{cfn.:,=abcdeghijklmopqrstuvwxyz `))
+		s.tokenizer.EncodeFragment(strings.Join(s.markers, "")+`"}]1{cfn.:,=abcdeghijklmopqrstuvwxyz `))
 	s.said = nil
 	for wanted := s.wanted; len(s.said) < 300; {
 		mask, ready := r.Guide.Mask(nil)
@@ -169,5 +170,29 @@ func TestHarmonyMarkersThatTheModelQuotesAreText(t *testing.T) {
 	s.wanted = append(s.wanted, byteTokens(quoted, s.tokenizer.EncodeFragment("<|return|>")...)...)
 	if got := s.chatSummary(t, twoTools+","+hello); got != "|"+quoted+"||stop" {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestGemmaAgentTurns(t *testing.T) {
+	startMarkupServer(t, "gemma-4").checkAgentTurns(t, "<|channel>thought\nHm.\n<channel|>Wait."+
+		`<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|><|tool_response>`)
+}
+
+func TestGemmaConstraints(t *testing.T) {
+	const thinking = `"reasoning_effort":"high",`
+	const answer = "<|channel>thought\nHm.\n<channel|>So.<turn|>"
+	s := startMarkupServer(t, "gemma-4")
+	for _, c := range []struct{ fields, wants, gets string }{
+		{thinking, answer, "Hm.|So.||stop"},
+		{thinking + `"guided_regex":"x{3}",`, answer, "Hm.|xxx||stop"},
+		{`"guided_regex":"x{3}",`, answer, "|xxx||stop"},
+		{thinking + `"thinking_token_budget":3,`, "<|channel>thought\nABCD<turn|>", "AB|CD||stop"},
+		{thinking + twoTools + `,"tool_choice":{"type":"function","function":{"name":"edit"}},`, answer,
+			`Hm.||edit({"at":{},"text":"So."})|tool_calls`},
+	} {
+		s.want(c.wants)
+		if got := s.chatSummary(t, c.fields+hello); got != c.gets {
+			t.Errorf("%s:\ngot  %q\nwant %q", c.fields, got, c.gets)
+		}
 	}
 }

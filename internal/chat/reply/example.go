@@ -165,6 +165,8 @@ func (p *Plan) isWhole(call string) bool {
 		return true // the grammar allows no incomplete call
 	case p.calls.isBlock():
 		return p.calls.syntax().block.isWhole(call)
+	case p.calls == Gemma:
+		return strings.HasSuffix(call, gemmaClose) && strings.Count(call, gemmaOpen) <= strings.Count(call, gemmaClose)
 	case p.calls == Llama:
 		_, ok := repairJSON(strings.TrimPrefix(call, pythonTag))
 		return ok

@@ -37,6 +37,7 @@ var callFormats = []callFormat{
 	{reply.DeepSeekV31, func(v string) string { return deepSeekBlock(v31Call("f", `{"s": `+quoted(v)+`}`)) }},
 	{reply.DeepSeekV32, func(v string) string { return dsmlBlock(dsmlCall("f", "s", "true", v)) }},
 	{reply.Kimi, func(v string) string { return kimiBlock(kimiCall("functions.f:0", `{"s": `+quoted(v)+`}`)) }},
+	{reply.Gemma, func(v string) string { return gemmaCall("f{s:~", v, "~}") }},
 	{reply.Llama, func(v string) string { return `{"name": "f", "parameters": {"s": ` + quoted(v) + `}}` }},
 }
 

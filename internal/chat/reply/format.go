@@ -42,6 +42,7 @@ const (
 	DeepSeekV4             // <｜DSML｜tool_calls><｜DSML｜invoke name="f">…
 	Kimi                   // <|tool_calls_section_begin|><|tool_call_begin|>functions.f:0…
 	Harmony                // <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"k": 1}
+	Gemma                  // <|tool_call>call:f{k:1}<tool_call|>
 )
 
 const (
@@ -107,6 +108,7 @@ var callSyntaxes = [...]callSyntax{
 	DeepSeekV4:  dsmlSyntax("deepseek_v4", "tool_calls"),
 	Kimi:        kimiSyntax,
 	Harmony:     {parser: "openai"}, // its markers are those of HarmonyChannels
+	Gemma:       gemmaSyntax,
 }
 
 // toolCallParsers holds the names of vLLM's --tool-call-parser.
@@ -127,6 +129,7 @@ var toolCallParsers = map[string]CallFormat{
 	"deepseek_v32": DeepSeekV32,
 	"deepseek_v4":  DeepSeekV4,
 	"kimi_k2":      Kimi,
+	"gemma4":       Gemma,
 	"openai":       Harmony,
 }
 
@@ -198,6 +201,9 @@ func (f Format) StopTokens() []string {
 	if f.IsHarmony() {
 		return []string{"<|return|>", "<|call|>"}
 	}
+	if f.Calls == Gemma {
+		return []string{"<turn|>", "<|tool_response>"}
+	}
 	return nil
 }
 
@@ -208,7 +214,7 @@ func (f Format) Markers() []string {
 	}
 	var reasoning []string
 	if f.Reasoning.Enabled() {
-		reasoning = []string{f.Reasoning.Open, f.Reasoning.Close}
+		reasoning = []string{strings.TrimSuffix(f.Reasoning.Open, f.Reasoning.label), f.Reasoning.Close}
 	}
 	return slices.Concat(reasoning, f.Calls.syntax().openers, f.Calls.syntax().markers)
 }

@@ -186,12 +186,16 @@ func (p *Plan) callBody(ctx context.Context) (grammar.Expr, error) {
 
 // anyCall is a call of any allowed tool, spelled as the format's chat templates spell it.
 func (p *Plan) anyCall(ctx context.Context) (grammar.Expr, error) {
-	anyObject, err := grammar.ParseSchema([]byte(`{"type": "object"}`))
+	var reader grammar.Reader
+	if p.calls == Gemma {
+		reader.Delimiter = GemmaQuote
+	}
+	// This schema has a Reader of its own, because it is needed even after the tools have used up their limit.
+	anyObject, err := (&grammar.Reader{Delimiter: reader.Delimiter}).Parse([]byte(`{"type": "object"}`), false)
 	if err != nil {
 		return grammar.Expr{}, err
 	}
 	var calls []grammar.Expr
-	var reader grammar.Reader
 	for _, t := range p.tools {
 		if !t.allowed {
 			continue
@@ -236,6 +240,8 @@ func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
 		return sequence(text(header), qwenTags.members(t, schema), text(tail))
 	case GLM, GLM45:
 		return sequence(text(t.name+syntax.tags.afterKey), syntax.tags.members(t, schema), text(callClose))
+	case Gemma:
+		return sequence(text(gemmaHead+t.name), schema.JSON(), text(gemmaClose))
 	case Harmony:
 		return sequence(harmonyCallHeader(t.name), schema.JSON())
 	case Granite:

@@ -42,6 +42,7 @@ var tokens = func() (list []string) {
 		list = append(list, string(rune(b)))
 	}
 	list = append(list, blockFragments...)
+	list = append(list, "<|tool_call>", "<tool_call|>", reply.GemmaQuote)
 	return append(append(list, fragments...), "\n</parameter>", "<|python_tag|>", "<|tool_call|>",
 		`{"name": "f", "parameters": `)
 }()

@@ -60,6 +60,7 @@ type call struct {
 	tool     *tool // nil if the request has none of that name
 	scanned  int   // bytes of the held text that a waiting state has already searched
 	repairer jsonRepairer
+	gemma    gemmaConverter
 	members  int
 	value    valueTypes
 	// bareArguments says that the arguments are not inside a JSON object that also holds the name.
@@ -204,12 +205,17 @@ func (p *Parser) closing(text string) int {
 		return p.closeListItem(text)
 	}
 	c := p.look(text)
-	if p.plan.calls == Hermes {
+	closer := callClose
+	if p.plan.calls == Gemma {
+		closer = gemmaClose
+	}
+	hasBraces := p.plan.calls == Hermes || p.plan.calls == Gemma
+	if hasBraces {
 		c.next("}") // one brace too many is a common mistake
 	}
-	if p.plan.calls == Hermes || p.plan.calls.isTagged() {
-		closed := c.next(callClose)
-		if !closed && p.cut && p.unfinished(text[c.at:], callClose) {
+	if hasBraces || p.plan.calls.isTagged() {
+		closed := c.next(closer)
+		if !closed && p.cut && p.unfinished(text[c.at:], closer) {
 			p.state = (*Parser).afterCutCall
 			return 0
 		}

@@ -106,6 +106,9 @@ func NewPlan(c Config) (*Plan, error) {
 	p.constrains = c.Structured ||
 		p.calls != NoCalls && (c.Choice != Auto || strict || c.SingleCall || len(c.AllowedTools) > 0)
 	p.markersAreTokens = c.MarkersAreTokens && p.isHarmony() && !p.constrains
+	if p.reasoning == GemmaThought && p.phase == Answering && !p.constrains && c.Continued == "" {
+		p.phase = Undecided // the model may open the channel again although the prompt has closed it
+	}
 	return p, nil
 }
 
@@ -140,6 +143,9 @@ func (p *Plan) addTool(text json.RawMessage, allowed bool) error {
 	}
 	if p.calls == Mistral && strings.ContainsAny(f.Name, "[{") {
 		return errors.New("function.name cannot hold [ or {, which end a name in this model's tool calls")
+	}
+	if p.calls == Gemma && strings.Contains(f.Name, "{") {
+		return errors.New("function.name cannot hold {, which ends a name in this model's tool calls")
 	}
 	if p.toolsByName[f.Name] != nil {
 		return nil // agents that combine tool servers do repeat names; the first tool wins
@@ -199,6 +205,8 @@ func (p *Plan) callStarts() []string {
 	switch p.calls {
 	case Hermes:
 		starts = []string{"{", "\n{"}
+	case Gemma:
+		starts = []string{gemmaHead}
 	case QwenXML:
 		starts = []string{functionOpen, "\n" + functionOpen}
 	case Granite, Mistral, MistralList:

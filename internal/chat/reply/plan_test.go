@@ -29,7 +29,7 @@ func TestNames(t *testing.T) {
 			t.Errorf("%s gave %v, %v", name, got, err)
 		}
 	}
-	if _, err := (reply.Format{}).WithReasoningParser("gemma4"); !strings.Contains(fmt.Sprint(err), "qwen3") {
+	if _, err := (reply.Format{}).WithReasoningParser("granite"); !strings.Contains(fmt.Sprint(err), "qwen3") {
 		t.Errorf("got %v, want the known names", err)
 	}
 }

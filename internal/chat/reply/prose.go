@@ -152,6 +152,8 @@ func (p *Parser) openCall(text string) (n int, found bool) {
 		return p.openHermes(text)
 	case Llama:
 		return p.openLlama(text)
+	case Gemma:
+		return p.openGemma(text)
 	case Granite:
 		return p.openGranite(text)
 	case Mistral, MistralList:

@@ -5,6 +5,8 @@ import "strings"
 // ReasoningFormat is how a model marks its reasoning. The zero value is for a model that does not reason.
 type ReasoningFormat struct {
 	Open, Close string
+	// label is the ordinary text at the end of Open, if Open is more than its marker.
+	label string
 	// padded says that chat templates put newlines between the reasoning and the answer. The parser drops
 	// those newlines, because the template writes them again when the reply comes back.
 	padded bool
@@ -17,6 +19,7 @@ type ReasoningFormat struct {
 var (
 	ThinkTags    = ReasoningFormat{Open: "<think>", Close: "</think>", padded: true}
 	MistralThink = ReasoningFormat{Open: "[THINK]", Close: "[/THINK]"}
+	GemmaThought = ReasoningFormat{Open: "<|channel>thought", Close: "<channel|>", label: "thought", padded: true}
 	// HarmonyChannels has a parser and a grammar of its own. See harmony.go.
 	HarmonyChannels = ReasoningFormat{Open: analysisChannel + harmonyMessage, Close: harmonyEnd}
 )
@@ -26,6 +29,7 @@ var reasoningParsers = map[string]ReasoningFormat{
 	"deepseek_r1": ThinkTags,
 	"deepseek_v3": ThinkTags,
 	"deepseek_v4": ThinkTags,
+	"gemma4":      GemmaThought,
 	"glm45":       ThinkTags,
 	"glm47":       ThinkTags,
 	"qwen3":       ThinkTags,
@@ -43,7 +47,7 @@ func DetectReasoning(text string) ReasoningFormat {
 	if strings.Contains(text, HarmonyChannels.Open) { // Phi's templates have its closing marker too
 		return HarmonyChannels
 	}
-	for _, r := range []ReasoningFormat{ThinkTags, MistralThink} {
+	for _, r := range []ReasoningFormat{GemmaThought, ThinkTags, MistralThink} {
 		if strings.Contains(text, r.Open) || strings.Contains(text, r.Close) {
 			return r
 		}
