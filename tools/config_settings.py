@@ -30,6 +30,7 @@ VLLM_FILES = {
     "qwen3_moe": ["model_executor/models/qwen3_moe.py"],
     "qwen3_next": [file for file in QWEN_HYBRID if "qwen3_vl" not in file],
     "glm4_moe": ["model_executor/models/glm4_moe.py"],
+    "gpt_oss": ["model_executor/models/gpt_oss.py"],
     "minimax_m2": ["model_executor/models/minimax_m2.py"],
     "qwen3_5": [*QWEN_HYBRID, "models/qwen3_5/nvidia/model.py"],
     "qwen3_5_moe": [*QWEN_HYBRID, "models/qwen3_5/nvidia/model.py"],

@@ -19,6 +19,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODELS = {
@@ -219,6 +220,25 @@ GEMMA4_VISION = {
     "patch_size": 2,
     "position_embedding_size": 4,
 }
+# The limit clamps many gates, and most positions are beyond YaRN's original context.
+GPT_OSS = {
+    "num_hidden_layers": 3,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 24,
+    "sliding_window": 21,
+    "swiglu_limit": 1.0,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 8.0,
+        "original_max_position_embeddings": 64,
+        "beta_fast": 4.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+    },
+}
+# A row has two MXFP4 blocks, so two ranks split each expert, and four hold whole experts.
+GPT_OSS_MXFP4 = {**GPT_OSS, "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64}
 # One recurrent layer and one attention layer.
 ONE_OF_EACH = {"num_hidden_layers": 2, "full_attention_interval": 2, "ple_layer_ids": [1], "num_experts": 3}
 VISION = {
@@ -247,6 +267,7 @@ class TinyModel:
     # Store all experts in one tensor, as Qwen does. By default, transformers stores a tensor for each expert.
     fused: bool = False
     fp8: bool = False
+    mxfp4: bool = False
     seed: int | None = None
 
 
@@ -277,6 +298,8 @@ TINY = {
     "minimax_m2-fp8": TinyModel("minimax_m2", "float32", MINIMAX, fp8=True),
     "gemma4": TinyModel("gemma4", "bfloat16", GEMMA4_MOE, vision=GEMMA4_VISION, seed=140),
     "gemma4-dense": TinyModel("gemma4_text", "bfloat16", GEMMA4_DENSE, seed=141),
+    "gpt_oss": TinyModel("gpt_oss", "bfloat16", GPT_OSS, seed=200),
+    "gpt_oss-mxfp4": TinyModel("gpt_oss", "bfloat16", GPT_OSS_MXFP4, mxfp4=True, seed=201),
     "glm4_moe_lite": TinyModel("glm4_moe_lite", "bfloat16", GLM_LITE, seed=100),
     "deepseek_v3": TinyModel("deepseek_v3", "bfloat16", DEEPSEEK_V3, seed=101),
     "deepseek_v32": TinyModel("deepseek_v32", "bfloat16", DEEPSEEK_V32, seed=102),
@@ -311,6 +334,8 @@ def scramble(model: Any) -> None:
                 weight -= 1  # these norms multiply by 1 + weight
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5)
+            if name.endswith(".sinks"):
+                weight.uniform_(1, 5)  # so that a sink still counts among hundreds of keys
             if name.endswith("A_log"):
                 weight -= 2  # so that a recurrent state lasts for several tokens
 
@@ -368,6 +393,25 @@ def quantize(folder: Path, widened: Path) -> None:
     save_file(stored, folder / "model.safetensors")
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
     config |= {"dtype": "bfloat16", "quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def pack_experts(folder: Path, widened: Path) -> None:
+    """Give gpt-oss random MXFP4 experts, stored as in its release, and save in `widened` what transformers unpacks."""
+    stored = load_file(folder / "model.safetensors")
+    unpacked = dict(stored)
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {name + "_blocks": blocks, name + "_scales": scales}
+        unpacked[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16).contiguous()
+    config = json.loads((folder / "config.json").read_text())
+    (widened / "config.json").write_text(json.dumps(config))
+    save_file(unpacked, widened / "model.safetensors")
+    save_file(stored, folder / "model.safetensors")
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -458,9 +502,12 @@ def main(out: Path, names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as widened:
             if tiny.fp8:
                 quantize(out / name, Path(widened))
-            write_reference(auto_class_of(tiny), widened if tiny.fp8 else out / name, tokens, out / f"{name}.json")
-        if tiny.dtype == "bfloat16":
-            record_bf16_error(auto_class_of(tiny), out / name, name, out)
+            if tiny.mxfp4:
+                pack_experts(out / name, Path(widened))
+            source = widened if tiny.fp8 or tiny.mxfp4 else out / name
+            write_reference(auto_class_of(tiny), source, tokens, out / f"{name}.json")
+            if tiny.dtype == "bfloat16":
+                record_bf16_error(auto_class_of(tiny), source, name, out)
     for name in YARN_VARIANTS:
         if not names or f"{name}-yarn" in names:
             write_yarn_reference(name, out)

@@ -13,7 +13,7 @@ import (
 func TestFamiliesKeepTheirRepliesOnTwoRanksAcrossARestart(t *testing.T) {
 	quick := []string{"mistral", "ministral", "smollm3", "granitemoe"}
 	slowOnTheEmulator := []string{"qwen3_next", "glm4_moe", "minimax_m2", "glm4_moe_lite", "deepseek_v3",
-		"deepseek_v32", "kimi_k25", "gemma4"}
+		"deepseek_v32", "kimi_k25", "gemma4", "gpt_oss", "gpt_oss-mxfp4"}
 	for _, name := range slices.Concat(quick, slowOnTheEmulator) {
 		for _, device := range []string{"cpu", "cuda"} {
 			if device == "cuda" && slices.Contains(slowOnTheEmulator, name) && !testenv.Long() {

@@ -98,9 +98,9 @@ func TestOtherFormatsAreRefusedBeforeTheirWeightsAreFetched(t *testing.T) {
 }
 
 func TestAnUnsupportedArchitectureIsNamedFirstAndThenEveryOtherObstacle(t *testing.T) {
-	const config = `{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "quark"}}`
+	const config = `{"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"], "quantization_config": {"quant_method": "quark"}}`
 	const flags = " --port 0 --reasoning-parser granite --tool-call-parser pythonic --enable-lora --nonsense 1 --kv-cache-dtype fp8_e5m2 --load-format gguf"
-	const first = `^lathe: error: \(1\) config.json: the architecture "GptOssForCausalLM".* \(2\) .*quark`
+	const first = `^lathe: error: \(1\) config.json: the architecture "NemotronHForCausalLM".* \(2\) .*quark`
 	mockHub(t, map[string]map[string]string{"maker/other": {"config.json": config}})
 	dir := configFolder(t, []byte(config))
 	for _, model := range []string{dir, "maker/other"} {

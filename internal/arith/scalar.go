@@ -85,6 +85,11 @@ func SwiGLU(gate, up float32) float32 {
 	return float32(gate / (1 + Exp(-gate)) * up)
 }
 
+// SwiGLUWithAlpha returns gpt-oss's variant of SwiGLU.
+func SwiGLUWithAlpha(gate, up, alpha float32) float32 {
+	return float32(Sigmoid(gate, alpha, 1) * gate * (up + 1))
+}
+
 // Sigmoid returns outScale * sigmoid(x * inScale).
 func Sigmoid(x, inScale, outScale float32) float32 {
 	return outScale / (1 + Exp(-float32(x*inScale)))

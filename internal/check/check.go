@@ -116,6 +116,9 @@ var largeCases = []namedCase{
 	// This has the widths of Gemma 4 26B-A4B, with heads of 256 and 512.
 	{"large-sandwich", conformance.Shape{Vocab: 2000, Hidden: 2816, MLP: 704, Heads: 8, KVHeads: 1, Dim: 256,
 		Rotary: 128, Family: conformance.Sandwich, Experts: 8}, arith.BF16},
+	// This has the widths of gpt-oss.
+	{"large-sinks", conformance.Shape{Vocab: 2000, Hidden: 2880, MLP: 2880, Heads: 64, KVHeads: 8, Dim: 64, Rotary: 32,
+		Scheme: quant.MXFP4, Experts: 8, Window: 128, Sinks: true}, arith.BF16},
 	{"large-fp8-cache", realShape, arith.FP8},
 }
 
@@ -146,6 +149,10 @@ func List(gpu, quick bool) (checks []Check) {
 	}
 	for _, c := range conformance.WindowCases() {
 		checks = append(checks, Check{fmt.Sprint("conformance/window-", c.Shape.Window),
+			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})
+	}
+	for _, c := range conformance.SinkCases() {
+		checks = append(checks, Check{fmt.Sprint("conformance/sinks-", c.Shape.Dim),
 			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})
 	}
 	for _, c := range towers {

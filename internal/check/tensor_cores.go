@@ -55,6 +55,17 @@ func (p *probe) input(width int, deviation float64) *graph.Value {
 	return v
 }
 
+// vector returns a weight of normally distributed numbers, and those numbers.
+func (p *probe) vector(length int, mean, deviation float64) (*graph.Weight, []float32) {
+	w := p.Param("vector", graph.Replicated, length)
+	numbers := make([]float32, length)
+	for i := range numbers {
+		numbers[i] = float32(mean + deviation*p.rng.NormFloat64())
+	}
+	w.SetFloats(numbers)
+	return w, numbers
+}
+
 // operand returns an input for one of the rows that ran.
 func (p *probe) operand(v *graph.Value, row int) []float64 {
 	context := p.contexts[row]
@@ -205,6 +216,8 @@ var tensorCoreCases = []struct {
 	{"attention", attentionCase{heads: 32, kvHeads: 8, dim: 128}},       // Qwen3-8B
 	{"wide-attention", attentionCase{heads: 24, kvHeads: 4, dim: 256}},  // Qwen3.8-27B
 	{"widest-attention", attentionCase{heads: 8, kvHeads: 1, dim: 512}}, // Gemma 4 26B-A4B at -tp 2
+	{"mxfp4-biased-experts", biasedExpertsCase{2880, 192, quant.MXFP4}},
+	{"attention-sinks", attentionCase{heads: 16, kvHeads: 2, dim: 64, sinks: true}}, // gpt-oss at -tp 4
 	{"sparse-attention", attentionCase{heads: 24, kvHeads: 2, dim: 256, indexer: qwenIndexer}},
 	{"sparse-mla", attentionCase{heads: 64, kvHeads: 1, dim: 576, latentDim: 512, indexer: glmIndexer}},
 	{"indexer", glmIndexer},

@@ -15,6 +15,7 @@ import (
 type attentionCase struct {
 	heads, kvHeads, dim, latentDim int
 	indexer                        indexerCase
+	sinks                          bool
 }
 
 var (
@@ -28,7 +29,7 @@ var (
 func (c attentionCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 	spec := graph.AttentionSpec{Heads: c.heads, KVHeads: c.kvHeads, HeadDim: c.dim,
 		ValueDim: cmp.Or(c.latentDim, c.dim), Scale: float32(1 / math.Sqrt(float64(c.dim))),
-		Latent: c.latentDim > 0, Sparse: c.indexer.heads > 0}
+		Latent: c.latentDim > 0, Sparse: c.indexer.heads > 0, HasSinks: c.sinks}
 	q := p.input(c.heads*c.dim, 3) // as in a trained model, a few keys get most of the weight
 	k := p.input(c.kvHeads*c.dim, 1)
 	var values *graph.Value
@@ -43,7 +44,12 @@ func (c attentionCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 		indexer = c.indexer.record(p)
 		inspected = append(inspected, indexer.Out)
 	}
-	out := p.Attention(spec, q, k, values, indexer)
+	var sinkWeight *graph.Weight
+	sinks := slices.Repeat([]float32{float32(math.Inf(-1))}, c.heads)
+	if c.sinks { // these take from a little of the softmax to nearly all of it
+		sinkWeight, sinks = p.vector(c.heads, 10, 3)
+	}
+	out := p.AttentionWithSinks(spec, q, k, values, indexer, sinkWeight)
 	if err := p.run(g, seqs, append(inspected, out)...); err != nil {
 		return err
 	}
@@ -62,7 +68,8 @@ func (c attentionCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 		var want []exact
 		for head := range c.heads {
 			query := p.operand(q, row)[head*c.dim:][:c.dim]
-			want = append(want, attend(spec, query, p.tables[k], p.tables[cmp.Or(values, k)], head, counts[:])...)
+			result := attend(spec, query, p.tables[k], p.tables[cmp.Or(values, k)], head, counts[:], sinks[head])
+			want = append(want, result...)
 		}
 		v.compareRow(p.results[out][row], want, row)
 	}
@@ -72,10 +79,11 @@ func (c attentionCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 // attend returns one head of attention, over a context that has each token some number of times.
 //
 // The kernels round each softmax weight to BF16, which changes it by at most 2^-8 of itself.
-func attend(spec graph.AttentionSpec, query []float64, keys, values [][]float64, head int, counts []float64) []exact {
+func attend(spec graph.AttentionSpec, query []float64, keys, values [][]float64, head int, counts []float64,
+	sink float32) []exact {
 	at := head / spec.GroupSize() * spec.HeadDim
 	weights := make([]float64, len(counts))
-	total := 0.
+	total := math.Exp(float64(sink))
 	for token, count := range counts {
 		weights[token] = count * math.Exp(dot(query, keys[token][at:]).value*float64(spec.Scale))
 		total += weights[token]

@@ -18,6 +18,9 @@ type weights struct {
 	*graph.Weight
 	stored []byte
 	scales []quant.RowScales
+	// bias is nil, or else a weight whose numbers are biases.
+	bias   *graph.Weight
+	biases []float32
 }
 
 // weights declares a weight in a scheme, or in BF16 if the scheme is zero.
@@ -75,7 +78,12 @@ func (w weights) multiply(matrix int, xs [][]float64) [][]exact {
 	for output := range outputs {
 		w.row(matrix, output, row)
 		for i, x := range xs {
-			results[i] = append(results[i], dot(row, x))
+			sum := dot(row, x)
+			if w.bias != nil {
+				sum.value += float64(w.biases[matrix*outputs+output])
+				sum.allowed += math.Abs(sum.value) * 0x1p-23
+			}
+			results[i] = append(results[i], sum)
 		}
 	}
 	return results
@@ -112,7 +120,18 @@ type expertsCase struct {
 	scheme        quant.Scheme
 }
 
+// A biasedExpertsCase has gpt-oss's biases and SwiGLU.
+type biasedExpertsCase expertsCase
+
 func (c expertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
+	return c.judgeLayer(g, p, v, false)
+}
+
+func (c biasedExpertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
+	return expertsCase(c).judgeLayer(g, p, v, true)
+}
+
+func (c expertsCase) judgeLayer(g *cuda.GPU, p *probe, v *verdict, biased bool) error {
 	const experts, topK = 3, 2
 	x := p.input(c.hidden, 1)
 	downInput := p.input(topK*c.width, 1)
@@ -120,8 +139,21 @@ func (c expertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 	gate := p.weights(c.scheme, experts, c.width, c.hidden)
 	up := p.weights(c.scheme, experts, c.width, c.hidden)
 	down := p.weights(c.scheme, experts, c.hidden, c.width)
-	activated := p.SwiGLU(p.GroupedLinear(x, gate.Weight, router), p.GroupedLinear(x, up.Weight, router), 0)
-	out := p.GroupedLinear(downInput, down.Weight, router)
+	var limit, alpha float32
+	activate := swiGLU
+	if biased {
+		limit, alpha = biasedLimit, biasedAlpha
+		activate = swiGLUWithAlpha
+		for _, w := range []*weights{&gate, &up, &down} {
+			w.bias, w.biases = p.vector(experts*w.Shape[1], 0, biasedLimit)
+			w.bias.Groups = experts
+		}
+	}
+	project := func(x *graph.Value, w weights) *graph.Value {
+		return p.GroupedLinearWithBias(x, w.Weight, w.bias, router)
+	}
+	activated := p.SwiGLUWithAlpha(project(x, gate), project(x, up), limit, alpha)
+	out := project(downInput, down)
 	if err := p.run(g, gemmRows, router.Out, activated, out); err != nil {
 		return err
 	}
@@ -143,7 +175,7 @@ func (c expertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 		for i, row := range rows {
 			for column := range c.width {
 				got := p.results[activated][row][places[i]*c.width+column]
-				v.compare(float64(got), swiGLU(gates[i][column], ups[i][column]), row, column)
+				v.compare(float64(got), activate(gates[i][column], ups[i][column]), row, column)
 			}
 			v.compareRow(p.results[out][row][places[i]*c.hidden:], downs[i], row)
 		}
@@ -155,4 +187,17 @@ func (c expertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
 func swiGLU(gate, up exact) exact {
 	silu := gate.value / (1 + math.Exp(-gate.value))
 	return exact{silu * up.value, 1.1*gate.allowed*math.Abs(up.value) + math.Abs(silu)*up.allowed}
+}
+
+// These are gpt-oss's. The biases are of the limit's size, so that many sums pass it.
+const biasedLimit, biasedAlpha = 7, 1.702
+
+// swiGLUWithAlpha passes on its inputs' errors as swiGLU does. A clamped input has none, so the result's own roundings
+// count too.
+func swiGLUWithAlpha(gate, up exact) exact {
+	clamped := min(gate.value, biasedLimit)
+	glu := clamped / (1 + math.Exp(-biasedAlpha*clamped))
+	factor := max(min(up.value, biasedLimit), -biasedLimit) + 1
+	passedOn := 1.1*gate.allowed*math.Abs(factor) + math.Abs(glu)*up.allowed
+	return exact{glu * factor, passedOn + math.Abs(glu*factor)*0x1p-20}
 }

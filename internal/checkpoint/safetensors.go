@@ -40,6 +40,11 @@ type Tensor struct {
 	start, size int64 // the bytes [start, start+size) of file
 }
 
+// Part returns some of the tensor's bytes as a tensor that has no Shape.
+func (t *Tensor) Part(offset, size int64) *Tensor {
+	return &Tensor{Name: t.Name, File: t.File, DType: t.DType, file: t.file, start: t.start + offset, size: size}
+}
+
 // Size returns the tensor's length in bytes.
 func (t *Tensor) Size() int64 { return t.size }
 

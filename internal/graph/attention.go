@@ -19,6 +19,9 @@ type AttentionSpec struct {
 	// Window, if not zero, is a sliding window: a row attends only to the last Window tokens, itself included. A layer
 	// with a window cannot be NonCausal, Latent or Sparse.
 	Window int
+	// HasSinks gives each query head an attention sink: a learned score that takes a share of the softmax, and has no
+	// value. Such a layer cannot be NonCausal, Latent or Sparse either.
+	HasSinks bool
 	// NonCausal makes every row attend to every token of its image. Only a tower has such layers. An earlier WriteKV
 	// has filled the cache, so the layer reads neither K nor V.
 	NonCausal bool
@@ -56,11 +59,14 @@ func (s AttentionSpec) OutDim() int {
 // A row's context is cut into spans of SpanTokens tokens. Each span has its own softmax, and the spans are merged in
 // order. A span can therefore be computed by any thread, and prefill and decode give the same bits. In a Sparse layer
 // the context is the list of selected tokens, and the spans cut that list. A sliding window does not move the spans:
-// it masks the start of a row's first span, and the spans before that are skipped.
+// it masks the start of a row's first span, and the spans before that are skipped. A sink belongs to no span. It joins
+// the softmax's sum once, after the last merge.
 type Attention struct {
 	AttentionSpec
 	// A Latent layer has no V.
 	Q, K, V *Value
+	// Sinks has each head's sink, if the layer HasSinks. Scale does not apply to a sink.
+	Sinks *Weight
 	// Only a Sparse layer has Indexer and Tokens. Tokens lists each row's context. It is the indexer's output or, in a
 	// ContextParallel layer, that of a GlobalTopK.
 	Indexer *SparseIndexer
@@ -75,9 +81,16 @@ const SpanTokens = 16 * PageTokens
 // Attention records a causal attention layer and declares its KV cache. v must be nil if the spec is Latent, and
 // indexer must be nil unless it is Sparse.
 func (p *Program) Attention(spec AttentionSpec, q, k, v *Value, indexer *SparseIndexer) *Value {
+	return p.AttentionWithSinks(spec, q, k, v, indexer, nil)
+}
+
+// AttentionWithSinks is Attention for a spec that may have sinks. sinks must be nil if it has none.
+func (p *Program) AttentionWithSinks(spec AttentionSpec, q, k, v *Value, indexer *SparseIndexer, sinks *Weight) *Value {
 	valid := spec.fits(q, k, v) && !spec.NonCausal && !spec.ContextParallel && spec.Sparse == (indexer != nil)
 	op := &Attention{AttentionSpec: spec, Q: q, K: k, V: v, Cache: p.state(PerToken, spec.KVHeads, spec.cacheWidth())}
 	op.Cache.Window = spec.Window
+	op.Sinks = sinks
+	valid = valid && spec.HasSinks == (sinks != nil) && (sinks == nil || sinks.Len() == spec.Heads)
 	if indexer != nil {
 		op.Indexer = indexer
 		op.Tokens = indexer.Out
@@ -103,7 +116,7 @@ func (s AttentionSpec) fits(q, k, v *Value) bool {
 		return false
 	case q.Width != s.Heads*s.HeadDim || k.Width != s.KVHeads*s.HeadDim || s.Heads%s.KVHeads != 0:
 		return false
-	case s.Window < 0 || s.Window > 0 && (s.Latent || s.Sparse):
+	case s.Window < 0 || (s.Window > 0 || s.HasSinks) && (s.Latent || s.Sparse):
 		return false
 	case s.Latent:
 		return v == nil && s.KVHeads == 1 && s.ValueDim <= s.HeadDim
@@ -156,6 +169,7 @@ func (op *Attention) Shard(rank Rank) *Value {
 	local.Heads = local.Q.Width / op.HeadDim
 	local.KVHeads = local.K.Width / op.HeadDim
 	local.Cache.Heads = local.KVHeads
+	local.Sinks = rank.Slice(op.Sinks, OutputAxis, op.Heads/local.Heads)
 	if op.Sparse && rank.ContextParallel(op.Indexer) {
 		return local.recordContextParallel(rank)
 	}
@@ -186,6 +200,15 @@ func (op *Attention) SelectedTokens(row []float32, index int) []float32 {
 		return row[:int(row[len(row)-1])]
 	}
 	return row[:op.Indexer.Count(index)]
+}
+
+// AddSink returns a head's merged softmax with the weight of its sink added to the sum. sinks is nil in a layer that
+// has none.
+func (op *Attention) AddSink(total arith.Softmax, sinks []float32, head int) arith.Softmax {
+	if op.HasSinks {
+		total.Sum += arith.Exp(sinks[head] - float32(total.Max*op.Scale))
+	}
+	return total
 }
 
 // Finish completes one head of Out, which so far holds the weighted sum of the values.

@@ -49,15 +49,23 @@ func (op *Scale) RowFunc(env RowEnv) func(r int) {
 }
 
 // SwiGLU is SiLU(Gate) * Up. If Limit is not zero, Gate is first clamped to at most Limit, and Up to ±Limit.
+//
+// If Alpha is not zero, it is gpt-oss's variant instead: sigmoid(Gate * Alpha) * Gate * (Up + 1), after the same clamp.
 type SwiGLU struct {
-	Gate, Up *Value
-	Limit    float32
-	Out      *Value
+	Gate, Up     *Value
+	Limit, Alpha float32
+	Out          *Value
 }
 
 // SwiGLU records a SwiGLU.
 func (p *Program) SwiGLU(gate, up *Value, limit float32) *Value {
-	return p.record(&SwiGLU{Gate: gate, Up: up, Limit: limit, Out: p.like(gate)}, sameShape(gate, up))
+	return p.SwiGLUWithAlpha(gate, up, limit, 0)
+}
+
+// SwiGLUWithAlpha records a SwiGLU that may be gpt-oss's variant.
+func (p *Program) SwiGLUWithAlpha(gate, up *Value, limit, alpha float32) *Value {
+	op := &SwiGLU{Gate: gate, Up: up, Limit: limit, Alpha: alpha, Out: p.like(gate)}
+	return p.record(op, sameShape(gate, up))
 }
 
 // Operands implements Op.

@@ -140,20 +140,29 @@ func (op *TopKRouter) finishWeights(weights, scores []float32) {
 type GroupedLinear struct {
 	In     *Value
 	Matrix *Weight
+	// Bias, if set, is added to the products. It is a vector with a part for each group.
+	Bias   *Weight
 	Router *TopKRouter
 	Out    *Value
 }
 
 // GroupedLinear records a GroupedLinear. router may be nil.
 func (p *Program) GroupedLinear(x *Value, matrix *Weight, router *TopKRouter) *Value {
+	return p.GroupedLinearWithBias(x, matrix, nil, router)
+}
+
+// GroupedLinearWithBias records a GroupedLinear. bias and router may be nil.
+func (p *Program) GroupedLinearWithBias(x *Value, matrix, bias *Weight, router *TopKRouter) *Value {
 	groups, outputs, inputs := matrix.Matrices()
 	assignments := groups
 	if router != nil {
 		assignments = router.TopK
 	}
-	op := &GroupedLinear{In: x, Matrix: matrix, Router: router, Out: p.value(assignments*outputs, x.OutputRowsOnly)}
+	op := &GroupedLinear{In: x, Matrix: matrix, Bias: bias, Router: router}
+	op.Out = p.value(assignments*outputs, x.OutputRowsOnly)
 	inputFits := x.Width == inputs || x.Width == assignments*inputs
-	return p.record(op, inputFits && (router == nil || router.In.Width == groups))
+	biasFits := bias == nil || bias.Groups == groups && bias.Len() == groups*outputs
+	return p.record(op, inputFits && biasFits && (router == nil || router.In.Width == groups))
 }
 
 // Operands implements Op.
@@ -193,14 +202,20 @@ func (op *GroupedLinear) Shard(rank Rank) *Value {
 	switch {
 	case op.Router == nil:
 		local.Matrix = rank.Slice(op.Matrix, GroupAxis, parts)
+		local.Bias = rank.Slice(op.Bias, GroupAxis, parts)
 	case rank.ExpertParallel(op.Router):
 		local.Matrix = rank.Slice(op.Matrix, GroupAxis, rank.Ranks())
+		local.Bias = rank.Slice(op.Bias, GroupAxis, rank.Ranks())
 		local.Router.FirstExpert = rank.SliceStart(op.Router.In.Width)
 		local.Router.LocalExperts = local.Matrix.Shape[0]
 	case op.Matrix.Shard == RowParallel:
 		local.Matrix = rank.Slice(op.Matrix, InputAxis, rank.Ranks())
+		if rank.Index() > 0 {
+			local.Bias = nil // the all-reduce must add the bias only once
+		}
 	default:
 		local.Matrix = rank.Slice(op.Matrix, OutputAxis, parts)
+		local.Bias = rank.Slice(op.Bias, OutputAxis, parts)
 	}
 	return rank.Record(local)
 }

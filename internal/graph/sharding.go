@@ -52,7 +52,7 @@ type ShardPlan interface {
 	Refuse(what string)
 }
 
-// Axis names a dimension of a weight. A vector has only OutputAxis.
+// Axis names a dimension of a weight. A vector has only OutputAxis, unless it has Groups.
 type Axis int
 
 // The axes, from the outermost.

@@ -35,6 +35,9 @@ type Weight struct {
 	Layouts [][]Piece
 	// Transposed says that each piece is the transpose of one of the group's matrices.
 	Transposed bool
+	// Groups, if not zero, says that a vector has an equal part for each of that many matrices, as experts' biases do.
+	// Such a vector is split among ranks along the same axes as those matrices.
+	Groups int
 	// Offset is added to each element of a vector when it is converted to float32.
 	Offset float32
 	// Host keeps a lookup table in host memory, off the device.
@@ -64,6 +67,10 @@ type Piece struct {
 	First, Rows int
 	// Columns, if not zero, is the length of a row, in place of the last dimension of Shape.
 	Columns int
+	// ByInput says that the tensor has gpt-oss's arrangement. Shape is [experts, outputs, inputs], with the gate's
+	// outputs before up's, and the piece is one projection of one expert. In the checkpoint, the outputs of gate and up
+	// alternate. Unless the tensor is quantized, it is also stored as [experts, inputs, outputs].
+	ByInput bool
 }
 
 // Whole returns the piece that covers a whole tensor.

@@ -46,7 +46,7 @@ func wantRefusal(t *testing.T, c Config, pattern string) {
 }
 
 func TestOverridesAreBlamedOnlyForTheirOwnObstacles(t *testing.T) {
-	other := folderWith(t, map[string]string{"config.json": `{"model_type": "gpt_oss"}`})
+	other := folderWith(t, map[string]string{"config.json": `{"model_type": "nemotron_h"}`})
 	wantRefusal(t, configFor(other, `{"sliding_window": 8}`), `^config.json: the architecture`)
 	glm := folderWith(t, map[string]string{"config.json": `{"model_type": "glm_moe_dsa", "scoring_func": "softmax"}`})
 	wantRefusal(t, configFor(glm, `{"rope_interleave": false}`),

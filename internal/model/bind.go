@@ -146,7 +146,7 @@ func (b *binder) bind(w *graph.Weight) error {
 	switch {
 	case !ok || w.Host || !packing.HoldsCodes(first):
 		return b.bindPieces(w, present[0])
-	case !b.quantizable[w]:
+	case !b.quantizable[w], present[0][0].ByInput && !strings.HasSuffix(first.Name, "_blocks"):
 		return packing.WrongType(first)
 	}
 	return b.bindQuantized(w, present[0])
@@ -156,7 +156,11 @@ func (b *binder) bind(w *graph.Weight) error {
 func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 	data := &pieceReader{}
 	for i, p := range pieces {
-		t, dtype, err := b.takeFloats(p.Tensor, p.Shape)
+		shape := p.Shape
+		if p.ByInput {
+			shape = []int{p.Shape[0], p.Shape[2], p.Shape[1]}
+		}
+		t, dtype, err := b.takeFloats(p.Tensor, shape)
 		switch {
 		case err != nil:
 			return err
@@ -165,7 +169,11 @@ func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 				t.Name, t.File, t.DType, b.onDisk(pieces[0].Tensor), w.DType)
 		}
 		w.DType = dtype
-		data.add(t, p, dtype.Size(), w.Transposed)
+		if p.ByInput {
+			data.append(b.byInput(t, p, dtype.Size()))
+		} else {
+			data.add(t, p, dtype.Size(), w.Transposed)
+		}
 	}
 	w.Data = data
 	w.Random = nil
@@ -174,6 +182,15 @@ func (b *binder) bindPieces(w *graph.Weight, pieces []graph.Piece) error {
 		return b.bindTableScale(w)
 	}
 	return nil
+}
+
+// byInput returns the rows of an unquantized piece that has ByInput set. Its elements have the given size in bytes.
+func (b *binder) byInput(t *checkpoint.Tensor, p graph.Piece, size int) *io.SectionReader {
+	outputs, inputs := p.Shape[1], p.Shape[2]
+	expertBytes := int64(outputs * inputs * size)
+	expert := t.Part(int64(p.First/outputs)*expertBytes, expertBytes)
+	projection := p.First % outputs / p.Rows
+	return b.source.Columns(expert, inputs, size, projection, outputs/p.Rows).Section(0, p.Rows)
 }
 
 // bindHashes reads the parameters of the hash that maps an n-gram to rows of its table.

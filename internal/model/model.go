@@ -65,6 +65,7 @@ var architectures = map[string]architecture{
 
 	"qwen3_next": {"Qwen3Next", buildQwen3Next, fixedInQwen3Next},
 	"glm4_moe":   {"Glm4Moe", buildGLM4, fixedInEveryGLM},
+	"gpt_oss":    {"GptOss", buildGPTOSS, nil},
 	"minimax_m2": {"MiniMaxM2", buildMiniMax, fixedInMiniMax},
 
 	"gemma4": {"Gemma4", buildGemma4, fixedInGemma4},

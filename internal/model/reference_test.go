@@ -50,7 +50,7 @@ type reference struct {
 // DeepSeek-V3 under another name.
 var tinyModels = slices.DeleteFunc(
 	slices.Concat(model.Types, []string{"llama-odd", "qwen3-window", "qwen4_exp-fp8", "glm_moe_dsa-fp8",
-		"gemma4-dense"}),
+		"gemma4-dense", "gpt_oss-mxfp4"}),
 	func(name string) bool { return name == "kimi_k2" })
 
 const realModel = "smollm2"
@@ -193,6 +193,8 @@ var roundingErrors = map[string]errorsIn{
 	"glm_moe_dsa":        {worst: 0.069, mean: 0.011},
 	"glm_moe_dsa-fp8":    {worst: 0.059, mean: 0.0081},
 	"glm4_moe":           {worst: 0.022, mean: 0.0041},
+	"gpt_oss":            {worst: 0.027, mean: 0.0049},
+	"gpt_oss-mxfp4":      {worst: 0.025, mean: 0.0047},
 	"granitemoe":         {worst: 0.0098, mean: 0.0016},
 	"kimi_k25":           {worst: 0.095, mean: 0.0083},
 	"llama":              {worst: 0.058, mean: 0.0065},
@@ -344,7 +346,8 @@ func TestAnFP8CacheIsLossyButInvariant(t *testing.T) {
 // skipRelativesUnlessLong keeps the close relatives of other models out of the slowest tests. The tests of ranks still
 // run them with prefix caching, tiers and speculation.
 func skipRelativesUnlessLong(t *testing.T, m *model.Model) {
-	relatives := slices.Concat(families["mla"], []string{"qwen3_next", "glm4_moe", "minimax_m2", "gemma4"})
+	relatives := slices.Concat(families["mla"],
+		[]string{"qwen3_next", "glm4_moe", "minimax_m2", "gemma4", "gpt_oss"})
 	if slices.Contains(relatives, m.Type) && !testenv.Long() {
 		t.Skip("only the long tests run this model here")
 	}

@@ -62,6 +62,8 @@ var inert = map[string]string{
 		qwen3_5:shared_expert_intermediate_size`,
 	"it counts only beside a setting that is refused": `ada_rms_norm_t_cond_dim deepseek_v32:index_skip_topk_offset
 		qwen3_next:use_sliding_window`,
+	"only OpenAI's own code reads it, and it repeats another setting": `gpt_oss:experts_per_token
+		gpt_oss:initial_context_length`,
 	"it only raises vLLM's limit on the context": `minimax_m2:max_model_len`,
 	"the model has no dense MLP": `qwen3_5_moe:intermediate_size qwen4_exp:intermediate_size
 		qwen3_next:intermediate_size`,
@@ -152,6 +154,9 @@ func withSetting(modelType, setting, value string) map[string]any {
 	if setting == "max_position_embeddings" && slices.Contains(families["mla"], modelType) {
 		delete(section, "rope_parameters") // under YaRN, it counts only if it exceeds the scaled context
 	}
+	if setting == "max_position_embeddings" && modelType == "gpt_oss" {
+		section["rope_parameters"] = map[string]any{"rope_type": "default"} // likewise, and its default is YaRN
+	}
 	must(0, json.Unmarshal([]byte("{"+enabling[setting]+"}"), &section))
 	if value != "" {
 		must(0, json.Unmarshal(fmt.Appendf(nil, "{%q: %s}", name, value), &section))
@@ -229,8 +234,9 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 		"Qwen--Qwen3-32B-FP8-Static-PerTensor": "", "nvidia--Llama-3.1-70B-Instruct-FP8": "",
 		"nvidia--Qwen3-235B-A22B-NVFP4": "", "nvidia--Qwen3.6-27B-NVFP4": "",
 		"google--gemma-4-26B-A4B": "", "nvidia--Gemma-4-31B-IT-NVFP4": "",
+		"openai--gpt-oss-20b": "", "openai--gpt-oss-120b": "",
 
-		"openai--gpt-oss-20b": `"GptOssForCausalLM" (model_type "gpt_oss") is not supported`,
+		"nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": `(model_type "nemotron_h") is not supported`,
 	} {
 		t.Run(release, func(t *testing.T) {
 			config := must(checkpoint.Open(testenv.Data(t, filepath.Join("released", release)))).Config

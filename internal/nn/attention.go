@@ -17,6 +17,8 @@ type Attention struct {
 	QKVBias, OutBias bool
 	// Window is the length of the sliding window, or zero for full attention.
 	Window int
+	// Sinks gives each head a learned attention sink.
+	Sinks bool
 	// QKNorm, if set, normalises each query and key head before RoPE.
 	QKNorm *Norm
 	// NormAcrossHeads makes QKNorm normalise all query heads as one vector, and likewise all key heads.
@@ -80,6 +82,7 @@ func (a Attention) spec() graph.AttentionSpec {
 		ValueDim: a.HeadDim,
 		Scale:    cmp.Or(a.Scale, inverseSqrt(a.HeadDim)),
 		Window:   a.Window,
+		HasSinks: a.Sinks,
 		Sparse:   a.Indexer != nil,
 	}
 }

@@ -23,7 +23,11 @@ func (s Scope) Param(name string, shard graph.Shard, shape ...int) *graph.Weight
 
 // attention records an attention layer whose KV cache belongs to this module.
 func (s Scope) attention(spec graph.AttentionSpec, q, k, v *graph.Value, indexer *graph.SparseIndexer) *graph.Value {
-	out := s.Attention(spec, q, k, v, indexer)
+	var sinks *graph.Weight
+	if spec.HasSinks {
+		sinks = s.Param("sinks", graph.Replicated, spec.Heads)
+	}
+	out := s.AttentionWithSinks(spec, q, k, v, indexer, sinks)
 	s.States[len(s.States)-1].Module = s.prefix
 	return out
 }

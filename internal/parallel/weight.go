@@ -77,6 +77,8 @@ func cut(w *graph.Weight, axis int, p part) *graph.Weight {
 	if len(w.Shape) > 1 {
 		b.whole[groups], b.whole[outputs], b.whole[inputs] = w.Matrices()
 		dimension = len(w.Shape) - 3 + axis
+	} else if w.Groups > 0 {
+		b.whole = [3]int{w.Groups, w.Len() / w.Groups, 1}
 	}
 	b.size = b.whole
 	b.first[axis] = p.start(b.whole[axis])
@@ -87,6 +89,9 @@ func cut(w *graph.Weight, axis int, p part) *graph.Weight {
 	own.Shape = slices.Clone(w.Shape)
 	own.Shape[dimension] = b.size[axis]
 	switch {
+	case w.Groups > 0:
+		own.Groups = b.size[groups]
+		own.Shape[0] = b.size[groups] * b.size[outputs]
 	case !w.Scheme.Quantized():
 	case w.Host:
 		own.Scales = new(*w.Scales)

@@ -30,6 +30,9 @@ type Shape struct {
 	// Window gives some layers of the Dense family a sliding window, or all of them if WindowOnly is set.
 	Window     int
 	WindowOnly bool
+	// Sinks gives a Dense shape gpt-oss's blocks: attention with sinks and biases, with and without the window, and
+	// experts with biases.
+	Sinks bool
 	// These size the blocks that the Dense family lacks. An indexer selects SelectedTokens tokens, in pools of
 	// PoolSize.
 	KeyDim, ValueDim, Experts, SelectedTokens, PoolSize int
@@ -177,6 +180,9 @@ func (s Shape) moe() nn.MoE {
 // MTP head.
 
 func (s Shape) dense(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Value, nn.Block) {
+	if s.Sinks {
+		return s.withSinks(root, x, rope)
+	}
 	if s.Window > 0 {
 		return s.windowed(root, x, rope)
 	}

@@ -58,7 +58,9 @@ func (s *suite) matchesReference() {
 }
 
 // chooses reports whether the program chooses experts or tokens.
-func (s *suite) chooses() bool { return s.Shape.Family != Dense && s.Shape.Family != Mixed }
+func (s *suite) chooses() bool {
+	return s.Shape.Sinks || s.Shape.Family != Dense && s.Shape.Family != Mixed
+}
 
 func (s *suite) matchesWithForcedChoices(k *task) {
 	p := s.Shape.Program()

@@ -77,6 +77,7 @@ func staysFinite(x []float32, format arith.DType) bool {
 type attentionStage struct {
 	e         *executor
 	op        *graph.Attention
+	sinks     []float32
 	blockRows int
 	blocks    []block
 }
@@ -101,7 +102,7 @@ func (e *executor) cutRuns(blocks []block, rows int) []block {
 }
 
 func (e *executor) newAttention(op *graph.Attention) *attentionStage {
-	s := &attentionStage{e: e, op: op, blockRows: max(1, blockQueries/op.GroupSize())}
+	s := &attentionStage{e: e, op: op, sinks: e.vectors[op.Sinks], blockRows: max(1, blockQueries/op.GroupSize())}
 	s.blocks = make([]block, 0, e.limits.Rows/s.blockRows+e.limits.Slots)
 	queries := s.blockRows * op.GroupSize()
 	dim := stride(op.HeadDim)
@@ -224,7 +225,8 @@ func (s *attentionStage) run(w *worker, task int) {
 		}
 	}
 	for q := range n {
-		s.e.isa.Scale(a.headOf(s.op.Out, a.block, q), out.Row(q, a.dim), 1/totals[q].Sum)
+		total := s.op.AddSink(totals[q], s.sinks, head*a.group+q%a.group)
+		s.e.isa.Scale(a.headOf(s.op.Out, a.block, q), out.Row(q, a.dim), 1/total.Sum)
 	}
 }
 

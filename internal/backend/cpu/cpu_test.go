@@ -40,8 +40,9 @@ func TestConformance(t *testing.T) {
 	}
 }
 
-func TestSlidingWindows(t *testing.T) {
-	for i, c := range conformance.WindowCases() {
+// The last case of sinks is slow, and differs from the others only on a GPU.
+func TestSlidingWindowsAndSinks(t *testing.T) {
+	for i, c := range append(conformance.WindowCases(), conformance.SinkCases()[:2]...) {
 		isa := kernel.Available()[i%len(kernel.Available())]
 		target := conformance.Target{Reference: ref.Compile,
 			Compile: func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {

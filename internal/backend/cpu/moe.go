@@ -62,6 +62,7 @@ type groupedStage struct {
 	e       *executor
 	ops     []*graph.GroupedLinear
 	experts []kernel.Panels
+	biases  [][]float32 // nil for an operation that has none
 	*grouping
 	sorts  bool // this is the first stage to use the grouping, so it must sort
 	strips int  // for each batch, in this step
@@ -76,6 +77,7 @@ func (e *executor) newGrouped(ops []graph.Op) *groupedStage {
 		op := op.(*graph.GroupedLinear)
 		s.ops = append(s.ops, op)
 		s.experts = append(s.experts, e.matrices[op.Matrix])
+		s.biases = append(s.biases, e.vectors[op.Bias])
 		e.needInt8(op.Matrix)
 	}
 	op := s.ops[0]
@@ -140,8 +142,12 @@ func (s *groupedStage) run(w *worker, task int) {
 				w.linear(s.e.isa, out, x, weights)
 			}
 			for i, a := range b.assignments {
-				dst := s.e.row(op.Out, a.row)[a.choice*outputs:]
-				copy(dst[from*kernel.Width:min(to*kernel.Width, outputs)], out.Data[i*out.Stride:])
+				dst := s.e.row(op.Out, a.row)[a.choice*outputs:][from*kernel.Width : min(to*kernel.Width, outputs)]
+				if s.biases[n] == nil {
+					copy(dst, out.Data[i*out.Stride:])
+				} else {
+					s.e.isa.Add(dst, out.Data[i*out.Stride:], s.biases[n][b.matrix*outputs+from*kernel.Width:])
+				}
 			}
 		}
 	}

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -92,6 +93,9 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 	case *graph.Norm:
 		return e.norm(op)
 	case *graph.SwiGLU:
+		if op.Alpha != 0 {
+			return func(r int) { e.swiGLUWithAlpha(op, e.row(op.Out, r), e.row(op.Gate, r), e.row(op.Up, r)) }
+		}
 		return func(r int) { e.swiGLU(e.row(op.Out, r), e.row(op.Gate, r), e.row(op.Up, r), op.Limit) }
 	case *graph.WeightedSum:
 		return func(r int) { e.weightedSum(op, r) }
@@ -166,6 +170,29 @@ func (e *executor) swiGLU(out, gate, up []float32, limit float32) {
 			}
 		}
 		e.isa.SwiGLU(part, part, clampedUp[:])
+	}
+}
+
+func (e *executor) swiGLUWithAlpha(op *graph.SwiGLU, out, gate, up []float32) {
+	limit := cmp.Or(op.Limit, -arith.NegInf)
+	var clampedGate, shiftedUp [256]float32
+	for at := 0; at < len(out); at += len(clampedGate) {
+		part := out[at:min(at+len(clampedGate), len(out))]
+		for i := range part {
+			// These branches are seldom taken, and are faster than min and max, which must handle NaN.
+			g, u := gate[at+i], up[at+i]
+			if g > limit {
+				g = limit
+			}
+			if u > limit || u < -limit {
+				u = max(min(u, limit), -limit)
+			}
+			clampedGate[i] = g
+			shiftedUp[i] = u + 1
+		}
+		e.isa.Sigmoid(part, clampedGate[:], op.Alpha, 1)
+		e.isa.Multiply(part, part, clampedGate[:])
+		e.isa.Multiply(part, part, shiftedUp[:])
 	}
 }
 

@@ -104,8 +104,8 @@ func (s attentionShape) partialFloats() int { return s.Heads * (2 + padded(s.Val
 
 // macros returns those that every attention kernel takes.
 func (s attentionShape) macros() string {
-	return fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP_K=%d POOL=%d SHARDS=%d NON_CAUSAL=%t WINDOW=%d OUT=%s",
-		s.ValueDim, padded(s.ValueDim), s.topK, s.poolTokens, s.shards, s.NonCausal, s.Window, cType(s.out))
+	return fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP_K=%d POOL=%d SHARDS=%d NON_CAUSAL=%t WINDOW=%d SINKS=%t OUT=%s",
+		s.ValueDim, padded(s.ValueDim), s.topK, s.poolTokens, s.shards, s.NonCausal, s.Window, s.HasSinks, cType(s.out))
 }
 
 // padded rounds a head's width up to the depth of an mma instruction.
@@ -127,7 +127,7 @@ type attentionPlanner struct {
 type attentionLayer struct {
 	attentionShape
 	card                *driver.Device
-	step                *buffer
+	step, sinks         *buffer
 	ropeQueries, angles view // if the shape has a fusedRope
 	queries, cache, out view
 	tokenLists          view // the tokens that each row attends to, if the layer is sparse
@@ -148,6 +148,7 @@ func (p *plan) attentionUsesTensorCores(op *graph.Attention) bool {
 func (ap *attentionPlanner) addStage(p *plan, s *attentionOp) {
 	a := attentionLayer{attentionShape: shapeOf(s.Attention), card: p.card, step: p.step, cache: p.cache.views[s.Cache],
 		tokenLists: p.views[s.Tokens], tableAt: p.cache.tableOf[s.Cache.ID] * p.tablePages}
+	a.sinks = p.vector(s.Sinks)
 	tensorCores := p.attentionUsesTensorCores(s.Attention)
 	queryType := arith.F32
 	if tensorCores {
@@ -197,7 +198,8 @@ func (ap *attentionPlanner) addStage(p *plan, s *attentionOp) {
 		if rows*a.GroupSize() > g.kernel(decodeTiles).tileHeight() {
 			run(q, prefillTiles, rows)
 		}
-		q.launch(merge, driver.Grid{min(rows*a.Heads, 8*p.card.SMs), 1}, p.step, g.work, g.partials, a.Heads, a.out)
+		q.launch(merge, driver.Grid{min(rows*a.Heads, 8*p.card.SMs), 1},
+			p.step, g.work, g.partials, a.Heads, a.out, a.sinks)
 	}
 }
 
@@ -249,7 +251,7 @@ func (a attentionLayer) plain(p *plan) func(*queue, int) {
 		a.macros(), a.HeadDim, padded(a.HeadDim), a.Latent, a.cache.cached())
 	return func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, a.Heads},
-			a.step, a.queries, a.cache, a.tokenLists, a.GroupSize(), a.Scale, a.out, a.tableAt)
+			a.step, a.queries, a.cache, a.tokenLists, a.GroupSize(), a.Scale, a.out, a.tableAt, a.sinks)
 	}
 }
 

@@ -100,7 +100,8 @@ func (k registerAttention) kernel(a *attentionLaunch) kernel.Spec {
 
 func (k registerAttention) launch(q *queue, spec kernel.Spec, a *attentionLaunch, _ int) {
 	q.launch(spec, driver.Grid{k.residentBlocks(a.card, a.attentionShape), 1},
-		a.step, a.group.work, a.queries, a.cache.address(), a.log2Scale(), a.group.partials, a.out, a.tableAt)
+		a.step, a.group.work, a.queries, a.cache.address(), a.log2Scale(), a.group.partials, a.out, a.tableAt,
+		a.sinks)
 }
 
 // wideAttention is paged_attention_wide.cu, with tiles of the given number of queries.
@@ -162,5 +163,5 @@ func (k wideAttention) kernel(a *attentionLaunch) kernel.Spec {
 
 func (k wideAttention) launch(q *queue, spec kernel.Spec, a *attentionLaunch, _ int) {
 	q.launch(spec, driver.Grid{k.residentBlocks(a.card, a.attentionShape), 1}, a.step, a.group.work, a.queries,
-		a.ropeQueries, a.angles, a.cache, a.tokenLists, a.log2Scale(), a.group.partials, a.out, a.tableAt)
+		a.ropeQueries, a.angles, a.cache, a.tokenLists, a.log2Scale(), a.group.partials, a.out, a.tableAt, a.sinks)
 }

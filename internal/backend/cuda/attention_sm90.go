@@ -63,5 +63,5 @@ func (k wgmmaAttention) kernel(a *attentionLaunch) kernel.Spec {
 
 func (wgmmaAttention) launch(q *queue, spec kernel.Spec, a *attentionLaunch, _ int) {
 	q.launch(spec, driver.Grid{a.card.SMs, 1}, a.step, a.group.work, a.queries, a.ropeQueries, a.angles, a.cache,
-		a.tokenLists, a.log2Scale(), a.group.partials, a.out, a.tableAt, a.group.wgmmaScratch)
+		a.tokenLists, a.log2Scale(), a.group.partials, a.out, a.tableAt, a.group.wgmmaScratch, a.sinks)
 }

@@ -20,7 +20,8 @@ func TestReleasedMoEsWithGQACompileWithoutSpills(t *testing.T) {
 	if !testenv.Long() {
 		t.Skip("only the long tests compile these models")
 	}
-	releases := []string{"MiniMaxAI--MiniMax-M2.7", "zai-org--GLM-4.5-Air", "Qwen--Qwen3-Next-80B-A3B-Instruct"}
+	releases := []string{"MiniMaxAI--MiniMax-M2.7", "zai-org--GLM-4.5-Air", "Qwen--Qwen3-Next-80B-A3B-Instruct",
+		"openai--gpt-oss-20b"}
 	for capability, shared := range map[int]int{80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10} {
 		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
 			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}

@@ -291,7 +291,7 @@ func (f *fuser) takeGEMM() *gemm {
 			biases: [2]*graph.Weight{op.Bias}, linear: true, trimmed: op.Trimmed}
 	}
 	if op := take[graph.GroupedLinear](f); op != nil {
-		return &gemm{GroupedLinear: op}
+		return &gemm{GroupedLinear: op, biases: [2]*graph.Weight{op.Bias}}
 	}
 	return nil
 }
@@ -310,8 +310,9 @@ func (f *fuser) gemm() bool {
 		alike := up.In == g.In && up.Router == g.Router && up.linear == g.linear &&
 			up.Matrix.DType == g.Matrix.DType && up.Matrix.Scheme == g.Matrix.Scheme &&
 			(up.biases[0] == nil) == (g.biases[0] == nil)
-		// matmul.cu has no limit in its SwiGLU, and moe_grouped_gemm.cu has no biases in its SwiGLU.
-		if !alike || g.dense() && swiGLU.Limit != 0 || !g.dense() && g.biases[0] != nil {
+		// matmul.cu has only the plain SwiGLU, and moe_grouped_gemm.cu has no biases in a Linear's SwiGLU.
+		plain := swiGLU.Limit == 0 && swiGLU.Alpha == 0
+		if !alike || g.dense() && !plain || g.linear && !g.dense() && g.biases[0] != nil {
 			return false
 		}
 		g.up = up.Matrix

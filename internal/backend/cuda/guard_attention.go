@@ -166,7 +166,7 @@ func (a *attentionLaunch) prepareTrial(pr *prober, t *trial, k attentionKernel) 
 		a.run(pr.scratch, k, t.rows)
 		if !a.Sparse {
 			pr.scratch.launch(a.mergeKernel(), driver.Grid{8 * a.card.SMs, 1},
-				a.step, g.work, g.partials, a.Heads, a.out)
+				a.step, g.work, g.partials, a.Heads, a.out, a.sinks)
 		}
 	}
 }

@@ -35,7 +35,7 @@ type gemmDescription struct {
 	Scheme                         quant.Scheme
 	InputWidth, OutputWidth        int // before any SwiGLU
 	Linear, Gated, Biased, Trimmed bool
-	Limit                          float32
+	Limit, Alpha                   float32
 }
 
 type attentionDescription struct {
@@ -86,6 +86,7 @@ func (g *groupedGEMM) describe(*plan) layerDescription {
 			Linear: op.linear, Gated: op.swiGLU != nil, Biased: op.biases[0] != nil, Trimmed: op.trimmed}
 		if own.Gated {
 			own.Limit = op.swiGLU.Limit
+			own.Alpha = op.swiGLU.Alpha
 		}
 		d.GEMMs = append(d.GEMMs, own)
 	}
@@ -157,10 +158,10 @@ func (d *gemmDescription) rebuild(p *plan) *gemm {
 		In: &graph.Value{Width: d.InputWidth}, Out: &graph.Value{Width: d.OutputWidth}}}
 	if d.Gated {
 		g.up = matrix()
-		g.swiGLU = &graph.SwiGLU{Limit: d.Limit, Out: &graph.Value{Width: d.OutputWidth}}
+		g.swiGLU = &graph.SwiGLU{Limit: d.Limit, Alpha: d.Alpha, Out: &graph.Value{Width: d.OutputWidth}}
 	}
 	for i := 0; d.Biased && i < len(g.matrices()); i++ {
-		g.biases[i] = &graph.Weight{Shape: []int{d.OutputWidth}}
+		g.biases[i] = &graph.Weight{Shape: []int{rowsOf(g.Matrix)}}
 	}
 	p.views[g.In] = p.activation(p.limits.Rows, d.InputWidth, p.operandType(g.Matrix), p.stage, p.stage)
 	// A value is stored in the type that its readers want.
@@ -186,6 +187,9 @@ func (d *attentionDescription) rebuild(p *plan) {
 		out: matrix(d.OutputWidth, d.Out),
 		cache: view{buffer: pages, width: d.KVHeads * shape.tokenColumns(), stride: d.PageStride,
 			format: p.limits.Cache}}
+	if d.HasSinks {
+		a.sinks = p.vector(&graph.Weight{Shape: []int{d.Heads}})
+	}
 	if d.WindowTable {
 		a.tableAt = p.tablePages
 		p.slotPages = 2 * p.tablePages

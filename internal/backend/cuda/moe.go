@@ -45,10 +45,26 @@ type gemmTypes struct {
 	weightFormat
 	operands arith.DType
 	gated    bool
+	// expertBiases says that each matrix has a bias of its own. alpha is the SwiGLU's.
+	expertBiases bool
+	alpha        float32
 }
+
+// macros returns those that every kernel of the grouped GEMM takes.
+func (t gemmTypes) macros() string {
+	return fmt.Sprintf("%s EXPERT_BIASES=%t ALPHA=%xf", t.weightFormat.macros(), t.expertBiases, t.alpha)
+}
+
+// usualEpilogue reports whether the launch needs nothing from gemm_epilogue.cuh that cuBLASLt's and Triton's kernels
+// lack.
+func (t gemmTypes) usualEpilogue() bool { return !t.expertBiases && t.alpha == 0 }
 
 func (p *plan) gemmTypes(g *gemm) gemmTypes {
 	t := gemmTypes{operands: p.operandType(g.Matrix), gated: g.swiGLU != nil}
+	t.expertBiases = !g.linear && g.biases[0] != nil
+	if t.gated {
+		t.alpha = g.swiGLU.Alpha
+	}
 	if g.In.Width%16 != 0 { // only matmul.cu takes such a width
 		t.operands = arith.F32
 	}
@@ -281,7 +297,7 @@ func (mp *moePlanner) planArgs(p *plan, g *groupedGEMM) {
 
 // planGEMM returns a function that gives a GEMM's arguments, once memory is allocated.
 func (mp *moePlanner) planGEMM(p *plan, g *groupedGEMM, op plannedGEMM) func() kernel.GroupedGEMM {
-	bias := p.vector(op.biases[0])
+	bias := p.vector(op.biases[:len(op.matrices())]...)
 	matrices, outputs, inputs := op.Matrix.Matrices()
 	args := kernel.GroupedGEMM{Matrices: int32(matrices), Outputs: int32(outputs), Inputs: int32(inputs),
 		Stride: int32(strideOf(inputs)), Assignments: int32(op.Assignments()), InputStride: int32(op.InputStride()),

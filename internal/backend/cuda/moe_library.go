@@ -18,7 +18,7 @@ var minLibraryOutputs = 1 << 21
 
 // suitsLibrary reports whether a bucket is worth offering to cuBLASLt.
 func (g *groupedGEMM) suitsLibrary(rows int) bool {
-	if !g.plain16() || rows < minLibraryRows || g.load(rows) < minLibraryLoad {
+	if !g.plain16() || !g.usualEpilogue() || rows < minLibraryRows || g.load(rows) < minLibraryLoad {
 		return false
 	}
 	for _, op := range g.gemms {

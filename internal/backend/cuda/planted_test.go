@@ -44,8 +44,8 @@ func TestPlantedBugsAreFound(t *testing.T) {
 			wrong: "own[32 * i + lane] = x[i + lane]", want: "out of the bounds of an array"},
 		{name: "misaligned copy", file: "paged_attention.cu", right: "page += 8 * own", wrong: "page += 4 * own",
 			want: "misaligned"},
-		{name: "null pointer", file: "moe_grouped_gemm.cu", right: "(gemm.bias ? gemm.bias[output] : 0)",
-			wrong: "gemm.bias[output]", check: "tensor-cores/fp8-heads", want: "not the device's"},
+		{name: "null pointer", file: "moe_grouped_gemm.cu", right: "(gemm.bias ? gemm.bias[",
+			wrong: "(true ? gemm.bias[", check: "tensor-cores/fp8-heads", want: "not the device's"},
 		{name: "exit before a shuffle", file: "rope_and_cache.cu", right: "  non_finite = warp",
 			wrong: "  if (lane == 7) return;\n  non_finite = warp", want: "deadlock"},
 		{name: "swapped registers", file: "matmul.cu", right: "x[j / 2][j % 2 * 2], x[j / 2][j % 2 * 2 + 1]",
@@ -100,8 +100,15 @@ func TestAWrongTensorCoreKernelFailsItsOwnCheckByAWideMargin(t *testing.T) {
 			[]string{"nvfp4-divisor-matmul"}},
 		{"a byte's nibbles are swapped", "weight_formats.cuh", "shift = bit % 8;", "shift = bit % 8 ^ 4;",
 			[]string{"mxfp4-matmul"}},
+		{"up has the gate's biases", "gemm_epilogue.cuh", "first_bias(gemm, 1,", "first_bias(gemm, 0,",
+			[]string{"mxfp4-biased-experts"}},
+		{"a sink stays in base e", "softmax.cuh", "sinks[head], LOG2_E", "sinks[head], 1.f",
+			[]string{"attention-sinks"}},
 	} {
 		for _, name := range c.checks {
+			if slices.Contains([]string{"mxfp4-biased-experts", "attention-sinks"}, name) && !testenv.Long() {
+				continue
+			}
 			t.Run(c.name+"/"+name, func(t *testing.T) {
 				cudatest.Emulate(t)
 				cuda.ReplaceInKernel(t, c.file, c.right, c.wrong)

@@ -43,7 +43,7 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 	case *graph.Scale:
 		c = call("scale", op.In, op.Factor)
 	case *graph.SwiGLU:
-		c = call("swiglu", op.Gate, op.Up, op.Limit)
+		c = call("swiglu", op.Gate, op.Up, op.Limit, op.Alpha).with(op.Alpha != 0)
 	case *graph.SigmoidGate:
 		c = call("sigmoid_gate", op.In, op.By, op.InScale, op.OutScale)
 	case *graph.GELU:

@@ -55,7 +55,7 @@ func (k tritonGroupedGEMM) cost() float64   { return tileCost(tritonWeightRows, 
 // supports wants tiles that are on average more than a quarter full. It leaves to the twin the buckets in which a GEMM
 // adds up its own experts, and the outputs that cannot be stored four at a time.
 func (k tritonGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
-	if !g.plain16() && !g.blockFP8() {
+	if !g.plain16() && !g.blockFP8() || !g.usualEpilogue() {
 		return false
 	}
 	if g.operands != arith.BF16 || rows <= maxExpertSumRows || !runsTriton(card, k.kernel(g)) {
@@ -101,7 +101,10 @@ func (k tritonAttention) residentBlocks(card *driver.Device, _ attentionShape) i
 
 func (k tritonAttention) supports(card *driver.Device, a *attentionLaunch, _ int) bool {
 	dense := !a.Sparse && !a.Latent && !a.NonCausal && a.shards == 1 && a.ValueDim == a.HeadDim
-	return dense && a.list == prefillTiles && a.cache.format == arith.BF16 && runsTriton(card, k.kernel(a))
+	if !dense || a.HasSinks {
+		return false
+	}
+	return a.list == prefillTiles && a.cache.format == arith.BF16 && runsTriton(card, k.kernel(a))
 }
 
 func (k tritonAttention) kernel(a *attentionLaunch) kernel.Spec {

@@ -214,11 +214,31 @@ func expertsCase(name string, scheme quant.Scheme, long bool) layerCase {
 		}}
 }
 
+// biasedExpertsCase is expertsCase with gpt-oss's biases and SwiGLU.
+func biasedExpertsCase(name string, scheme quant.Scheme) layerCase {
+	return layerCase{name: name, rows: []int{250}, long: true,
+		record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
+			const experts, hidden, width = 3, 320, 192
+			x := s.Scale(input(hidden), 1000)
+			router := s.TopKRouter(graph.TopKRouter{In: input(experts), TopK: 2, Scale: 1})
+			multiply := func(role string, x *graph.Value, outputs, inputs int) *graph.Value {
+				w := s.Param(schemeName(scheme, role), graph.Replicated, experts, outputs, inputs)
+				bias := s.Param(role+" bias", graph.Replicated, experts*outputs)
+				bias.Groups = experts
+				return s.GroupedLinearWithBias(x, w, bias, router)
+			}
+			gate, up := multiply("gate", x, width, hidden), multiply("up", x, width, hidden)
+			return multiply("down", s.SwiGLUWithAlpha(gate, up, 5, 1.702), hidden-7, width)
+		}}
+}
+
 func TestTheWGMMAGroupedGEMMGivesItsTwinsBits(t *testing.T) {
 	for _, c := range []layerCase{
 		expertsCase("FP8 experts", quant.BlockFP8(quant.Block{Outputs: 128, Inputs: 128}), false),
 		expertsCase("BF16 experts", quant.Scheme{}, false),
 		expertsCase("FP8 experts with a scale for each row", quant.BlockFP8(quant.Block{Outputs: 1, Inputs: 64}), true),
+		biasedExpertsCase("MXFP4 experts with biases", quant.MXFP4),
+		biasedExpertsCase("BF16 experts with biases", quant.Scheme{}),
 		{name: "a matrix for each head", rows: []int{170},
 			record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 				w := s.Param(weightName(quant.Block{Outputs: 64, Inputs: 64}, "keys"), graph.Replicated, 2, 72, 192)
@@ -246,7 +266,11 @@ func attentionLayerOf(spec graph.AttentionSpec) func(nn.Scope, func(int) *graph.
 		if !spec.Latent {
 			spec.ValueDim = spec.HeadDim
 			width := spec.KVHeads * spec.HeadDim
-			return s.Attention(spec, input(spec.Heads*spec.HeadDim), input(width), input(width), nil)
+			var sinks *graph.Weight
+			if spec.HasSinks {
+				sinks = s.Param("sinks", graph.Replicated, spec.Heads)
+			}
+			return s.AttentionWithSinks(spec, input(spec.Heads*spec.HeadDim), input(width), input(width), nil, sinks)
 		}
 		var indexer *graph.SparseIndexer
 		if spec.Sparse {
@@ -270,6 +294,8 @@ func TestWGMMAAttentionGivesItsTwinsBits(t *testing.T) {
 			histories: histories, rows: rows},
 		{name: "a window and an FP8 cache", cache: arith.FP8, histories: histories, rows: rows,
 			record: attentionLayerOf(spec{Heads: 3, KVHeads: 1, HeadDim: 64, Window: 300})},
+		{name: "sinks", histories: histories, rows: rows, long: true,
+			record: attentionLayerOf(spec{Heads: 6, KVHeads: 2, HeadDim: 64, Window: 128, HasSinks: true})},
 		{name: "long spans", record: attentionLayerOf(spec{Heads: 3, KVHeads: 1, HeadDim: 192}),
 			histories: []int{9200, 9200}, rows: []int{40, 30}, long: true},
 		{name: "sparse MLA", histories: []int{0, 400}, rows: []int{59, 7},

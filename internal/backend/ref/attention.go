@@ -100,12 +100,12 @@ func (e *executor) attention(op *graph.Attention, r int) []float32 {
 			context = append(context, floats(e.entry(op.Cache, row, int(token))))
 		}
 	}
-	return attend(op, e.matmulBy(e.limits.Cache), e.in(op.Q, r), context)
+	return attend(op, e.matmulBy(e.limits.Cache), e.in(op.Q, r), e.weights[op.Sinks], context)
 }
 
 // attend computes one row of the output from the row's queries. context has the cache entry of each token that the row
 // attends to. Before those, it has nil for each token of the first span that is behind the sliding window.
-func attend(op *graph.Attention, m matmul, queries []float32, context [][]float32) []float32 {
+func attend(op *graph.Attention, m matmul, queries, sinks []float32, context [][]float32) []float32 {
 	dim, valueDim := op.HeadDim, op.ValueDim
 	result := make([]float32, op.Out.Width)
 	for h := range len(queries) / dim {
@@ -140,7 +140,7 @@ func attend(op *graph.Attention, m matmul, queries []float32, context [][]float3
 				out[d] = arith.Blend(out[d], a, m.dot(probabilities, values), b)
 			}
 		}
-		op.Finish(result[h*op.OutDim():], total)
+		op.Finish(result[h*op.OutDim():], op.AddSink(total, sinks, h))
 	}
 	return result
 }

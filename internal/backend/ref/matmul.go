@@ -59,7 +59,11 @@ func (e *executor) groupedLinear(op *graph.GroupedLinear, r int) (out []float32)
 			continue
 		}
 		x := e.in(op.In, r)[assignment*op.InputStride():][:op.Matrix.Shape[2]]
-		out = append(out, e.multiply(x, op.Matrix, group)...)
+		products := e.multiply(x, op.Matrix, group)
+		if op.Bias != nil {
+			products = zip(products, e.weights[op.Bias][group*len(products):], add)
+		}
+		out = append(out, products...)
 	}
 	return out
 }

@@ -37,12 +37,17 @@ func norm(op *graph.Norm, x, weight, bias []float32) []float32 {
 	return out
 }
 
-func swiGLU(gate, up []float32, limit float32) []float32 {
-	if limit == 0 {
-		return zip(gate, up, arith.SwiGLU)
-	}
-	clamped := func(gate, up float32) float32 { return arith.SwiGLU(min(gate, limit), max(min(up, limit), -limit)) }
-	return zip(gate, up, clamped)
+func swiGLU(op *graph.SwiGLU, gate, up []float32) []float32 {
+	return zip(gate, up, func(gate, up float32) float32 {
+		if op.Limit != 0 {
+			gate = min(gate, op.Limit)
+			up = max(min(up, op.Limit), -op.Limit)
+		}
+		if op.Alpha != 0 {
+			return arith.SwiGLUWithAlpha(gate, up, op.Alpha)
+		}
+		return arith.SwiGLU(gate, up)
+	})
 }
 
 func weightedSum(op *graph.WeightedSum, x, weights, addend []float32) []float32 {

@@ -202,7 +202,7 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 	case *graph.GroupedLinear:
 		return e.groupedLinear(op, r)
 	case *graph.SwiGLU:
-		return swiGLU(in(op.Gate), in(op.Up), op.Limit)
+		return swiGLU(op, in(op.Gate), in(op.Up))
 	case *graph.WeightedSum:
 		return weightedSum(op, in(op.In), in(op.Weights), in(op.Addend))
 	case *graph.Rotary:

@@ -33,6 +33,7 @@ var golden = map[string]string{
 	"mistral":          "20fef0e60a34cb5c",
 	"ministral":        "ab1f9d135d56b6ac",
 	"gemma4":           "9022cc9631616df2",
+	"gpt_oss-mxfp4":    "23a13d47260775ab",
 	"minimax_m2":       "48d5d04d2b717036",
 	"qwen3-yarn":       "1d7aa153b058fa6a",
 	"qwen3_5_moe":      "2e18ab6b2450d9de",

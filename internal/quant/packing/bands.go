@@ -136,3 +136,18 @@ func (c *bandCache) transposed(t *checkpoint.Tensor, storedRows, bits, rowBytes 
 	}
 	return Rows{RowBytes: rowBytes, Read: read, readPart: readPart}
 }
+
+// Columns returns a row for each of the columns first, first+step, first+2*step and so on, of an unquantized matrix.
+// The matrix has storedRows rows, and its elements have the given size in bytes. first is less than step, and
+// step*size is a power of two.
+func (s *Source) Columns(t *checkpoint.Tensor, storedRows, size, first, step int) Rows {
+	return s.bands.transposed(t, storedRows, 8*size*step, storedRows*size, func(dst []byte, b band, from, count int) {
+		for i := range count {
+			column := b.data[((from+i)*step+first)*size:]
+			to := dst[i*b.rows*size:]
+			for row := range b.rows {
+				copy(to[row*size:][:size], column[row*b.stride:])
+			}
+		}
+	})
+}

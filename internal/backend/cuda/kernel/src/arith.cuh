@@ -127,13 +127,16 @@ DEVICE void exact_sincos(double angle, double& sine, double& cosine) {
 
 DEVICE float silu_and_mul(float gate, float up) { return gate / (1 + exact_exp(-gate)) * up; }
 
-// A limit other than zero first clamps gate from above, and up on both sides.
-DEVICE float silu_and_mul(float gate, float up, float limit) {
-  const float bound = limit == 0 ? -NEG_INF : limit;
-  return silu_and_mul(gate > bound ? bound : gate, up > bound ? bound : up < -bound ? -bound : up);
-}
-
 DEVICE float sigmoid(float x, float scale, float out_scale) { return out_scale / (1 + exact_exp(-(x * scale))); }
+
+// A limit other than zero first clamps gate from above, and up on both sides. An alpha other than zero selects
+// gpt-oss's variant.
+DEVICE float silu_and_mul(float gate, float up, float limit, float alpha = 0) {
+  const float bound = limit == 0 ? -NEG_INF : limit;
+  gate = gate > bound ? bound : gate;
+  up = up > bound ? bound : up < -bound ? -bound : up;
+  return alpha == 0 ? silu_and_mul(gate, up) : sigmoid(gate, alpha, 1) * gate * (up + 1);
+}
 
 DEVICE float tanh_gelu(float x) { return sigmoid(x * x * x * GELU_CUBE + x, GELU_SCALE, 1) * x; }
 

@@ -11,6 +11,7 @@
 // stream through a ring of STAGES slices of DEPTH inputs in shared memory. Each of OUT_WARPS warps takes OUT_TILES
 // tiles of 16 weight rows. If DEPTH_WARPS is above one, that many warps divide the chains of each slice among them, so
 // that a matrix with few rows still keeps every SM busy. RAGGED says that some GEMM's inputs are not a multiple of 64.
+#include "gemm_epilogue.cuh"
 #include "grouped_gemm.cuh"
 #include "last_block.cuh"
 #include "weighted_sum.cuh"
@@ -237,18 +238,23 @@ struct Results {
 
   DEVICE static int row_of(int r) { return r / 2 * 8 + threadIdx.x % 4 * 2 + r % 2; }
 
-  DEVICE Results(const Sums& sums, const GroupedGEMM& gemm, int first_output, int count) : first_output(first_output) {
+  DEVICE Results(const Sums& sums, const GroupedGEMM& gemm, int matrix, int first_output, int count)
+      : first_output(first_output) {
+    GateBiases gate_biases[OUTPUTS];
+#pragma unroll
+    for (int n = 0; GATED && n < OUTPUTS; n++)
+      gate_biases[n].read(gemm, matrix, min(first_output + 8 * n, gemm.outputs - 1));
 #pragma unroll
     for (int n = 0; n < OUTPUTS; n++) {
       const int output = min(first_output + 8 * n, gemm.outputs - 1);
-      const float bias = GATED ? 0 : (gemm.bias ? gemm.bias[output] : 0);
+      const float bias = GATED ? 0 : (gemm.bias ? gemm.bias[first_bias(gemm, 0, matrix) + output] : 0);
       const int i = GATED ? n : n / 2;
 #pragma unroll
       for (int r = 0; r < 2 * ROW_TILES; r++) {
         const float (&sum)[4] = CHAINED ? sums.total[i][r / 2] : sums.chain[i][r / 2];
         const auto finish = [&](int half) { return sums.constants[i][half].finish(sum[2 * half + r % 2]); };
         if (!GATED) values[r][n] = finish(n % 2) + bias;
-        else if (row_of(r) < count) values[r][n] = silu_and_mul(finish(0), finish(1), gemm.limit);
+        else if (row_of(r) < count) values[r][n] = gate_biases[n].activate(finish(0), finish(1), gemm.limit);
       }
     }
   }
@@ -349,7 +355,7 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     if (sums.first_input > 0) return;
   }
 
-  const Results results(sums, gemm, output_of(sums.first_row + threadIdx.x % 32 / 4), tile.count);
+  const Results results(sums, gemm, tile.matrix, output_of(sums.first_row + threadIdx.x % 32 / 4), tile.count);
   if (gemm.out_format == FORMAT_F32) results.store_all<f32>(gemm, tile.count);
   else if (gemm.out_format == FORMAT_BF16) results.store_all<bf16>(gemm, tile.count);
   else results.store_all<f16>(gemm, tile.count);

@@ -1,4 +1,5 @@
 // The MoE grouped GEMM in FP32, with the CPU's bits. A thread computes one output of one assignment.
+#include "gemm_epilogue.cuh"
 #include "weight_formats.cuh"
 
 constexpr int THREADS = 32;
@@ -71,7 +72,12 @@ KERNEL(moe_grouped_gemm_plain, THREADS, Nothing)(const int* live_rows, const Gro
   if (matrix < 0) return;
   const float* in = gemm.x.data + i64(row) * gemm.x.stride + assignment * gemm.input_stride;
   float result = dot(gemm, 0, matrix, output, in);
-  if (gemm.weights[1]) result = silu_and_mul(result, dot(gemm, 1, matrix, output, in), gemm.limit);
-  store_as(gemm.out_format, gemm.out.data, i64(row) * gemm.out.stride + assignment * gemm.outputs + output,
-           gemm.bias ? result + gemm.bias[output] : result);
+  if (gemm.weights[1]) {
+    GateBiases biases;
+    biases.read(gemm, matrix, output);
+    result = biases.activate(result, dot(gemm, 1, matrix, output, in), gemm.limit);
+  } else if (gemm.bias) {
+    result += gemm.bias[first_bias(gemm, 0, matrix) + output];
+  }
+  store_as(gemm.out_format, gemm.out.data, i64(row) * gemm.out.stride + assignment * gemm.outputs + output, result);
 }

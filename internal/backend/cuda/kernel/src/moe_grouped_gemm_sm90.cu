@@ -9,6 +9,7 @@
 // The weights are wgmma's A operand. BF16 weights stay in shared memory, and quantized ones are widened in registers. A
 // GEMM's inputs must be a multiple of 64. Its skip_vocab is ignored, since that only saves time in small steps.
 #include "arith.cuh"
+#include "gemm_epilogue.cuh"
 #include "grouped_gemm.cuh"
 #include "pipeline.cuh"
 #include "swizzle.cuh"
@@ -416,10 +417,12 @@ struct Consumer {
     const int outputs_left = gemm.outputs - first;
     Out* const out = reinterpret_cast<Out*>(gemm.out.data) + first;
     float bias[OUTPUTS];
+    GateBiases gate_biases[OUTPUTS];
 #pragma unroll
     for (int i = 0; i < OUTPUTS; i++) {
       const int offset = output_offset(i % PAIRS, i / PAIRS);
-      bias[i] = gemm.bias && offset < outputs_left ? gemm.bias[first + offset] : 0;
+      bias[i] = gemm.bias && offset < outputs_left ? gemm.bias[first_bias(gemm, 0, job.matrix) + first + offset] : 0;
+      if (GATED && offset < outputs_left) gate_biases[i].read(gemm, job.matrix, first + offset);
     }
 #pragma unroll
     for (int group = 0; group < HEIGHT / 8; group++) {
@@ -431,7 +434,7 @@ struct Consumer {
         const int r = i / OUTPUTS, pair = i % PAIRS, half = i % OUTPUTS / PAIRS;
         const auto sum = [&](int of) { return constants[pair][of].finish(sum_of(sums, pair, of, 2 * group + r)); };
         Out result;
-        store(result, GATED ? silu_and_mul(sum(0), sum(1), limit) : sum(half) + bias[i % OUTPUTS]);
+        store(result, GATED ? gate_biases[pair].activate(sum(0), sum(1), limit) : sum(half) + bias[i % OUTPUTS]);
         if (row + r < count && output_offset(pair, half) < outputs_left) rows[r][output_offset(pair, half)] = result;
       }
     }

@@ -191,7 +191,7 @@ struct Job {
 
 KERNEL(paged_attention, THREADS, Shared)(const Step* step, const AttentionWork* work, Rows<const bf16> queries,
                                          const CACHED* layer, float scale, Partial* partials, Rows<OUT> out,
-                                         int table_at) {
+                                         int table_at, const float* sinks) {
   release_next();
   const KVCache<const CACHED, DIM> cache = {layer, PAGE_STRIDE};
   const u32 stages = shared_address(&shared_memory<Shared>());
@@ -269,7 +269,7 @@ KERNEL(paged_attention, THREADS, Shared)(const Step* step, const AttentionWork* 
         for (int i = 0; i < DIM / 4; i++)
           partial.acc[i / 2 * 8 + lane % 4 * 2 + i % 2] = total.acc[i / 2][2 * r + i % 2];
       } else {
-        const float inverse = 1 / total.softmax[r].sum;
+        const float inverse = 1 / total.softmax[r].with_sink(sinks, head).sum;
         OUT* to = out[row.row] + head * HEAD_DIM;
 #pragma unroll
         for (int i = 0; i < DIM / 4; i++) {

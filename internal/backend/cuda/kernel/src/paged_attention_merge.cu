@@ -5,7 +5,7 @@
 constexpr int THREADS = (HEAD_DIM + 31) / 32 * 32;
 
 KERNEL(paged_attention_merge, THREADS, Nothing)(const Step* step, const AttentionWork* work, const Partial* partials,
-                                                int heads, Rows<OUT> out) {
+                                                int heads, Rows<OUT> out, const float* sinks) {
   release_next();
   for (int job = blockIdx.x; job < work->merges * heads; job += gridDim.x) {
     const QueryRow row = work->merge[job / heads];
@@ -14,7 +14,7 @@ KERNEL(paged_attention_merge, THREADS, Nothing)(const Step* step, const Attentio
     const int parts = written_parts(row, first_seen(index, WINDOW), index + 1);
     await_inputs();
     merge_parts<THREADS>(partials + i64(row.partial) * heads + head, heads, parts, threadIdx.x,
-                         out[row.row] + head * OUT_DIM);
+                         out[row.row] + head * OUT_DIM, sinks + head);
   }
   await_inputs();  // even with no job
 }

@@ -14,7 +14,7 @@ struct Shared {
 KERNEL(paged_attention_plain, 32, Shared)(const Step* step, Rows<const float> queries,
                                           KVCache<const CACHED, KEY_DIM, LATENT, SHARDS> cache,
                                           Rows<const float> token_lists, int group, float scale, Rows<OUT> out,
-                                          int table_at) {
+                                          int table_at, const float* sinks) {
   release_next();
   await_inputs();
   const int row = blockIdx.x;
@@ -67,6 +67,7 @@ KERNEL(paged_attention_plain, 32, Shared)(const Step* step, Rows<const float> qu
 #pragma unroll
     for (int i = 0; i < EACH; i++) result[i] = fmaf(acc[i], new_weight, result[i] * old_weight);
   }
+  if (SINKS) total += exact_exp(sinks[head] - max_score * scale);
   OUT* own = out[row] + head * (SHARDS > 1 ? HEAD_DIM + UNMERGED : HEAD_DIM);
 #pragma unroll
   for (int i = 0; i < EACH; i++)

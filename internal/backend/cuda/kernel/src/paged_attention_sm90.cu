@@ -54,6 +54,7 @@ struct Arguments {
   Rows<OUT> out;
   int table_at;
   float* scratch;
+  const float* sinks;
 
   DEVICE int jobs() const { return work->tiles[LIST] * KV_HEADS; }
   DEVICE Job job(int number) const { return Job(step, work, token_lists, number); }
@@ -458,10 +459,11 @@ struct Consumer {
       } else {
         OUT* head = job.output(query(r), args.out);
         if (own_column == 0) softmax[r].append_if_unmerged(head);
+        const Softmax finished = softmax[r].with_sink(args.sinks, job.head(query(r)));
 #pragma unroll
         for (int j = 0; j < COLUMNS / 8; j++)
-          store_pair(head + own_column + 8 * j, softmax[r].result(acc[4 * j + 2 * r]),
-                     softmax[r].result(acc[4 * j + 2 * r + 1]));
+          store_pair(head + own_column + 8 * j, finished.result(acc[4 * j + 2 * r]),
+                     finished.result(acc[4 * j + 2 * r + 1]));
       }
     }
   }
@@ -471,10 +473,10 @@ KERNEL(paged_attention_sm90, THREADS, Shared)(const Step* step, const AttentionW
                                               Rows<const float> rope_queries, Rows<const float> angles,
                                               KVCache<const CACHED, KEY_DIM, LATENT, SHARDS> cache,
                                               Rows<const float> token_lists, float scale, Partial* partials,
-                                              Rows<OUT> out, int table_at, float* scratch) {
+                                              Rows<OUT> out, int table_at, float* scratch, const float* sinks) {
   release_next();
   const Arguments args = {step,        work,  queries,  rope_queries, angles,   cache,
-                          token_lists, scale, partials, out,          table_at, scratch};
+                          token_lists, scale, partials, out,          table_at, scratch, sinks};
   specialize_warps<56>(
       [] {
         Shared& shared = shared_memory<Shared>();

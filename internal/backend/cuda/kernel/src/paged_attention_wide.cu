@@ -209,7 +209,7 @@ struct Job : TileJob<QUERIES, KEYS> {
     }
   }
 
-  DEVICE void store_result(const Sums& total, Partial* partials, Rows<OUT> out) const {
+  DEVICE void store_result(const Sums& total, Partial* partials, Rows<OUT> out, const float* sinks) const {
 #pragma unroll
     for (int n = 0; n < 2 * TILES; n++) {
       const int t = n / 2, r = n % 2;
@@ -218,13 +218,14 @@ struct Job : TileJob<QUERIES, KEYS> {
       Partial* own = tile.part >= 0 ? &partial(query, partials) : nullptr;
       OUT* to = output(query, out);
       if (tile.part >= 0 && Sums::column(0) == 0) own->softmax = total.softmax[t][r];
+      const Softmax finished = total.softmax[t][r].with_sink(sinks, head(query));
 #pragma unroll
       for (int i = 0; i < 4 * UNITS; i++) {
         const int d = Sums::column(i / 2) + i % 2;
         const float acc = total.acc[t][i / 2][2 * r + i % 2];
         if (d >= HEAD_DIM) continue;
         if (tile.part >= 0) own->acc[d] = acc;
-        else total.softmax[t][r].finish(to, d, acc);
+        else finished.finish(to, d, acc);
       }
     }
   }
@@ -246,7 +247,7 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
                                               Rows<const float> rope_queries, Rows<const float> angles,
                                               KVCache<const CACHED, KEY_DIM, LATENT, SHARDS> cache,
                                               Rows<const float> token_lists, float scale, Partial* partials,
-                                              Rows<OUT> out, int table_at) {
+                                              Rows<OUT> out, int table_at, const float* sinks) {
   release_next();
   Shared& shared = shared_memory<Shared>();
   const u32 stages = shared_address(shared.stages);
@@ -298,7 +299,7 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
       reading = reading == STAGES - 1 ? 0 : reading + 1;
     }
 
-    if (begin < end || job.tile.part < 0) job.store_result(total, partials, out);
+    if (begin < end || job.tile.part < 0) job.store_result(total, partials, out, sinks);
     if (TOP_K && job.tile.part >= 0) job.merge_if_last(partials, out);
   }
   await_inputs();  // even with no job

@@ -14,10 +14,11 @@ DEVICE auto scale(X x, float factor) {
   return value<X::WIDTH>([=](int c) { return x(c) * factor; });
 }
 
-template <class Gate, class Up>
-DEVICE auto swiglu(Gate gate, Up up, float limit) {
+template <bool HAS_ALPHA, class Gate, class Up>
+DEVICE auto swiglu(Gate gate, Up up, float limit, float alpha) {
+  if (!HAS_ALPHA) alpha = 0;  // a constant, so that the compiler leaves out the other variant
   return value<Gate::WIDTH>([=](int c) { return Operands{gate(c), up(c)}; },
-                            [=](Operands x) { return silu_and_mul(x.first, x.second, limit); });
+                            [=](Operands x) { return silu_and_mul(x.first, x.second, limit, alpha); });
 }
 
 template <class Gate, class Up>

@@ -43,6 +43,13 @@ struct Softmax {
     return blend;
   }
 
+  // If SINKS, each head has an attention sink. It joins the sum only once all the spans are merged, so it does not
+  // matter which kernel merged them.
+  DEVICE Softmax with_sink(const float* sinks, int head) const {
+    if (!SINKS) return *this;
+    return {max_score, sum + fast_exp2(fmaf(sinks[head], LOG2_E, -max_score))};
+  }
+
   // A head that will be merged with other ranks' results is not yet divided by the sum, and has the maximum and the sum
   // appended. That merge works in base e.
   DEVICE float result(float acc) const { return SHARDS > 1 ? acc : acc * (1 / sum); }
@@ -73,9 +80,11 @@ DEVICE int written_parts(const QueryRow& row, int first, int end) {
   return end == 0 ? 0 : max(1, span_of(end - 1) - span_of(first) + 2 - row.lead);
 }
 
-// Merges a head's partials in order, which lie `stride` apart. LANES threads divide the columns.
+// Merges a head's partials in order, which lie `stride` apart. LANES threads divide the columns. If SINKS, `sink`
+// points to the head's.
 template <int LANES>
-DEVICE void merge_parts(const Partial* first, int stride, int parts, int lane, OUT* head) {
+DEVICE void merge_parts(const Partial* first, int stride, int parts, int lane, OUT* head,
+                        const float* sink = nullptr) {
   constexpr int EACH = (HEAD_DIM + LANES - 1) / LANES;
   constexpr int AHEAD = EACH == 1 ? 16 : EACH <= 16 ? 4 : 1;
   Softmax total;
@@ -87,6 +96,7 @@ DEVICE void merge_parts(const Partial* first, int stride, int parts, int lane, O
 #pragma unroll
     for (int i = 0; i < EACH; i++) acc[i] = blend(acc[i], partial.acc[min(i * LANES + lane, HEAD_DIM - 1)]);
   }
+  total = total.with_sink(sink, 0);
 #pragma unroll
   for (int i = 0; i < EACH; i++)
     if (i * LANES + lane < HEAD_DIM) total.finish(head, i * LANES + lane, acc[i]);
