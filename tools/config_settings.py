@@ -28,6 +28,8 @@ VLLM_FILES = {
     "qwen2": [],
     "qwen3": ["model_executor/models/qwen3.py"],
     "qwen3_moe": ["model_executor/models/qwen3_moe.py"],
+    "qwen3_vl": [f"model_executor/models/{name}.py" for name in ["qwen3", "qwen3_vl"]],
+    "qwen3_vl_moe": [f"model_executor/models/{name}.py" for name in ["qwen3_moe", "qwen3_vl", "qwen3_vl_moe"]],
     "qwen3_next": [file for file in QWEN_HYBRID if "qwen3_vl" not in file],
     "glm4_moe": ["model_executor/models/glm4_moe.py"],
     "gpt_oss": ["model_executor/models/gpt_oss.py"],

@@ -2,7 +2,7 @@
 
 The results are committed, so only this script needs torch, torchvision and transformers:
 
-    python tools/vision_reference.py internal/model/testdata
+    python tools/vision_reference.py internal/model/testdata [FAMILY...]
 """
 
 import base64
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from model_reference import (
     COMMON,
+    EXPERTS,
     GLM_NEXT,
     QWEN4,
     QWEN_HYBRID,
@@ -26,6 +27,7 @@ from model_reference import (
     write_json,
 )
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedTokenizerFast
 
@@ -40,11 +42,18 @@ GLM = {
     "layer_types": ["linear_attention", "full_attention"],
     "mlp_layer_types": ["dense", "dense"],
 }
+# The frequencies of the last two pairs lie beyond the sections, and so use the time axis.
+QWEN_VL = {**SHORT, "num_hidden_layers": 3, "rope_parameters": {"rope_theta": 100, "mrope_section": [4, 2, 2]}}
+DEEPSTACK_TOWER = {**QWEN_TOWER, "depth": 3, "hidden_size": 16, "deepstack_visual_indexes": [0, 1]}
+# A family's place in this table seeds its weights, so add new ones at the end.
 FAMILIES = {
     "qwen3_5": ({**QWEN_HYBRID, **QWEN}, QWEN_TOWER),
     "qwen3_5_moe": ({**QWEN_MOE, **QWEN, "num_experts": 3}, QWEN_TOWER),
     "qwen4_exp": ({**QWEN4, **QWEN, "num_experts": 3, "ple_layer_ids": [1]}, QWEN_TOWER),
     "glm5_next": ({**GLM_NEXT, **GLM}, GLM_TOWER),
+    "qwen3_vl": (QWEN_VL, DEEPSTACK_TOWER),
+    # gate_up_proj is square, so its own shape does not show its orientation.
+    "qwen3_vl_moe": ({**QWEN_VL, **EXPERTS, "num_experts": 4, "mlp_only_layers": [1]}, DEEPSTACK_TOWER),
 }
 # Each image's grid of tokens, by its position in the prompt. The first image has more patches than one
 # attention span holds. The last image ends the prompt, in the middle of one of the sparse indexer's pools.
@@ -86,6 +95,16 @@ def write_model(family: str, folder: Path) -> None:
         if weight.dim() > 3:  # a convolution
             weight.normal_(0, weight[0].numel() ** -0.5)
     model.bfloat16().save_pretrained(folder)
+
+
+def transpose_experts(path: Path) -> None:
+    """Store the fused experts as Qwen3-VL was released, and as vLLM reads them: [experts, inputs, outputs]."""
+    stored = load_file(path)
+    experts = {name: tensor for name, tensor in stored.items() if ".experts." in name}
+    down = next(tensor for name, tensor in experts.items() if name.endswith("down_proj"))
+    assert down.shape[1] == COMMON["hidden_size"], "transformers has already transposed them"
+    stored |= {name: tensor.transpose(1, 2).contiguous() for name, tensor in experts.items()}
+    save_file(stored, path, metadata={"format": "pt"})
 
 
 def write_processor(family: str, folder: Path) -> None:
@@ -151,9 +170,11 @@ def score_conversation(model: Any, folder: Path) -> dict[str, Any]:
     return {"messages": messages, "tokens": inputs["input_ids"][0].tolist(), "top": rounded(top)}
 
 
-def main(out: Path) -> None:
+def main(out: Path, families: list[str]) -> None:
     torch.set_grad_enabled(False)
     for seed, family in enumerate(FAMILIES):
+        if families and family not in families:
+            continue
         torch.manual_seed(seed)
         folder = out / f"{family}-images"
         write_model(family, folder)
@@ -161,7 +182,9 @@ def main(out: Path) -> None:
         model = load(AutoModelForImageTextToText, folder)
         reference = {**score_pixel_values(model), "conversation": score_conversation(model, folder)}
         write_json(out / f"{folder.name}.json", reference)
+        if family == "qwen3_vl_moe":  # last, because transformers would not transpose the square tensor back
+            transpose_experts(folder / "model.safetensors")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

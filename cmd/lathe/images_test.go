@@ -53,9 +53,14 @@ func (p *process) expectReference(t *testing.T, want gjson.Result, messages stri
 	return reply.Get("usage.prompt_tokens_details.cached_tokens").Int()
 }
 
+// qwen3VLRecipe has the flags of vLLM's recipes for Qwen3-VL on one node.
+const qwen3VLRecipe = "--tensor-parallel-size 4 --mm-encoder-tp-mode data --enable-expert-parallel --async-scheduling " +
+	"--limit-mm-per-prompt.video 0 --gpu-memory-utilization 0.95 --max-num-seqs 128 --skip-mm-profiling " +
+	"--mm-processor-cache-type shm"
+
 func TestImageFilesGiveTransformersReply(t *testing.T) {
 	for family, flags := range map[string]string{"qwen3_5": "", "qwen3_5_moe": "-tp 2", "qwen4_exp": "--device cuda",
-		"glm5_next": "-dp 2"} {
+		"glm5_next": "-dp 2", "qwen3_vl": "", "qwen3_vl_moe": qwen3VLRecipe} {
 		t.Run(family, func(t *testing.T) {
 			if strings.Contains(flags, "cuda") {
 				cudatest.Emulate(t)

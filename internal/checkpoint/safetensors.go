@@ -48,6 +48,11 @@ func (t *Tensor) Part(offset, size int64) *Tensor {
 // Size returns the tensor's length in bytes.
 func (t *Tensor) Size() int64 { return t.size }
 
+// View returns a tensor with the same name and dtype, whose shape and bytes are the given ones.
+func (t *Tensor) View(shape []int, data *io.SectionReader) *Tensor {
+	return &Tensor{Name: t.Name, File: t.File, DType: t.DType, Shape: shape, file: data, size: data.Size()}
+}
+
 // ReadAt reads from the tensor's own bytes, straight from the file. Calls may run concurrently.
 func (t *Tensor) ReadAt(p []byte, off int64) (int, error) {
 	if off < 0 {

@@ -41,6 +41,16 @@ func (w *Weights) Names() []string {
 	return slices.Sorted(maps.Keys(w.tensors))
 }
 
+// Replacing returns a copy of w in which the given tensors take the places of those with their names. The copy uses the
+// files of w, and need not be closed.
+func (w *Weights) Replacing(tensors []*Tensor) *Weights {
+	replaced := &Weights{tensors: maps.Clone(w.tensors)}
+	for _, t := range tensors {
+		replaced.tensors[t.Name] = t
+	}
+	return replaced
+}
+
 // Close releases the files. Tensors cannot be read afterwards.
 func (w *Weights) Close() error {
 	var err error

@@ -70,7 +70,8 @@ type Seq struct {
 	Guided bool
 
 	// Embeddings, if not empty, has an entry for each of Rows: a vector that replaces the token's embedding, or nil.
-	// One more entry may follow, because an MTP head reads the token after each row.
+	// One more entry may follow, because an MTP head reads the token after each row. A vector is wider than the
+	// token's embedding if the program has an AddImageFeatures.
 	Embeddings [][]float32
 }
 

@@ -6,7 +6,8 @@ import (
 	"lathe/internal/arith"
 )
 
-// Embed looks up each row's token in Table, [vocab, width], unless the row carries its own embedding.
+// Embed looks up each row's token in Table, [vocab, width], unless the row carries its own embedding. Such an embedding
+// may have further columns, for AddImageFeatures.
 type Embed struct {
 	Table *Weight
 	// First is the first token of this rank's part of Table. Tokens outside that part get zeros. A row's own embedding
@@ -44,6 +45,37 @@ func (op *Embed) Shard(rank Rank) *Value {
 		local.Table = rank.Slice(op.Table, OutputAxis, rank.Ranks())
 	}
 	return rank.Record(local)
+}
+
+// AddImageFeatures adds a range of the columns of a row's own embedding, starting at First, as DeepStack does. A row
+// without an embedding is unchanged. Under tensor parallelism it runs on every rank, after the all-reduce of In.
+type AddImageFeatures struct {
+	In    *Value
+	First int
+	Out   *Value
+}
+
+// AddImageFeatures records an AddImageFeatures.
+func (p *Program) AddImageFeatures(x *Value, first int) *Value {
+	return p.record(&AddImageFeatures{In: x, First: first, Out: p.like(x)}, !x.OutputRowsOnly)
+}
+
+// Operands implements Op.
+func (op *AddImageFeatures) Operands() ([]*Value, *Value) { return present(op.In), op.Out }
+
+// Traits implements Op.
+func (op *AddImageFeatures) Traits() Traits { return Traits{Rowwise: true} }
+
+// RowFunc implements RowOp.
+func (op *AddImageFeatures) RowFunc(env RowEnv) func(r int) {
+	return func(r int) {
+		out, in := env.Row(op.Out, r), env.Row(op.In, r)
+		if embedding := env.Embedding(r); embedding != nil {
+			env.Add(out, in, embedding[op.First:][:len(out)])
+		} else {
+			copy(out, in)
+		}
+	}
 }
 
 // PositionLookup gives each row the entry of Table, [index][column], for the row's index in its sequence.

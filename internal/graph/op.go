@@ -57,6 +57,8 @@ type RowEnv interface {
 	Index(r int) int
 	// Images returns the images in the sequence of row r.
 	Images(r int) ImageSpans
+	// Embedding returns the entry of Seq.Embeddings for row r, or nil.
+	Embedding(r int) []float32
 	VectorMath
 }
 

@@ -15,6 +15,8 @@ type Tower struct {
 	// In is the width of a patch, and Out that of an embedding. SavedWidth is the width of the hidden state that a
 	// patch keeps between segments.
 	In, Out, SavedWidth int
+	// SavedSlots is how many such hidden states a patch keeps. Slot 0 has the residual stream.
+	SavedSlots int
 }
 
 // A Slice is some consecutive rows of one segment.
@@ -71,13 +73,17 @@ func (op *PatchInput) Operands() ([]*Value, *Value) { return nil, op.Out }
 // Traits implements Op.
 func (op *PatchInput) Traits() Traits { return Traits{Rowwise: true} }
 
-// SaveHidden saves each row for later segments.
-type SaveHidden struct{ In *Value }
+// SaveHidden saves each row in a slot, for later segments.
+type SaveHidden struct {
+	In   *Value
+	Slot int
+}
 
 // SaveHidden records a SaveHidden.
-func (p *Program) SaveHidden(x *Value) {
-	p.record(&SaveHidden{In: x}, p.Tower.SavedWidth == 0 || p.Tower.SavedWidth == x.Width)
+func (p *Program) SaveHidden(x *Value, slot int) {
+	p.record(&SaveHidden{In: x, Slot: slot}, p.Tower.SavedWidth == 0 || p.Tower.SavedWidth == x.Width)
 	p.Tower.SavedWidth = x.Width
+	p.Tower.SavedSlots = max(p.Tower.SavedSlots, slot+1)
 }
 
 // Operands implements Op.
@@ -86,13 +92,23 @@ func (op *SaveHidden) Operands() ([]*Value, *Value) { return present(op.In), nil
 // Traits implements Op.
 func (op *SaveHidden) Traits() Traits { return Traits{Rowwise: true} }
 
-// LoadHidden gives each row what SaveHidden saved. If Out is wider than that, a row gets several consecutive patches.
-type LoadHidden struct{ Out *Value }
+// LoadHidden gives each row what SaveHidden saved in a slot. If Out is wider than that, a row gets several consecutive
+// patches.
+type LoadHidden struct {
+	Slot int
+	Out  *Value
+}
 
-// NextSegment ends a segment, and begins the next one with a LoadHidden.
+// LoadHidden records a LoadHidden.
+func (p *Program) LoadHidden(patchesPerRow, slot int) *Value {
+	op := &LoadHidden{Slot: slot, Out: p.value(patchesPerRow*p.Tower.SavedWidth, false)}
+	return p.record(op, slot < p.Tower.SavedSlots)
+}
+
+// NextSegment ends a segment, and begins the next one by loading the residual stream.
 func (p *Program) NextSegment(patchesPerRow int) *Value {
 	p.Tower.Ends = append(p.Tower.Ends, len(p.Ops))
-	return p.record(&LoadHidden{Out: p.value(patchesPerRow*p.Tower.SavedWidth, false)}, true)
+	return p.LoadHidden(patchesPerRow, 0)
 }
 
 // Operands implements Op.

@@ -29,6 +29,9 @@ type binder struct {
 }
 
 func (m *Model) binder(weights *checkpoint.Weights) *binder {
+	if m.rearrange != nil {
+		weights = m.rearrange(weights)
+	}
 	return &binder{
 		Weights:      weights,
 		nesting:      nestingOf(weights.Names()),

@@ -66,6 +66,12 @@ var (
 		{"shared_expert_intermediate_size", zero, "no shared expert"},
 	})
 
+	fixedInQwen3VL    = slices.Concat(fixedInQwen3, []fixedSetting{{"use_sliding_window", off, noSlidingWindow.meaning}})
+	fixedInQwen3VLMoE = slices.Concat(fixedInQwen3MoE, []fixedSetting{
+		{"use_sliding_window", off, noSlidingWindow.meaning},
+		{"norm_topk_prob", on, "experts' weights that sum to 1"},
+	})
+
 	fixedInQwenHybrids = []fixedSetting{
 		noSlidingWindow,
 		{"qkv_bias", off, "no biases in attention"},
@@ -120,7 +126,6 @@ var (
 		{"mrope_interleaved", on, "interleaved M-RoPE"},
 	}
 	fixedInTowers = []fixedSetting{
-		{"deepstack_visual_indexes", `[null, []]`, "no DeepStack features"},
 		{"per_layer_config", `[null, {}, []]`, "the same settings in every layer"},
 	}
 )

@@ -35,6 +35,8 @@ func TestReleasedMoEsWithGQAHaveTheirSizes(t *testing.T) {
 		"Qwen--Qwen3-Next-80B-A3B-Instruct": {80, 12 * 2 * 256 * 4, true},
 		"zai-org--GLM-4.5-Air":              {107, 46 * 8 * 128 * 4, true},
 		"MiniMaxAI--MiniMax-M2.7":           {229, 62 * 8 * 128 * 4, false},
+		"Qwen--Qwen3-VL-8B-Instruct":        {8, 36 * 8 * 128 * 4, false},
+		"Qwen--Qwen3-VL-30B-A3B-Instruct":   {31, 48 * 4 * 128 * 4, false},
 	} {
 		m := must(model.Build(releasedConfig(t, release)))
 		parameters := 0

@@ -23,6 +23,8 @@ type llamaVariant struct {
 	window      windowRule
 	// ropeTheta is transformers' default for rope_theta, unless it is zero.
 	ropeTheta float64
+	// sections is transformers' default for mrope_section, if the architecture uses M-RoPE.
+	sections []int
 	// defaults are the members of a config.json whose defaults in transformers differ from Llama's.
 	defaults string
 }
@@ -80,12 +82,16 @@ const (
 	graniteStyle
 )
 
-// build records the forward pass.
 func (v llamaVariant) build(config []byte) (*Model, error) {
 	c, err := v.read(config)
 	if err != nil {
 		return nil, err
 	}
+	return c.record(), nil
+}
+
+// record records the forward pass.
+func (c *llamaConfig) record() *Model {
 	s := nn.Root()
 	norm := nn.Norm{Eps: c.Eps}
 	vocabulary := c.vocabulary()
@@ -106,9 +112,12 @@ func (v llamaVariant) build(config []byte) (*Model, error) {
 		name, mlp := c.mlp(i)
 		normed = norm.Of(layer.In("post_attention_layernorm"), x)
 		x = addBranch(x, mlp.Forward(layer.In(name), normed))
+		if i < c.deepStack {
+			x = s.AddImageFeatures(x, (i+1)*c.Hidden)
+		}
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), x))
-	return &Model{Program: s.Program, MaxLen: c.rope.maxLen}, nil
+	return &Model{Program: s.Program, MaxLen: c.rope.maxLen}
 }
 
 // attention returns the attention block of a layer.

@@ -35,6 +35,9 @@ type llamaConfig struct {
 	rope    *ropeSettings
 	scales  scales
 	windows []int // by layer; zero for full attention
+
+	// deepStack is how many layers, from the first, have an image's features added to their outputs.
+	deepStack int
 }
 
 // read parses and checks a config. It starts from transformers' defaults, since transformers may leave those out of a
@@ -77,7 +80,7 @@ func (v llamaVariant) read(config []byte) (*llamaConfig, error) {
 			return nil, err
 		}
 	}
-	c.rope, err = readRope(config, *c.HeadDim, c.MaxLen, ropeDefaults{theta: v.ropeTheta})
+	c.rope, err = readRope(config, *c.HeadDim, c.MaxLen, ropeDefaults{theta: v.ropeTheta, sections: v.sections})
 	if err != nil {
 		return nil, err
 	}

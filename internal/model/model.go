@@ -16,6 +16,7 @@ import (
 	"strings"
 
 	"lathe/internal/arith"
+	"lathe/internal/checkpoint"
 	"lathe/internal/graph"
 	"lathe/internal/quant"
 )
@@ -44,6 +45,8 @@ type Model struct {
 	tower           tower    // nil if the architecture has no vision tower
 	nesting         nesting  // that of the released multimodal checkpoints
 	config          []byte
+	// rearrange, if set, presents a checkpoint's tensors in the form that the program's weights describe.
+	rearrange func(*checkpoint.Weights) *checkpoint.Weights
 }
 
 type architecture struct {
@@ -69,6 +72,9 @@ var architectures = map[string]architecture{
 	"minimax_m2": {"MiniMaxM2", buildMiniMax, fixedInMiniMax},
 
 	"gemma4": {"Gemma4", buildGemma4, fixedInGemma4},
+
+	"qwen3_vl":     {"Qwen3VL", qwen3VL.buildQwen3VL, fixedInQwen3VL},
+	"qwen3_vl_moe": {"Qwen3VLMoe", qwen3VLMoE.buildQwen3VL, fixedInQwen3VLMoE},
 
 	"qwen3_5":     {"Qwen3_5", qwen35Variant{dense: true}.build, fixedInQwen35},
 	"qwen3_5_moe": {"Qwen3_5Moe", qwen35Variant{}.build, fixedInQwen35MoE},
@@ -176,7 +182,7 @@ func flatten(config []byte) ([]byte, error) {
 		return config, err
 	}
 	wholeCheckpoint := []string{"model_type", "architectures", "dtype", "torch_dtype", "tie_word_embeddings",
-		"quantization_config", "compression_config", "quantization"}
+		"quantization_config", "compression_config", "quantization", "vision_config"}
 	for _, s := range fixedEverywhere {
 		wholeCheckpoint = append(wholeCheckpoint, s.name)
 	}

@@ -49,6 +49,9 @@ const qwenMTPPrefix = "mtp."
 
 var qwenSkippedPrefixes = []string{towerPrefix, qwenMTPPrefix}
 
+// qwen35Sections is the default of mrope_section.
+var qwen35Sections = []int{11, 11, 10}
+
 // A qwen35Variant has an MoE in every layer, unless it is dense.
 type qwen35Variant struct{ dense bool }
 
@@ -62,7 +65,7 @@ func (v qwen35Variant) build(config []byte) (*Model, error) {
 	if err := decode(config, &c); err != nil {
 		return nil, err
 	}
-	blocks, err := c.blocks(config, ropeDefaults{partial: 0.25, mrope: true})
+	blocks, err := c.blocks(config, ropeDefaults{partial: 0.25, sections: qwen35Sections})
 	if err != nil {
 		return nil, err
 	}

@@ -43,7 +43,7 @@ func buildQwen4(config []byte) (*Model, error) {
 	if err := decode(config, &c); err != nil {
 		return nil, err
 	}
-	blocks, err := c.blocks(config, ropeDefaults{partial: 1, mrope: true})
+	blocks, err := c.blocks(config, ropeDefaults{partial: 1, sections: qwen35Sections})
 	if err != nil {
 		return nil, err
 	}

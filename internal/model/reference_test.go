@@ -47,11 +47,11 @@ type reference struct {
 }
 
 // tinyModels has a model named after each architecture, so no architecture can go untested. Kimi K2 is
-// DeepSeek-V3 under another name.
+// DeepSeek-V3 under another name, and vision_test.go tests the architectures of onlyWithImages.
 var tinyModels = slices.DeleteFunc(
 	slices.Concat(model.Types, []string{"llama-odd", "qwen3-window", "qwen4_exp-fp8", "glm_moe_dsa-fp8",
 		"gemma4-dense", "gpt_oss-mxfp4"}),
-	func(name string) bool { return name == "kimi_k2" })
+	func(name string) bool { return name == "kimi_k2" || onlyWithImages[name] != "" })
 
 const realModel = "smollm2"
 
@@ -215,6 +215,9 @@ var roundingErrors = map[string]errorsIn{
 	"qwen4_exp-fp8":      {worst: 0.0097, mean: 0.0013},
 	"qwen4_exp-images":   {worst: 0.015, mean: 0.0016},
 	"smollm3":            {worst: 0.047, mean: 0.0074},
+
+	"qwen3_vl-images":     {worst: 0.024, mean: 0.0035},
+	"qwen3_vl_moe-images": {worst: 0.015, mean: 0.003},
 }
 
 // rounded reports whether the errors are at most half as large again as those measured for the model of a subtest.

@@ -82,8 +82,8 @@ type ropeDefaults struct {
 	theta float64
 	// partial is that of partial_rotary_factor, or zero if the architecture always rotates whole heads.
 	partial float64
-	// mrope says that the architecture uses M-RoPE.
-	mrope bool
+	// sections is that of mrope_section, or nil if the architecture does not use M-RoPE.
+	sections []int
 }
 
 // readRope resolves the RoPE settings with the precedence that transformers gives them.
@@ -138,19 +138,19 @@ func readRope(config []byte, headDim, maxLen int, defaults ropeDefaults) (*ropeS
 	default:
 		return nil, unsupported("rope_type", strconv.Quote(kind), "default, yarn or llama3 rotary embeddings")
 	}
-	if defaults.mrope {
-		rope.Axes = c.axes(len(freqs))
+	if defaults.sections != nil {
+		rope.Axes = c.axes(len(freqs), defaults.sections)
 	}
 	return rope, nil
 }
 
 // axes assigns the frequencies to M-RoPE's three axes in turn, until an axis has filled its section. The remaining
 // frequencies use the time axis.
-func (c *ropeConfig) axes(n int) []uint8 {
+func (c *ropeConfig) axes(n int, defaultSections []int) []uint8 {
 	axes := make([]uint8, n)
 	sections := c.Sections
 	if sections == nil {
-		sections = []int{11, 11, 10}
+		sections = defaultSections
 	}
 	for j := range axes {
 		if j/3 < sections[j%3] {

@@ -1,6 +1,7 @@
 package model_test
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -61,7 +62,7 @@ var inert = map[string]string{
 	"the model has no experts": `qwen3_5:moe_intermediate_size qwen3_5:norm_topk_prob qwen3_5:num_experts_per_tok
 		qwen3_5:shared_expert_intermediate_size`,
 	"it counts only beside a setting that is refused": `ada_rms_norm_t_cond_dim deepseek_v32:index_skip_topk_offset
-		qwen3_next:use_sliding_window`,
+		qwen3_next:use_sliding_window qwen3_vl:max_window_layers`,
 	"only OpenAI's own code reads it, and it repeats another setting": `gpt_oss:experts_per_token
 		gpt_oss:initial_context_length`,
 	"it only raises vLLM's limit on the context": `minimax_m2:max_model_len`,
@@ -132,7 +133,7 @@ func buildAll(config map[string]any) (built, error) {
 // withSetting returns a tiny model's config with one setting changed, or left as it is if value is empty.
 func withSetting(modelType, setting, value string) map[string]any {
 	name, inTower := strings.CutPrefix(setting, "vision_config.")
-	folder := modelType
+	folder := cmp.Or(onlyWithImages[modelType], modelType)
 	if modelType == "qwen3_5" && (inTower || name == "image_token_id") {
 		folder = "qwen3_5-images" // the other has no tower
 	}
@@ -233,6 +234,7 @@ func TestReleasedConfigsAreServedOrRefused(t *testing.T) {
 		"Qwen--Qwen3-Next-80B-A3B-Instruct": "", "zai-org--GLM-4.5-Air": "", "MiniMaxAI--MiniMax-M2.7": "",
 		"Qwen--Qwen3-32B-FP8-Static-PerTensor": "", "nvidia--Llama-3.1-70B-Instruct-FP8": "",
 		"nvidia--Qwen3-235B-A22B-NVFP4": "", "nvidia--Qwen3.6-27B-NVFP4": "",
+		"Qwen--Qwen3-VL-8B-Instruct": "", "Qwen--Qwen3-VL-30B-A3B-Instruct": "",
 		"google--gemma-4-26B-A4B": "", "nvidia--Gemma-4-31B-IT-NVFP4": "",
 		"openai--gpt-oss-20b": "", "openai--gpt-oss-120b": "",
 
@@ -302,6 +304,7 @@ func TestSettingsThatChangeTheMathematicsAreRefusedByName(t *testing.T) {
 		{"qwen3_5_moe", "norm_topk_prob", `false`},
 		{"qwen4_exp", "linear_allow_neg_eigval", `true`},
 		{"qwen4_exp", "vision_config.deepstack_visual_indexes", `[0]`},
+		{"qwen3_vl_moe", "norm_topk_prob", `false`},
 		{"glm5_next", "vision_config.head_dim", `4`},
 	} {
 		_, err := buildAll(withSetting(c[0], c[1], c[2]))

@@ -29,9 +29,8 @@ var ErrNoTower = errors.New("the checkpoint has no vision tower")
 
 const towerPrefix = "model.visual."
 
-// A tower records an architecture's vision tower. It fills a visionConfig with its defaults, and calls read to apply
-// the config.json over them.
-type tower func(s nn.Scope, read func(*visionConfig) error) (*visionConfig, error)
+// A tower reads the settings of a model's vision tower, and records it.
+type tower func(m *Model) (*Vision, error)
 
 // HasTower reports whether the config describes a vision tower.
 func (m *Model) HasTower() bool { return m.tower != nil && m.visionConfig() != nil }
@@ -50,12 +49,10 @@ func (m *Model) Vision(weights *checkpoint.Weights) (*Vision, error) {
 	if !m.HasTower() || weights != nil && !slices.ContainsFunc(weights.Names(), inTower) {
 		return nil, ErrNoTower
 	}
-	s := nn.Root().In(strings.TrimSuffix(towerPrefix, "."))
-	c, err := m.tower(s, func(c *visionConfig) error { return c.read(m) })
+	v, err := m.tower(m)
 	if err != nil {
 		return nil, fmt.Errorf("config.json: vision_config: %w", err)
 	}
-	v := &Vision{Program: s.Program, Token: c.Token, Patch: c.Patch, Frames: c.Frames}
 	if weights == nil {
 		v.Program.Randomize(m.declaredDType)
 		return v, nil
@@ -70,7 +67,7 @@ func (m *Model) Vision(weights *checkpoint.Weights) (*Vision, error) {
 	return v, b.checkUsed(m.Type, inTower)
 }
 
-// visionConfig has the settings of every tower.
+// visionConfig has the settings of Qwen's and GLM's towers.
 type visionConfig struct {
 	Layers     int     `json:"depth"`
 	Hidden     int     `json:"hidden_size"`
@@ -89,7 +86,9 @@ type visionConfig struct {
 	HiddenLayers   *int `json:"num_hidden_layers"`
 	AttentionHeads *int `json:"num_attention_heads"`
 
-	Positions int `json:"num_position_embeddings"` // Qwen's
+	// These are Qwen's.
+	Positions int   `json:"num_position_embeddings"`
+	Taps      []int `json:"deepstack_visual_indexes"`
 
 	// These are GLM's.
 	Bias        bool    `json:"attention_bias"`
@@ -100,8 +99,9 @@ type visionConfig struct {
 	Token int32 `json:"-"` // image_token_id, from the top level of the config
 }
 
-func (c *visionConfig) read(m *Model) error {
-	// Every tower has these defaults.
+// read applies the config.json over the defaults that c holds. deepStack says whether the architecture has DeepStack.
+func (c *visionConfig) read(m *Model, deepStack bool) error {
+	// Both towers have these defaults.
 	c.Channels = 3
 	c.Frames = 2
 	c.Side = 2
@@ -139,6 +139,8 @@ func (c *visionConfig) read(m *Model) error {
 	switch hidden := graph.Rows(m.Program.Ops[0]).Width; {
 	case err != nil:
 		return err
+	case len(c.Taps) > 0 && !deepStack:
+		return unsupported("deepstack_visual_indexes", "set", "no DeepStack features")
 	case c.Channels != 3:
 		return unsupported("in_channels", c.Channels, "three colours")
 	case ropeType != "axial" && ropeType != "default":
@@ -149,10 +151,21 @@ func (c *visionConfig) read(m *Model) error {
 		return unsupported("head_dim", c.HeadDim, "heads of hidden_size / num_heads")
 	case c.Out != hidden:
 		return fmt.Errorf("out_hidden_size is %d; it must be the text model's hidden_size, %d", c.Out, hidden)
-	case c.Token < 0 || int(c.Token) >= m.Program.Vocab():
-		return fmt.Errorf("image_token_id is %d, outside the vocabulary of %d", c.Token, m.Program.Vocab())
+	}
+	return m.checkImageToken(c.Token)
+}
+
+func (m *Model) checkImageToken(token int32) error {
+	if token < 0 || int(token) >= m.Program.Vocab() {
+		return fmt.Errorf("image_token_id is %d, outside the vocabulary of %d", token, m.Program.Vocab())
 	}
 	return nil
+}
+
+func towerScope() nn.Scope { return nn.Root().In(strings.TrimSuffix(towerPrefix, ".")) }
+
+func (c *visionConfig) vision(s nn.Scope) *Vision {
+	return &Vision{Program: s.Program, Token: c.Token, Patch: c.Patch, Frames: c.Frames}
 }
 
 func (c *visionConfig) vit() nn.ViT {
@@ -160,13 +173,29 @@ func (c *visionConfig) vit() nn.ViT {
 		Theta: c.Theta, Bias: true}
 }
 
-func qwenTower(s nn.Scope, read func(*visionConfig) error) (*visionConfig, error) {
+// A qwenTowerVariant has the default of image_token_id, and the layers that DeepStack reads.
+type qwenTowerVariant struct {
+	token int32
+	taps  []int
+}
+
+var qwenTower = qwenTowerVariant{token: 248056}.record
+
+// record gives each image token its embedding, followed by its DeepStack features.
+func (v qwenTowerVariant) record(m *Model) (*Vision, error) {
 	const eps = 1e-6
 	const tanh = "gelu_pytorch_tanh"
 	c := &visionConfig{Layers: 27, Hidden: 1152, MLPWidth: 4304, Out: 3584, Activation: tanh, Patch: 16,
-		Positions: 2304, Token: 248056}
-	if err := cmp.Or(read(c), checkSizes(size{"num_position_embeddings", c.Positions, 1 << 14})); err != nil {
+		Positions: 2304, Token: v.token}
+	err := cmp.Or(c.read(m, len(v.taps) > 0), checkSizes(size{"num_position_embeddings", c.Positions, 1 << 14}))
+	if err != nil {
 		return nil, err
+	}
+	for i, layer := range v.taps {
+		if layer < 0 || layer >= c.Layers || i > 0 && layer <= v.taps[i-1] {
+			return nil, fmt.Errorf("deepstack_visual_indexes is %v; it must rise, and stay below depth, %d",
+				v.taps, c.Layers)
+		}
 	}
 	if c.Activation != tanh && c.Activation != "gelu" {
 		return nil, unsupported("hidden_act", strconv.Quote(c.Activation), "gelu or "+tanh)
@@ -174,13 +203,22 @@ func qwenTower(s nn.Scope, read func(*visionConfig) error) (*visionConfig, error
 	vit := c.vit()
 	vit.Norm = func(s nn.Scope, x *graph.Value) *graph.Value { return nn.LayerNorm(s, x, c.Hidden, eps) }
 	vit.MLP = nn.GELUMLP{Width: c.MLPWidth, Out: c.Hidden, Tanh: c.Activation == tanh}
+	vit.Taps = v.taps
+	merger := nn.GELUMLP{Width: c.Side * c.Side * c.Hidden, Out: c.Out}
 
+	s := towerScope()
 	x := vit.Embed(s) // [patches, hidden]
 	x = vit.AddPositions(s.In("pos_embed"), x, int(math.Sqrt(float64(c.Positions))))
 	x = vit.Forward(s, x) // [tokens, patches of a token, hidden]
-	x = vit.Norm(s.In("merger.norm"), x)
-	s.EmbeddingOutput(nn.GELUMLP{Width: x.Width, Out: c.Out}.Forward(s.In("merger"), x))
-	return c, nil
+	x = merger.Forward(s.In("merger"), vit.Norm(s.In("merger.norm"), x))
+	for tap := range v.taps {
+		s := s.In("deepstack_merger_list." + strconv.Itoa(tap))
+		// Unlike the last merger, these normalise all of a token's patches together.
+		features := nn.LayerNorm(s.In("norm"), vit.Tapped(s, tap), merger.Width, eps)
+		x = s.Concat(x, merger.Forward(s, features), 1)
+	}
+	s.EmbeddingOutput(x)
+	return c.vision(s), nil
 }
 
 // glmBlockEps is the epsilon of the two norms in each block of GLM-5.3-Flash's tower, whatever rms_norm_eps says.
@@ -190,11 +228,11 @@ func qwenTower(s nn.Scope, read func(*visionConfig) error) (*visionConfig, error
 // Lathe replaces vLLM, so Lathe does the same. As in vLLM, the query, key and final norms keep the release's 1e-5.
 const glmBlockEps = 1e-6
 
-func glmTower(s nn.Scope, read func(*visionConfig) error) (*visionConfig, error) {
+func glmTower(m *Model) (*Vision, error) {
 	c := &visionConfig{Layers: 24, Hidden: 1024, MLPWidth: 4096, Out: 1536, Activation: "silu", Patch: 14, Eps: 1e-5,
 		MergerWidth: 10240, Limit: 10, Token: 154854}
 	switch err := cmp.Or(
-		read(c),
+		c.read(m, false),
 		checkSizes(size{"projection_intermediate_size", c.MergerWidth, 1 << 18}),
 	); {
 	case err != nil:
@@ -211,11 +249,12 @@ func glmTower(s nn.Scope, read func(*visionConfig) error) (*visionConfig, error)
 	vit.MLP = nn.MLP{Width: c.MLPWidth, Bias: c.Bias, Limit: c.Limit}
 	vit.Norm = nn.Norm{Eps: glmBlockEps}.Of
 
+	s := towerScope()
 	x := vit.Forward(s, vit.Embed(s)) // [tokens, patches of a token, hidden]
 	x = norm.Heads(s.In("post_layernorm"), x, c.Hidden)
 	x = vit.Downsample(s.In("downsample"), x, c.Out) // [tokens, out]
 	x = nn.Linear(s.In("merger.proj"), x, c.Out, graph.Replicated, false)
 	x = s.GELU(nn.LayerNorm(s.In("merger.post_projection_norm"), x, c.Out, 1e-5), false)
 	s.EmbeddingOutput(nn.MLP{Width: c.MergerWidth, Limit: c.Limit}.Forward(s.In("merger"), x))
-	return c, nil
+	return c.vision(s), nil
 }

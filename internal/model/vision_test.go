@@ -28,7 +28,11 @@ import (
 	"lathe/internal/testenv"
 )
 
-var withImages = []string{"qwen3_5-images", "qwen3_5_moe-images", "qwen4_exp-images", "glm5_next-images"}
+var withImages = []string{"qwen3_5-images", "qwen3_5_moe-images", "qwen4_exp-images", "glm5_next-images",
+	"qwen3_vl-images", "qwen3_vl_moe-images"}
+
+// onlyWithImages has the tiny checkpoint of each architecture that has no other.
+var onlyWithImages = map[string]string{"qwen3_vl": "qwen3_vl-images", "qwen3_vl_moe": "qwen3_vl_moe-images"}
 
 // A testImage has the pixel values of tools/vision_reference.py, unless they are Changed.
 type testImage struct{ At, Rows, Columns, Changed int }
@@ -87,8 +91,9 @@ func TestImagesMatchTransformers(t *testing.T) {
 		for _, s := range setups {
 			s.rows, s.pages = 64, 20
 			found := compare(t, s.seeing(t, m, 0).start(t, m), want)
+			t.Logf("in FP32, GPU %t: %v", s.gpu != nil, found)
 			if !(found.worst <= 1e-3) {
-				t.Errorf("in FP32, GPU %t: %v", s.gpu != nil, found)
+				t.Error("the error is too large")
 			}
 		}
 		forceChoices(t, m, want)

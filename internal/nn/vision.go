@@ -1,6 +1,7 @@
 package nn
 
 import (
+	"slices"
 	"strconv"
 
 	"lathe/internal/arith"
@@ -37,6 +38,8 @@ type ViT struct {
 	// QKNorm may be nil.
 	QKNorm *Norm
 	MLP    Block
+	// Taps lists the layers whose outputs are kept for Tapped.
+	Taps []int
 }
 
 // Embed begins a tower with the patch embedding. That is a convolution whose windows do not overlap, so it is a Linear.
@@ -56,19 +59,26 @@ func (v ViT) Forward(s Scope, x *graph.Value) *graph.Value {
 		rope.Freqs = append(rope.Freqs, arith.Pow(v.Theta, -float64(j%perAxis)/float64(perAxis)))
 		rope.Axes = append(rope.Axes, uint8(1+j/perAxis)) // height, then width
 	}
-	s.SaveHidden(x)
+	s.SaveHidden(x, 0)
 	for i := range v.Layers {
 		if i > 0 {
 			x = s.NextSegment(1)
 		}
-		v.layer(s.In("blocks."+strconv.Itoa(i)), x, rope)
+		x = v.layer(s.In("blocks."+strconv.Itoa(i)), x, rope)
+		s.SaveHidden(x, 0)
+		if tap := slices.Index(v.Taps, i); tap >= 0 {
+			s.SaveHidden(x, 1+tap)
+		}
 	}
 	return s.NextSegment(v.Side * v.Side)
 }
 
+// Tapped returns the output of layer Taps[tap], in the form of Forward's result. It must be called after Forward.
+func (v ViT) Tapped(s Scope, tap int) *graph.Value { return s.LoadHidden(v.Side*v.Side, 1+tap) }
+
 // layer records two segments, since every key must be in the cache before any query attends. Each segment computes the
 // first norm for itself, which costs less than saving the queries.
-func (v ViT) layer(s Scope, x *graph.Value, rope *graph.Rope) {
+func (v ViT) layer(s Scope, x *graph.Value, rope *graph.Rope) *graph.Value {
 	attention := s.In("attn")
 	dim := rope.HeadDim
 	// project applies one third of qkv. Parts 0, 1 and 2 are the queries, the keys and the values.
@@ -97,7 +107,7 @@ func (v ViT) layer(s Scope, x *graph.Value, rope *graph.Rope) {
 	queries := project(v.Norm(s.In("norm1"), x), 0)
 	out := s.NonCausalAttention(rotate("q_norm", queries), kv, inverseSqrt(dim))
 	x = s.Add(x, Linear(attention.In("proj"), out, v.Hidden, graph.Replicated, v.Bias))
-	s.SaveHidden(s.Add(x, v.MLP.Forward(s.In("mlp"), v.Norm(s.In("norm2"), x))))
+	return s.Add(x, v.MLP.Forward(s.In("mlp"), v.Norm(s.In("norm2"), x)))
 }
 
 // AddPositions adds learned position embeddings, from a table of side by side entries.

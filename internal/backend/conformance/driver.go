@@ -28,7 +28,7 @@ func newTask(rng *rand.Rand, s Shape, prompt, reply int) *task {
 		k.open.Tokens = append(k.open.Tokens, rng.Int32N(int32(s.Vocab)))
 		if hasImages {
 			k.embeddings = append(k.embeddings, nil)
-			for i%5 == 1 && len(k.embeddings[i]) < s.Hidden {
+			for i%5 == 1 && len(k.embeddings[i]) < s.embeddingWidth() {
 				k.embeddings[i] = append(k.embeddings[i], float32(rng.NormFloat64()/32))
 			}
 		}

@@ -18,7 +18,9 @@ func (s *suite) usesEveryInput() {
 	explicit := *implicit
 	for i, token := range implicit.open.Tokens {
 		explicit.open.Images = explicit.open.Images.With(i, 1, 1)
-		explicit.embeddings = append(explicit.embeddings, table[int(token)*s.Shape.Hidden:][:s.Shape.Hidden])
+		embedding := make([]float32, s.Shape.embeddingWidth()) // any image features are zero
+		copy(embedding, table[int(token)*s.Shape.Hidden:][:s.Shape.Hidden])
+		explicit.embeddings = append(explicit.embeddings, embedding)
 	}
 	d := s.device(s.Compile)
 	run := func(k *task) []graph.Result { d.slots = 0; return d.finish(d.start(k), 7) }
@@ -34,7 +36,13 @@ func (s *suite) usesEveryInput() {
 		}
 	}
 	explicit.open.Images = nil
-	explicit.embeddings[20] = make([]float32, s.Shape.Hidden)
+	if features := explicit.embeddings[20][s.Shape.Hidden:]; len(features) > 0 {
+		features[len(features)-1] = 1
+		if got := run(&explicit); got[20] == want[20] || !slices.Equal(got[:20], want[:20]) {
+			fail("a row's image features must change that row and later rows only")
+		}
+	}
+	explicit.embeddings[20] = make([]float32, s.Shape.embeddingWidth())
 	if run(&explicit)[20] == want[20] {
 		fail("a row's embedding is ignored")
 	}

@@ -53,7 +53,7 @@ const (
 	// Latent has KDA, sparse MLA and an MoE with a sigmoid router, between hyper-connections.
 	Latent
 	// Mixed has a different attention spec in each layer: GQA with RoPE, another shape without RoPE and with norms
-	// across heads, and MLA without an indexer. It also scales its logits.
+	// across heads, and MLA without an indexer. It also scales its logits, and adds image features after a layer.
 	Mixed
 	// Sandwich has Gemma's blocks: attention with value norms, heads twice as wide whose keys are their values, and
 	// GeGLU in an MLP and in experts. Each has a norm after it. It also soft-caps its logits.
@@ -76,6 +76,14 @@ func RandomShape(rng *rand.Rand, family Family) Shape {
 }
 
 var norm = nn.Norm{Eps: 1e-6}
+
+// embeddingWidth returns the width of a row's own embedding.
+func (s Shape) embeddingWidth() int {
+	if s.Family == Mixed {
+		return 2 * s.Hidden
+	}
+	return s.Hidden
+}
 
 // Program records the transformer, with random weights.
 func (s Shape) Program() *graph.Program { return s.record(false) }
@@ -240,5 +248,6 @@ func (s Shape) mixed(root nn.Scope, x *graph.Value, rope *graph.Rope) (*graph.Va
 		Heads: s.Heads, QLoRARank: s.MLP, KVLoRARank: s.Dim, NopeDim: s.KeyDim, ValueDim: s.ValueDim,
 		Rope: &latentRope, Norm: norm,
 	}
-	return residual(root, x, noRope, s.attention(rope), nn.MLP{Width: s.MLP}, mla), mla
+	x = root.AddImageFeatures(root.Add(x, noRope.Forward(root, norm.Of(root, x))), s.Hidden)
+	return residual(root, x, s.attention(rope), nn.MLP{Width: s.MLP}, mla), mla
 }

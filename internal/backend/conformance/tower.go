@@ -26,11 +26,12 @@ func (c TowerCase) Program() *graph.Program {
 	hidden := c.Heads * c.Dim
 	s := nn.Root()
 	vit := nn.ViT{Patch: 2, Frames: 2, Side: 2, Hidden: hidden, Heads: c.Heads, Layers: 2, Theta: 100,
-		Bias: true, QKNorm: &norm,
+		Bias: true, QKNorm: &norm, Taps: []int{0},
 		MLP:  nn.GELUMLP{Width: c.MLP, Out: hidden, Tanh: true},
 		Norm: func(s nn.Scope, x *graph.Value) *graph.Value { return nn.LayerNorm(s, x, hidden, norm.Eps) }}
 	x := vit.Norm(s, vit.Forward(s, vit.AddPositions(s, vit.Embed(s), 3)))
-	s.EmbeddingOutput(s.GELU(nn.LayerNorm(s, nn.Linear(s, x, c.MLP, graph.Replicated, false), c.MLP, norm.Eps), false))
+	x = s.GELU(nn.LayerNorm(s, nn.Linear(s, x, c.MLP, graph.Replicated, false), c.MLP, norm.Eps), false)
+	s.EmbeddingOutput(s.Concat(x, nn.LayerNorm(s, vit.Tapped(s, 0), 4*hidden, norm.Eps), 1))
 	s.Randomize(c.DType)
 	// Biases of the usual size would swamp the matmuls' results, and leave attention nothing to tell apart.
 	for _, op := range s.Ops {

@@ -79,7 +79,7 @@ func (s *suite) windowEdge() {
 	d := s.device(s.Compile)
 	want := d.finish(d.start(k), maxChunk)
 
-	k.embeddings[spoiled] = make([]float32, s.Shape.Hidden)
+	k.embeddings[spoiled] = make([]float32, s.Shape.embeddingWidth())
 	k.embeddings[spoiled][0] = float32(math.NaN())
 	for _, rows := range []int{1, maxChunk} {
 		got := d.finish(d.start(k), rows)

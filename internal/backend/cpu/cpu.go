@@ -35,9 +35,11 @@ type executor struct {
 	stages     []stage      // of the pass being bound
 	lastLinear *linearStage // of the pass being bound
 	pool       *pool
-	// segments and kept are set only for a vision tower. kept holds the hidden states between its segments.
+	// These are set only for a vision tower. savedHidden holds the hidden states between its segments, in slots of
+	// slotFloats numbers.
 	segments    [][]stage
 	savedHidden []float32
+	slotFloats  int
 
 	mappings [][]byte
 	matrices map[*graph.Weight]kernel.Panels

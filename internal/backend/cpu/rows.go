@@ -65,6 +65,8 @@ func (env *rowEnv) Index(r int) int { return env.e.slots.Rows[r].Index }
 
 func (env *rowEnv) Images(r int) graph.ImageSpans { return env.e.slots.Rows[r].Images }
 
+func (env *rowEnv) Embedding(r int) []float32 { return env.e.slots.Rows[r].Embedding }
+
 // rowStep returns the function that computes one row of op.
 func (e *executor) rowStep(op graph.Op) func(r int) {
 	switch op := op.(type) {

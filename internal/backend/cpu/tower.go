@@ -12,6 +12,7 @@ func CompileTower(p *graph.Program, limits backend.Limits, o Options) (backend.E
 	if err != nil {
 		return nil, err
 	}
+	e.slotFloats = limits.Context * p.Tower.SavedWidth
 	for _, ops := range p.Segments() {
 		e.segments = append(e.segments, e.bindAll(ops))
 	}
@@ -23,7 +24,12 @@ func savedHiddenFloats(p *graph.Program, limits backend.Limits) int {
 	if p.Tower == nil {
 		return 0
 	}
-	return limits.Context * p.Tower.SavedWidth
+	return p.Tower.SavedSlots * limits.Context * p.Tower.SavedWidth
+}
+
+// saved returns the hidden states in a slot, from the first patch of row r on. width is that of a row.
+func (e *executor) saved(slot, r, width int) []float32 {
+	return e.savedHidden[slot*e.slotFloats+e.slots.Rows[r].Index*width:]
 }
 
 // Encode implements backend.Encoder.
@@ -39,9 +45,9 @@ func (e *executor) towerStep(op graph.Op) func(r int) {
 	case *graph.PatchInput:
 		return func(r int) { copy(e.row(op.Out, r), e.slots.Rows[r].Embedding) }
 	case *graph.SaveHidden:
-		return func(r int) { copy(e.savedHidden[e.slots.Rows[r].Index*op.In.Width:], e.row(op.In, r)) }
+		return func(r int) { copy(e.saved(op.Slot, r, op.In.Width), e.row(op.In, r)) }
 	case *graph.LoadHidden:
-		return func(r int) { copy(e.row(op.Out, r), e.savedHidden[e.slots.Rows[r].Index*op.Out.Width:]) }
+		return func(r int) { copy(e.row(op.Out, r), e.saved(op.Slot, r, op.Out.Width)) }
 	case *graph.EmbeddingOutput:
 		return func(r int) { copy(e.slots.Rows[r].Embedding, e.row(op.In, r)) }
 	case *graph.WriteKV:

@@ -25,7 +25,8 @@ type plan struct {
 	stepBuffers
 	cache       kvCache
 	logs        map[*graph.State]view
-	savedHidden view // an MTP head's hidden state for each slot, or a tower's for each patch
+	savedHidden view   // an MTP head's hidden state for each slot
+	patchHidden []view // a tower's hidden state for each patch, by graph.SaveHidden's Slot
 
 	cursor
 	planners
@@ -130,7 +131,10 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits,
 	p.gather = newKeyGatherer(p, program, o)
 	planLogs(p, program)
 	if p.tower != nil {
-		p.savedHidden = view{buffer: reserve[float32](&p.memory, limits.Context*p.tower.SavedWidth)}
+		p.patchHidden = make([]view, p.tower.SavedSlots)
+		for slot := range p.patchHidden {
+			p.patchHidden[slot].buffer = reserve[float32](&p.memory, limits.Context*p.tower.SavedWidth)
+		}
 	}
 
 	var finishers []func()

@@ -130,14 +130,16 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 			with(padded(width), op.cache.Shards)
 		maxParts = 1
 
+	case *graph.AddImageFeatures:
+		c = call("add_image_features", workArg, op.In).with(op.First)
 	case *graph.PatchInput:
 		c = call("patch_input", workArg).with(width)
 	case *graph.AddPosEmbed:
 		c = call("add_pos_embed", workArg, op.In, table("float", p.vector(op.Table))).with(op.Side)
 	case *graph.SaveHidden:
-		c = call("save_hidden", workArg, op.In, table("float", p.savedHidden.buffer))
+		c = call("save_hidden", workArg, op.In, table("float", p.patchHidden[op.Slot].buffer))
 	case *graph.LoadHidden:
-		c = call("load_hidden", workArg, table("float", p.savedHidden.buffer)).with(width)
+		c = call("load_hidden", workArg, table("float", p.patchHidden[op.Slot].buffer)).with(width)
 	case *graph.EmbeddingOutput:
 		c = call("embedding_output", workArg, op.In)
 	default:

@@ -16,6 +16,8 @@ func (env rowEnv) Index(r int) int { return env.e.slots.Rows[r].Index }
 
 func (env rowEnv) Images(r int) graph.ImageSpans { return env.e.slots.Rows[r].Images }
 
+func (env rowEnv) Embedding(r int) []float32 { return env.e.slots.Rows[r].Embedding }
+
 func (rowEnv) Add(dst, a, b []float32) {
 	for i := range dst {
 		dst[i] = a[i] + b[i]

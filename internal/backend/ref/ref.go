@@ -32,7 +32,7 @@ type executor struct {
 	slots            *host.Slots
 	link             *host.Link
 	sampler          *sample.Sampler
-	savedHidden      []float32     // what patches keep between a tower's segments
+	savedHidden      [][]float32   // what patches keep between a tower's segments
 	values           [][][]float32 // [value][row][column]
 }
 
@@ -238,7 +238,7 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 	case *graph.PatchInput:
 		copy(out, e.slots.Rows[r].Embedding)
 	case *graph.LoadHidden:
-		copy(out, e.savedHidden[e.slots.Rows[r].Index*len(out):])
+		copy(out, e.savedHidden[op.Slot][e.slots.Rows[r].Index*len(out):])
 	case *graph.GELU:
 		gelu(op, out, in(op.In))
 	case *graph.GatherOutputRows:

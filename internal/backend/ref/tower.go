@@ -15,7 +15,9 @@ func CompileTower(p *graph.Program, limits backend.Limits) (backend.Encoder, err
 		return nil, err
 	}
 	e := compiled.(*executor)
-	e.savedHidden = make([]float32, limits.Context*p.Tower.SavedWidth)
+	for range p.Tower.SavedSlots {
+		e.savedHidden = append(e.savedHidden, make([]float32, limits.Context*p.Tower.SavedWidth))
+	}
 	return e, nil
 }
 
@@ -30,7 +32,7 @@ func (e *executor) Encode(s *graph.Slice) error {
 		for r, row := range e.slots.Rows {
 			switch op := op.(type) {
 			case *graph.SaveHidden:
-				copy(e.savedHidden[row.Index*op.In.Width:], e.in(op.In, r))
+				copy(e.savedHidden[op.Slot][row.Index*op.In.Width:], e.in(op.In, r))
 			case *graph.WriteKV:
 				e.store(op.Cache, row, slices.Concat(e.in(op.K, r), e.in(op.V, r)))
 			case *graph.EmbeddingOutput:

@@ -1,4 +1,4 @@
-// Part of rows.cu: the operations of vision towers.
+// Part of rows.cu: the operations of vision towers, and those that take their results.
 #pragma once
 #include "rows_value.cuh"
 
@@ -55,4 +55,11 @@ DEVICE void save_hidden(const W& work, X x, float* saved) {
 template <int WIDTH, class W>
 DEVICE auto load_hidden(const W& work, const float* saved) {
   return in_memory<WIDTH>(saved + i64(work.index) * WIDTH);
+}
+
+// A row of text adds -0, which changes no number, not even the sign of a zero.
+template <int FIRST, class W, class X>
+DEVICE auto add_image_features(const W& work, X x) {
+  const float* embedding = work.row->embedding[0];
+  return value<X::WIDTH>([=](int c) { return x(c) + (embedding ? embedding[FIRST + c] : -0.0f); });
 }

@@ -1,0 +1,59 @@
+package cuda
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"lathe/internal/arith"
+	"lathe/internal/backend"
+	"lathe/internal/backend/cuda/cudatest"
+	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/checkpoint"
+	"lathe/internal/model"
+	"lathe/internal/testenv"
+)
+
+func TestReleasedVisionModelsCompileWithoutSpills(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("only the long tests compile these models")
+	}
+	const qwen = "Qwen--Qwen3-VL-30B-A3B-Instruct"
+	files, err := checkpoint.Open(testenv.Data(t, filepath.Join("released", qwen)))
+	must(t, err)
+	configs := [][]byte{files.Config}
+	for capability, shared := range map[int]int{80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10} {
+		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
+			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
+			specs := kernelsOfRelease(t, card, qwen)
+			for _, config := range configs {
+				specs = append(specs, kernelsOfTower(t, card, config)...)
+			}
+			builder, err := kernel.NewBuilder(cudatest.Compiler(t), capability)
+			must(t, err)
+			builder.CacheDir = ""
+			builder.Strict = true
+			for i, spec := range specs {
+				// These models bring only row kernels and shapes of attention that other tests lack.
+				if spec.Name == "matmul" || spec.Name == "moe_grouped_gemm" || slices.Index(specs, spec) < i {
+					continue
+				}
+				if _, err := builder.Build(spec); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+}
+
+func kernelsOfTower(t *testing.T, card *driver.Device, config []byte) []kernel.Spec {
+	m, err := model.Build(config)
+	must(t, err)
+	tower, err := m.Vision(nil)
+	must(t, err)
+	p, err := newPlan(card, tower.Program, backend.TowerLimits(1024, 1024, arith.BF16), Options{})
+	must(t, err)
+	return p.specs
+}
