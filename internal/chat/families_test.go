@@ -171,3 +171,36 @@ func TestCallMarkersFromAClientStayText(t *testing.T) {
 		}
 	})
 }
+
+func TestDeepSeekV32Prompts(t *testing.T) {
+	template := loadCorpus(t).template(t, "deepseek-v3.2")
+	thought := caller(numberedCall("a", 1))
+	thought.Reasoning = "Hm."
+	c := withEditTools(system("Rule."), user("Go."), thought, result("a", "Done."))
+	const round = "\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"edit\">\n" +
+		"<｜DSML｜parameter name=\"text\" string=\"true\">call1</｜DSML｜parameter>\n</｜DSML｜invoke>\n" +
+		"</｜DSML｜function_calls><｜end▁of▁sentence｜>\n\n<function_results>\n<result>Done.</result>\n</function_results>"
+	wantInOrder(t, fitted(t, template, c, generate, "high"), "<｜begin▁of▁sentence｜>Rule.\n\n## Tools\n\n",
+		"<functions>\n{\"name\": \"edit\"", "}\n</functions>\n<｜User｜>Go.<｜Assistant｜><think>Hm.</think>"+round+"\n\n<think>")
+	wantInOrder(t, fitted(t, template, c, generate, ""), "Go.<｜Assistant｜></think>"+round+"\n\n</think>")
+	c.Messages = append(c.Messages, system("Note."))
+	wantInOrder(t, fitted(t, template, c, generate, "high"), "Hm.</think>"+round+"<｜User｜>Note.<｜Assistant｜><think>")
+	c.Messages = append(c.Messages, user("More."))
+	wantInOrder(t, fitted(t, template, c, generate, "high"), "Go.<｜Assistant｜></think>"+round)
+}
+
+// Like MiniMax's, this template drops late system messages, and the reasoning before any user message.
+func TestALateSystemMessageKeepsReasoningThatAUserMessageWouldDrop(t *testing.T) {
+	template := compile(t, `{{ tools | tojson }}{% for m in messages %}`+
+		`{% if m.role != "system" or loop.first %}<|turn|>{{ "ai" if m.role == "assistant" else m.role }}: `+
+		`{% if "user" not in messages[loop.index:] | map(attribute="role") | list %}{{ m.reasoning_content }}{% endif %}`+
+		`{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}<|end|>{% endif %}{% endfor %}`, nil)
+	thought := caller(numberedCall("a", 1))
+	thought.Reasoning = "Hm."
+	c := withEditTools(system("Rule."), user("Go."), thought, result("a", "Done."))
+	want := fitted(t, template, c, generate, "") + "<|turn|>system: Note.<|end|>"
+	c.Messages = append(c.Messages, system("Note."))
+	if got := fitted(t, template, c, generate, ""); got != want || !strings.Contains(got, "Hm.") {
+		t.Errorf("got  %q\nwant %q", got, want)
+	}
+}

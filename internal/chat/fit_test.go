@@ -53,8 +53,8 @@ func (c corpus) source(t testing.TB, name string) string {
 	switch name {
 	case "minimax-m2", "glm-4.5", "deepseek-v3":
 		return `{% set family = "` + name + `" %}` + callsStandIn
-	case "deepseek-v3.2": // V4 renamed the block
-		return strings.ReplaceAll(c.read(t, "deepseek-v4.jinja"), "tool_calls>", "function_calls>")
+	case "deepseek-v3.2":
+		return chat.BuiltinTemplate("deepseek_v32")
 	case "kimi-k2.5":
 		return corpus{dir: testenv.Data(t, "released/moonshotai--Kimi-K2.5")}.read(t, "chat_template.jinja")
 	}

@@ -72,22 +72,18 @@ func (t *Template) renderHarmony(c Conversation, o Options) (string, error) {
 // completeHarmonyTools changes the valid tools on which gpt-oss's template would fail, because it joins a missing
 // description, or a default that is not a string, to a string.
 func completeHarmonyTools(tools any) {
-	field := func(object any, key string) any {
-		d, _ := object.(jinja.Dict)
-		return d.Get(key)
-	}
 	list, _ := tools.(jinja.List)
 	for _, tool := range list {
-		function, ok := field(tool, "function").(jinja.Dict)
+		function, ok := asDict(tool).Get("function").(jinja.Dict)
 		if !ok {
 			continue
 		}
 		if _, described := function.Get("description").(string); !described {
 			function.Set("description", "")
 		}
-		properties, _ := field(function.Get("parameters"), "properties").(jinja.Dict)
+		properties := asDict(asDict(function.Get("parameters")).Get("properties"))
 		for name := range properties {
-			p, _ := properties.Get(name).(jinja.Dict)
+			p := asDict(properties.Get(name))
 			value := p.Get("default")
 			_, isString := value.(string)
 			if value != nil && !isString && (p.Get("enum") != nil || p.Get("oneOf") != nil) {

@@ -55,6 +55,12 @@ func (t *Template) newInput(c Conversation, o Options) (*input, error) {
 			return nil, fmt.Errorf("chat_template_kwargs.%s: %w", name, err)
 		}
 	}
+	if list, ok := tools.(jinja.List); ok && t.wantsTypeScript && in.Variables[typeScriptVariable] == nil {
+		if declarations, ok := typeScriptTools(list); ok {
+			in.Bytes += len(declarations)
+			in.Variables[typeScriptVariable] = declarations
+		}
+	}
 	for name, token := range t.specialTokens {
 		if _, taken := in.Variables[name]; !taken {
 			in.Variables[name] = token

@@ -14,13 +14,14 @@ import (
 
 // Template is a checkpoint's chat template. It is safe for concurrent use.
 type Template struct {
-	source        string
-	compiled      *jinja.Template
-	specialTokens map[string]string
-	orderError    string // see findOrderError
-	textArguments bool   // see findTextArguments
-	traits        func() *traits
-	showsRegular  func() bool
+	source          string
+	compiled        *jinja.Template
+	specialTokens   map[string]string
+	orderError      string // see findOrderError
+	textArguments   bool   // see findTextArguments
+	wantsTypeScript bool   // see typescript.go
+	traits          func() *traits
+	showsRegular    func() bool
 
 	// These two are set by WithControlTokens.
 	spellings   *spellings
@@ -34,6 +35,7 @@ func NewTemplate(source string, specialTokens map[string]string) (*Template, err
 		return nil, fmt.Errorf("chat template: %w", err)
 	}
 	t := &Template{source: source, compiled: compiled, specialTokens: maps.Clone(specialTokens)}
+	t.wantsTypeScript = strings.Contains(source, typeScriptVariable)
 	t.orderError = t.findOrderError()
 	t.textArguments = t.findTextArguments()
 	return t.withReasoning(reply.DetectReasoning(source)), nil

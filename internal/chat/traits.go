@@ -43,7 +43,8 @@ type traits struct {
 
 	systemInPlace  bool   // it shows a later system message in its place
 	leadingSystems bool   // it shows a second leading system message as a system message
-	userHeader     string // the end of a user turn's header, if systemHeader can replace it
+	standInRole    string // the role of the message that stands in for a late system message
+	standInHeader  string // the end of that message's header, if systemHeader can replace it
 	systemHeader   string
 }
 
@@ -224,8 +225,10 @@ func (t *Template) findSystemTraits(r *traits) {
 	before, _, _ := strings.Cut(t.probe(nil, nil, probeSystem, probeUser), probeUser.Content)
 	if at := strings.LastIndex(before, "user"); at >= 0 && at > strings.Index(before, probeSystem.Content) {
 		if header := "system" + before[at+len("user"):]; strings.Contains(before, header) {
-			r.userHeader = before[at:]
+			r.standInHeader = before[at:]
 			r.systemHeader = header
 		}
 	}
+	r.standInRole = "user"
+	t.preferAssistantStandIn(r)
 }

@@ -87,6 +87,7 @@ func TestTextStaysTextUnderEveryTemplate(t *testing.T) {
 		"transforming": `{# <|user|> <|tool|> #}{{ tools | tojson(ensure_ascii=true) }}{% for m in messages %}{{ '<|' + m.role + '|>' if m.role != 'tool' }}` +
 			`{{ (m.content | trim | lower).replace('/think', '').rsplit('?', 1)[0] }}{{ m.tool_calls }}{% endfor %}`,
 	}
+	sources["deepseek_v32"] = chat.BuiltinTemplate("deepseek_v32")
 	for _, path := range append(paths, released...) {
 		sources[filepath.Base(filepath.Dir(path))+"/"+filepath.Base(path)] = readSource(t, path)
 	}

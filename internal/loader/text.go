@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tidwall/gjson"
+
 	"lathe/internal/chat"
 	"lathe/internal/chat/reply"
 	"lathe/internal/checkpoint"
@@ -41,6 +43,7 @@ func (c *Config) loadText(ctx context.Context, files *checkpoint.Checkpoint, voc
 	if err != nil {
 		return text, err
 	}
+	builtinTemplate := chat.BuiltinTemplate(gjson.GetBytes(files.Config, "model_type").Str)
 	files, err = c.tokenizerFiles(ctx, files)
 	if err != nil {
 		return text, fmt.Errorf("--tokenizer: %w", err)
@@ -51,7 +54,7 @@ func (c *Config) loadText(ctx context.Context, files *checkpoint.Checkpoint, voc
 	} else if err != nil {
 		return text, err
 	}
-	if err := c.Text.loadTemplate(files, &text); err != nil {
+	if err := c.Text.loadTemplate(files, builtinTemplate, &text); err != nil {
 		return text, err
 	}
 
@@ -133,9 +136,10 @@ func readTokenizer(files *checkpoint.Checkpoint) (*tokenizer.Tokenizer, error) {
 	})
 }
 
-// loadTemplate fills in the chat template, its variables and the reply format, if there is a template.
-func (c TextConfig) loadTemplate(files *checkpoint.Checkpoint, text *Text) error {
-	source, err := c.templateSource(files.ChatTemplate)
+// loadTemplate fills in the chat template, its variables and the reply format, if there is a template. builtin
+// is used if neither the flags nor the checkpoint give one.
+func (c TextConfig) loadTemplate(files *checkpoint.Checkpoint, builtin string, text *Text) error {
+	source, err := c.templateSource(cmp.Or(files.ChatTemplate, builtin))
 	if err != nil || source == "" {
 		return err
 	}

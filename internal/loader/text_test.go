@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"lathe/internal/chat/reply"
 	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
 )
@@ -45,7 +46,7 @@ func TestAFolderWithATiktokenVocabulary(t *testing.T) {
 }
 
 // loadTextFrom loads the text side of a checkpoint whose tokenizer has the 256 bytes, and then <|call|>.
-func loadTextFrom(t *testing.T, config TextConfig) (Text, error) {
+func loadTextFrom(t *testing.T, modelType string, config TextConfig) (Text, error) {
 	dir := t.TempDir()
 	var ranks strings.Builder
 	for b := range 256 {
@@ -64,15 +65,26 @@ func loadTextFrom(t *testing.T, config TextConfig) (Text, error) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	files.Config = []byte(`{"model_type": "` + modelType + `"}`)
 	config.GenerationConfig = "auto"
 	return (&Config{Text: config}).loadText(t.Context(), files, 1000, slog.New(slog.DiscardHandler))
 }
 
 func TestAFormatAddsItsStopTokens(t *testing.T) {
 	for parser, want := range map[string][]int32{"openai": {256}, "hermes": nil} {
-		text, err := loadTextFrom(t, TextConfig{ChatTemplate: "{{ tools }}{{ messages }}", ToolCallParser: parser})
+		text, err := loadTextFrom(t, "", TextConfig{ChatTemplate: "{{ messages }}", ToolCallParser: parser})
 		if err != nil || !slices.Equal(text.Sampling.StopTokens, want) {
 			t.Errorf("%s stops at %v, want %v; %v", parser, text.Sampling.StopTokens, want, err)
 		}
+	}
+}
+
+func TestDeepSeekV32NeedsNoChatTemplate(t *testing.T) {
+	text, err := loadTextFrom(t, "deepseek_v32", TextConfig{})
+	if err != nil || text.Format != (reply.Format{Reasoning: reply.ThinkTags, Calls: reply.DeepSeekV32}) {
+		t.Errorf("the format is %+v; %v", text.Format, err)
+	}
+	if text, err := loadTextFrom(t, "deepseek_v3", TextConfig{}); err != nil || text.Template != nil {
+		t.Errorf("another model got a template; %v", err)
 	}
 }

@@ -101,6 +101,16 @@ func Respace(text string) string {
 // JSON returns a value from FromJSON as tojson would write it.
 func JSON(value any) string { return asString(toJSON(&sandbox{bytesLeft: math.MaxInt}, value, args{})) }
 
+// SortedJSON is JSON with the keys of every object sorted.
+func SortedJSON(value any) string {
+	w := jsonWriter{builder: builder{s: &sandbox{bytesLeft: math.MaxInt}}, comma: ", ", colon: ": ", sorted: true}
+	w.value(value, 0)
+	return w.out.String()
+}
+
+// Str returns a value from FromJSON as a template would print it.
+func Str(value any) string { return (&sandbox{bytesLeft: math.MaxInt}).str(value) }
+
 // Quote returns text as a JSON string. Unlike package json, it keeps a Mark.
 func Quote(text string) string { return JSON(text) }
 
