@@ -12,6 +12,8 @@ package chat
 import (
 	"encoding/json"
 	"time"
+
+	"lathe/internal/chat/reply"
 )
 
 // Conversation is the form to which every API translates its request.
@@ -48,6 +50,6 @@ type Options struct {
 	Variables            map[string]json.RawMessage // chat_template_kwargs
 	Now                  time.Time                  // the zero value means the current time
 
-	ignoredError string // set by Fit; see findOrderError
-	harmony      bool   // set by Fit; see harmony.go
+	ignoredError string           // set by Fit; see findOrderError
+	calls        reply.CallFormat // set by Fit; see harmony.go and gemma.go
 }

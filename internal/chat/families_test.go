@@ -204,3 +204,15 @@ func TestALateSystemMessageKeepsReasoningThatAUserMessageWouldDrop(t *testing.T)
 		t.Errorf("got  %q\nwant %q", got, want)
 	}
 }
+
+func TestGemmaShowsTextBeforeItsCall(t *testing.T) {
+	talking := caller(numberedCall("a", 1))
+	talking.Content = "Wait.\n"
+	c := withEditTools(user("Go."), talking, result("a", "Done."), talking, result("a", "Done."))
+	const round = "Wait.\n" + `<|tool_call>call:edit{text:<|"|>call1<|"|>}<tool_call|>` +
+		`<|tool_response>response:edit{value:<|"|>Done.<|"|>}<tool_response|>`
+	prompt := fitted(t, loadCorpus(t).template(t, "gemma-4"), c, generate, "")
+	if !strings.HasSuffix(prompt, "<|turn>model\n"+round+round) {
+		t.Errorf("got %q", prompt)
+	}
+}

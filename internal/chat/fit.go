@@ -15,7 +15,7 @@ func (t *Template) Fit(c Conversation, o Options, effort string) (Conversation, 
 	r := t.traits()
 	o.Variables = r.efforts.apply(o.Variables, effort)
 	o.ignoredError = t.orderError
-	o.harmony = r.harmony
+	o.calls = r.format.Calls
 	if len(c.Messages) == 0 {
 		return c, o
 	}

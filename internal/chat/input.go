@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"lathe/internal/chat/jinja"
+	"lathe/internal/chat/reply"
 )
 
 // messageOverhead is the number of bytes that a message's role and keys add to the size of the input.
@@ -34,12 +35,12 @@ func (t *Template) newInput(c Conversation, o Options) (*input, error) {
 	messages := make(jinja.List, len(c.Messages))
 	for i, m := range c.Messages {
 		message := in.message(m)
-		if o.harmony {
+		if o.calls == reply.Harmony {
 			in.setOptional(message, harmonyReasoningKey, m.Reasoning)
 		}
 		messages[i] = message
 	}
-	if o.harmony {
+	if o.calls == reply.Harmony {
 		completeHarmonyTools(tools)
 	}
 	in.Variables = map[string]any{

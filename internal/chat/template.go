@@ -97,8 +97,11 @@ func (t *Template) renderMarked(c Conversation, o Options) (string, error) {
 }
 
 func (t *Template) render(c Conversation, o Options) (string, error) {
-	if o.harmony {
+	switch o.calls {
+	case reply.Harmony:
 		return t.renderHarmony(c, o)
+	case reply.Gemma:
+		return t.renderGemma(c, o)
 	}
 	return t.renderInput(c, o)
 }

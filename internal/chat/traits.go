@@ -27,8 +27,6 @@ type traits struct {
 	takesReasoning     bool // it shows reasoning_content, and does not look for reasoning in the content
 	inlinesReasoning   bool // it expects reasoning at the start of the content
 
-	harmony bool // it is gpt-oss's; see harmony.go
-
 	printsIDs        bool           // it shows the id of a call or of a result
 	pairsByID        bool           // it shows both, so the model need not pair them by position
 	nineCharacterIDs bool           // it demands ids of nine letters and digits
@@ -131,8 +129,7 @@ func (t *Template) findTraits(reasoning reply.ReasoningFormat) *traits {
 	r.withoutTools = t.findOmissions(nil)
 	t.findCallTraits(r)
 	t.findSystemTraits(r)
-	if r.format.IsHarmony() && r.format.Calls == reply.Harmony {
-		r.harmony = true
+	if r.format.Calls == reply.Harmony {
 		r.oneCall = true // the model ends its reply at a call
 		r.splitsText = false
 		r.systemHeader = strings.Replace(r.systemHeader, "system", "developer", 1)
@@ -206,9 +203,7 @@ func (t *Template) findCallTraits(r *traits) {
 	showsBoth := func(prompt string) bool {
 		return strings.Contains(prompt, probeAnswer.Content) && showsFirstCall(prompt)
 	}
-	// Gemma 4's template puts the text after the results and ends the turn there, although the model has yet to go on.
-	afterResult := strings.Index(together, probeAnswer.Content) > strings.Index(together, probeResult.Content)
-	r.showsTextWithCalls = showsBoth(together) && (!afterResult || r.format.Calls != reply.Gemma)
+	r.showsTextWithCalls = showsBoth(together)
 	r.splitsText = !r.showsTextWithCalls && showsBoth(apart)
 }
 

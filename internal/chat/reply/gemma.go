@@ -12,6 +12,8 @@ const (
 	gemmaClose = "<tool_call|>"
 	gemmaHead  = "call:"
 
+	// GemmaCallStart comes before the tool's name in a call.
+	GemmaCallStart = gemmaOpen + gemmaHead
 	// GemmaQuote stands on both sides of a string in Gemma's calls.
 	GemmaQuote = `<|"|>`
 )
