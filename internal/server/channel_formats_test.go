@@ -100,7 +100,8 @@ func (s *markupServer) checkAgentTurns(t *testing.T, reply string) {
 			}},
 		{responsesPath, `"reasoning":{"effort":"high"},"tools":[{"type":"function","name":"weather","parameters":` +
 			weatherSchema + `}],"input"`,
-			"output.0.content.0.text", "output.1.content.0.text", "output.2.arguments.@fromstr.city", "output.2.call_id",
+			"output.0.content.0.text", "output.1.content.0.text", "output.2.arguments.@fromstr.city",
+			"output.2.call_id",
 			func(r gjson.Result) string {
 				return strings.Trim(r.Get("output").Raw, "[]") +
 					`,{"type":"function_call_output","call_id":"ID","output":"Sun."}`

@@ -104,7 +104,8 @@ func TestGemmaRefusesUniqueItemsOnlyInAStrictTool(t *testing.T) {
 			c.Tools = []json.RawMessage{tool("f", fmt.Sprint(`, "strict": `, isStrict,
 				`, "parameters": {"properties": {"a": {"type": "array", "uniqueItems": true}}}`))}
 		}))
-		if _, err := plan.Grammar(t.Context(), grammar.Expr{}); strings.Contains(fmt.Sprint(err), "uniqueItems") != isStrict {
+		_, err := plan.Grammar(t.Context(), grammar.Expr{})
+		if strings.Contains(fmt.Sprint(err), "uniqueItems") != isStrict {
 			t.Errorf("with strict %t, the error is %v", isStrict, err)
 		}
 	}

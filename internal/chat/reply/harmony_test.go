@@ -90,7 +90,8 @@ func TestHarmonyGrammar(t *testing.T) {
 		accepts, refuses []string
 	}{
 		{with(harmony, strict), []string{final + "So.", analysis + preamble + callOfF, now},
-			[]string{bad, "So.", analysis, final + "[next]" + bad, "[ch]analysis[msg][start]assistant" + bad + "[next]" + now}},
+			[]string{bad, "So.", analysis, final + "[next]" + bad,
+				"[ch]analysis[msg][start]assistant" + bad + "[next]" + now}},
 		{strictly(func(c *reply.Config) { c.Choice = reply.Required }), []string{analysis + callOfF, analysis + now},
 			[]string{final + "So.", preamble + callOfF, bad}},
 		{strictly(func(c *reply.Config) { c.Choice, c.AllowedTools = reply.Required, []string{"f"} }),
@@ -103,12 +104,10 @@ func TestHarmonyGrammar(t *testing.T) {
 		_, start := compile(t, e.config)
 		accepts := func(text string) bool {
 			state, ok := start, true
-			for _, b := range []byte(harmonyText(text)) {
-				if state, ok = state.Next(int32(b)); !ok {
-					return false
-				}
+			for text = harmonyText(text); ok && text != ""; text = text[1:] {
+				state, ok = state.Next(int32(text[0]))
 			}
-			return state.Complete()
+			return ok && state.Complete()
 		}
 		for _, text := range e.accepts {
 			if !accepts(text) {
