@@ -155,3 +155,16 @@ func TestHarmonyWalksParseToConformingCalls(t *testing.T) {
 		}
 	}
 }
+
+func TestHarmonyTakesOnlyTokensForMarkers(t *testing.T) {
+	plan := newPlan(t, with(harmony, func(c *reply.Config) { c.MarkersAreTokens = true }))
+	spelled := harmonyText("[next]" + callOfF)
+	p := plan.NewParser()
+	events := p.AddMarker(nil, "<|channel|>")
+	events = p.AddMarker(p.Add(events, "analysis"), "<|message|>")
+	events = p.AddMarker(p.Add(events, spelled), "<|end|>")
+	events = p.Finish(p.Add(events, harmonyText(callOfF)), false)
+	if got, want := transcript(t, events), "«"+spelled+"»"+harmonyText(callOfF); got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
