@@ -86,6 +86,15 @@ func (g CacheGroups) PagesAfter(sharedBlocks, tokens int) int {
 // Tokens returns how many tokens some pages hold, for all layers.
 func (g CacheGroups) Tokens(pages int) int { return pages / g.BlockPages() * PageTokens }
 
+// Capacity returns how many tokens some pages hold in sequences of a given length. That is more than Tokens if only
+// some layers have a window, because those layers keep only the end of each sequence.
+func (g CacheGroups) Capacity(pages, length int) int {
+	if g.Window == 0 || g.WindowOnly {
+		return g.Tokens(pages)
+	}
+	return pages * ceilDiv(length, PageTokens) / g.Pages(length) * PageTokens
+}
+
 // MaxTokens returns the greatest length, up to a limit, that a sequence can reach in some number of pages.
 func (g CacheGroups) MaxTokens(pages, limit int) int {
 	if g.Pages(limit) <= pages {

@@ -26,7 +26,8 @@ func (c *Config) summarize(loaded *Model, sized sizing.Result) []any {
 		"architecture", sized.Model.Type,
 		"weights", c.describeWeights(sized.Model.Program),
 		"kernels", loaded.device.String(),
-		"cache", fmt.Sprintf("%s, %d tokens, %s", limits.Cache, sized.Demand.Groups.Tokens(pages), pageBytes(pages)),
+		"cache", fmt.Sprintf("%s, %d tokens, %s", limits.Cache, sized.Demand.Groups.Capacity(pages, limits.Context),
+			pageBytes(pages)),
 		"context", sized.MaxLen,
 		"drafts", drafts,
 	}

@@ -108,7 +108,7 @@ type deployment struct {
 
 // cacheTokens returns the capacity of all the engines' KV caches together.
 func (d deployment) cacheTokens() int {
-	return d.node.Engines * d.Policy.Groups.Tokens(d.Policy.Limits.Pages)
+	return d.node.Engines * d.Policy.Groups.Capacity(d.Policy.Limits.Pages, d.Policy.Limits.Context)
 }
 
 // buildModel gives the weights the formats that the config declares. Their random values are made only when read.

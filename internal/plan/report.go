@@ -102,7 +102,7 @@ func (c Config) compareLayouts(ctx context.Context, w io.Writer, all []deploymen
 func printMemory(w io.Writer, d deployment) {
 	limits, demand := d.Policy.Limits, d.demand
 	groups := demand.Groups
-	tokens := groups.Tokens(limits.Pages)
+	tokens := groups.Capacity(limits.Pages, limits.Context)
 	stateTokens := demand.StatePages * graph.PageTokens
 	contexts := func(length int) float64 {
 		if groups.Window > 0 {
