@@ -116,8 +116,8 @@ var largeCases = []namedCase{
 	// This has the widths of Gemma 4 26B-A4B, with heads of 256 and 512.
 	{"large-sandwich", conformance.Shape{Vocab: 2000, Hidden: 2816, MLP: 704, Heads: 8, KVHeads: 1, Dim: 256,
 		Rotary: 128, Family: conformance.Sandwich, Experts: 8}, arith.BF16},
-	// This has the widths of gpt-oss.
-	{"large-sinks", conformance.Shape{Vocab: 2000, Hidden: 2880, MLP: 2880, Heads: 64, KVHeads: 8, Dim: 64, Rotary: 32,
+	// This has the widths of gpt-oss, with its experts split between two ranks.
+	{"large-sinks", conformance.Shape{Vocab: 2000, Hidden: 2880, MLP: 1440, Heads: 64, KVHeads: 8, Dim: 64, Rotary: 32,
 		Scheme: quant.MXFP4, Experts: 8, Window: 128, Sinks: true}, arith.BF16},
 	{"large-fp8-cache", realShape, arith.FP8},
 }

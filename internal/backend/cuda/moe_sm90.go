@@ -6,6 +6,7 @@ import (
 	"lathe/internal/arith"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/quant"
 )
 
 // hopper is the only compute capability that has wgmma.
@@ -32,7 +33,10 @@ func (t wgmmaGroupedGEMM) cost() float64   { return tileCost(2*t.half, t.rows) }
 // suitsWGMMA reports whether a card could run a launch with moe_grouped_gemm_sm90.cu.
 func (g *groupedGEMM) suitsWGMMA(card *driver.Device) bool {
 	for _, op := range g.gemms {
-		if op.out.format == arith.F16 {
+		_, _, inputs := op.Matrix.Matrices()
+		// Only MXFP4 may end in the middle of a segment, as gpt-oss's experts do when two ranks split them.
+		wholeBlocks := op.Matrix.Scheme == quant.MXFP4 && inputs%quant.MXFP4.Block.Inputs == 0
+		if op.out.format == arith.F16 || inputs%strideUnit != 0 && !wholeBlocks {
 			return false
 		}
 	}
@@ -41,7 +45,7 @@ func (g *groupedGEMM) suitsWGMMA(card *driver.Device) bool {
 	if g.draft || g.chained && (g.scaleBlock < minChain || !g.repacked && !g.blockFP8()) {
 		return false
 	}
-	return card.Capability == hopper && g.operands == arith.BF16 && !g.ragged
+	return card.Capability == hopper && g.operands == arith.BF16
 }
 
 func (t wgmmaGroupedGEMM) supports(card *driver.Device, g *groupedGEMM, rows int) bool {
@@ -65,8 +69,8 @@ func (t wgmmaGroupedGEMM) kernel(g *groupedGEMM) kernel.Spec {
 	}
 	stages := min((g.sharedBytes-otherBytes)/stageBytes, 6)
 	return kernel.Spec{Name: "moe_grouped_gemm_sm90", Macros: fmt.Sprintf(
-		"%s GATED=%t HALF=%d HEIGHT=%d STAGES=%d BOX_ROWS=%d",
-		g.macros(), g.gated, t.half, t.rows, stages, wgmmaBoxRows)}
+		"%s GATED=%t RAGGED=%t HALF=%d HEIGHT=%d STAGES=%d BOX_ROWS=%d",
+		g.macros(), g.gated, g.ragged, t.half, t.rows, stages, wgmmaBoxRows)}
 }
 
 // launch never adds up the experts, since every tiling's minLoad implies a bucket above maxExpertSumRows.

@@ -215,10 +215,10 @@ func expertsCase(name string, scheme quant.Scheme, long bool) layerCase {
 }
 
 // biasedExpertsCase is expertsCase with gpt-oss's biases and SwiGLU.
-func biasedExpertsCase(name string, scheme quant.Scheme) layerCase {
+func biasedExpertsCase(name string, scheme quant.Scheme, hidden, width int) layerCase {
 	return layerCase{name: name, rows: []int{250}, long: true,
 		record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
-			const experts, hidden, width = 3, 320, 192
+			const experts = 3
 			x := s.Scale(input(hidden), 1000)
 			router := s.TopKRouter(graph.TopKRouter{In: input(experts), TopK: 2, Scale: 1})
 			multiply := func(role string, x *graph.Value, outputs, inputs int) *graph.Value {
@@ -237,8 +237,9 @@ func TestTheWGMMAGroupedGEMMGivesItsTwinsBits(t *testing.T) {
 		expertsCase("FP8 experts", quant.BlockFP8(quant.Block{Outputs: 128, Inputs: 128}), false),
 		expertsCase("BF16 experts", quant.Scheme{}, false),
 		expertsCase("FP8 experts with a scale for each row", quant.BlockFP8(quant.Block{Outputs: 1, Inputs: 64}), true),
-		biasedExpertsCase("MXFP4 experts with biases", quant.MXFP4),
-		biasedExpertsCase("BF16 experts with biases", quant.Scheme{}),
+		biasedExpertsCase("MXFP4 experts with biases", quant.MXFP4, 320, 192),
+		biasedExpertsCase("MXFP4 experts with biases and odd numbers of blocks", quant.MXFP4, 288, 224),
+		biasedExpertsCase("BF16 experts with biases", quant.Scheme{}, 320, 192),
 		{name: "a matrix for each head", rows: []int{170},
 			record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 				w := s.Param(weightName(quant.Block{Outputs: 64, Inputs: 64}, "keys"), graph.Replicated, 2, 72, 192)

@@ -7,7 +7,9 @@
 // Repacked codes also come with cp.async, together with their scales, since only their own threads read them.
 //
 // The weights are wgmma's A operand. BF16 weights stay in shared memory, and quantized ones are widened in registers. A
-// GEMM's inputs must be a multiple of 64. Its skip_vocab is ignored, since that only saves time in small steps.
+// GEMM's inputs must be a multiple of 64, or of 32 if it is RAGGED and MXFP4. The block past its end then has a finite
+// scale from the padding of the row's last word, and meets zeros. skip_vocab is ignored, since that only saves time in
+// small steps.
 #include "arith.cuh"
 #include "gemm_epilogue.cuh"
 #include "grouped_gemm.cuh"
@@ -172,7 +174,7 @@ struct Producer {
 #pragma unroll
       for (int panel = 0; panel < DEPTH / PANEL_COLUMNS; panel++) {
         const int first = input + panel * PANEL_COLUMNS;
-        const bool in_range = panel == 0 || first < inputs;
+        const bool in_range = RAGGED ? first + int(threadIdx.x % 8 * 8) < inputs : panel == 0 || first < inputs;
         load_inputs(panel, x + (in_range ? first / 8 : 0), row_at, in_range ? rows_left : 0);
       }
       shared.stage_pipeline.publish_with_copies(stage);
