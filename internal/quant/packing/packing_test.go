@@ -59,6 +59,12 @@ func randomColumns(t testing.TB, p quant.Packing, e quant.Element, outputs, inpu
 		tensors[name] = stored
 		data = append(data, stored...)
 	}
+	format := quant.Format{Scheme: quant.Integers(e, group, arith.F16, true), Packing: p}
+	return must(sourceOf(t, header, data).Open("m.weight", []int{outputs, inputs}, format)), tensors
+}
+
+// sourceOf writes a safetensors file and opens it.
+func sourceOf(t testing.TB, header map[string]any, data []byte) *Source {
 	dir := t.TempDir()
 	text := must(json.Marshal(header))
 	file := slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text, data)
@@ -66,8 +72,7 @@ func randomColumns(t testing.TB, p quant.Packing, e quant.Element, outputs, inpu
 	must(0, os.WriteFile(filepath.Join(dir, checkpoint.ConfigFile), []byte("{}"), 0o600))
 	source := &Source{Weights: must(must(checkpoint.Open(dir)).Weights())}
 	t.Cleanup(func() { source.Weights.Close() })
-	format := quant.Format{Scheme: quant.Integers(e, group, arith.F16, true), Packing: p}
-	return must(source.Open("m.weight", []int{outputs, inputs}, format)), tensors
+	return source
 }
 
 // wantAnyRange reads a table whole, and then in random ranges from several goroutines.
@@ -165,5 +170,26 @@ func BenchmarkTransposedCodes(b *testing.B) {
 				}
 			}
 		})
+	}
+}
+
+// The matrix is the second of its tensor, and has two whole bands and part of a third.
+func TestAlternateColumnsAreReadAsRows(t *testing.T) {
+	const rows, columns, size = 1100, 600, 2
+	const matrixBytes = rows * columns * size
+	data := make([]byte, 2*matrixBytes)
+	must(rand.NewChaCha8([32]byte{}).Read(data))
+	source := sourceOf(t, map[string]any{"m": map[string]any{
+		"dtype": "BF16", "shape": []int{2, rows, columns}, "data_offsets": []int{0, len(data)}}}, data)
+	tensor, _ := source.Weights.Tensor("m")
+	for first := range 2 {
+		var want []byte
+		for column := first; column < columns; column += 2 {
+			for row := range rows {
+				want = append(want, data[matrixBytes+(row*columns+column)*size:][:size]...)
+			}
+		}
+		got := source.Columns(tensor.Part(matrixBytes, matrixBytes), rows, size, first, 2)
+		wantAnyRange(t, fmt.Sprint("from column ", first), got, want)
 	}
 }
