@@ -323,7 +323,9 @@ def auto_class_of(tiny: TinyModel) -> Any:
 
 def scramble(model: Any) -> None:
     """Randomize every weight, because a default such as a scale of one could hide a bug."""
-    biases = [(name, bias) for name, bias in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))]
+    biases = [
+        (name, bias) for name, bias in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))
+    ]
     for name, weight in [*model.named_parameters(), *biases]:
         if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             weight.uniform_(0.5, 1.5)
