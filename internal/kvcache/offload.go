@@ -8,6 +8,13 @@ import (
 // Evicting a page that the host lacks delays the step, because the copy must end before the page is written again.
 // This file offloads pages earlier than that, while a step computes or while the server is idle.
 
+// A candidate is a leaf with its sort keys. With a sliding window, every step sorts thousands of them, and computing
+// their worth in each comparison would take most of the scheduler's time.
+type candidate struct {
+	leaf          *node
+	worth, usedAt float64
+}
+
 // SaveAhead offloads, while the step computes, about the pages that would be evicted if some more pages were needed. It
 // must be the last change to the cache in a step.
 func (c *Cache) SaveAhead(needed int) {
@@ -21,14 +28,19 @@ func (c *Cache) SaveAhead(needed int) {
 	}
 	c.candidates = c.candidates[:0]
 	for _, class := range c.leaves {
-		c.candidates = append(c.candidates, class[:min(len(class), oldestLeaves)]...)
+		for _, leaf := range class[:min(len(class), oldestLeaves)] {
+			c.candidates = append(c.candidates, candidate{leaf, c.worth(leaf), leaf.use.At})
+		}
 	}
-	slices.SortFunc(c.candidates, func(a, b *node) int {
-		return cmp.Or(cmp.Compare(c.worth(a), c.worth(b)), cmp.Compare(a.use.At, b.use.At))
+	slices.SortFunc(c.candidates, func(a, b candidate) int {
+		if a.worth != b.worth {
+			return cmp.Compare(a.worth, b.worth)
+		}
+		return cmp.Compare(a.usedAt, b.usedAt)
 	})
-	for _, leaf := range c.candidates {
+	for _, next := range c.candidates {
 		// Eviction would go up from the leaf as far as a page that is held, or that another context shares.
-		for n := leaf; left > 0 && n.isPage() && n.holders == 0 && len(n.children) <= 1; n = n.parent {
+		for n := next.leaf; left > 0 && n.isPage() && n.holders == 0 && len(n.children) <= 1; n = n.parent {
 			if n.full() && !c.config.Tiers.offload(c.keys[n.page], n.page, false) {
 				return
 			}
