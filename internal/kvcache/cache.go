@@ -74,6 +74,7 @@ type Cache struct {
 	victim      *node
 	victimPages int
 	candidates  []candidate // scratch
+	reserve     savedReserve
 
 	// unflushed lists the pages that have entered the tree but have not been offered to the disk. flushedTips lists the
 	// last pages of the contexts that have been offered since the disk's LRU order was last updated.

@@ -8,12 +8,18 @@ import (
 // Evicting a page that the host lacks delays the step, because the copy must end before the page is written again.
 // This file offloads pages earlier than that, while a step computes or while the server is idle.
 
-// A candidate is a leaf with its sort keys. With a sliding window, every step sorts thousands of them, and computing
+// A candidate is a leaf with its sort keys. With a sliding window, a search sorts thousands of them, and computing
 // their worth in each comparison would take most of the scheduler's time.
 type candidate struct {
 	leaf          *node
 	worth, usedAt float64
 }
+
+// A savedReserve is what remains of SaveAhead's last search, in a model with sliding windows. It covers some more
+// evictions. It also expires after some steps, because the order of eviction changes.
+type savedReserve struct{ pages, steps int }
+
+const reserveSteps = 32
 
 // SaveAhead offloads, while the step computes, about the pages that would be evicted if some more pages were needed. It
 // must be the last change to the cache in a step.
@@ -24,7 +30,15 @@ func (c *Cache) SaveAhead(needed int) {
 	}
 	oldestLeaves := 7 // the first three levels of a heap
 	if c.config.Groups.Window > 0 {
-		oldestLeaves += 2 * left // a window page has no parent to follow it
+		// A window page has no parent to follow it, so there may be thousands of candidates. That is too many to sort
+		// in every step, so each search goes further than this step needs, and lasts for several.
+		if c.reserve.steps > 0 && c.reserve.pages >= left {
+			c.reserve.steps--
+			return
+		}
+		left += needed / 8
+		c.reserve = savedReserve{pages: left, steps: reserveSteps}
+		oldestLeaves += 2 * left
 	}
 	c.candidates = c.candidates[:0]
 	for _, class := range c.leaves {
@@ -42,6 +56,7 @@ func (c *Cache) SaveAhead(needed int) {
 		// Eviction would go up from the leaf as far as a page that is held, or that another context shares.
 		for n := next.leaf; left > 0 && n.isPage() && n.holders == 0 && len(n.children) <= 1; n = n.parent {
 			if n.full() && !c.config.Tiers.offload(c.keys[n.page], n.page, false) {
+				c.reserve = savedReserve{}
 				return
 			}
 			left--
