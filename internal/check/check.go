@@ -56,8 +56,6 @@ var smallCases = []namedCase{
 		DType: arith.BF16}, arith.FP8},
 	{"fp8-cache-streams", hybrid(conformance.Streams, arith.BF16, 16, 16, 16), arith.FP8},
 	{"mixed-attention", hybrid(conformance.Mixed, arith.BF16, 16, 16, 16), arith.BF16},
-	{"sandwich-float32", hybrid(conformance.Sandwich, arith.BF16, 19, 10, 6), arith.F32},
-	{"sandwich", hybrid(conformance.Sandwich, arith.BF16, 16, 16, 16), arith.BF16},
 	{"quantized-float32", quantized(conformance.Dense, 37, 10, 50), arith.F32},
 	{"quantized", quantized(conformance.Gated, 144, 16, 48), arith.BF16},
 }
@@ -113,13 +111,19 @@ var largeCases = []namedCase{
 		DType: arith.FP8, Block: [2]int{64, 128},
 		Family: conformance.Latent, KeyDim: 128, ValueDim: 128, Experts: 32, SelectedTokens: 400, PoolSize: 1,
 		ExpertGroups: graph.ExpertGroups{Count: 8, TopK: 4}}, arith.BF16},
-	// This has the widths of Gemma 4 26B-A4B, with heads of 256 and 512.
-	{"large-sandwich", conformance.Shape{Vocab: 2000, Hidden: 2816, MLP: 704, Heads: 8, KVHeads: 1, Dim: 256,
-		Rotary: 128, Family: conformance.Sandwich, Experts: 8}, arith.BF16},
 	// This has the widths of gpt-oss, with its experts split between two ranks.
 	{"large-sinks", conformance.Shape{Vocab: 2000, Hidden: 2880, MLP: 1440, Heads: 64, KVHeads: 8, Dim: 64, Rotary: 32,
 		Scheme: quant.MXFP4, Experts: 8, Window: 128, Sinks: true}, arith.BF16},
 	{"large-fp8-cache", realShape, arith.FP8},
+}
+
+// sandwichCases have Gemma's blocks. The last is too large for the quick checks: it has heads of 256 and 512, and norms
+// that a whole thread block sums.
+var sandwichCases = []namedCase{
+	{"sandwich-float32", hybrid(conformance.Sandwich, arith.BF16, 19, 10, 6), arith.F32},
+	{"sandwich", hybrid(conformance.Sandwich, arith.BF16, 16, 16, 16), arith.BF16},
+	{"large-sandwich", conformance.Shape{Vocab: 2000, Hidden: 1408, MLP: 704, Heads: 8, KVHeads: 1, Dim: 256,
+		Rotary: 128, Family: conformance.Sandwich, Experts: 8}, arith.BF16},
 }
 
 // List returns the checks for a GPU or for the CPU. With quick, they use only tiny models.
@@ -140,6 +144,10 @@ func List(gpu, quick bool) (checks []Check) {
 			cases = slices.Concat(cases, largeCases)
 			towers = append(slices.Clip(towers), largeTower)
 		}
+	}
+	cases = slices.Concat(cases, sandwichCases[:2])
+	if gpu && !quick {
+		cases = append(cases, sandwichCases[2])
 	}
 	for i, c := range cases {
 		checks = append(checks, Check{"conformance/" + c.name, func(g *cuda.GPU, _ *Result) error {

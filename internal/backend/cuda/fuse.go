@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
 )
 
@@ -18,6 +19,8 @@ type gemm struct {
 	swiGLU               *graph.SwiGLU
 	biases               [2]*graph.Weight
 	linear, trimmed      bool
+	// gelu says that swiGLU stands for a GeGLU.
+	gelu bool
 }
 
 func (g *gemm) Operands() ([]*graph.Value, *graph.Value) {
@@ -296,6 +299,17 @@ func (f *fuser) takeGEMM() *gemm {
 	return nil
 }
 
+// takeActivation takes a SwiGLU, or a GeGLU in the form of one. Neither matmul.cu nor Triton's grouped GEMM has a GeGLU,
+// and a B200 gains more from Triton's kernel than from the fusion.
+func (f *fuser) takeActivation(gate *gemm) (_ *graph.SwiGLU, gelu bool) {
+	if !gate.dense() && f.plan.card.Capability != kernel.TritonCapability {
+		if op := take[graph.GeGLU](f); op != nil {
+			return &graph.SwiGLU{Gate: op.Gate, Up: op.Up, Out: op.Out}, true
+		}
+	}
+	return take[graph.SwiGLU](f), false
+}
+
 func (f *fuser) gemm() bool {
 	g := f.takeGEMM()
 	if g == nil {
@@ -303,7 +317,7 @@ func (f *fuser) gemm() bool {
 	}
 	f.try(func() bool {
 		up := f.takeGEMM()
-		swiGLU := take[graph.SwiGLU](f)
+		swiGLU, gelu := f.takeActivation(g)
 		if up == nil || swiGLU == nil || !f.feeds(g.Out, swiGLU.Gate) || !f.feeds(up.Out, swiGLU.Up) {
 			return false
 		}
@@ -318,6 +332,7 @@ func (f *fuser) gemm() bool {
 		g.up = up.Matrix
 		g.biases[1] = up.biases[0]
 		g.swiGLU = swiGLU
+		g.gelu = gelu
 		return true
 	})
 	if f.plan.needsWidening(g) {

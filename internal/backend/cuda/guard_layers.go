@@ -35,6 +35,7 @@ type gemmDescription struct {
 	Scheme                         quant.Scheme
 	InputWidth, OutputWidth        int // before any SwiGLU
 	Linear, Gated, Biased, Trimmed bool
+	GELU                           bool
 	Limit, Alpha                   float32
 }
 
@@ -87,6 +88,7 @@ func (g *groupedGEMM) describe(*plan) layerDescription {
 		if own.Gated {
 			own.Limit = op.swiGLU.Limit
 			own.Alpha = op.swiGLU.Alpha
+			own.GELU = op.gelu
 		}
 		d.GEMMs = append(d.GEMMs, own)
 	}
@@ -158,6 +160,7 @@ func (d *gemmDescription) rebuild(p *plan) *gemm {
 		In: &graph.Value{Width: d.InputWidth}, Out: &graph.Value{Width: d.OutputWidth}}}
 	if d.Gated {
 		g.up = matrix()
+		g.gelu = d.GELU
 		g.swiGLU = &graph.SwiGLU{Limit: d.Limit, Alpha: d.Alpha, Out: &graph.Value{Width: d.OutputWidth}}
 	}
 	for i := 0; d.Biased && i < len(g.matrices()); i++ {

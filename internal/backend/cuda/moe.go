@@ -48,19 +48,21 @@ type gemmTypes struct {
 	// expertBiases says that each matrix has a bias of its own. alpha is the SwiGLU's.
 	expertBiases bool
 	alpha        float32
+	gelu         bool
 }
 
 // macros returns those that every kernel of the grouped GEMM takes.
 func (t gemmTypes) macros() string {
-	return fmt.Sprintf("%s EXPERT_BIASES=%t ALPHA=%xf", t.weightFormat.macros(), t.expertBiases, t.alpha)
+	return fmt.Sprintf("%s EXPERT_BIASES=%t ALPHA=%xf GELU=%t",
+		t.weightFormat.macros(), t.expertBiases, t.alpha, t.gelu)
 }
 
 // usualEpilogue reports whether the launch needs nothing from gemm_epilogue.cuh that cuBLASLt's and Triton's kernels
 // lack.
-func (t gemmTypes) usualEpilogue() bool { return !t.expertBiases && t.alpha == 0 }
+func (t gemmTypes) usualEpilogue() bool { return !t.expertBiases && t.alpha == 0 && !t.gelu }
 
 func (p *plan) gemmTypes(g *gemm) gemmTypes {
-	t := gemmTypes{operands: p.operandType(g.Matrix), gated: g.swiGLU != nil}
+	t := gemmTypes{operands: p.operandType(g.Matrix), gated: g.swiGLU != nil, gelu: g.gelu}
 	t.expertBiases = !g.linear && g.biases[0] != nil
 	if t.gated {
 		t.alpha = g.swiGLU.Alpha

@@ -1,6 +1,6 @@
 // What every kernel of the grouped GEMM does with its finished sums. If EXPERT_BIASES, each matrix has a bias of its
 // own, and up's biases follow all of the gate's. Otherwise only a GEMM that has one matrix and no SwiGLU may have a
-// bias. ALPHA is that of graph.SwiGLU.
+// bias. ALPHA is that of graph.SwiGLU. With GELU, a graph.GeGLU takes the SwiGLU's place.
 #pragma once
 #include "arith.cuh"
 
@@ -20,7 +20,10 @@ struct GateBiases {
   }
 
   DEVICE float activate(float gate_sum, float up_sum, float limit) const {
-    if (!EXPERT_BIASES) return silu_and_mul(gate_sum, up_sum, limit, ALPHA);
-    return silu_and_mul(gate_sum + gate, up_sum + up, limit, ALPHA);
+    if (EXPERT_BIASES) {
+      gate_sum += gate;
+      up_sum += up;
+    }
+    return GELU ? tanh_gelu(gate_sum) * up_sum : silu_and_mul(gate_sum, up_sum, limit, ALPHA);
   }
 };
