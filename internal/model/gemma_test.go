@@ -1,6 +1,7 @@
 package model_test
 
 import (
+	"fmt"
 	"math"
 	"reflect"
 	"strings"
@@ -89,5 +90,45 @@ func TestGemmasNVFP4ReleaseQuantizesOnlyItsMLPs(t *testing.T) {
 		if want := strings.Contains(w.Name, ".mlp."); w.Scheme.Quantized() != want {
 			t.Fatalf("%s is quantized: %t", w.Name, !want)
 		}
+	}
+}
+
+// The tensors have transformers' names and ModelOpt's form. A global layer has a scale for values, but no v_proj.
+func TestGemmasNVFP4ReleaseBinds(t *testing.T) {
+	const hidden, width, root = 5376, 21504, "model.language_model."
+	tensors := map[string]tensor{}
+	add := func(name, dtype string, shape ...int) { tensors[name] = tensor{DType: dtype, Shape: append([]int{}, shape...)} }
+	add(root+"embed_tokens.weight", "BF16", 262144, hidden)
+	add(root+"norm.weight", "BF16", hidden)
+	add("model.vision_tower.std_bias", "BF16", 1152)
+	add("model.embed_vision.embedding_projection.weight", "BF16", hidden, 1152)
+	for i := range 60 {
+		layer := fmt.Sprintf("%slayers.%d.", root, i)
+		kvHeads, dim := 4, 512
+		if i%6 != 5 {
+			kvHeads, dim = 16, 256
+			add(layer+"self_attn.v_proj.weight", "BF16", kvHeads*dim, hidden)
+		}
+		add(layer+"self_attn.q_proj.weight", "BF16", 32*dim, hidden)
+		add(layer+"self_attn.k_proj.weight", "BF16", kvHeads*dim, hidden)
+		add(layer+"self_attn.o_proj.weight", "BF16", hidden, 32*dim)
+		add(layer+"self_attn.q_norm.weight", "BF16", dim)
+		add(layer+"self_attn.k_norm.weight", "BF16", dim)
+		add(layer+"self_attn.k_proj.k_scale", "F32")
+		add(layer+"self_attn.v_proj.v_scale", "F32")
+		add(layer+"layer_scalar", "BF16", 1)
+		for _, norm := range []string{"input", "post_attention", "pre_feedforward", "post_feedforward"} {
+			add(layer+norm+"_layernorm.weight", "BF16", hidden)
+		}
+		for name, shape := range map[string][2]int{"gate": {width, hidden}, "up": {width, hidden}, "down": {hidden, width}} {
+			module := layer + "mlp." + name + "_proj."
+			add(module+"weight", "U8", shape[0], shape[1]/2)
+			add(module+"weight_scale", "F8_E4M3", shape[0], shape[1]/16)
+			add(module+"weight_scale_2", "F32")
+			add(module+"input_scale", "F32")
+		}
+	}
+	if _, err := open(t, writeSparse(t, releasedConfig(t, "nvidia--Gemma-4-31B-IT-NVFP4"), tensors)); err != nil {
+		t.Error(err)
 	}
 }
