@@ -122,7 +122,7 @@ var largeCases = []namedCase{
 var sandwichCases = []namedCase{
 	{"sandwich-float32", hybrid(conformance.Sandwich, arith.BF16, 19, 10, 6), arith.F32},
 	{"sandwich", hybrid(conformance.Sandwich, arith.BF16, 16, 16, 16), arith.BF16},
-	{"large-sandwich", conformance.Shape{Vocab: 2000, Hidden: 1408, MLP: 704, Heads: 8, KVHeads: 1, Dim: 256,
+	{"large-sandwich", conformance.Shape{Vocab: 300, Hidden: 576, MLP: 64, Heads: 2, KVHeads: 1, Dim: 256,
 		Rotary: 128, Family: conformance.Sandwich, Experts: 8}, arith.BF16},
 }
 

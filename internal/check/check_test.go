@@ -18,7 +18,7 @@ import (
 var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "conformance/fp8-cache-streams",
 	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized",
 	"conformance/sandwich", "conformance/sandwich-float32", "tensor-cores/widest-attention",
-	"conformance/sinks-10", "conformance/sinks-16", "conformance/sinks-144"}
+	"tensor-cores/geglu-experts", "conformance/sinks-10", "conformance/sinks-16", "conformance/sinks-144"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
 

@@ -215,6 +215,7 @@ var tensorCoreCases = []struct {
 	{"mxfp4-matmul", matmulCase{1, 256, 2880, quant.MXFP4}},             // gpt-oss's width
 	{"attention", attentionCase{heads: 32, kvHeads: 8, dim: 128}},       // Qwen3-8B
 	{"wide-attention", attentionCase{heads: 24, kvHeads: 4, dim: 256}},  // Qwen3.8-27B
+	{"geglu-experts", geGLUExpertsCase{hidden: 2816, width: 352}},       // Gemma 4 26B-A4B at -tp 2
 	{"widest-attention", attentionCase{heads: 8, kvHeads: 1, dim: 512}}, // Gemma 4 26B-A4B at -tp 2
 	{"mxfp4-biased-experts", biasedExpertsCase{2880, 192, quant.MXFP4}},
 	{"attention-sinks", attentionCase{heads: 16, kvHeads: 2, dim: 64, sinks: true}}, // gpt-oss at -tp 4

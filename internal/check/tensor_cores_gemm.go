@@ -123,15 +123,31 @@ type expertsCase struct {
 // A biasedExpertsCase has gpt-oss's biases and SwiGLU.
 type biasedExpertsCase expertsCase
 
+// A geGLUExpertsCase has Gemma's activation.
+type geGLUExpertsCase expertsCase
+
+// An expertKind says what follows the sums of the gate and up projections.
+type expertKind uint8
+
+const (
+	plainExperts expertKind = iota
+	biasedExperts
+	geGLUExperts
+)
+
 func (c expertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
-	return c.judgeLayer(g, p, v, false)
+	return c.judgeLayer(g, p, v, plainExperts)
 }
 
 func (c biasedExpertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
-	return expertsCase(c).judgeLayer(g, p, v, true)
+	return expertsCase(c).judgeLayer(g, p, v, biasedExperts)
 }
 
-func (c expertsCase) judgeLayer(g *cuda.GPU, p *probe, v *verdict, biased bool) error {
+func (c geGLUExpertsCase) judge(g *cuda.GPU, p *probe, v *verdict) error {
+	return expertsCase(c).judgeLayer(g, p, v, geGLUExperts)
+}
+
+func (c expertsCase) judgeLayer(g *cuda.GPU, p *probe, v *verdict, kind expertKind) error {
 	const experts, topK = 3, 2
 	x := p.input(c.hidden, 1)
 	downInput := p.input(topK*c.width, 1)
@@ -141,7 +157,7 @@ func (c expertsCase) judgeLayer(g *cuda.GPU, p *probe, v *verdict, biased bool) 
 	down := p.weights(c.scheme, experts, c.hidden, c.width)
 	var limit, alpha float32
 	activate := swiGLU
-	if biased {
+	if kind == biasedExperts {
 		limit, alpha = biasedLimit, biasedAlpha
 		activate = swiGLUWithAlpha
 		for _, w := range []*weights{&gate, &up, &down} {
@@ -152,7 +168,13 @@ func (c expertsCase) judgeLayer(g *cuda.GPU, p *probe, v *verdict, biased bool) 
 	project := func(x *graph.Value, w weights) *graph.Value {
 		return p.GroupedLinearWithBias(x, w.Weight, w.bias, router)
 	}
-	activated := p.SwiGLUWithAlpha(project(x, gate), project(x, up), limit, alpha)
+	var activated *graph.Value
+	if kind == geGLUExperts {
+		activate = geGLU
+		activated = p.GeGLU(project(x, gate), project(x, up))
+	} else {
+		activated = p.SwiGLUWithAlpha(project(x, gate), project(x, up), limit, alpha)
+	}
 	out := project(downInput, down)
 	if err := p.run(g, gemmRows, router.Out, activated, out); err != nil {
 		return err
@@ -187,6 +209,13 @@ func (c expertsCase) judgeLayer(g *cuda.GPU, p *probe, v *verdict, biased bool) 
 func swiGLU(gate, up exact) exact {
 	silu := gate.value / (1 + math.Exp(-gate.value))
 	return exact{silu * up.value, 1.1*gate.allowed*math.Abs(up.value) + math.Abs(silu)*up.allowed}
+}
+
+// geGLU passes on its inputs' errors. GELU's slope is at most 1.13.
+func geGLU(gate, up exact) exact {
+	x := gate.value
+	gelu := x / 2 * (1 + math.Tanh(math.Sqrt(2/math.Pi)*(x+0.044715*x*x*x)))
+	return exact{gelu * up.value, 1.13*gate.allowed*math.Abs(up.value) + math.Abs(gelu)*up.allowed}
 }
 
 // These are gpt-oss's. The biases are of the limit's size, so that many sums pass it.

@@ -68,7 +68,8 @@ func readGemma4(config []byte) (*gemmaConfig, error) {
 	if c.Ropes == nil {
 		c.Ropes = map[string]json.RawMessage{
 			"sliding_attention": []byte(`{"rope_type": "default", "rope_theta": 1e4}`),
-			"full_attention":    []byte(`{"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}`),
+			"full_attention": []byte(`{"rope_type": "proportional", "rope_theta": 1e6,
+				"partial_rotary_factor": 0.25}`),
 		}
 	}
 	return c, c.readAttention()

@@ -97,7 +97,9 @@ func TestGemmasNVFP4ReleaseQuantizesOnlyItsMLPs(t *testing.T) {
 func TestGemmasNVFP4ReleaseBinds(t *testing.T) {
 	const hidden, width, root = 5376, 21504, "model.language_model."
 	tensors := map[string]tensor{}
-	add := func(name, dtype string, shape ...int) { tensors[name] = tensor{DType: dtype, Shape: append([]int{}, shape...)} }
+	add := func(name, dtype string, shape ...int) {
+		tensors[name] = tensor{DType: dtype, Shape: append([]int{}, shape...)}
+	}
 	add(root+"embed_tokens.weight", "BF16", 262144, hidden)
 	add(root+"norm.weight", "BF16", hidden)
 	add("model.vision_tower.std_bias", "BF16", 1152)
@@ -120,7 +122,8 @@ func TestGemmasNVFP4ReleaseBinds(t *testing.T) {
 		for _, norm := range []string{"input", "post_attention", "pre_feedforward", "post_feedforward"} {
 			add(layer+norm+"_layernorm.weight", "BF16", hidden)
 		}
-		for name, shape := range map[string][2]int{"gate": {width, hidden}, "up": {width, hidden}, "down": {hidden, width}} {
+		projections := map[string][2]int{"gate": {width, hidden}, "up": {width, hidden}, "down": {hidden, width}}
+		for name, shape := range projections {
 			module := layer + "mlp." + name + "_proj."
 			add(module+"weight", "U8", shape[0], shape[1]/2)
 			add(module+"weight_scale", "F8_E4M3", shape[0], shape[1]/16)

@@ -42,7 +42,8 @@ func TestEachArchitectureHasItsWindowsWhereTransformersDoes(t *testing.T) {
 }
 
 func TestASequenceOfManyWindowsRunsInACacheSmallerThanItsLength(t *testing.T) {
-	eachOf(t, []string{"mistral", "ministral", "gemma4-dense"}, func(t *testing.T, m *model.Model, text reference, _ bool) {
+	names := []string{"mistral", "ministral", "gemma4-dense"}
+	eachOf(t, names, func(t *testing.T, m *model.Model, text reference, _ bool) {
 		const context = 512
 		request := engine.Request{Prompt: text.Tokens, MaxTokens: context - len(text.Tokens), Logprobs: true,
 			Sampling: sample.Params{Temperature: 1, Seed: 1}}

@@ -299,8 +299,8 @@ func (f *fuser) takeGEMM() *gemm {
 	return nil
 }
 
-// takeActivation takes a SwiGLU, or a GeGLU in the form of one. Neither matmul.cu nor Triton's grouped GEMM has a GeGLU,
-// and a B200 gains more from Triton's kernel than from the fusion.
+// takeActivation takes a SwiGLU, or a GeGLU in the form of one. Neither matmul.cu nor Triton's grouped GEMM has a
+// GeGLU, and a B200 gains more from Triton's kernel than from the fusion.
 func (f *fuser) takeActivation(gate *gemm) (_ *graph.SwiGLU, gelu bool) {
 	if !gate.dense() && f.plan.card.Capability != kernel.TritonCapability {
 		if op := take[graph.GeGLU](f); op != nil {

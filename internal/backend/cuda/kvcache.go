@@ -83,8 +83,8 @@ func newKVCache(m *memory, program *graph.Program, limits backend.Limits) kvCach
 }
 
 // unpaddedPlane returns planeBytes if the layers of the fullest page table fill planes of that size. Otherwise it
-// returns the size of that table's page, which is then one plane. Five full layers of half a windowed layer's size, as in
-// Gemma 4, would leave a sixth of every page empty.
+// returns the size of that table's page, which is then one plane. Five full layers of half a windowed layer's size,
+// as in Gemma 4, would leave a sixth of every page empty.
 func unpaddedPlane(planeBytes int, program *graph.Program, bytesInPage func(*graph.State) int) int {
 	groups, tableOf := program.CacheGroups()
 	pageBytes := make([]int, 1+groups.WindowTables)

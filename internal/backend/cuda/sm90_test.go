@@ -240,6 +240,15 @@ func TestTheWGMMAGroupedGEMMGivesItsTwinsBits(t *testing.T) {
 		biasedExpertsCase("MXFP4 experts with biases", quant.MXFP4, 320, 192),
 		biasedExpertsCase("MXFP4 experts with biases and odd numbers of blocks", quant.MXFP4, 288, 224),
 		biasedExpertsCase("BF16 experts with biases", quant.Scheme{}, 320, 192),
+		{name: "experts with GeGLU", rows: []int{250}, long: true,
+			record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
+				const experts, hidden, width = 3, 320, 192
+				x := s.Scale(input(hidden), 100)
+				router := s.TopKRouter(graph.TopKRouter{In: input(experts), TopK: 2, Scale: 1})
+				gate := s.Param(schemeName(quant.Scheme{}, "gate"), graph.Replicated, experts, width, hidden)
+				up := s.Param(schemeName(quant.Scheme{}, "up"), graph.Replicated, experts, width, hidden)
+				return s.GeGLU(s.GroupedLinear(x, gate, router), s.GroupedLinear(x, up, router))
+			}},
 		{name: "a matrix for each head", rows: []int{170},
 			record: func(s nn.Scope, input func(int) *graph.Value) *graph.Value {
 				w := s.Param(weightName(quant.Block{Outputs: 64, Inputs: 64}, "keys"), graph.Replicated, 2, 72, 192)
