@@ -28,7 +28,7 @@ var mayImport = map[string]string{
 	"chat":              "chat/jinja chat/reply",
 	"chat/jinja":        "",
 	"tokenizer":         "",
-	"vision/preprocess": "lru",
+	"vision/preprocess": "lru arith",
 	"vision/fetch":      "",
 	"lru":               "",
 

@@ -18,6 +18,7 @@ QWEN_HYBRID = [
     "model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py",
 ]
 MISTRAL = ["model_executor/models/llama.py", "model_executor/models/mistral.py"]
+IDEFICS3 = [f"model_executor/models/{name}.py" for name in ["idefics3", "idefics2_vision_model", "llama"]]
 DEEPSEEK_V3 = ["model_executor/models/deepseek_v2.py"]
 DEEPSEEK_V32 = [*DEEPSEEK_V3, "models/deepseek_v32/attention.py", "models/deepseek_v32/nvidia/model.py"]
 # transformers runs these text models with another architecture's code.
@@ -48,6 +49,8 @@ VLLM_FILES = {
     "kimi_k25": DEEPSEEK_V3,
     "glm5_next": [f"models/glm5next/common/{name}.py" for name in ["model", "attention", "kda", "multimodal"]],
     "gemma4": ["model_executor/models/gemma4.py"],
+    "idefics3": IDEFICS3,
+    "smolvlm": IDEFICS3,
     "smollm3": [],
     "granitemoe": ["model_executor/models/granitemoe.py"],
     "mistral": MISTRAL,

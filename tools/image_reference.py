@@ -16,10 +16,12 @@ import sys
 import zlib
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from PIL import Image, ImageDraw, ImageOps
-from transformers import Glm5NextImageProcessor, Qwen2VLImageProcessor
+from transformers import Glm5NextImageProcessor, Idefics3ImageProcessor, Qwen2VLImageProcessor, SmolVLMImageProcessor
+from transformers.image_processing_backends import TorchvisionBackend
 
 Json = dict[str, Any]
 
@@ -39,6 +41,15 @@ CONFIGS: dict[str, Json] = {
     "glm-down": {"min_image_tokens": 1, "max_image_tokens": 2},
     "glm-fixed": {"min_image_tokens": 30, "max_image_tokens": 30},
     "glm-expanded": {"patch_expand_factor": 2, "min_image_tokens": 2, "max_image_tokens": 9},
+}
+TILE = {"max_image_size": {"longest_edge": 24}}
+TILED_CONFIGS: dict[str, Json] = {
+    "whole-tiles": {**TILE, "size": {"longest_edge": 96}},
+    "stretched": {**TILE, "size": {"longest_edge": 61}, "image_mean": [0.2, 0.4, 0.6]},
+    "one-tile": {**TILE, "size": {"longest_edge": 17}},
+    "unsplit": {**TILE, "size": {"longest_edge": 96}, "do_image_splitting": False},
+    "defaults": {},
+    "capped": {"size": {"longest_edge": 5000}, "max_image_size": {"longest_edge": 512}},
 }
 
 
@@ -217,6 +228,52 @@ def patch_counts(name: str) -> list[list[int]]:
     return [[width, height, p.get_number_of_image_patches(height, width)] for width, height in shapes]
 
 
+def record_tiles(folder: Path, file: str, name: str) -> Json:
+    """Runs one file through Idefics3's processor, and checks that SmolVLM's gives the same."""
+    image = load((folder / file).read_bytes())
+    out, same = (
+        kind(**TILED_CONFIGS[name])(image, return_tensors="pt", return_row_col_info=True)
+        for kind in [Idefics3ImageProcessor, SmolVLMImageProcessor]
+    )
+    assert torch.equal(out["pixel_values"], same["pixel_values"])
+    grid = [int(out["rows"][0][0]), int(out["cols"][0][0])]
+    digest = hashlib.sha256(out["pixel_values"].numpy().tobytes()).hexdigest()
+    return {"file": file, "config": name, "grid": grid, "sha256": digest}
+
+
+def tile_counts(name: str) -> list[list[int]]:
+    """Returns widths and heights, each with its number of tiles before the global image.
+
+    get_number_of_image_patches disagrees with the processor itself on some shapes, so this runs the processor's own
+    steps, on tensors that have only a shape.
+    """
+    p = Idefics3ImageProcessor(**TILED_CONFIGS[name])
+    side = p.max_image_size["longest_edge"]
+    counts = []
+    with mock.patch.object(TorchvisionBackend, "resize", lambda _, __, size, **___: blank(size.width, size.height)):
+        for width, height, _ in patch_counts("qwen"):
+            canvas = p.resize_for_vision_encoder(p.resize(blank(width, height), p.size), side)
+            tiles = canvas.numel() // side**2
+            counts.append([width, height, tiles if tiles > 1 else 0])
+    return counts
+
+
+def blank(width: int, height: int) -> Any:
+    return torch.empty(height, width, device="meta")
+
+
+def write_tiles(folder: Path) -> None:
+    files = ["rgb.png", "large.png", "thin.png", "dot.png", "grey-alpha.png", "orientation-6.png"]
+    cases = [record_tiles(folder, file, name) for file in files for name in list(TILED_CONFIGS)[:4]]
+    cases.append(record_tiles(folder, "rgb.png", "defaults"))
+    counts = {name: tile_counts(name) for name in ["stretched", "defaults", "capped"]}
+    write_reference(folder / "tiles.json", {"configs": TILED_CONFIGS, "cases": cases, "sizes": counts})
+
+
+def write_reference(path: Path, reference: Json) -> None:
+    path.write_text(json.dumps(reference).replace('{"file"', '\n{"file"').replace("]], ", "]],\n") + "\n")
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
@@ -231,8 +288,8 @@ def main() -> None:
     (folder / "animated.webp").write_bytes(animation)
     # get_number_of_image_patches ignores patch_expand_factor.
     counts = {name: patch_counts(name) for name in CONFIGS if name != "glm-expanded"}
-    text = json.dumps({"configs": CONFIGS, "cases": cases, "sizes": counts})
-    (folder / "reference.json").write_text(text.replace('{"file"', '\n{"file"').replace("]], ", "]],\n") + "\n")
+    write_reference(folder / "reference.json", {"configs": CONFIGS, "cases": cases, "sizes": counts})
+    write_tiles(folder)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,13 @@ from model_reference import (
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    PreTrainedTokenizerFast,
+    SmolVLMForConditionalGeneration,
+)
 
 PATCH = 4
 TOWER = {"depth": 2, "hidden_size": 24, "intermediate_size": 20, "num_heads": 2, "out_hidden_size": 32}
@@ -45,6 +51,18 @@ GLM = {
 # The frequencies of the last two pairs lie beyond the sections, and so use the time axis.
 QWEN_VL = {**SHORT, "num_hidden_layers": 3, "rope_parameters": {"rope_theta": 100, "mrope_section": [4, 2, 2]}}
 DEEPSTACK_TOWER = {**QWEN_TOWER, "depth": 3, "hidden_size": 16, "deepstack_visual_indexes": [0, 1]}
+# As in SmolVLM-2.2B, a tile's last pixels belong to no patch. A token is a square of SHUFFLE by SHUFFLE patches.
+TILE, SHUFFLE = 50, 3
+TILE_SIDE = TILE // PATCH // SHUFFLE  # in tokens
+SIGLIP_TOWER = {
+    "num_hidden_layers": 2,
+    "hidden_size": 20,
+    "intermediate_size": 12,
+    "num_attention_heads": 2,
+    "patch_size": PATCH,
+    "image_size": TILE,
+    "layer_norm_eps": 0.01,
+}
 # A family's place in this table seeds its weights, so add new ones at the end.
 FAMILIES = {
     "qwen3_5": ({**QWEN_HYBRID, **QWEN}, QWEN_TOWER),
@@ -54,15 +72,19 @@ FAMILIES = {
     "qwen3_vl": (QWEN_VL, DEEPSTACK_TOWER),
     # gate_up_proj is square, so its own shape does not show its orientation.
     "qwen3_vl_moe": ({**QWEN_VL, **EXPERTS, "num_experts": 4, "mlp_only_layers": [1]}, DEEPSTACK_TOWER),
+    "idefics3": ({**SHORT, "model_type": "llama"}, SIGLIP_TOWER),
 }
 # Each image's grid of tokens, by its position in the prompt. The first image has more patches than one
 # attention span holds. The last image ends the prompt, in the middle of one of the sparse indexer's pools.
 GRIDS = {5: (7, 10), 81: (1, 1), 83: (5, 2), 120: (3, 6)}
+TILE_GRIDS = dict.fromkeys([5, 81, 97, 122], (1, TILE_SIDE**2))
 LENGTH = 138
 IMAGE_TOKEN = 258
 MARKERS = {
     "qwen": ["<|end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"],
     "glm5": ["<|end|>", "<|begin_of_image|>", "<|image|>", "<|end_of_image|>", "<|video|>"],
+    # The other tiles' markers are ordinary text, as all are in SmolVLM-2.2B.
+    "idef": ["<|end|>", "<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", "<row_1_col_1>"],
 }
 PROCESSORS: dict[str, dict[str, Any]] = {
     "qwen": {
@@ -76,6 +98,11 @@ PROCESSORS: dict[str, dict[str, Any]] = {
         "min_image_tokens": 4,
         "max_image_tokens": 256,
     },
+    "idef": {
+        "image_processor_type": "Idefics3ImageProcessor",
+        "size": {"longest_edge": 2 * TILE},
+        "max_image_size": {"longest_edge": TILE},
+    },
 }
 TEMPLATE = """{%- for m in messages %}{{ m.role }}:
 {%- if m.content is string %}{{ m.content }}
@@ -86,8 +113,9 @@ TEMPLATE = """{%- for m in messages %}{{ m.role }}:
 
 def write_model(family: str, folder: Path) -> None:
     text, tower = FAMILIES[family]
+    extra = {"scale_factor": SHUFFLE} if family == "idefics3" else {}
     config = AutoConfig.for_model(
-        family, text_config={**COMMON, **text}, vision_config=tower, image_token_id=IMAGE_TOKEN
+        family, text_config={**COMMON, **text}, vision_config=tower, image_token_id=IMAGE_TOKEN, **extra
     )
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     scramble(model)
@@ -116,32 +144,61 @@ def write_processor(family: str, folder: Path) -> None:
     markers = MARKERS[family[:4]]
     tokenizer.add_special_tokens(markers)
     template = TEMPLATE.replace("IMAGE", "".join(markers[1:4]))
+    processor = {**PROCESSORS[family[:4]], "patch_size": PATCH}
+    if family == "idefics3":
+        # Like SmolVLM's, this template looks at the type of a message's first part.
+        space = "{% if 'image' not in m.content[0].type %} {% endif %}"
+        template = TEMPLATE.replace("{% for part", space + "{% for part").replace("IMAGE", "<image>")
+        template = template.replace("{{ m.content }}", " {{ m.content }}")
+        del processor["patch_size"]
+        (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": TILE_SIDE**2}) + "\n")
     fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=markers[0], chat_template=template)
     fast.save_pretrained(folder)
     (folder / "tokenizer.json").write_text(tokenizer.to_str() + "\n")
-    processor = {**PROCESSORS[family[:4]], "patch_size": PATCH}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2) + "\n")
 
 
-def pixel_values(at: int, patches: int) -> Any:
+def pixel_values(at: int, patches: int, frames: int = 2) -> Any:
     """Return an image's pixel values. The Go tests use the same formula, so the values need not be stored."""
-    n = torch.arange(patches * 6 * PATCH * PATCH) + at
+    n = torch.arange(patches * 3 * frames * PATCH * PATCH) + at
     return ((n * n % 1009) / 256 - 2).reshape(patches, -1)
 
 
+def tile_values(at: int) -> Any:
+    """Return a tile whose patches, taken token by token, are those of pixel_values."""
+    patches = pixel_values(at, (TILE_SIDE * SHUFFLE) ** 2, frames=1)
+    patches = patches.reshape(TILE_SIDE, TILE_SIDE, SHUFFLE, SHUFFLE, 3, PATCH, PATCH)
+    side = TILE_SIDE * SHUFFLE * PATCH
+    tile = patches.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, side, side)
+    return torch.nn.functional.pad(tile, (0, TILE - side, 0, TILE - side), value=9)
+
+
+def as_smolvlm(model: Any) -> Any:
+    """Load an Idefics3 checkpoint with the code of the model_type smolvlm."""
+    return load(SmolVLMForConditionalGeneration, model.name_or_path)
+
+
 def score_pixel_values(model: Any) -> dict[str, Any]:
-    """Score a random prompt with the images in GRIDS, without the image processor."""
+    """Score a random prompt with the images in GRIDS or TILE_GRIDS, without the image processor."""
+    tiled = model.config.model_type == "idefics3"
+    grids = TILE_GRIDS if tiled else GRIDS
     tokens = torch.randint(256, (LENGTH,))
-    for at, (rows, columns) in GRIDS.items():
+    for at, (rows, columns) in grids.items():
         tokens[at : at + rows * columns] = IMAGE_TOKEN
-    found = scores(
-        model,
-        [*tokens.tolist(), *range(10, 30)],
-        pixel_values=torch.cat([pixel_values(at, 4 * r * c) for at, (r, c) in GRIDS.items()]),
-        image_grid_thw=torch.tensor([[1, 2 * r, 2 * c] for r, c in GRIDS.values()]),
-        mm_token_type_ids=torch.cat([tokens == IMAGE_TOKEN, torch.zeros(20)]).int()[None],
-    )
-    return {**found, "images": [{"at": at, "rows": r, "columns": c} for at, (r, c) in GRIDS.items()]}
+    prompt = [*tokens.tolist(), *range(10, 30)]
+    if tiled:
+        tiles = torch.stack([tile_values(at) for at in grids])[None]
+        found = scores(model, prompt, pixel_values=tiles)
+        assert scores(as_smolvlm(model), prompt, pixel_values=tiles) == found, "SmolVLM differs from Idefics3"
+    else:
+        found = scores(
+            model,
+            prompt,
+            pixel_values=torch.cat([pixel_values(at, 4 * r * c) for at, (r, c) in grids.items()]),
+            image_grid_thw=torch.tensor([[1, 2 * r, 2 * c] for r, c in grids.values()]),
+            mm_token_type_ids=torch.cat([tokens == IMAGE_TOKEN, torch.zeros(20)]).int()[None],
+        )
+    return {**found, "images": [{"at": at, "rows": r, "columns": c} for at, (r, c) in grids.items()]}
 
 
 def image_part(width: int, height: int) -> dict[str, Any]:

@@ -60,7 +60,7 @@ const qwen3VLRecipe = "--tensor-parallel-size 4 --mm-encoder-tp-mode data --enab
 
 func TestImageFilesGiveTransformersReply(t *testing.T) {
 	for family, flags := range map[string]string{"qwen3_5": "", "qwen3_5_moe": "-tp 2", "qwen4_exp": "--device cuda",
-		"glm5_next": "-dp 2", "qwen3_vl": "", "qwen3_vl_moe": qwen3VLRecipe} {
+		"glm5_next": "-dp 2", "qwen3_vl": "", "qwen3_vl_moe": qwen3VLRecipe, "idefics3": ""} {
 		t.Run(family, func(t *testing.T) {
 			if strings.Contains(flags, "cuda") {
 				cudatest.Emulate(t)
@@ -73,7 +73,11 @@ func TestImageFilesGiveTransformersReply(t *testing.T) {
 				p.expectReference(t, want, want.Get("messages").Raw, nil) != want.Get("tokens.#").Int()-1 {
 				t.Error("only the second request should be cached")
 			}
-			p.awaitMetric(t, "lathe_images_encoded_total", "2")
+			encoded := "2"
+			if family == "idefics3" {
+				encoded = "8" // the images have four tiles and two, and each has a global image
+			}
+			p.awaitMetric(t, "lathe_images_encoded_total", encoded)
 		})
 	}
 }

@@ -113,9 +113,13 @@ func (c *serveCommand) servedModel(m *loader.Model) frontend.Model {
 			Token:     v.Token,
 			MaxImages: c.maxImages(),
 			Domains:   c.AllowedMediaDomains,
-			Tokens:    v.Processor.Tokens,
-			Prepare: func(ctx context.Context, salt string, file []byte) (engine.Image, error) {
-				return v.Processor.Admit(ctx, salt, file)
+			Layout:    v.Processor.Layout,
+			Prepare: func(ctx context.Context, salt string, file []byte) (images []engine.Image, err error) {
+				tiles, err := v.Processor.Admit(ctx, salt, file)
+				for _, tile := range tiles {
+					images = append(images, tile)
+				}
+				return images, err
 			},
 		}
 	}

@@ -60,8 +60,9 @@ func splitAtImages(text string) iter.Seq2[string, int] {
 
 func hasImage(text string) bool { return strings.Contains(text, imageMarkOpen) }
 
-// contentParts converts the content of a message that has images to the list of parts that templates expect.
-func contentParts(content string) (parts jinja.List) {
+// contentParts converts the content of a message that has images to the list of parts that templates expect. If
+// imageFirst is set, an image that starts the message is the first part, and both of its marks follow it.
+func contentParts(content string, imageFirst bool) (parts jinja.List) {
 	add := func(kind, text string) {
 		part := jinja.Dict{}
 		part.Set("type", kind)
@@ -74,13 +75,46 @@ func contentParts(content string) (parts jinja.List) {
 		if text != "" {
 			add("text", text)
 		}
-		if number != noImage {
+		switch {
+		case number == noImage:
+		case imageFirst && len(parts) == 0:
+			add("image", "")
+			add("text", Image(number)+Image(number))
+		default:
 			add("text", Image(number))
 			add("image", "")
 			add("text", Image(number))
 		}
 	}
 	return parts
+}
+
+// findLeadingImage returns the text that the template writes for an image, if a mark ahead of a message's first image
+// would change the prompt. SmolVLM's template, for one, omits a space if the first part is an image. For other
+// templates it returns "".
+func (t *Template) findLeadingImage() string {
+	message := Message{Role: "user", Content: Image(0) + probeUser.Content}
+	marked := unmark(t.probe(nil, nil, message))
+	if len(marked.Images) != 1 {
+		return ""
+	}
+	trial := *t
+	trial.leadingImage = marked.Text[marked.Images[0].From:marked.Images[0].To]
+	bare := unmark(trial.probe(nil, nil, message))
+	if bare.Text == marked.Text || len(bare.Images) != 1 ||
+		!strings.HasSuffix(bare.Text[:bare.Images[0].From], trial.leadingImage) {
+		return ""
+	}
+	return trial.leadingImage
+}
+
+// locateLeadingImages corrects the range of each image whose marks both follow it.
+func (t *Template) locateLeadingImages(p Prompt) {
+	for i, image := range p.Images {
+		if image.From == image.To && strings.HasSuffix(p.Text[:image.From], t.leadingImage) {
+			p.Images[i].From -= len(t.leadingImage)
+		}
+	}
 }
 
 // checkImages returns an *ImageError for the first image that is not placed.

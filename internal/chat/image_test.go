@@ -100,3 +100,20 @@ func TestNoImageIsLost(t *testing.T) {
 		}
 	}
 }
+
+func TestATemplateSeesThatAMessageStartsWithAnImage(t *testing.T) {
+	template, err := chat.NewTemplate(`{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}`+
+		`{{ m.content[0].type }}:{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}`+
+		`{% endif %};{% endfor %}`, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	conversation := chat.Conversation{Messages: []chat.Message{
+		user(chat.Image(0) + chat.Image(1) + "a"), {Role: "assistant", Content: "b"}, user("<image>" + chat.Image(2)),
+	}}
+	got, err := template.Render(conversation, generate)
+	want := []chat.ImageRange{{Image: 0, From: 6, To: 13}, {Image: 1, From: 13, To: 20}, {Image: 2, From: 36, To: 43}}
+	if err != nil || got.Text != "image:<image><image>a;b;text:<image><image>;" || !slices.Equal(got.Images, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}

@@ -17,10 +17,12 @@ type input struct {
 	jinja.Input
 	loose         []looseCall
 	textArguments bool
+	imageFirst    bool // see contentParts
 }
 
 func (t *Template) newInput(c Conversation, o Options) (*input, error) {
 	in := &input{Input: jinja.Input{Now: o.Now, IgnoredError: o.ignoredError}, textArguments: t.textArguments}
+	in.imageFirst = t.leadingImage != ""
 	if in.Now.IsZero() {
 		in.Now = time.Now()
 	}
@@ -97,7 +99,7 @@ func (in *input) message(m Message) jinja.Dict {
 	d := jinja.Dict{}
 	d.Set("role", m.Role)
 	if hasImage(m.Content) {
-		d.Set("content", contentParts(m.Content))
+		d.Set("content", contentParts(m.Content, in.imageFirst))
 	} else {
 		d.Set("content", m.Content)
 	}

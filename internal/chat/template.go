@@ -20,6 +20,7 @@ type Template struct {
 	orderError      string // see findOrderError
 	textArguments   bool   // see findTextArguments
 	wantsTypeScript bool   // see typescript.go
+	leadingImage    string // see findLeadingImage
 	traits          func() *traits
 	showsRegular    func() bool
 
@@ -38,6 +39,7 @@ func NewTemplate(source string, specialTokens map[string]string) (*Template, err
 	t.wantsTypeScript = strings.Contains(source, typeScriptVariable)
 	t.orderError = t.findOrderError()
 	t.textArguments = t.findTextArguments()
+	t.leadingImage = t.findLeadingImage()
 	return t.withReasoning(reply.DetectReasoning(source)), nil
 }
 
@@ -62,6 +64,7 @@ func (t *Template) Render(c Conversation, o Options) (Prompt, error) {
 		return Prompt{}, err
 	}
 	prompt := unmark(marked)
+	t.locateLeadingImages(prompt)
 	times := map[int]int{}
 	for _, s := range prompt.Images {
 		times[s.Image]++

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -18,21 +19,54 @@ type Vision struct {
 	Token     int32    // the placeholder token, which the chat template writes once for each image
 	MaxImages int      // max images in one request
 	Domains   []string // the only hosts that images are fetched from
-	// Tokens returns how many prompt tokens an image takes. It reads only the file's header.
-	Tokens func(file []byte) (int, error)
-	// Prepare decodes and preprocesses an image, and bounds its own use of processors and memory. Any error other than
+	// Layout says what an image's placeholder expands to. The image has one or more tiles, each of which is an image to
+	// the engine and takes tileTokens placeholders. markers has the text before each tile and after the last. Without
+	// markers there is one tile. Layout reads only the file's header.
+	Layout func(file []byte) (tileTokens int, markers []string, err error)
+	// Prepare decodes an image into its tiles, and bounds its own use of processors and memory. Any error other than
 	// ctx's means a bad image. Its cached results are shared only among requests with the same salt.
-	Prepare func(ctx context.Context, salt string, file []byte) (engine.Image, error)
+	Prepare func(ctx context.Context, salt string, file []byte) ([]engine.Image, error)
 }
 
-// An image is one image of a request. It starts with a source. Loading replaces the source by the file and its token
-// count, and expanding the prompt sets the position of its first token.
+// An image is one image of a request. It starts with a source. Loading replaces the source by the file and its
+// layout, and expanding the prompt sets the position of each tile.
 type image struct {
-	param    string
-	source   string
-	file     []byte
-	tokens   int
-	position int
+	param  string
+	source string
+	file   []byte
+	tokens int // in all tiles and markers
+
+	tileTokens int
+	markers    [][]int32 // before each tile, and after the last
+	positions  []int     // of each tile's first token
+}
+
+// appendTo appends the image's tokens to a prompt, and sets its positions.
+func (im *image) appendTo(ids []int32, placeholder int32) []int32 {
+	im.positions = nil
+	ids = append(ids, im.markers[0]...)
+	for _, marker := range im.markers[1:] {
+		im.positions = append(im.positions, len(ids))
+		for range im.tileTokens {
+			ids = append(ids, placeholder)
+		}
+		ids = append(ids, marker...)
+	}
+	return ids
+}
+
+// place pairs the image's decoded tiles with their positions.
+func (im *image) place(tiles []engine.Image) (placed []engine.PromptImage, err error) {
+	if len(tiles) != len(im.positions) {
+		return nil, fmt.Errorf("an image has %d tiles, but its header gave %d", len(tiles), len(im.positions))
+	}
+	for i, tile := range tiles {
+		if rows, columns := tile.Grid(); rows*columns != im.tileTokens {
+			return nil, fmt.Errorf("an image has %d tokens, but its header gave %d", rows*columns, im.tileTokens)
+		}
+		placed = append(placed, engine.PromptImage{At: im.positions[i], Image: tile})
+	}
+	return placed, nil
 }
 
 func (im *image) unreadable(cause error) error {
@@ -74,7 +108,7 @@ func (in *ChatInput) loadImages(ctx context.Context, images []*image) error {
 		if err != nil {
 			return apierror.Invalid(im.param, "%v", err)
 		}
-		if err := im.load(in.frontend.Vision, file); err != nil {
+		if err := im.load(in.frontend, file); err != nil {
 			return err
 		}
 	}
@@ -86,16 +120,24 @@ func (in *ChatInput) loadImages(ctx context.Context, images []*image) error {
 		return apierror.Invalid(remote[bad.Index].param, "%v", bad)
 	}
 	for i := 0; i < len(remote) && err == nil; i++ {
-		err = remote[i].load(in.frontend.Vision, files[i])
+		err = remote[i].load(in.frontend, files[i])
 	}
 	return err
 }
 
-func (im *image) load(v *Vision, file []byte) (err error) {
+func (im *image) load(fe *Frontend, file []byte) error {
 	im.source, im.file = "", file
-	im.tokens, err = v.Tokens(file)
+	tileTokens, markers, err := fe.Vision.Layout(file)
 	if err != nil {
 		return im.unreadable(err)
+	}
+	im.tileTokens = tileTokens
+	im.markers = make([][]int32, max(len(markers), 2))
+	im.tokens = (len(im.markers) - 1) * tileTokens
+	// A marker stands between added tokens, or has them at its ends, so the text around it cannot change its tokens.
+	for i, marker := range markers {
+		im.markers[i] = fe.Tokenizer.Encode(marker, false)
+		im.tokens += len(im.markers[i])
 	}
 	return nil
 }
@@ -123,7 +165,7 @@ func (req *Request) DecodeImages(ctx context.Context) error {
 	if len(req.images) == 0 {
 		return nil
 	}
-	decodedImages := make([]engine.PromptImage, len(req.images))
+	decodedImages := make([][]engine.PromptImage, len(req.images))
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(decodesAtOnce)
 	for i, im := range req.images {
@@ -135,15 +177,12 @@ func (req *Request) DecodeImages(ctx context.Context) error {
 			if err != nil {
 				return im.unreadable(err)
 			}
-			if rows, columns := decoded.Grid(); rows*columns != im.tokens {
-				return fmt.Errorf("an image has %d tokens, but its header gave %d", rows*columns, im.tokens)
-			}
-			decodedImages[i] = engine.PromptImage{At: im.position, Image: decoded}
-			return nil
+			decodedImages[i], err = im.place(decoded)
+			return err
 		})
 	}
 	err := group.Wait()
-	req.EngineRequest.Images = decodedImages
+	req.EngineRequest.Images = slices.Concat(decodedImages...)
 	req.images = nil
 	return cmp.Or(ctx.Err(), err)
 }

@@ -63,8 +63,7 @@ func (l *promptLayout) expandedLen(n int) int {
 
 func (l *promptLayout) tokens() int { return l.expandedLen(len(l.ids)) }
 
-// expand returns the prompt with each placeholder repeated for every token of its image, and sets each image's
-// position.
+// expand returns the prompt with each placeholder replaced by the tokens of its image, and sets the images' positions.
 func (l *promptLayout) expand() []int32 {
 	if len(l.images) == 0 {
 		return l.ids
@@ -73,10 +72,7 @@ func (l *promptLayout) expand() []int32 {
 	for i, at := range l.placeholders {
 		ids = append(ids, l.ids[done:at]...)
 		done = at + 1
-		l.images[i].position = len(ids)
-		for range l.images[i].tokens {
-			ids = append(ids, l.ids[at])
-		}
+		ids = l.images[i].appendTo(ids, l.ids[at])
 	}
 	return append(ids, l.ids[done:]...)
 }

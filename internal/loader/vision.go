@@ -27,7 +27,7 @@ type Vision struct {
 	tower *model.Vision
 	// processorSettings are the checkpoint's settings followed by the overrides. They only identify the disk tier.
 	processorSettings []byte
-	// maxPatches bounds the patches of one image.
+	// maxPatches bounds the patches of one image, or of one tile if the processor cuts images.
 	maxPatches int
 }
 
@@ -85,7 +85,7 @@ func (c *Config) loadTower(files checkpointFiles, m *model.Model, weights *check
 	if err != nil {
 		return nil, "", err
 	}
-	maxTokens := min(processor.MaxTokens(), cmp.Or(c.Sizing.MaxModelLen, m.MaxLen))
+	maxTokens := min(processor.MaxTileTokens(), cmp.Or(c.Sizing.MaxModelLen, m.MaxLen))
 	side := tower.Program.Tower.Side
 	return &Vision{
 		Token:             tower.Token,
@@ -101,12 +101,15 @@ func (c ImageConfig) newProcessor(modelType string, tower *model.Vision,
 	kind := preprocess.Qwen
 	if strings.HasPrefix(modelType, "glm") {
 		kind = preprocess.GLM
+	} else if tower.Tile > 0 {
+		kind = preprocess.Idefics3
 	}
 	var overrides []byte
 	if c.ProcessorOverrides != "" {
 		overrides = []byte(c.ProcessorOverrides)
 	}
-	geometry := preprocess.Geometry{Patch: tower.Patch, Frames: tower.Frames, Merge: tower.Program.Tower.Side}
+	geometry := preprocess.Geometry{Patch: tower.Patch, Frames: tower.Frames, Merge: tower.Program.Tower.Side,
+		Tile: tower.Tile}
 	return preprocess.NewProcessor(kind, geometry, settings, overrides, c.CacheBytes/2)
 }
 

@@ -51,6 +51,9 @@ var (
 	fixedInLlama = []fixedSetting{
 		{"logit_scale", one, "unscaled logits"},
 	}
+	fixedInIdefics3 = slices.Concat(fixedInLlama, []fixedSetting{
+		{textTypeSetting, `["llama"]`, "Llama as its text model"},
+	})
 	fixedInMistral = slices.Concat(fixedInLlama, []fixedSetting{
 		{"attention_bias", off, "no biases in attention"},
 		{"mlp_bias", off, "no biases in the MLP"},
@@ -66,7 +69,9 @@ var (
 		{"shared_expert_intermediate_size", zero, "no shared expert"},
 	})
 
-	fixedInQwen3VL    = slices.Concat(fixedInQwen3, []fixedSetting{{"use_sliding_window", off, noSlidingWindow.meaning}})
+	fixedInQwen3VL = slices.Concat(fixedInQwen3, []fixedSetting{
+		{"use_sliding_window", off, noSlidingWindow.meaning},
+	})
 	fixedInQwen3VLMoE = slices.Concat(fixedInQwen3MoE, []fixedSetting{
 		{"use_sliding_window", off, noSlidingWindow.meaning},
 		{"norm_topk_prob", on, "experts' weights that sum to 1"},

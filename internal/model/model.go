@@ -76,6 +76,9 @@ var architectures = map[string]architecture{
 	"qwen3_vl":     {"Qwen3VL", qwen3VL.buildQwen3VL, fixedInQwen3VL},
 	"qwen3_vl_moe": {"Qwen3VLMoe", qwen3VLMoE.buildQwen3VL, fixedInQwen3VLMoE},
 
+	"idefics3": {"Idefics3", buildIdefics3, fixedInIdefics3},
+	"smolvlm":  {"SmolVLM", buildIdefics3, fixedInIdefics3},
+
 	"qwen3_5":     {"Qwen3_5", qwen35Variant{dense: true}.build, fixedInQwen35},
 	"qwen3_5_moe": {"Qwen3_5Moe", qwen35Variant{}.build, fixedInQwen35MoE},
 	"qwen4_exp":   {"Qwen4Exp", buildQwen4, fixedInQwenHybrids},
@@ -171,6 +174,9 @@ func sameClass(a, b string) bool {
 	return strings.EqualFold(strings.ReplaceAll(a, "_", ""), strings.ReplaceAll(b, "_", ""))
 }
 
+// textTypeSetting is the name under which flatten keeps the model_type of a text_config.
+const textTypeSetting = "text_config.model_type"
+
 // flatten moves the settings of a multimodal model's text_config to the top level. The few settings that describe the
 // whole checkpoint keep their top-level values.
 func flatten(config []byte) ([]byte, error) {
@@ -180,6 +186,9 @@ func flatten(config []byte) ([]byte, error) {
 	}
 	if err := cmp.Or(decode(config, &top), decode(config, &nested)); err != nil || nested.Text == nil {
 		return config, err
+	}
+	if textType, set := nested.Text["model_type"]; set {
+		nested.Text[textTypeSetting] = textType
 	}
 	wholeCheckpoint := []string{"model_type", "architectures", "dtype", "torch_dtype", "tie_word_embeddings",
 		"quantization_config", "compression_config", "quantization", "vision_config"}

@@ -11,12 +11,16 @@ const (
 	insideModel
 	// aroundModel has aroundPrefix before every name.
 	aroundModel
+	// insideTextModel is like insideModel, with textModelPrefix.
+	insideTextModel
 )
 
 const (
 	modelPrefix  = "model."
 	insidePrefix = "model.language_model."
 	aroundPrefix = "language_model."
+
+	textModelPrefix = "model.text_model."
 )
 
 // nestingOf returns the nesting of a checkpoint that has the named tensors.
@@ -27,6 +31,8 @@ func nestingOf(names []string) nesting {
 			return insideModel
 		case strings.HasPrefix(name, aroundPrefix):
 			return aroundModel
+		case strings.HasPrefix(name, textModelPrefix):
+			return insideTextModel
 		}
 	}
 	return notNested
@@ -36,10 +42,12 @@ func nestingOf(names []string) nesting {
 func (n nesting) apply(name string) string {
 	rest, inModel := strings.CutPrefix(name, modelPrefix)
 	switch {
-	case strings.HasPrefix(name, towerPrefix):
+	case inTower(name):
 		return name
 	case n == insideModel && inModel:
 		return insidePrefix + rest
+	case n == insideTextModel && inModel:
+		return textModelPrefix + rest
 	case n == aroundModel:
 		return aroundPrefix + name
 	}
@@ -48,8 +56,10 @@ func (n nesting) apply(name string) string {
 
 // unnested returns the name that a tensor would have in a text-only checkpoint.
 func unnested(name string) string {
-	if rest, ok := strings.CutPrefix(name, insidePrefix); ok {
-		return modelPrefix + rest
+	for _, prefix := range []string{insidePrefix, textModelPrefix} {
+		if rest, ok := strings.CutPrefix(name, prefix); ok {
+			return modelPrefix + rest
+		}
 	}
 	return strings.TrimPrefix(name, aroundPrefix)
 }

@@ -216,6 +216,7 @@ var roundingErrors = map[string]errorsIn{
 	"qwen4_exp-images":   {worst: 0.015, mean: 0.0016},
 	"smollm3":            {worst: 0.047, mean: 0.0074},
 
+	"idefics3-images":     {worst: 0.037, mean: 0.004},
 	"qwen3_vl-images":     {worst: 0.024, mean: 0.0035},
 	"qwen3_vl_moe-images": {worst: 0.015, mean: 0.003},
 }

@@ -25,6 +25,7 @@ var inert = map[string]string{
 		aux_loss_alpha seq_aux ignore_index router_jitter_noise
 		pretraining_tp vision_config.attention_dropout vision_config.initializer_range`,
 	"it describes the file, or how another program runs it": `transformers_version use_cache ep_size language_model_only
+		_attn_implementation_autoset transformers.js_config
 		_name_or_path auto_map vision_config.model_type vision_config.dtype`,
 	"the tokenizer, the chat template or the generation defaults apply it": `bos_token_id eos_token_id pad_token_id
 		vision_start_token_id vision_end_token_id image_start_token_id image_end_token_id`,
@@ -65,6 +66,11 @@ var inert = map[string]string{
 		qwen3_next:use_sliding_window qwen3_vl:max_window_layers`,
 	"only OpenAI's own code reads it, and it repeats another setting": `gpt_oss:experts_per_token
 		gpt_oss:initial_context_length`,
+	"only the tower reads it, from vision_config": `idefics:layer_norm_eps`,
+	"it comes from the code that trained SmolVLM, and neither transformers nor vLLM reads it": `
+		idefics:_flash_attn_2_enabled idefics:is_llama_config idefics:neftune_noise_alpha idefics:perceiver_config
+		idefics:pixel_shuffle_factor idefics:qk_layer_norms idefics:rope_interleaved idefics:use_resampler
+		idefics:vision_config.max_image_size idefics:vision_config.size idefics:vision_config.use_base_siglip`,
 	"it only raises vLLM's limit on the context": `minimax_m2:max_model_len`,
 	"the model has no dense MLP": `qwen3_5_moe:intermediate_size qwen4_exp:intermediate_size
 		qwen3_next:intermediate_size`,
@@ -77,6 +83,7 @@ var inert = map[string]string{
 
 // families has the architectures that share the entries of inert.
 var families = map[string][]string{
+	"idefics":   {"idefics3", "smolvlm"},
 	"mla":       {"glm4_moe_lite", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25"},
 	"dense-mla": {"glm4_moe_lite", "deepseek_v3", "kimi_k2", "kimi_k25"},
 }
@@ -140,6 +147,9 @@ func withSetting(modelType, setting, value string) map[string]any {
 	changes := ""
 	if modelType == "kimi_k2" {
 		folder, changes = "deepseek_v3", asKimiK2
+	}
+	if modelType == "smolvlm" {
+		changes = asSmolVLM
 	}
 	var config map[string]any
 	must(0, json.Unmarshal(edited(folder, changes), &config))

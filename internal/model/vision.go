@@ -22,12 +22,22 @@ type Vision struct {
 	Token int32
 	// Patch is the side of a patch in pixels. A patch holds Frames copies of a still image.
 	Patch, Frames int
+	// Tile is the side of the tower's input in pixels, or zero if it takes images of any size. A tile's tokens must be
+	// given as a grid of one row.
+	Tile int
 }
 
 // ErrNoTower says that the architecture or the checkpoint has no vision tower.
 var ErrNoTower = errors.New("the checkpoint has no vision tower")
 
+// towerPrefix starts the names of the tensors of Qwen's and GLM's towers.
 const towerPrefix = "model.visual."
+
+// inTower reports whether a tensor belongs to one of the towers that are implemented.
+func inTower(name string) bool {
+	isUnder := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
+	return isUnder(towerPrefix) || slices.ContainsFunc(idefics3TowerPrefixes, isUnder)
+}
 
 // A tower reads the settings of a model's vision tower, and records it.
 type tower func(m *Model) (*Vision, error)
@@ -45,7 +55,6 @@ func (m *Model) visionConfig() *json.RawMessage {
 
 // Vision records the vision tower and binds it. If weights is nil, the tower gets random weights.
 func (m *Model) Vision(weights *checkpoint.Weights) (*Vision, error) {
-	inTower := func(name string) bool { return strings.HasPrefix(name, towerPrefix) }
 	if !m.HasTower() || weights != nil && !slices.ContainsFunc(weights.Names(), inTower) {
 		return nil, ErrNoTower
 	}
@@ -136,7 +145,7 @@ func (c *visionConfig) read(m *Model, deepStack bool) error {
 		),
 		checkMultiple("hidden_size", c.Hidden, "four times num_heads", 4*c.Heads),
 	)
-	switch hidden := graph.Rows(m.Program.Ops[0]).Width; {
+	switch hidden := m.hiddenSize(); {
 	case err != nil:
 		return err
 	case len(c.Taps) > 0 && !deepStack:
@@ -154,6 +163,8 @@ func (c *visionConfig) read(m *Model, deepStack bool) error {
 	}
 	return m.checkImageToken(c.Token)
 }
+
+func (m *Model) hiddenSize() int { return graph.Rows(m.Program.Ops[0]).Width }
 
 func (m *Model) checkImageToken(token int32) error {
 	if token < 0 || int(token) >= m.Program.Vocab() {
@@ -173,6 +184,8 @@ func (c *visionConfig) vit() nn.ViT {
 		Theta: c.Theta, Bias: true}
 }
 
+const tanhGELU = "gelu_pytorch_tanh"
+
 // A qwenTowerVariant has the default of image_token_id, and the layers that DeepStack reads.
 type qwenTowerVariant struct {
 	token int32
@@ -184,8 +197,7 @@ var qwenTower = qwenTowerVariant{token: 248056}.record
 // record gives each image token its embedding, followed by its DeepStack features.
 func (v qwenTowerVariant) record(m *Model) (*Vision, error) {
 	const eps = 1e-6
-	const tanh = "gelu_pytorch_tanh"
-	c := &visionConfig{Layers: 27, Hidden: 1152, MLPWidth: 4304, Out: 3584, Activation: tanh, Patch: 16,
+	c := &visionConfig{Layers: 27, Hidden: 1152, MLPWidth: 4304, Out: 3584, Activation: tanhGELU, Patch: 16,
 		Positions: 2304, Token: v.token}
 	err := cmp.Or(c.read(m, len(v.taps) > 0), checkSizes(size{"num_position_embeddings", c.Positions, 1 << 14}))
 	if err != nil {
@@ -197,14 +209,14 @@ func (v qwenTowerVariant) record(m *Model) (*Vision, error) {
 				v.taps, c.Layers)
 		}
 	}
-	if c.Activation != tanh && c.Activation != "gelu" {
-		return nil, unsupported("hidden_act", strconv.Quote(c.Activation), "gelu or "+tanh)
+	if c.Activation != tanhGELU && c.Activation != "gelu" {
+		return nil, unsupported("hidden_act", strconv.Quote(c.Activation), "gelu or "+tanhGELU)
 	}
 	vit := c.vit()
 	vit.Norm = func(s nn.Scope, x *graph.Value) *graph.Value { return nn.LayerNorm(s, x, c.Hidden, eps) }
-	vit.MLP = nn.GELUMLP{Width: c.MLPWidth, Out: c.Hidden, Tanh: c.Activation == tanh}
+	vit.MLP = nn.GELUMLP{Width: c.MLPWidth, Out: c.Hidden, Tanh: c.Activation == tanhGELU, Prefix: "linear_"}
 	vit.Taps = v.taps
-	merger := nn.GELUMLP{Width: c.Side * c.Side * c.Hidden, Out: c.Out}
+	merger := nn.GELUMLP{Width: c.Side * c.Side * c.Hidden, Out: c.Out, Prefix: "linear_"}
 
 	s := towerScope()
 	x := vit.Embed(s) // [patches, hidden]

@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
-	"strings"
 	"testing"
 
 	"lathe/internal/arith"
@@ -29,10 +28,11 @@ import (
 )
 
 var withImages = []string{"qwen3_5-images", "qwen3_5_moe-images", "qwen4_exp-images", "glm5_next-images",
-	"qwen3_vl-images", "qwen3_vl_moe-images"}
+	"qwen3_vl-images", "qwen3_vl_moe-images", "idefics3-images"}
 
 // onlyWithImages has the tiny checkpoint of each architecture that has no other.
-var onlyWithImages = map[string]string{"qwen3_vl": "qwen3_vl-images", "qwen3_vl_moe": "qwen3_vl_moe-images"}
+var onlyWithImages = map[string]string{"qwen3_vl": "qwen3_vl-images", "qwen3_vl_moe": "qwen3_vl_moe-images",
+	"idefics3": "idefics3-images", "smolvlm": "idefics3-images"}
 
 // A testImage has the pixel values of tools/vision_reference.py, unless they are Changed.
 type testImage struct{ At, Rows, Columns, Changed int }
@@ -82,7 +82,7 @@ func TestImagesMatchTransformers(t *testing.T) {
 	eachOf(t, withImages, func(t *testing.T, m *model.Model, want reference, _ bool) {
 		setups := []setup{{threads: 2, cache: arith.F32},
 			{threads: 1, cache: arith.F32, layout: parallel.Layout{Ranks: 2}}}
-		if name := filepath.Base(t.Name()); !strings.HasPrefix(name, "qwen3") || testenv.Long() {
+		if name := filepath.Base(t.Name()); name == "qwen4_exp-images" || name == "glm5_next-images" || testenv.Long() {
 			cudatest.EmulateQuickly(t)
 			gpu := must(cuda.Open())
 			t.Cleanup(gpu.Close)

@@ -52,18 +52,18 @@ func withVision(t testing.TB, decoded *atomic.Int32, domains ...string) serverOp
 		m.Template = template
 		m.WantsStablePrefix = true
 		m.Vision = &frontend.Vision{Token: placeholder, MaxImages: 4, Domains: domains,
-			Tokens: func(file []byte) (int, error) {
+			Layout: func(file []byte) (int, []string, error) {
 				if len(file) == 0 || file[0] == 'X' {
-					return 0, errors.New("bad header")
+					return 0, nil, errors.New("bad header")
 				}
-				return len(file), nil
+				return len(file), nil, nil
 			},
-			Prepare: func(_ context.Context, _ string, file []byte) (engine.Image, error) {
+			Prepare: func(_ context.Context, _ string, file []byte) ([]engine.Image, error) {
 				decoded.Add(1)
 				if file[len(file)-1] == 'X' {
 					return nil, errors.New("bad pixels")
 				}
-				return fakeImage(file), nil
+				return []engine.Image{fakeImage(file)}, nil
 			},
 		}
 	}
@@ -329,7 +329,8 @@ func BenchmarkScreenshots(b *testing.B) {
 		b.Run(path[1:], func(b *testing.B) {
 			s, m := New(slog.New(slog.DiscardHandler), Options{}), testModel(b, new(scriptedEngine))
 			withVision(b, nil)(s, &m)
-			m.Vision.MaxImages, m.Vision.Tokens = 48, func([]byte) (int, error) { return 1000, nil }
+			m.Vision.MaxImages = 48
+			m.Vision.Layout = func([]byte) (int, []string, error) { return 1000, nil, nil }
 			s.Ready(m)
 			b.SetBytes(int64(len(body)))
 			b.ReportAllocs()

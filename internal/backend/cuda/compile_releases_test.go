@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"bytes"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -50,7 +51,11 @@ func TestReleasedMoEsWithGQACompileWithoutSpills(t *testing.T) {
 func kernelsOfRelease(t *testing.T, card *driver.Device, release string) (specs []kernel.Spec) {
 	files, err := checkpoint.Open(testenv.Data(t, filepath.Join("released", release)))
 	must(t, err)
-	config, err := checkpoint.Override(files.Config, []byte(`{"num_hidden_layers": 4}`), model.Rejects)
+	changes := `{"num_hidden_layers": 4}`
+	if bytes.Contains(files.Config, []byte(`"text_config"`)) {
+		changes = `{"text_config": ` + changes + `}`
+	}
+	config, err := checkpoint.Override(files.Config, []byte(changes), model.Rejects)
 	must(t, err)
 	m, err := model.Build(config)
 	must(t, err)

@@ -16,6 +16,11 @@ import (
 	"lathe/internal/testenv"
 )
 
+// smolVLMShape has the widths of SmolVLM-256M.
+const smolVLMShape = `{"model_type": "idefics3", "scale_factor": 4, "image_token_id": 1,
+	"text_config": {"hidden_size": 576, "num_attention_heads": 9, "num_hidden_layers": 1},
+	"vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16}}`
+
 func TestReleasedVisionModelsCompileWithoutSpills(t *testing.T) {
 	if !testenv.Long() {
 		t.Skip("only the long tests compile these models")
@@ -23,11 +28,14 @@ func TestReleasedVisionModelsCompileWithoutSpills(t *testing.T) {
 	const qwen = "Qwen--Qwen3-VL-30B-A3B-Instruct"
 	files, err := checkpoint.Open(testenv.Data(t, filepath.Join("released", qwen)))
 	must(t, err)
-	configs := [][]byte{files.Config}
+	configs := [][]byte{files.Config, []byte(smolVLMShape)}
 	for capability, shared := range map[int]int{80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10} {
 		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
 			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-			specs := kernelsOfRelease(t, card, qwen)
+			// Only its row kernels set Qwen3-VL's text model apart from Qwen3.
+			specs := slices.DeleteFunc(kernelsOfRelease(t, card, qwen), func(s kernel.Spec) bool {
+				return s.Name != "rows"
+			})
 			for _, config := range configs {
 				specs = append(specs, kernelsOfTower(t, card, config)...)
 			}
@@ -36,8 +44,8 @@ func TestReleasedVisionModelsCompileWithoutSpills(t *testing.T) {
 			builder.CacheDir = ""
 			builder.Strict = true
 			for i, spec := range specs {
-				// These models bring only row kernels and shapes of attention that other tests lack.
-				if spec.Name == "matmul" || spec.Name == "moe_grouped_gemm" || slices.Index(specs, spec) < i {
+				// Dense matmuls differ from those of other tests only in a constant.
+				if spec.Name == "matmul" || slices.Index(specs, spec) < i {
 					continue
 				}
 				if _, err := builder.Build(spec); err != nil {

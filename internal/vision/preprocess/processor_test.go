@@ -21,7 +21,7 @@ import (
 
 var _ engine.Image = (*Image)(nil)
 
-var tower = Geometry{14, 2, 2}
+var tower = Geometry{Patch: 14, Frames: 2, Merge: 2}
 
 func plain(t testing.TB, kind Kind, cacheBytes int) *Processor {
 	p, err := NewProcessor(kind, tower, []byte("{}"), nil, cacheBytes)
@@ -33,7 +33,7 @@ func prepare(t testing.TB, p *Processor, file []byte) *Processed {
 	t.Helper()
 	made, err := p.prepare(t.Context(), keyOf("", file), file)
 	must(t, err)
-	return made
+	return made[0]
 }
 
 func wantError(t *testing.T, err error, part string) {
@@ -84,7 +84,7 @@ func TestRefusalsNameTheCause(t *testing.T) {
 		string(claiming(t, 2, 401)):                        "at most 200 times",
 	} {
 		for _, p := range []*Processor{plain(t, Qwen, 0), plain(t, GLM, 0)} {
-			_, err := p.Tokens([]byte(file))
+			_, _, err := p.Layout([]byte(file))
 			wantError(t, err, want)
 			_, err = p.Admit(t.Context(), "", []byte(file))
 			wantError(t, err, want)
@@ -94,12 +94,12 @@ func TestRefusalsNameTheCause(t *testing.T) {
 
 func TestTokensNeedsOnlyTheHeader(t *testing.T) {
 	p := plain(t, GLM, 0)
-	if n, err := p.Tokens(claiming(t, 10_000, 8000)); n != 8000 || err != nil {
+	if n, _, err := p.Layout(claiming(t, 10_000, 8000)); n != 8000 || err != nil {
 		t.Errorf("got %d, %v", n, err)
 	}
 	for _, name := range []string{"rgb.png", "420.jpg", "progressive.jpg", "lossy.webp", "lossless.webp", "still.gif"} {
 		file := testFile(t, name)
-		_, err := p.Tokens(file[:len(file)*3/4])
+		_, _, err := p.Layout(file[:len(file)*3/4])
 		must(t, err)
 		_, err = p.Admit(t.Context(), "", file[:len(file)*3/4])
 		wantError(t, err, "cut short")
@@ -127,7 +127,7 @@ func TestDamagedFilesFailOrKeepTheirCount(t *testing.T) {
 			default: // headers and EXIF
 				file[at%100] ^= 1 << rng.IntN(8)
 			}
-			tokens, headerErr := p.Tokens(file)
+			tokens, _, headerErr := p.Layout(file)
 			got, err := p.prepare(t.Context(), keyOf("", file), file)
 			if err != nil {
 				if !strings.Contains(err.Error(), "image is") {
@@ -136,7 +136,7 @@ func TestDamagedFilesFailOrKeepTheirCount(t *testing.T) {
 				continue
 			}
 			made++
-			if rows, columns := got.Grid(); headerErr != nil || tokens != rows*columns || tokens > p.MaxTokens() {
+			if rows, columns := got[0].Grid(); headerErr != nil || tokens != rows*columns || tokens > p.MaxTokens() {
 				t.Fatalf("%s: %d tokens (%v) in a grid of %dx%d", c.File, tokens, headerErr, rows, columns)
 			}
 		}
@@ -222,7 +222,7 @@ func TestCacheKeepsTheLatestThatFit(t *testing.T) {
 	held, images := 0, 0
 	for _, file := range [][]byte{a, b, c} {
 		if kept, ok := p.cache.Get(keyOf("", file)); ok {
-			held, images = held+cacheCost(kept), images+1
+			held, images = held+cacheCost(kept...), images+1
 		}
 	}
 	if held != 2*cacheCost(one) || images != 2 {

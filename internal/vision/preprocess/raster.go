@@ -26,4 +26,13 @@ func (r raster) padded(canvas size) raster {
 	return out
 }
 
+// cropped copies the part that has the given size and top left corner.
+func (r raster) cropped(left, top int, s size) raster {
+	out := newRaster(s)
+	for y := range s.height {
+		copy(out.row(y), r.row(top + y)[3*left:])
+	}
+	return out
+}
+
 func clamp(v int32) byte { return byte(min(max(v, 0), 255)) }

@@ -47,7 +47,8 @@ func (r reference) processor(t testing.TB, name string) *Processor {
 		Patch  int `json:"patch_size"`
 		Frames int `json:"temporal_patch_size"`
 		Merge  int `json:"merge_size"`
-	}{14, 2, 2}
+		Tile   int
+	}{14, 2, 2, 0}
 	must(t, json.Unmarshal(r.Configs[name], &tower))
 	kind := Qwen
 	if strings.HasPrefix(name, "glm") {
@@ -89,9 +90,8 @@ func TestAgreesWithTransformers(t *testing.T) {
 	for _, c := range r.Cases {
 		t.Run(c.File+"/"+c.Config, func(t *testing.T) {
 			p, file := r.processor(t, c.Config), testFile(t, c.File)
-			got, err := p.prepare(t.Context(), keyOf("", file), file)
-			must(t, err)
-			tokens, err := p.Tokens(file)
+			got := prepare(t, p, file)
+			tokens, _, err := p.Layout(file)
 			must(t, err)
 			if rows, columns := got.Grid(); [2]int{rows, columns} != c.Grid || tokens != rows*columns {
 				t.Fatalf("%d tokens in a grid of %dx%d, want %v", tokens, rows, columns, c.Grid)

@@ -1,23 +1,38 @@
 package preprocess
 
-import "math"
+import (
+	"math"
 
-// resized matches PyTorch's antialiased bicubic resize of bytes, bit for bit. It resizes the width and then the height,
-// each time with 16-bit weights, and rounds back to bytes after each pass. Go's imaging libraries are not used because
-// they work in floating point, whose results depend on the architecture.
-func (r raster) resized(to size) raster {
+	"lathe/internal/arith"
+)
+
+// A filter gives an input's weight by its distance from an output. The weight is zero from radius on.
+type filter struct {
+	radius float64
+	weight func(distance float64) float64
+}
+
+var (
+	bicubic = filter{2, cubic}
+	lanczos = filter{3, lanczos3}
+)
+
+// resized matches PyTorch's antialiased resize of bytes, bit for bit. It resizes the width and then the height, each
+// time with 16-bit weights, and rounds back to bytes after each pass. Go's imaging libraries are not used because they
+// work in floating point, whose results depend on the architecture.
+func (r raster) resized(to size, f filter) raster {
 	if to.width != r.width {
-		r = r.withWidth(to.width)
+		r = r.withWidth(to.width, f)
 	}
 	if to.height != r.height {
-		r = r.withHeight(to.height)
+		r = r.withHeight(to.height, f)
 	}
 	return r
 }
 
-func (r raster) withWidth(width int) raster {
+func (r raster) withWidth(width int, f filter) raster {
 	out := newRaster(size{width, r.height})
-	windows, bits := bicubic(r.width, width)
+	windows, bits := f.windows(r.width, width)
 	half := int32(1) << (bits - 1)
 	for y := range r.height {
 		from, to := r.row(y), out.row(y)
@@ -39,9 +54,9 @@ func (r raster) withWidth(width int) raster {
 	return out
 }
 
-func (r raster) withHeight(height int) raster {
+func (r raster) withHeight(height int, f filter) raster {
 	out := newRaster(size{r.width, height})
-	windows, bits := bicubic(r.height, height)
+	windows, bits := f.windows(r.height, height)
 	half := int32(1) << (bits - 1)
 	sums := make([]int32, 3*r.width)
 	for y, w := range windows {
@@ -76,11 +91,11 @@ type window struct {
 	weights []int32
 }
 
-// bicubic returns each output's window, and the number of fractional bits in the weights. Here and in cubic, the
+// windows returns each output's window, and the number of fractional bits in the weights. Here and in cubic, the
 // float64 conversions stop the compiler from fusing a multiplication with an addition.
-func bicubic(inputs, outputs int) (windows []window, bits uint) {
+func (f filter) windows(inputs, outputs int) (windows []window, bits uint) {
 	scale := ratio(inputs, outputs)
-	reach := float64(2 * max(scale, 1))
+	reach := float64(f.radius * max(scale, 1))
 	squeeze := 1 / max(scale, 1)
 	windows = make([]window, outputs)
 	exact := make([][]float64, outputs)
@@ -92,7 +107,7 @@ func bicubic(inputs, outputs int) (windows []window, bits uint) {
 		weights := make([]float64, end-first)
 		var total float64
 		for i := range weights {
-			weights[i] = cubic(math.Abs((float64(first+i) - centre + 0.5) * squeeze))
+			weights[i] = f.weight(math.Abs((float64(first+i) - centre + 0.5) * squeeze))
 			total += weights[i]
 		}
 		for i := range weights {
@@ -120,6 +135,22 @@ func cubic(x float64) float64 {
 		return float64((float64(1.5*x)-2.5)*x*x) + 1
 	case x < 2:
 		return float64((float64((float64(-0.5*x)+2.5)*x)-4)*x) + 2
+	}
+	return 0
+}
+
+// lanczos3 is Lanczos' kernel with three lobes, at a distance x. math.Sin would differ between architectures.
+func lanczos3(x float64) float64 {
+	sinc := func(x float64) float64 {
+		angle := float64(x * math.Pi)
+		sin, _ := arith.Sincos(angle)
+		return sin / angle
+	}
+	switch {
+	case x == 0:
+		return 1
+	case x < 3:
+		return float64(sinc(x) * sinc(x/3))
 	}
 	return 0
 }

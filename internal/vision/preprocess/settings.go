@@ -9,7 +9,19 @@ import (
 	"strings"
 )
 
-var classes = [...]string{Qwen: "Qwen2VLImageProcessor", GLM: "Glm5NextImageProcessor"}
+// classes has the names that transformers gives each kind of processor.
+var classes = [...][]string{
+	Qwen:     {"Qwen2VLImageProcessor"},
+	GLM:      {"Glm5NextImageProcessor"},
+	Idefics3: {"Idefics3ImageProcessor", "SmolVLMImageProcessor"},
+}
+
+// sizeSettings has the settings that limit an image's size, for messages.
+var sizeSettings = [...]string{
+	Qwen:     "min_pixels and max_pixels",
+	GLM:      "min_image_tokens and max_image_tokens",
+	Idefics3: "size and do_image_splitting",
+}
 
 // ignoredKwargs lists the keyword arguments that affect only videos, or only how Python does the work.
 var ignoredKwargs = strings.Fields(`videos_kwargs fps num_frames min_frames max_frames do_sample_frames video_metadata
@@ -21,6 +33,8 @@ type settings struct {
 	tower Geometry // from the processor's config; it must match the model's
 	// minSize and maxSize count pixels for Qwen. For GLM they count squares of expand × expand tokens.
 	minSize, maxSize, expand int
+	// tiling is Idefics3's.
+	tiling tiling
 
 	rescale, normalize bool
 	factor             float64
@@ -29,14 +43,21 @@ type settings struct {
 
 func readSettings(kind Kind, tower Geometry, config, changes []byte) (*settings, error) {
 	s := &settings{
-		kind: kind, tower: Geometry{14, 2, 2}, minSize: 56 * 56, maxSize: 28 * 28 * 1280, expand: 1,
+		kind: kind, tower: Geometry{Patch: 14, Frames: 2, Merge: 2},
+		minSize: 56 * 56, maxSize: 28 * 28 * 1280, expand: 1,
 		rescale: true, normalize: true, factor: 1.0 / 255,
 		mean:      [3]float64{0.48145466, 0.4578275, 0.40821073},
 		deviation: [3]float64{0.26862954, 0.26130258, 0.27577711},
 	}
-	if kind == GLM {
+	switch kind {
+	case GLM:
 		s.minSize = 16
 		s.maxSize = 8000
+	case Idefics3:
+		s.tower = tower // this processor knows nothing of patches
+		s.tiling = tiling{side: 364, longestSide: 4 * 364, split: true}
+		s.mean = [3]float64{0.5, 0.5, 0.5}
+		s.deviation = s.mean
 	}
 	if err := s.apply(config, tower, false); err != nil {
 		return nil, fmt.Errorf("the image processor's config: %w", err)
@@ -64,9 +85,8 @@ func (s *settings) apply(text []byte, tower Geometry, fromUser bool) error {
 			if !fromUser || key == "images_kwargs" || slices.Contains(ignoredKwargs, key) {
 				continue
 			}
-			limits := [...]string{Qwen: "min_pixels and max_pixels", GLM: "min_image_tokens and max_image_tokens"}
 			return fmt.Errorf("%s is not supported for this model: remove it (%s set an image's size)", key,
-				limits[s.kind])
+				sizeSettings[s.kind])
 		}
 		if err != nil {
 			return fmt.Errorf("%s is %s, but %w", key, strings.Join(strings.Fields(string(object[key])), " "), err)
@@ -87,20 +107,20 @@ func (s *settings) set(key string, value json.RawMessage) error {
 	switch key {
 	case "image_processor_type":
 		// Matching a prefix also accepts the Fast and Pil variants of the class.
-		if !strings.HasPrefix(strings.ToLower(string(value)), `"`+strings.ToLower(classes[s.kind])) {
-			return fmt.Errorf("this model takes %s: use the file from its own repository", classes[s.kind])
+		matches := func(class string) bool {
+			return strings.HasPrefix(strings.ToLower(string(value)), `"`+strings.ToLower(class))
+		}
+		if !slices.ContainsFunc(classes[s.kind], matches) {
+			return fmt.Errorf("this model takes %s: use the file from its own repository", classes[s.kind][0])
 		}
 		return nil
 	case "do_resize", "do_convert_rgb":
 		return requireValue(value, "true")
 	case "resample":
+		if s.kind == Idefics3 {
+			return requireValue(value, "1") // Lanczos
+		}
 		return requireValue(value, "3") // bicubic
-	case "patch_size":
-		return parseCount(value, &s.tower.Patch, longestSide)
-	case "temporal_patch_size":
-		return parseCount(value, &s.tower.Frames, longestSide)
-	case "merge_size":
-		return parseCount(value, &s.tower.Merge, longestSide)
 	case "do_rescale":
 		return parseBool(value, &s.rescale)
 	case "do_normalize":
@@ -119,6 +139,14 @@ func (s *settings) set(key string, value json.RawMessage) error {
 		return nil
 	}
 	switch qwen := s.kind == Qwen; {
+	case s.kind == Idefics3:
+		return s.setTiling(key, value)
+	case key == "patch_size":
+		return parseCount(value, &s.tower.Patch, longestSide)
+	case key == "temporal_patch_size":
+		return parseCount(value, &s.tower.Frames, longestSide)
+	case key == "merge_size":
+		return parseCount(value, &s.tower.Merge, longestSide)
 	case qwen && key == "size":
 		return s.setSize(value)
 	case qwen && key == "min_pixels", !qwen && key == "min_image_tokens":
@@ -165,6 +193,7 @@ func (s *settings) check(tower Geometry) error {
 		{"patch_size", s.tower.Patch, tower.Patch},
 		{"temporal_patch_size", s.tower.Frames, tower.Frames},
 		{"merge_size", s.tower.Merge, tower.Merge},
+		{"the longest_edge of max_image_size", s.tiling.side, tower.Tile},
 	} {
 		if c.got != c.want {
 			return fmt.Errorf("%s is %d, but the vision tower's is %d: set it to that", c.key, c.got, c.want)
@@ -181,10 +210,13 @@ func (s *settings) sizing() sizing {
 	// No canvas is this large, so a higher limit would only inflate MaxTokens.
 	const unreachable = 2 * maxPixels
 	unit := s.tower.tokenSide() * s.expand
-	if s.kind == GLM {
-		return glmSizing{unit, s.minSize * unit * unit, min(s.maxSize, unreachable/(unit*unit)) * unit * unit}
+	switch s.kind {
+	case GLM:
+		return glmSizing{bounds{unit, s.minSize * unit * unit, min(s.maxSize, unreachable/(unit*unit)) * unit * unit}}
+	case Idefics3:
+		return s.tiling
 	}
-	return qwenSizing{unit, s.minSize, min(s.maxSize, unreachable)}
+	return qwenSizing{bounds{unit, s.minSize, min(s.maxSize, unreachable)}}
 }
 
 // normTable builds the table with the same rounding as transformers, which rescales the mean and the standard deviation

@@ -8,17 +8,23 @@ import (
 // A sizing implements an image processor's smart_resize. Its floating-point operations are in the same order as in
 // Python, because their exact results are often whole numbers, where a rounding error would change the size.
 type sizing interface {
-	// fit returns the size that an image is resized to, and the size of the canvas that it is then padded to.
+	// fit returns the size that an image is resized to, and the size of the canvas that it then fills.
 	fit(image size) (content, canvas size)
-	// maxArea returns an upper bound on the canvas area of any image that readHeader accepts.
+	// maxArea returns an upper bound on the area of the tower's input, for any image that readHeader accepts.
 	maxArea() int
+	// cut turns an image's pixels into the tower's inputs, given the results of fit.
+	cut(pixels raster, content, canvas size) []raster
 }
 
 // bounds requires that a canvas's sides are multiples of unit, and that its area is from minPixels to maxPixels.
 type bounds struct{ unit, minPixels, maxPixels int }
 
+func (bounds) cut(pixels raster, content, canvas size) []raster {
+	return []raster{pixels.resized(content, bicubic).padded(canvas)}
+}
+
 // qwenSizing stretches the image to fill the canvas.
-type qwenSizing bounds
+type qwenSizing struct{ bounds }
 
 func (s qwenSizing) fit(image size) (content, canvas size) {
 	unit := float64(s.unit)
@@ -50,7 +56,7 @@ func (s qwenSizing) maxArea() int {
 
 // glmSizing keeps the image's aspect ratio and pads the rest of the canvas. If the bounds allow, the image is not
 // resized at all.
-type glmSizing bounds
+type glmSizing struct{ bounds }
 
 func (p glmSizing) fit(image size) (content, canvas size) {
 	canvas = p.roundUp(image)
