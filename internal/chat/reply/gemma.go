@@ -48,7 +48,7 @@ func (p *Parser) gemmaArguments(text string) int {
 	case g.done:
 		p.state = (*Parser).closing
 	case p.cut:
-		g.out = append(g.out, g.word...)
+		g.cutWord()
 		p.state = (*Parser).afterCutCall
 	case p.last:
 		g.close()
@@ -168,6 +168,17 @@ func (g *gemmaConverter) endWord() {
 		g.write(value)
 	} else {
 		g.write(`"` + escape(word) + `"`)
+	}
+}
+
+// cutWord writes the start of a bare key or value whose end will never come.
+func (g *gemmaConverter) cutWord() {
+	switch word := string(g.word); {
+	case word == "":
+	case g.inKey():
+		g.write(`"` + escape(word))
+	default:
+		g.write(word)
 	}
 }
 

@@ -47,12 +47,11 @@ func TestGemma(t *testing.T) {
 }
 
 func TestACutGemmaCallIsNeitherEndedNorRepaired(t *testing.T) {
-	text := gemmaCall("f{n:12,s:~a~}")
-	const want = `⟦f {"n": 12, "s": "a"}`
+	text := gemmaCall("f{list:[1,23],s:~a~}")
+	const want = `⟦f {"list": [1, 23], "s": "a"}`
 	for end := strings.Index(text, "{") + 1; end < len(text); end++ {
 		got := parseEveryWay(t, newPlan(t, gemma), text[:end], true, 1)
-		// A key that is cut off has no quotes yet.
-		if !strings.HasPrefix(want, strings.TrimRight(got, "ns")) {
+		if !strings.HasPrefix(want, got) {
 			t.Errorf("%q gave %q", text[:end], got)
 		}
 	}
