@@ -214,7 +214,7 @@ func (f Format) Markers() []string {
 	}
 	var reasoning []string
 	if f.Reasoning.Enabled() {
-		reasoning = []string{strings.TrimSuffix(f.Reasoning.Open, f.Reasoning.label), f.Reasoning.Close}
+		reasoning = []string{f.Reasoning.marker(), f.Reasoning.Close}
 	}
 	return slices.Concat(reasoning, f.Calls.syntax().openers, f.Calls.syntax().markers)
 }

@@ -109,3 +109,11 @@ func TestGemmaRefusesUniqueItemsOnlyInAStrictTool(t *testing.T) {
 		}
 	}
 }
+
+func TestAGemmaReplyThatIsCutAfterItsFirstTokenIsEmpty(t *testing.T) {
+	for text, want := range map[string]string{"<|channel>": "", "<|channel>th": "", "<": "<"} {
+		if got := parseEveryWay(t, newPlan(t, gemma), text, true, 1); got != want {
+			t.Errorf("%q gave %q", text, got)
+		}
+	}
+}

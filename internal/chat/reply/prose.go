@@ -13,6 +13,8 @@ func (p *Parser) opening(text string) int {
 	switch {
 	case c.short:
 		return wait
+	case !opens && p.cut && p.plan.reasoning.endsInLabel(text[c.at:]):
+		return len(text)
 	case opens:
 		p.thinking = true
 		p.state = (*Parser).reasoningStart

@@ -70,6 +70,14 @@ func (r ReasoningFormat) Openings() []string {
 	return []string{r.Open, "\n" + r.Open, maxPadding + r.Open}
 }
 
+// marker returns Open without its label.
+func (r ReasoningFormat) marker() string { return strings.TrimSuffix(r.Open, r.label) }
+
+// endsInLabel reports whether text is the opening marker and no more than the start of its label.
+func (r ReasoningFormat) endsInLabel(text string) bool {
+	return strings.HasPrefix(text, r.marker()) && strings.HasPrefix(r.Open, text)
+}
+
 // LeftOpen reports whether text ends inside reasoning that it has opened.
 func (r ReasoningFormat) LeftOpen(text string) bool {
 	return r.MayBeInline() && strings.LastIndex(text, r.Open) > strings.LastIndex(text, r.Close)
