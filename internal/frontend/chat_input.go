@@ -123,7 +123,8 @@ func (req *Request) planReply(in *ChatInput, phase reply.Phase) (err error) {
 	if req.ResponseFormat != nil && len(c.Tools) == 0 {
 		param = req.ResponseFormat.param
 	}
-	return req.setGrammar(param, req.replyGrammar, c.Tools, c.AllowedTools, fmt.Sprint(c.SingleCall, c.Choice, c.Phase))
+	settings := fmt.Sprint(c.SingleCall, c.Choice, c.Phase, c.Continued == "")
+	return req.setGrammar(param, req.replyGrammar, c.Tools, c.AllowedTools, settings)
 }
 
 func (in *ChatInput) answerHasBegun(reasoning reply.ReasoningFormat) bool {

@@ -87,11 +87,7 @@ func TestGemmaGrammar(t *testing.T) {
 		`{a:{k:[~v~]},~x:y~:"a",Z:~~}`:              false,
 		"{a:{k:[~v~]}}":                             false,
 	} {
-		state, ok := start, true
-		for text := gemmaThought + gemmaCall("f"+arguments); ok && text != ""; text = text[1:] {
-			state, ok = state.Next(int32(text[0]))
-		}
-		if got := ok && state.Complete(); got != want {
+		if got := matches(start, gemmaThought+gemmaCall("f"+arguments)); got != want {
 			t.Errorf("accepting %s is %t", arguments, got)
 		}
 	}
@@ -115,5 +111,18 @@ func TestAGemmaReplyThatIsCutAfterItsFirstTokenIsEmpty(t *testing.T) {
 		if got := parseEveryWay(t, newPlan(t, gemma), text, true, 1); got != want {
 			t.Errorf("%q gave %q", text, got)
 		}
+	}
+}
+
+func TestGemmaMayReopenItsChannelUnderAGrammarForFreeText(t *testing.T) {
+	c := with(gemma, strict)
+	c.Phase = reply.Answering
+	plan, start := compile(t, c)
+	const text = gemmaThought + "So."
+	if got := parseEveryWay(t, plan, text, false, 1); got != "«Hm.»So." || !matches(start, text) {
+		t.Errorf("got %q, and accepting it is %t", got, matches(start, text))
+	}
+	if _, start := compile(t, with(c, structured)); matches(start, gemmaThought+"[42]") {
+		t.Error("a structured answer may follow reasoning although the prompt has closed it")
 	}
 }

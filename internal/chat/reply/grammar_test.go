@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"unicode/utf8"
@@ -61,6 +62,18 @@ func compile(t *testing.T, c reply.Config) (*reply.Plan, grammar.Matcher) {
 		t.Fatal(err)
 	}
 	return plan, g.Start()
+}
+
+// matches reports whether a grammar accepts the whole of a text.
+func matches(state grammar.Matcher, text string) bool {
+	for _, r := range text {
+		var ok bool
+		state, ok = state.Next(int32(slices.Index(tokens, string(r))))
+		if !ok {
+			return false
+		}
+	}
+	return state.Complete()
 }
 
 // walk returns a random text of the grammar, or false if it did not find the end.

@@ -102,13 +102,7 @@ func TestHarmonyGrammar(t *testing.T) {
 			[]string{"[42]", final + "[43]", preamble + final + "[42]"}},
 	} {
 		_, start := compile(t, e.config)
-		accepts := func(text string) bool {
-			state, ok := start, true
-			for text = harmonyText(text); ok && text != ""; text = text[1:] {
-				state, ok = state.Next(int32(text[0]))
-			}
-			return ok && state.Complete()
-		}
+		accepts := func(text string) bool { return matches(start, harmonyText(text)) }
 		for _, text := range e.accepts {
 			if !accepts(text) {
 				t.Errorf("%s is refused", text)

@@ -106,7 +106,8 @@ func NewPlan(c Config) (*Plan, error) {
 	p.constrains = c.Structured ||
 		p.calls != NoCalls && (c.Choice != Auto || strict || c.SingleCall || len(c.AllowedTools) > 0)
 	p.markersAreTokens = c.MarkersAreTokens && p.isHarmony() && !p.constrains
-	if p.reasoning == GemmaThought && p.phase == Answering && !p.constrains && c.Continued == "" {
+	isFreeText := !c.Structured && c.Choice != Required
+	if p.reasoning == GemmaThought && p.phase == Answering && isFreeText && c.Continued == "" {
 		p.phase = Undecided // the model may open the channel again although the prompt has closed it
 	}
 	return p, nil
