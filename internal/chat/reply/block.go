@@ -100,12 +100,17 @@ func (p *Parser) closeBlockItem(text string) int {
 
 // nextBlockItem is the state before a later call of a block. If that is no call, the rest of the block is text.
 func (p *Parser) nextBlockItem(text string) int {
-	c := p.look(text)
-	if n, found := p.openBlockItem(&c); found {
+	c := newCursor(text, p.last && !p.cut)
+	n, found := p.openBlockItem(&c)
+	switch {
+	case !found:
+		p.inList = false
+		p.state = (*Parser).afterCall
+	case n == wait && p.cut:
+		p.state = (*Parser).afterCutCall // the start of a header is not the reply's text
+	default:
 		return n
 	}
-	p.inList = false
-	p.state = (*Parser).afterCall
 	return 0
 }
 

@@ -125,6 +125,16 @@ func TestACutBlockEndsOnlyItsWholeCalls(t *testing.T) {
 	}
 }
 
+func TestACutHeaderOfALaterCallIsNotText(t *testing.T) {
+	call := kimiCall("functions.now:0", "{}")
+	for end := range strings.Index(call, "{") + 1 {
+		text := "<|tool_calls_section_begin|>" + call + call[:end]
+		if got := parseEveryWay(t, newPlan(t, kimi), text, true, 1); got != "⟦now {}⟧" {
+			t.Errorf("%q gave %q", text, got)
+		}
+	}
+}
+
 func TestMangledBlocks(t *testing.T) {
 	random := rand.New(rand.NewPCG(9, 9))
 	pieces := slices.Concat(fragments, blockFragments, blockFragments)
