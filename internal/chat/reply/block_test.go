@@ -161,3 +161,11 @@ func TestGLMParsersKeepTheDetectedForm(t *testing.T) {
 		}
 	}
 }
+
+func TestADSMLGrammarAllowsTheEmptyLineOfACallWithoutArguments(t *testing.T) {
+	plan, start := compile(t, with(dsml, strict))
+	text := dsmlBlock("<｜DSML｜invoke name=\"now\">\n\n</｜DSML｜invoke>\n")
+	if got := parseEveryWay(t, plan, text, false, 1); got != "⟦now {}⟧" || !matches(start, text) {
+		t.Errorf("got %q, and accepting it is %t", got, matches(start, text))
+	}
+}

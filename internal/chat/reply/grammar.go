@@ -226,6 +226,9 @@ func (p *Plan) call(t *tool, schema *grammar.Schema) grammar.Expr {
 	sequence := grammar.Sequence
 	syntax := p.calls.syntax()
 	switch {
+	case syntax.block != nil && syntax.tags != nil && syntax.tags.typed:
+		// DeepSeek's encoders write an empty line in a call that has no arguments.
+		return syntax.block.call(t.name, sequence(syntax.tags.members(t, schema), optional(text("\n"))))
 	case syntax.block != nil && syntax.tags != nil:
 		return syntax.block.call(t.name, syntax.tags.members(t, schema))
 	case syntax.block != nil:
