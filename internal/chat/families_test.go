@@ -1,6 +1,7 @@
 package chat_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"regexp"
 	"slices"
@@ -183,6 +184,9 @@ func TestDeepSeekV32Prompts(t *testing.T) {
 	wantInOrder(t, fitted(t, template, c, generate, "high"), "<｜begin▁of▁sentence｜>Rule.\n\n## Tools\n\n",
 		"<functions>\n{\"name\": \"edit\"", "}\n</functions>\n<｜User｜>Go.<｜Assistant｜><think>Hm.</think>"+round+"\n\n<think>")
 	wantInOrder(t, fitted(t, template, c, generate, ""), "Go.<｜Assistant｜></think>"+round+"\n\n</think>")
+	off := generate
+	off.Variables = map[string]json.RawMessage{"thinking": json.RawMessage("false")}
+	wantInOrder(t, fitted(t, template, c, off, "high"), round+"\n\n</think>")
 	c.Messages = append(c.Messages, system("Note."))
 	wantInOrder(t, fitted(t, template, c, generate, "high"), "Hm.</think>"+round+"<｜User｜>Note.<｜Assistant｜><think>")
 	c.Messages = append(c.Messages, user("More."))
