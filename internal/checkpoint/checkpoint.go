@@ -9,7 +9,6 @@ package checkpoint
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -134,19 +133,7 @@ func (c *Checkpoint) Tokenizer() ([]byte, error) {
 }
 
 // Tiktoken returns the contents of tiktoken.model. If there is no such file, the error matches fs.ErrNotExist.
-func (c *Checkpoint) Tiktoken() ([]byte, error) {
-	const limit = 256 << 20 // about a hundred times Kimi's
-	path := c.path(TiktokenFile)
-	f, size, err := openFile(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	if size > limit {
-		return nil, fmt.Errorf("%s is too large for a vocabulary: replace it with the model's own", path)
-	}
-	return io.ReadAll(f)
-}
+func (c *Checkpoint) Tiktoken() ([]byte, error) { return readText(c.path(TiktokenFile)) }
 
 func (c *Checkpoint) path(name string) string {
 	return filepath.Join(c.Dir, filepath.FromSlash(name))

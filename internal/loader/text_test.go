@@ -35,7 +35,7 @@ func TestAFolderWithATiktokenVocabulary(t *testing.T) {
 	for b := range 256 {
 		fmt.Fprintln(&ranks, base64.StdEncoding.EncodeToString([]byte{byte(b)}), b)
 	}
-	write("tiktoken.model", ranks.String())
+	write("tiktoken.model", "\uFEFF"+strings.ReplaceAll(ranks.String(), "\n", "\r\n")) // as Windows saves it
 	tok, err := LoadTokenizer(t.Context(), dir, hub.Options{})
 	if err != nil {
 		t.Fatal(err)
