@@ -220,3 +220,13 @@ func TestGemmaShowsTextBeforeItsCall(t *testing.T) {
 		t.Errorf("got %q", prompt)
 	}
 }
+
+// The Responses API makes a message of its own from text that follows a call.
+func TestTextBetweenACallAndItsResult(t *testing.T) {
+	talking := caller(numberedCall("a", 1))
+	talking.Content = "One."
+	c := withEditTools(user("Go."), talking, chat.Message{Role: "assistant", Content: "Two."}, result("a", "Done."))
+	for _, name := range []string{"gpt-oss", "gemma-4"} {
+		wantInOrder(t, fitted(t, loadCorpus(t).template(t, name), c, generate, ""), "One.\nTwo.", "call1", "Done.")
+	}
+}

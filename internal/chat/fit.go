@@ -58,6 +58,9 @@ func (r *traits) normalize(messages []Message, continueFinal bool) []Message {
 			return m.Role == "assistant" && m.Content == "" && m.Reasoning == "" && len(m.ToolCalls) == 0
 		})
 	}
+	if r.format.Calls == reply.Harmony || r.format.Calls == reply.Gemma {
+		history = joinTextToCalls(history)
+	}
 	messages = append(r.pairResults(history), continued...)
 	if r.nineCharacterIDs {
 		shortenCallIDs(messages)

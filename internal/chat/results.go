@@ -47,6 +47,39 @@ func (r *traits) pairResults(messages []Message) []Message {
 	return paired
 }
 
+// joinTextToCalls moves the assistant messages that stand between calls and their results into the message with the
+// calls. It is for templates that show a result only if it directly follows its call.
+func joinTextToCalls(messages []Message) []Message {
+	var joined []Message
+	caller := -1 // the index in joined of a message with calls, if only the assistant's text has followed it
+	for _, m := range messages {
+		if m.Role == "tool" && caller >= 0 {
+			joined[caller].Content = joinParts(joined[caller:], func(m Message) string { return m.Content })
+			joined[caller].Reasoning = joinParts(joined[caller:], func(m Message) string { return m.Reasoning })
+			joined = joined[:caller+1]
+		}
+		switch {
+		case m.Role != "assistant":
+			caller = -1
+		case len(m.ToolCalls) > 0:
+			caller = len(joined)
+		}
+		joined = append(joined, m)
+	}
+	return joined
+}
+
+// joinParts joins one part of each message with newlines, and leaves out the parts that are empty.
+func joinParts(messages []Message, part func(Message) string) string {
+	var texts []string
+	for _, m := range messages {
+		if text := part(m); text != "" {
+			texts = append(texts, text)
+		}
+	}
+	return strings.Join(texts, "\n")
+}
+
 // calls returns the round's calls, which the caller may change, and adds their ids to knownIDs.
 func (d *round) calls(knownIDs map[string]bool) (calls []*ToolCall) {
 	for i := range d.replies {
