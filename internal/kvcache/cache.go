@@ -73,8 +73,7 @@ type Cache struct {
 	// has lost since it was chosen.
 	victim      *node
 	victimPages int
-	candidates  []candidate // scratch
-	reserve     savedReserve
+	candidates  []*node // scratch
 
 	// unflushed lists the pages that have entered the tree but have not been offered to the disk. flushedTips lists the
 	// last pages of the contexts that have been offered since the disk's LRU order was last updated.

@@ -85,7 +85,6 @@ const pagesPerVictim = 16
 
 // evictOne frees one idle page.
 func (c *Cache) evictOne() {
-	c.reserve.pages--
 	c.victimPages++
 	stillOldest := c.victim != nil && c.victim.heapIndex == 0
 	if !stillOldest || c.victimPages >= pagesPerVictim {

@@ -8,19 +8,6 @@ import (
 // Evicting a page that the host lacks delays the step, because the copy must end before the page is written again.
 // This file offloads pages earlier than that, while a step computes or while the server is idle.
 
-// A candidate is a leaf with its sort keys. With a sliding window, a search sorts thousands of them, and computing
-// their worth in each comparison would take most of the scheduler's time.
-type candidate struct {
-	leaf          *node
-	worth, usedAt float64
-}
-
-// A savedReserve is what remains of SaveAhead's last search, in a model with sliding windows. It covers some more
-// evictions. It also expires after some steps, because the order of eviction changes.
-type savedReserve struct{ pages, steps int }
-
-const reserveSteps = 32
-
 // SaveAhead offloads, while the step computes, about the pages that would be evicted if some more pages were needed. It
 // must be the last change to the cache in a step.
 func (c *Cache) SaveAhead(needed int) {
@@ -28,39 +15,43 @@ func (c *Cache) SaveAhead(needed int) {
 	if c.config.Tiers == nil || left <= 0 {
 		return
 	}
-	oldestLeaves := 7 // the first three levels of a heap
 	if c.config.Groups.Window > 0 {
-		// A window page has no parent to follow it, so there may be thousands of candidates. That is too many to sort
-		// in every step, so each search goes further than this step needs, and lasts for several.
-		if c.reserve.steps > 0 && c.reserve.pages >= left {
-			c.reserve.steps--
-			return
-		}
-		left += needed / 8
-		c.reserve = savedReserve{pages: left, steps: reserveSteps}
-		oldestLeaves += 2 * left
+		c.evictAhead(min(needed, c.Size()/evictAheadDivisor))
+		return
 	}
+	const oldestLeaves = 7 // the first three levels of a heap
 	c.candidates = c.candidates[:0]
 	for _, class := range c.leaves {
-		for _, leaf := range class[:min(len(class), oldestLeaves)] {
-			c.candidates = append(c.candidates, candidate{leaf, c.worth(leaf), leaf.use.At})
-		}
+		c.candidates = append(c.candidates, class[:min(len(class), oldestLeaves)]...)
 	}
-	slices.SortFunc(c.candidates, func(a, b candidate) int {
-		if a.worth != b.worth {
-			return cmp.Compare(a.worth, b.worth)
-		}
-		return cmp.Compare(a.usedAt, b.usedAt)
+	slices.SortFunc(c.candidates, func(a, b *node) int {
+		return cmp.Or(cmp.Compare(c.worth(a), c.worth(b)), cmp.Compare(a.use.At, b.use.At))
 	})
-	for _, next := range c.candidates {
+	for _, leaf := range c.candidates {
 		// Eviction would go up from the leaf as far as a page that is held, or that another context shares.
-		for n := next.leaf; left > 0 && n.isPage() && n.holders == 0 && len(n.children) <= 1; n = n.parent {
+		for n := leaf; left > 0 && n.isPage() && n.holders == 0 && len(n.children) <= 1; n = n.parent {
 			if n.full() && !c.config.Tiers.offload(c.keys[n.page], n.page, false) {
-				c.reserve = savedReserve{}
 				return
 			}
 			left--
 		}
+	}
+}
+
+// At most a sixteenth of the KV cache is freed early. That covers a full step of Gemma-4-26B on an H100.
+const evictAheadDivisor = 16
+
+// evictAhead offloads and frees idle pages until some number are free, as far as the step's copy budget allows.
+//
+// With sliding windows, a step may need thousands of pages, and each idle window page is a leaf of its own. If saved
+// pages stayed cached, every step would search past thousands of them to find the few that are not saved yet.
+func (c *Cache) evictAhead(free int) {
+	for len(c.free) < free && len(c.free) < c.Available() {
+		n := c.chooseVictim()
+		if n.full() && !c.config.Tiers.offload(c.keys[n.page], n.page, false) {
+			return
+		}
+		c.evict(n)
 	}
 }
 
