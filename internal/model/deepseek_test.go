@@ -1,7 +1,10 @@
 package model_test
 
 import (
+	"maps"
 	"reflect"
+	"slices"
+	"strings"
 	"testing"
 
 	"lathe/internal/checkpoint"
@@ -16,6 +19,38 @@ func TestKimiK2IsDeepSeekV3(t *testing.T) {
 	deepSeek := must(model.Build(edited("deepseek_v3", "")))
 	if kimi.Type != "kimi_k2" || !reflect.DeepEqual(kimi.Program, deepSeek.Program) {
 		t.Errorf("the %s model has another program", kimi.Type)
+	}
+}
+
+func TestKimiK25LoadsWithItsOlderLayerNames(t *testing.T) {
+	eachOf(t, []string{"kimi_k25"}, func(t *testing.T, _ *model.Model, want reference, _ bool) {
+		m, err := open(t, writeEdited(t, "kimi_k25", "", func(all map[string]storedTensor) {
+			for _, name := range slices.Collect(maps.Keys(all)) {
+				if rest, ok := strings.CutPrefix(name, "language_model.model.layers."); ok {
+					all["language_model.layers."+rest] = all[name]
+					delete(all, name)
+				}
+			}
+		}))
+		if err != nil {
+			t.Fatal(err)
+		}
+		wantMatch(t, setup{threads: 1}, m, want)
+	})
+}
+
+func TestKimiK25IsSizedWithExclusionsUnderItsOlderLayerNames(t *testing.T) {
+	m := must(model.Build(edited("kimi_k25", `"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8",
+		"ignore": ["language_model.layers.0.self_attn*"]}`)))
+	m.AssumeFormats()
+	var quantized []string
+	for _, w := range m.Program.Weights {
+		if strings.HasSuffix(w.Name, "o_proj.weight") && w.Scales != nil {
+			quantized = append(quantized, w.Name)
+		}
+	}
+	if want := []string{"model.layers.1.self_attn.o_proj.weight"}; !slices.Equal(quantized, want) {
+		t.Errorf("%v are quantized, want %v", quantized, want)
 	}
 }
 

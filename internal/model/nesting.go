@@ -1,6 +1,9 @@
 package model
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // A nesting says where a multimodal checkpoint keeps the tensors of its language model.
 type nesting uint8
@@ -13,6 +16,9 @@ const (
 	aroundModel
 	// insideTextModel is like insideModel, with textModelPrefix.
 	insideTextModel
+	// aroundBareLayers is like aroundModel, but the decoder layers' names lack modelPrefix. vLLM reads such names for
+	// NVIDIA's NVFP4 release of Kimi K2.5.
+	aroundBareLayers
 )
 
 const (
@@ -20,11 +26,15 @@ const (
 	insidePrefix = "model.language_model."
 	aroundPrefix = "language_model."
 
-	textModelPrefix = "model.text_model."
+	textModelPrefix  = "model.text_model."
+	bareLayersPrefix = "language_model.layers."
 )
 
 // nestingOf returns the nesting of a checkpoint that has the named tensors.
 func nestingOf(names []string) nesting {
+	if slices.ContainsFunc(names, isBareLayer) {
+		return aroundBareLayers
+	}
 	for _, name := range names {
 		switch {
 		case strings.HasPrefix(name, insidePrefix):
@@ -38,6 +48,8 @@ func nestingOf(names []string) nesting {
 	return notNested
 }
 
+func isBareLayer(name string) bool { return strings.HasPrefix(name, bareLayersPrefix) }
+
 // apply returns the nested name of a text-only checkpoint's tensor. It is the inverse of unnested.
 func (n nesting) apply(name string) string {
 	rest, inModel := strings.CutPrefix(name, modelPrefix)
@@ -48,7 +60,9 @@ func (n nesting) apply(name string) string {
 		return insidePrefix + rest
 	case n == insideTextModel && inModel:
 		return textModelPrefix + rest
-	case n == aroundModel:
+	case n == aroundBareLayers && inModel && isBareLayer(aroundPrefix+rest):
+		return aroundPrefix + rest
+	case n == aroundModel, n == aroundBareLayers:
 		return aroundPrefix + name
 	}
 	return name
@@ -61,5 +75,9 @@ func unnested(name string) string {
 			return modelPrefix + rest
 		}
 	}
-	return strings.TrimPrefix(name, aroundPrefix)
+	rest := strings.TrimPrefix(name, aroundPrefix)
+	if isBareLayer(name) {
+		return modelPrefix + rest
+	}
+	return rest
 }

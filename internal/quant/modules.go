@@ -94,7 +94,7 @@ var wildcardsToPattern = strings.NewReplacer(`\*`, `.*`, `\?`, `.`)
 // wildcards selects the listed modules and their submodules. A name may have the wildcards * and ?.
 func (c *Config) wildcards(names []string) (selector, error) {
 	var list moduleList
-	for _, name := range names {
+	for _, name := range withFullLayerNames(names) {
 		if !strings.ContainsAny(name, "*?") {
 			list.addName(name)
 			continue
@@ -104,4 +104,16 @@ func (c *Config) wildcards(names []string) (selector, error) {
 		}
 	}
 	return list.loosely, nil
+}
+
+// withFullLayerNames adds the usual spelling of each name that omits "model." before "layers.". NVIDIA's NVFP4 release
+// of Kimi K2.5 lists its unquantized modules in that way.
+func withFullLayerNames(names []string) []string {
+	all := slices.Clone(names)
+	for _, name := range names {
+		if rest, ok := strings.CutPrefix(name, "language_model.layers."); ok {
+			all = append(all, "language_model.model.layers."+rest)
+		}
+	}
+	return all
 }
