@@ -23,7 +23,7 @@ const minQueryTile = 16
 // attentionKernels are the candidates for paged attention. Of the first two kinds, each shape has only the one that
 // suits its heads.
 var attentionKernels = []attentionKernel{
-	registerAttention(32), registerAttention(64), registerAttention(128),
+	registerAttention(64), registerAttention(128),
 	wideAttention(16), wideAttention(32), wideAttention(48), wideAttention(64),
 	wgmmaAttention(64), wgmmaAttention(128),
 	tritonAttention{},
@@ -36,12 +36,13 @@ func attentionBaselines(card *driver.Device, s attentionShape, rows int) (_ [til
 		// write_latent_key needs a key column outside the value, to keep a NaN from reaching earlier rows of a tile.
 		return [tileLists]attentionKernel{}, false
 	}
+	if s.fitsRegisters() {
+		// Even if the queries fill only one warp, the other three speed up its loads.
+		return [...]attentionKernel{registerAttention(64), registerAttention(128)}, true
+	}
 	decode := minQueryTile
 	for !s.Sparse && decode < min(rows*s.GroupSize(), 64) {
 		decode *= 2
-	}
-	if s.fitsRegisters() {
-		return [...]attentionKernel{registerAttention(max(decode, 32)), registerAttention(128)}, true
 	}
 	tallest := s.tallestWideTile()
 	for tallest > minQueryTile && !tallest.fits(card, s) {

@@ -117,7 +117,7 @@ func TestACandidateIsAdmittedOnlyWithItsBaselinesBits(t *testing.T) {
 			setList[matmulKernel](t, &matmulKernels, plantedMatmul{matmulTiling{64, 16, 4, 1, 64, 5}})
 			setList[groupedGEMMKernel](t, &groupedGEMMKernels, plantedGroupedGEMM{groupedGEMMKernels[0]})
 			setList[attentionKernel](t, &attentionKernels,
-				plantedAttention{registerAttention(32)}, plantedAttention{registerAttention(64)})
+				plantedAttention{registerAttention(64)})
 
 			var log strings.Builder
 			e, err := compileMoE(t, slog.New(slog.NewTextHandler(&log, nil)))

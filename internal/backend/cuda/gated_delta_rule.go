@@ -16,8 +16,8 @@ func addGatedDeltaRule(p *plan, op *graph.GatedDeltaRule) {
 	out := p.value(op.Out)
 	firstCell := p.cache.cells.Of(op.State, 0, 0)
 	const blockColumns = 32
-	spec := p.kernel("gated_delta_rule", "KEY_DIM=%d FACTORS=%d BLOCK_COLUMNS=%d OUT=%s WIDTH=%d TOKENS=%d UNROLLED=%d",
-		keyDim, op.Decay.Width/heads, blockColumns, out.cType(), 1, 16, 4)
+	spec := p.kernel("gated_delta_rule", "KEY_DIM=%d FACTORS=%d BLOCK_COLUMNS=%d OUT=%s",
+		keyDim, op.Decay.Width/heads, blockColumns, out.cType())
 	blocks := heads * ceilDiv(valueDim, blockColumns)
 	stores := p.pass == graph.TargetPass
 	launch := func(q *queue, seqs int) {

@@ -10,7 +10,7 @@ import (
 // This file offers dense matmuls to cuBLASLt.
 
 // minLibraryRows is the smallest bucket offered to cuBLASLt. Smaller ones are bound by reading the weights.
-const minLibraryRows = 64
+const minLibraryRows = 48
 
 // libraryAlgorithms is how many algorithms the heuristic is asked for. Its first is not always the fastest, and some
 // may sum in another order even without split-K.

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -86,7 +87,9 @@ type groupedGEMMShape struct {
 	result    arith.DType
 	// ragged says that the inputs of some GEMM are not a multiple of strideUnit.
 	maxInputs, maxRows, sharedBytes int
-	routed, ragged                  bool
+	// inputUnit is the largest power of two that divides the inputs of every GEMM.
+	inputUnit      int
+	routed, ragged bool
 }
 
 func (s groupedGEMMShape) String() string {
@@ -169,6 +172,7 @@ func newGroupedGEMM(p *plan, gemms []*gemm) *groupedGEMM {
 		matrices, _, inputs := op.Matrix.Matrices()
 		sizes = append(sizes, fmt.Sprintf("%d×%d×%d", matrices, op.weightRows(), inputs))
 		g.maxInputs = max(g.maxInputs, inputs)
+		g.inputUnit = min(cmp.Or(g.inputUnit, inputs), inputs&-inputs)
 		g.ragged = g.ragged || inputs%strideUnit != 0
 	}
 	g.sizes = strings.Join(sizes, " + ")

@@ -23,6 +23,11 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 1, stages: 4, maxLoad: 16},
 	groupedGEMMTiling{outWarps: 1, depthWarps: 4, outTiles: 1, rowTiles: 1, stages: 5, maxLoad: 32},
 	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 4, stages: 4, minLoad: 8, maxLoad: 256},
+	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 1, stages: 4, loadWarps: 4, maxLoad: 16},
+	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 2, stages: 4, loadWarps: 4, minLoad: 8,
+		maxLoad: 64},
+	groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 1, rowTiles: 8, stages: 4, loadWarps: 4, minLoad: 32,
+		maxLoad: 256},
 	groupedGEMMBaseline,
 	groupedGEMMTiling{outWarps: 8, depthWarps: 1, outTiles: 2, rowTiles: 8, stages: 5, minLoad: 32,
 		maxLoad: math.MaxInt, prefill: quantizedWeights},
@@ -41,10 +46,10 @@ var groupedGEMMKernels = []groupedGEMMKernel{
 var groupedGEMMBaseline groupedGEMMKernel = groupedGEMMTiling{outWarps: 4, depthWarps: 1, outTiles: 2, rowTiles: 4,
 	stages: 3, minLoad: 8, maxLoad: math.MaxInt}
 
-// A groupedGEMMTiling divides a grouped GEMM among blocks and warps. moe_grouped_gemm.cu explains the first five
+// A groupedGEMMTiling divides a grouped GEMM among blocks and warps. moe_grouped_gemm.cu explains the first six
 // numbers.
 type groupedGEMMTiling struct {
-	outWarps, depthWarps, outTiles, rowTiles, stages int
+	outWarps, depthWarps, outTiles, rowTiles, stages, loadWarps int
 	// The tiling is tried where an expert has on average more than minLoad assignments, and at most maxLoad.
 	minLoad, maxLoad int
 	// prefill, if it is set, makes this a prefill tiling, which has all the sums that fit beside such weights.
@@ -73,7 +78,11 @@ func (f weightFormat) registerUse() registerUse {
 }
 
 func (t groupedGEMMTiling) String() string {
-	return fmt.Sprintf("%d×%d tiles", t.tileWidth(), t.tileHeight())
+	name := fmt.Sprintf("%d×%d tiles", t.tileWidth(), t.tileHeight())
+	if t.loadWarps > 0 {
+		name += " with loading warps"
+	}
+	return name
 }
 
 func (t groupedGEMMTiling) tileWidth() int  { return 16 * t.outWarps * t.outTiles }
@@ -129,10 +138,12 @@ func (t groupedGEMMTiling) ring(g *groupedGEMM) int {
 
 func (t groupedGEMMTiling) kernel(g *groupedGEMM) kernel.Spec {
 	const macros = "%s OPERAND=%s GATED=%t RAGGED=%t " +
-		"OUT_WARPS=%d DEPTH_WARPS=%d OUT_TILES=%d ROW_TILES=%d DEPTH=%d STAGES=%d"
+		"OUT_WARPS=%d DEPTH_WARPS=%d OUT_TILES=%d ROW_TILES=%d DEPTH=%d STAGES=%d " +
+		"LOAD_WARPS=%d SWIZZLED=%t WHOLE_SLICES=%t"
+	wholeSlices := g.inputUnit%max(t.depth(g), g.scaleBlock) == 0
 	return kernel.Spec{Name: "moe_grouped_gemm", Macros: fmt.Sprintf(macros,
 		g.macros(), cType(g.operands), g.gated, g.ragged,
-		t.outWarps, t.depthWarps, t.outTiles, t.rowTiles, t.depth(g), t.ring(g))}
+		t.outWarps, t.depthWarps, t.outTiles, t.rowTiles, t.depth(g), t.ring(g), t.loadWarps, t.prefill == 0, wholeSlices)}
 }
 
 func (t groupedGEMMTiling) launch(q *queue, spec kernel.Spec, g *groupedGEMM, rows int) {

@@ -1,8 +1,11 @@
 package cuda
 
 import (
+	"slices"
+
 	"lathe/internal/backend"
 	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
 )
 
@@ -17,13 +20,24 @@ type samplePlanner struct {
 	arrivals       *buffer
 }
 
-// grid divides each row among as many blocks as there are SMs for, until each warp has one segment.
-func (sp *samplePlanner) grid(rows int) driver.Grid {
+// partKeys is the room, in sort keys, for what each of a row's blocks finds.
+const partKeys = 128
+
+// launch divides each row among as many blocks as there are SMs for, until each warp has one segment. See sampling.cuh.
+func (sp *samplePlanner) launch(q *queue, spec kernel.Spec, rows int, args ...any) {
+	const prepare, draw = 1, 2
 	parts := 1
-	for parts < 32 && 2*parts*rows <= 2*sp.sms && rows <= sp.maxRows {
+	for parts < 32 && parts*rows <= sp.sms && rows <= sp.maxRows {
 		parts *= 2
 	}
-	return driver.Grid{min(rows, sp.maxRows), parts}
+	launches := []int{prepare, draw}
+	if parts == 1 {
+		launches = []int{prepare | draw}
+	}
+	for _, phases := range launches {
+		q.launch(spec, driver.Grid{min(rows, sp.maxRows), parts},
+			slices.Concat(args, []any{sp.adjusted, sp.keys, sp.arrivals, phases})...)
+	}
 }
 
 func (sp *samplePlanner) addSample(p *plan, op *graph.Sample) {
@@ -33,12 +47,13 @@ func (sp *samplePlanner) addSample(p *plan, op *graph.Sample) {
 	sp.threads = min(blockSize(logits.width, 32), 512) // more threads would leave each too few registers
 	stride := ceilDiv(logits.width, 32*sp.threads) * 32 * sp.threads
 	sp.adjusted = view{buffer: reserve[float32](&p.memory, sp.maxRows*stride), stride: stride}
-	sp.keys = view{buffer: reserve[uint64](&p.memory, sp.maxRows*(sp.threads+stride)), stride: sp.threads + stride}
+	keys := sp.threads + partKeys + stride
+	sp.keys = view{buffer: reserve[uint64](&p.memory, sp.maxRows*keys), stride: keys}
 	sp.arrivals = p.counters(sp.maxRows)
-	spec := p.kernel("sample", "THREADS=%d", sp.threads)
+	spec := p.kernel("sample", "THREADS=%d PART_KEYS=%d", sp.threads, partKeys)
 	cost := bytesPerRow(logits.rowBytes())
 	p.add(op.Logits, &task{name: "sample", kind: backend.SamplerKernel, cost: cost, issue: func(q *queue, rows int) {
-		q.launch(spec, sp.grid(rows), p.step, logits, logits.width, sp.adjusted, sp.keys, sp.arrivals)
+		sp.launch(q, spec, rows, p.step, logits, logits.width)
 	}})
 	p.ending.accept = perSeqTask(p, "accept_tokens")
 	p.ending.advance = perSeqTask(p, "advance_slots")
@@ -53,12 +68,11 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	if op.Hidden != nil {
 		saved = draftHidden(p, op.Hidden.Width)
 	}
-	spec := p.kernel("draft_sample", "THREADS=%d", sp.threads)
+	spec := p.kernel("draft_sample", "THREADS=%d PART_KEYS=%d", sp.threads, partKeys)
 	t := &task{name: "draft sample", kind: backend.SamplerKernel, cost: bytesPerRow(logits.rowBytes())}
 	t.issue = func(q *queue, rows int) {
-		q.launch(spec, sp.grid(rows), p.step, p.live(op.Logits), outputs, p.drafter.Lead(),
-			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, saved.width,
-			sp.adjusted, sp.keys, sp.arrivals)
+		sp.launch(q, spec, rows, p.step, p.live(op.Logits), outputs, p.drafter.Lead(),
+			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, saved.width)
 	}
 	p.add(op.Logits, t)
 }

@@ -12,6 +12,56 @@ struct KeyRange {
   int first_seen, begin, end;
 };
 
+// Walks through a range, a step at a time, and finds the keys that a thread loads: PASSES in each step, DOWN apart.
+//
+// A key's address needs its page, and in sparse attention its token before that. Each of those reads is issued a step
+// before its result is used, and without a branch. Waiting for them in turn took a quarter of decoding's time.
+template <int PASSES, int DOWN>
+struct KeyWalk {
+  const int* pages;
+  const float* token_list;
+  int first_seen, end;
+  int own;  // this thread's first key in the current step
+  int page[PASSES], token[PASSES];
+  float next_token[PASSES];
+
+  // The range must not be empty.
+  DEVICE KeyWalk(const int* pages, const float* token_list, KeyRange keys, int own_row)
+      : pages(pages), token_list(token_list), first_seen(keys.first_seen), end(keys.end), own(keys.begin + own_row) {
+    read_tokens(own);
+    look_ahead();
+  }
+
+  DEVICE bool sees(int pass) const { return own + pass * DOWN < end && (!WINDOW || own + pass * DOWN >= first_seen); }
+
+  // Returns a valid address, even for a key that is not seen.
+  template <class Cache>
+  DEVICE auto key(const Cache& cache, int pass, int head) const {
+    return cache.key_in(page[pass], TOP_K ? token[pass] : own + pass * DOWN, head);
+  }
+
+  DEVICE void advance() {
+    own += PASSES * DOWN;
+    look_ahead();
+  }
+
+  DEVICE int clamped(int key) const { return min(WINDOW ? max(key, first_seen) : key, end - 1); }
+
+  DEVICE void read_tokens(int first) {
+#pragma unroll
+    for (int pass = 0; TOP_K && pass < PASSES; pass++) next_token[pass] = token_list[clamped(first + pass * DOWN)];
+  }
+
+  DEVICE void look_ahead() {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      token[pass] = TOP_K ? int(next_token[pass]) : clamped(own + pass * DOWN);
+      page[pass] = pages[u32(token[pass]) / PAGE_TOKENS];
+    }
+    read_tokens(own + PASSES * DOWN);
+  }
+};
+
 // One tile of HEIGHT queries, for one KV head, in steps of STEP_KEYS keys. Queries are numbered within the tile, and
 // those past its end repeat the last.
 template <int HEIGHT, int STEP_KEYS>

@@ -5,31 +5,30 @@
 KERNEL(draft_sample, THREADS, Block<THREADS>)(const Step* step, const int* live_outputs, const Output* outputs,
                                               int lead, Rows<float> all_logits, int vocab, int band,
                                               Rows<const float> hidden, Rows<float> saved_hidden, int width,
-                                              Rows<float> adjusted, Rows<SortKey> keys, u32* arrivals) {
+                                              Rows<float> adjusted, Rows<SortKey> keys, u32* arrivals, int phases) {
   release_next();
   await_inputs();
-  const RowScratch scratch(adjusted, keys, arrivals);
+  RowSampler sampler(shared_memory<Block<THREADS>>(), vocab, phases, adjusted, keys, arrivals);
   for (int o = blockIdx.x; o < *live_outputs; o += gridDim.x) {
     const Row& row = step->row[outputs[o].row];
     Slot& slot = step->slot[row.slot];
     int* tokens = tokens_of(step, row.slot);
     const int next = index_of(step, row) + 1 + lead;
-    for (int c = blockIdx.y * THREADS + threadIdx.x; c < width; c += gridDim.y * THREADS)
+    for (int c = blockIdx.y * THREADS + threadIdx.x; c < width && phases & PREPARE; c += gridDim.y * THREADS)
       saved_hidden[row.slot][c] = hidden[o][c];
     if (next < slot.length) continue;
 
     float* logits = all_logits[o];
-    const TokenRange own = scratch.own_tokens(vocab);
-    const u64 skip_vocab = step->skip_vocab;
+    const TokenRange own = sampler.own_tokens();
+    const u64 skip_vocab = phases & PREPARE ? step->skip_vocab : 0;
     for (int token = own.first + threadIdx.x; skip_vocab && token < own.end; token += THREADS)
       if (skip_vocab >> token / band & 1) logits[token] = NEG_INF;
     __syncthreads();  // also waits until the previous row has finished with the scratch memory
-    const float* x = scratch.prepare(logits, vocab, slot, outputs[o], tokens, next);
-    if (!x) continue;
-    TopTokens likeliest(shared_memory<Block<THREADS>>(), x, vocab, scratch.bests, scratch.shortlist);
-    const int token = sample_token(likeliest, slot, next, fmaxf(slot.floor, DRAFT_FLOOR));
+    int token;
+    if (!sampler.sample(logits, slot, outputs[o], tokens, next, fmaxf(slot.floor, DRAFT_FLOOR), token)) continue;
     float margin = 0;
     if (slot.scale == 0 && token != NO_TOKEN) {
+      TopTokens likeliest = sampler.likeliest(sampler.logits);
       likeliest.gather(2, [](float) { return true; });
       margin = logit_of(likeliest.best) - logit_of(likeliest.after(likeliest.best));
     }

@@ -1,9 +1,9 @@
 // The gated delta rule (Gated DeltaNet and KDA) in FP32, with the CPU's bits.
 //
-// A block takes one sequence through BLOCK_COLUMNS columns of one head's state, which stays in registers. A sum down a column
-// is made of DELTA_CHAINS interleaved chains, and each thread has one chain of WIDTH columns. Keys have KEY_DIM columns.
-// A head has FACTORS decay factors: either one, or one for each key column. The inputs are double-buffered, TOKENS at a
-// time.
+// A block takes one sequence through BLOCK_COLUMNS columns of one head's state, which stays in registers. A sum down a
+// column is made of DELTA_CHAINS interleaved chains, and each thread has one chain of one column. Keys have KEY_DIM
+// columns. A head has FACTORS decay factors: either one, or one for each key column. The inputs are double-buffered,
+// TOKENS at a time. The grid is [blocks of all heads][sequences], so that a long prefill's blocks get different SMs.
 //
 // A sequence's tokens come in this order:
 //
@@ -15,8 +15,9 @@
 #include "reduce.cuh"
 #include "step.cuh"
 
-constexpr int THREADS = BLOCK_COLUMNS / WIDTH * DELTA_CHAINS;
+constexpr int THREADS = BLOCK_COLUMNS * DELTA_CHAINS;
 constexpr int WARPS = THREADS / 32;
+constexpr int TOKENS = 16;
 constexpr int EACH = KEY_DIM / DELTA_CHAINS;
 // Neighbouring lanes have the same chain. They read the same keys, and shared memory serves such a warp twice as fast.
 constexpr int CHAIN_LANES = 32 / DELTA_CHAINS;
@@ -68,34 +69,26 @@ DEVICE float sum_chains(float sum) {
 // A thread's share of the state.
 struct State {
   const int chain = threadIdx.x % 32 / CHAIN_LANES;
-  const int column = (threadIdx.x / 32 * CHAIN_LANES + threadIdx.x % CHAIN_LANES) * WIDTH;  // within the block
-  struct alignas(4 * WIDTH) Row {
-    float at[WIDTH];
-  } rows[EACH];
+  const int column = threadIdx.x / 32 * CHAIN_LANES + threadIdx.x % CHAIN_LANES;  // within the block
+  float rows[EACH];
 
-  // Applies token t of a buffer, and returns its outputs.
-  DEVICE Row advance(const Inputs& in, int t) {
+  // Applies token t of a buffer, and returns this chain's part of its output.
+  DEVICE float advance(const Inputs& in, int t) {
     float key[EACH];
-    Row predicted = {}, result = {};
+    float predicted = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
       key[i] = in.k[t].of[chain][i];
-#pragma unroll
-      for (int c = 0; c < WIDTH; c++) {
-        rows[i].at[c] *= FACTORS > 1 ? in.decays[t].of[chain][i] : in.decay[t];
-        predicted.at[c] = fmaf(rows[i].at[c], key[i], predicted.at[c]);
-      }
+      rows[i] *= FACTORS > 1 ? in.decays[t].of[chain][i] : in.decay[t];
+      predicted = fmaf(rows[i], key[i], predicted);
     }
-    Row change;
+    const float change = (in.v[t][column] - sum_chains(predicted)) * in.beta[t];
+    float result = 0;
 #pragma unroll
-    for (int c = 0; c < WIDTH; c++) change.at[c] = (in.v[t][column + c] - sum_chains(predicted.at[c])) * in.beta[t];
-#pragma unroll
-    for (int i = 0; i < EACH; i++)
-#pragma unroll
-      for (int c = 0; c < WIDTH; c++) {
-        rows[i].at[c] = fmaf(key[i], change.at[c], rows[i].at[c]);
-        result.at[c] = fmaf(rows[i].at[c], in.q[t].of[chain][i], result.at[c]);
-      }
+    for (int i = 0; i < EACH; i++) {
+      rows[i] = fmaf(key[i], change, rows[i]);
+      result = fmaf(rows[i], in.q[t].of[chain][i], result);
+    }
     return result;
   }
 };
@@ -121,15 +114,15 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
   const int panels = (value_dim + DELTA_COLUMNS - 1) / DELTA_COLUMNS;
   const int panel = (left + state.column) / DELTA_COLUMNS;
   const bool has_panel = panel < panels;
-  float* cell = cell_of(step->cells, seq.slot, first_cell, 1, head * panels + min(panel, panels - 1), 0);
-  const auto stored = [&](int i) -> State::Row& {
-    const int key = i * DELTA_CHAINS + state.chain;
-    return *reinterpret_cast<State::Row*>(cell + key * DELTA_COLUMNS + state.column % DELTA_COLUMNS);
+  const auto panel_of = [&](int slot) {
+    return cell_of(step->cells, slot, first_cell, 1, head * panels + min(panel, panels - 1), 0);
   };
+  float* stored = panel_of(seq.slot) + state.chain * DELTA_COLUMNS + state.column % DELTA_COLUMNS;
+  constexpr int ROW_STRIDE = DELTA_CHAINS * DELTA_COLUMNS;
   const auto store_state = [&] {
 #pragma unroll
     for (int i = 0; i < EACH; i++)
-      if (has_panel) stored(i) = state.rows[i];
+      if (has_panel) stored[i * ROW_STRIDE] = state.rows[i];
   };
 
   // Where the block's part starts in each input, and where each input starts in a row of the log.
@@ -173,14 +166,20 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
     if (FACTORS == 1) entry[logged_decay + head] = in.decay[t];
     entry[logged_beta + head] = in.beta[t];
   };
-  const auto store_outputs = [&](int n, int c, float sum) {
-    if (state.column + c < columns) store(out[seq.first_row + n][value_at + state.column + c], sum);
+  const auto store_output = [&](int n, float sum) {
+    if (state.column < columns) store(out[seq.first_row + n][value_at + state.column], sum);
   };
+
+  // Only two blocks fit on an SM, which is too few to keep the memory busy in a large batch. So each block also
+  // prefetches its part of a later sequence's state.
+  constexpr int AHEAD = 2;
+  if (blockIdx.y + AHEAD < step->seqs && state.chain == 0 && state.column % DELTA_COLUMNS == 0)
+    prefetch_range(panel_of(step->seq[blockIdx.y + AHEAD].slot), KEY_DIM * DELTA_COLUMNS * sizeof(float));
 
   Shared& shared = shared_memory<Shared>();
   await_inputs();
 #pragma unroll
-  for (int i = 0; i < EACH; i++) state.rows[i] = fresh || !has_panel ? State::Row{} : stored(i);
+  for (int i = 0; i < EACH; i++) state.rows[i] = fresh || !has_panel ? 0 : stored[i * ROW_STRIDE];
   fetch_from(first_token, shared.buffers[0]);
   const int store_before = stores && seq.log >= 0 && pending > 0 ? -seq.logged : seq.rows;
 
@@ -196,37 +195,27 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
 #pragma unroll 1
     for (int t = max(-first, 0); seq.log >= 0 && t < count; t++) write_log(in, t, log[own_log + first + t]);
 
-    // Prefill takes UNROLLED tokens without a branch or a store. The compiler then interleaves the end of each token with
-    // the start of the next, which hides the latency of the chains.
+    // Prefill takes several tokens without a branch or a store. The compiler then interleaves the end of each token
+    // with the start of the next, which hides the latency of the chains. Each chain's thread stores one token's output.
     int t = 0;
 #pragma unroll 1
-    for (; first >= 0 && seq.log < 0 && t + UNROLLED <= count; t += UNROLLED) {
-      State::Row results[UNROLLED];
+    for (; first >= 0 && seq.log < 0 && t + DELTA_CHAINS <= count; t += DELTA_CHAINS) {
+      float results[DELTA_CHAINS];
 #pragma unroll
-      for (int i = 0; i < UNROLLED; i++) results[i] = state.advance(in, t + i);
+      for (int i = 0; i < DELTA_CHAINS; i++) results[i] = state.advance(in, t + i);
+      float own = 0;
 #pragma unroll
-      for (int i = 0; i < UNROLLED; i += DELTA_CHAINS)
-#pragma unroll
-        for (int c = 0; c < WIDTH; c++) {
-          // Each of a column's threads stores another token's output.
-          float own = 0;
-#pragma unroll
-          for (int chain = 0; chain < DELTA_CHAINS; chain++) {
-            const float sum = sum_chains(results[i + chain].at[c]);
-            if (chain == state.chain) own = sum;
-          }
-          store_outputs(first + t + i + state.chain, c, own);
-        }
+      for (int i = 0; i < DELTA_CHAINS; i++) {
+        const float sum = sum_chains(results[i]);
+        if (i == state.chain) own = sum;
+      }
+      store_output(first + t + state.chain, own);
     }
 #pragma unroll 1
     for (; t < count; t++) {
       if (first + t == store_before) store_state();
-      const State::Row result = state.advance(in, t);
-#pragma unroll
-      for (int c = 0; c < WIDTH; c++) {
-        const float sum = sum_chains(result.at[c]);
-        if (state.chain == 0 && first + t >= 0) store_outputs(first + t, c, sum);
-      }
+      const float sum = sum_chains(state.advance(in, t));
+      if (state.chain == 0 && first + t >= 0) store_output(first + t, sum);
     }
   }
   if (stores && seq.log < 0) store_state();

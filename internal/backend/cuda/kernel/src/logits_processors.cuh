@@ -31,34 +31,40 @@ DEVICE void apply_mask(const u32* mask, TokenRange range, float* x) {
   __syncthreads();
 }
 
-// Returns the logits from which to sample the token after the first n tokens. If nothing applies, those are the given
-// logits. Otherwise they are x, of which the block writes one range.
-DEVICE const float* adjust(const float* logits, TokenRange range, const Slot& slot, const Output& output,
-                           const int* tokens, int n, float* x, int* counts) {
+// What applies to the logits of the token after the first n.
+struct Processors {
+  const Slot& slot;
+  const Output& output;
+  const int n;
   const bool repetition = slot.repetition != 0 && slot.repetition != 1;
   const bool frequency = slot.frequency != 0 || slot.presence != 0;
   const bool too_short = n - slot.prompt < slot.min_tokens;
-  if (!slot.biases && !repetition && !frequency && !too_short && !output.mask) return logits;
 
-  each_logit<THREADS>(logits, range, threadIdx.x, [&](int token, float logit) { x[token] = logit; });
-  __syncthreads();
-  // Biases are sorted by token, and one thread adds all the biases of a token.
-  for (int i = threadIdx.x; i < slot.biases; i += THREADS) {
-    const int token = output.bias[i].token;
-    if (!range.has(token) || (i > 0 && output.bias[i - 1].token == token)) continue;
-    for (int j = i; j < slot.biases && output.bias[j].token == token; j++) x[token] += output.bias[j].value;
+  DEVICE Processors(const Slot& slot, const Output& output, int n) : slot(slot), output(output), n(n) {}
+
+  DEVICE bool any() const { return slot.biases || repetition || frequency || too_short || output.mask; }
+
+  // Writes one range of the adjusted logits to x.
+  DEVICE void apply(const float* logits, TokenRange range, const int* tokens, float* x, int* counts) const {
+    each_logit<THREADS>(logits, range, threadIdx.x, [&](int token, float logit) { x[token] = logit; });
+    __syncthreads();
+    // Biases are sorted by token, and one thread adds all the biases of a token.
+    for (int i = threadIdx.x; i < slot.biases; i += THREADS) {
+      const int token = output.bias[i].token;
+      if (!range.has(token) || (i > 0 && output.bias[i - 1].token == token)) continue;
+      for (int j = i; j < slot.biases && output.bias[j].token == token; j++) x[token] += output.bias[j].value;
+    }
+    __syncthreads();
+    if (repetition)
+      each_distinct(tokens, n, range, counts, [&](int token, int) {
+        const float v = x[token] > 0 ? x[token] / slot.repetition : x[token] * slot.repetition;
+        x[token] = v > FLOAT_MAX ? FLOAT_MAX : v < -FLOAT_MAX ? -FLOAT_MAX : v;
+      });
+    if (frequency)
+      each_distinct(tokens + slot.prompt, n - slot.prompt, range, counts,
+                    [&](int token, int times) { x[token] -= fmaf(slot.frequency, float(times), slot.presence); });
+    if (too_short)
+      each_distinct(output.stop_tokens, slot.stop_tokens, range, counts, [&](int token, int) { x[token] = NEG_INF; });
+    if (output.mask) apply_mask(output.mask, range, x);
   }
-  __syncthreads();
-  if (repetition)
-    each_distinct(tokens, n, range, counts, [&](int token, int) {
-      const float v = x[token] > 0 ? x[token] / slot.repetition : x[token] * slot.repetition;
-      x[token] = v > FLOAT_MAX ? FLOAT_MAX : v < -FLOAT_MAX ? -FLOAT_MAX : v;
-    });
-  if (frequency)
-    each_distinct(tokens + slot.prompt, n - slot.prompt, range, counts,
-                  [&](int token, int times) { x[token] -= fmaf(slot.frequency, float(times), slot.presence); });
-  if (too_short)
-    each_distinct(output.stop_tokens, slot.stop_tokens, range, counts, [&](int token, int) { x[token] = NEG_INF; });
-  if (output.mask) apply_mask(output.mask, range, x);
-  return x;
-}
+};

@@ -11,12 +11,17 @@
 // stream through a ring of STAGES slices of DEPTH inputs in shared memory. Each of OUT_WARPS warps takes OUT_TILES
 // tiles of 16 weight rows. If DEPTH_WARPS is above one, that many warps divide the chains of each slice among them, so
 // that a matrix with few rows still keeps every SM busy. RAGGED says that some GEMM's inputs are not a multiple of 64.
+//
+// If LOAD_WARPS is not zero, that many more warps do all the loading. That helps where an SM has few blocks.
+// WHOLE_SLICES says that no GEMM ends within a slice or a chain, so the main loop needs no test for that.
 #include "gemm_epilogue.cuh"
 #include "grouped_gemm.cuh"
 #include "last_block.cuh"
 #include "weighted_sum.cuh"
 
-constexpr int THREADS = 32 * OUT_WARPS * DEPTH_WARPS;
+constexpr int WORKERS = 32 * OUT_WARPS * DEPTH_WARPS;
+constexpr int THREADS = WORKERS + 32 * LOAD_WARPS;
+constexpr int LOADERS = LOAD_WARPS ? 32 * LOAD_WARPS : WORKERS;
 constexpr int HEIGHT = 8 * ROW_TILES;
 constexpr int WEIGHT_ROWS = 16 * OUT_TILES * OUT_WARPS;
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // a block's outputs
@@ -34,11 +39,22 @@ using Scales = SliceValues<SCALE, DEPTH>;
 using ZeroPoints = SliceValues<u8, DEPTH>;
 constexpr int ZERO_POINT_ROWS = BLOCK_ZERO_POINTS ? WEIGHT_ROWS : 1;
 
-// The padding puts eight consecutive rows in different banks. If GATED, each tile has 8 rows of the gate and then the
-// same rows of up.
-struct alignas(16) Stage {
-  u8 weights[WEIGHT_ROWS][DEPTH * WEIGHT_BITS / 8 + 16];
-  OPERAND x[HEIGHT][DEPTH + 8];
+// Rows in shared memory, of which any eight consecutive ones have a column in different banks. Padding achieves that
+// with the fewest registers, but cp.async takes over twice as long to fill rows that are not aligned.
+template <int ROWS, int BYTES>
+struct alignas(SWIZZLED ? 128 : 16) SharedRows {
+  u8 bytes[ROWS][SWIZZLED ? BYTES : BYTES + 16];
+
+  DEVICE const u8* at(u32 row, u32 byte) const {
+    const u32 twist = BYTES >= 128 ? row % 8 : row * BYTES / 128 % (BYTES / 16);
+    return &bytes[row][SWIZZLED ? byte ^ 16 * twist : byte];
+  }
+};
+
+// If GATED, each tile has 8 rows of the gate and then the same rows of up.
+struct Stage {
+  SharedRows<WEIGHT_ROWS, DEPTH * WEIGHT_BITS / 8> weights;
+  SharedRows<HEIGHT, 2 * DEPTH> x;
   Scales scales[WEIGHT_ROWS];
   ZeroPoints zero_points[ZERO_POINT_ROWS];
 };
@@ -47,15 +63,16 @@ struct Shared {
   Stage ring[STAGES];
   i64 out_rows[HEIGHT];  // where each assignment's outputs start
   // With several DEPTH_WARPS: each thread's four sums and their two scales, for the last two slices.
-  float chains[2][6][DEPTH_WARPS > 1 ? THREADS : 1];
+  float chains[2][6][DEPTH_WARPS > 1 ? WORKERS : 1];
 };
 
 // One thread's share of copying ROWS rows, each of COPIES pieces of BYTES bytes, in every slice.
 template <int ROWS, int COPIES, int BYTES>
 struct Loader {
-  static constexpr int DOWN = THREADS / COPIES;
+  static constexpr int DOWN = LOADERS / COPIES;
   static constexpr int PASSES = (ROWS + DOWN - 1) / DOWN;
-  static_assert(THREADS % COPIES == 0);
+  static_assert(LOADERS % COPIES == 0);
+  const u32 thread = LOAD_WARPS ? (threadIdx.x - WORKERS) % LOADERS : threadIdx.x;
   const char* from[PASSES];
   int bytes_left;  // in a row, from this thread's first piece on
 
@@ -63,27 +80,35 @@ struct Loader {
   // only results that are not stored.
   template <class RowAt>
   DEVICE Loader(int row_bytes, RowAt row_at) {
-    const int offset = threadIdx.x % COPIES * BYTES;
+    const int offset = thread % COPIES * BYTES;
     bytes_left = row_bytes - offset;
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      const int row = pass * DOWN + threadIdx.x / COPIES;
+      const int row = pass * DOWN + thread / COPIES;
       const char* start = row < ROWS ? reinterpret_cast<const char*>(row_at(row)) : nullptr;
       from[pass] = start ? start + offset : nullptr;
     }
   }
 
+  DEVICE void load(SharedRows<ROWS, COPIES * BYTES>& rows, int slice) const {
+    const int at = slice * COPIES * BYTES;
+    const u32 first = shared_address(rows.at(thread / COPIES, thread % COPIES * BYTES));
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      // The swizzle repeats every eight rows.
+      const u32 to = (first + pass * DOWN * sizeof rows.bytes[0]) ^ (SWIZZLED ? pass * DOWN % 8 * 16 : 0);
+      copy_async_if(from[pass] && at < bytes_left, to, from[pass] + at);
+    }
+  }
+
+  // Is load for scales or zero points.
   template <class Row>
   DEVICE void load(Row (&rows)[ROWS], int slice) const {
     const int at = slice * COPIES * BYTES;
-    const u32 first = shared_address(rows) + threadIdx.x / COPIES * sizeof rows[0] + threadIdx.x % COPIES * BYTES;
+    const u32 first = shared_address(rows) + thread / COPIES * sizeof rows[0] + thread % COPIES * BYTES;
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const bool wanted = from[pass] && at < bytes_left;
-      const u32 to = first + pass * DOWN * sizeof rows[0];
-      if (BYTES == 16) copy_async_if(wanted, to, from[pass] + at);
-      else copy_word_async_if(wanted, to, from[pass] + at);
-    }
+    for (int pass = 0; pass < PASSES; pass++)
+      copy_word_async_if(from[pass] && at < bytes_left, first + pass * DOWN * sizeof rows[0], from[pass] + at);
   }
 };
 
@@ -97,18 +122,18 @@ DEVICE u32 widen_int4_pair(u32 word, u32 scales) {
 DEVICE void load_weights(u32 (&a)[4], const Stage& stage, int first_row, int input) {
   const int lane = threadIdx.x % 32;
   if constexpr (WEIGHT_BITS == 16) {
-    load_matrices(a, shared_address(&stage.weights[first_row + lane % 16][2 * input + lane / 16 * 16]));
+    load_matrices(a, shared_address(stage.weights.at(first_row + lane % 16, 2 * input + lane / 16 * 16)));
   } else {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int row = first_row + 8 * half + lane / 4;
       if constexpr (DRAFT) {
-        const u64 codes = *reinterpret_cast<const u64*>(&stage.weights[row][input / 2]);
+        const u64 codes = *reinterpret_cast<const u64*>(stage.weights.at(row, input / 2));
         const u32 scales = reinterpret_cast<const u16*>(stage.scales[row].words)[input / INT4_GROUP] * 0x10001u;
         a[half] = widen_int4_pair(u32(codes), scales);
         a[2 + half] = widen_int4_pair(u32(codes >> 32), scales);
       } else {
-        const u16* pairs = reinterpret_cast<const u16*>(&stage.weights[row][input]) + lane % 4;
+        const u16* pairs = reinterpret_cast<const u16*>(stage.weights.at(row, input)) + lane % 4;
         a[half] = widen_pair(pairs[0]);
         a[2 + half] = widen_pair(pairs[4]);
       }
@@ -133,11 +158,12 @@ struct Sums {
   // Reads a unit of a tile's repacked codes. To ldmatrix, a word of codes is a pair of 16-bit numbers.
   DEVICE void read_codes(Codes<UNIT> (&codes)[2], const Stage& stage, int slice, int tile, int input) const {
     const int lane = threadIdx.x % 32;
-    const u8* row = &stage.weights[first_row + 16 * tile + lane % 16][input * WEIGHT_BITS / 8 + lane / 16 * 16];
+    const int row = first_row + 16 * tile + lane % 16;
+    const int first = input * WEIGHT_BITS / 8 + lane / 16 * 16;
 #pragma unroll
     for (int word = 0; word < Codes<UNIT>::WORDS; word += 2) {
       u32 four[4];
-      load_matrices(four, shared_address(row) + word * sizeof(Chunk));
+      load_matrices(four, shared_address(stage.weights.at(row, first + word * sizeof(Chunk))));
 #pragma unroll
       for (int i = 0; i < 4; i++) codes[i % 2].words[word + i / 2] = four[i];
     }
@@ -156,7 +182,7 @@ struct Sums {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int unit = 0; unit < WARP_DEPTH; unit += UNIT) {
-      if (first_input + unit >= inputs) break;
+      if (!WHOLE_SLICES && first_input + unit >= inputs) break;
       Codes<UNIT> codes[OUT_TILES][2];
 #pragma unroll
       for (int i = 0; i < OUT_TILES; i++)
@@ -176,7 +202,7 @@ struct Sums {
         }
 #pragma unroll
         for (int j = 0; j < TILES; j++) {
-          if (step % 2 == 0) load_matrices(x[j], shared_address(&stage.x[8 * j + lane % 8][input + lane / 8 * 8]));
+          if (step % 2 == 0) load_matrices(x[j], shared_address(stage.x.at(8 * j + lane % 8, 2 * input + lane / 8 * 16)));
 #pragma unroll
           for (int i = 0; i < OUT_TILES; i++)
             mma(OPERAND(), chain[i][j], weights[i], x[j][step % 2 * 2], x[j][step % 2 * 2 + 1]);
@@ -311,8 +337,10 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     if (BLOCK_ZERO_POINTS && (ZeroPoints::SLICES == 1 || !past_end))
       zero_points.load(stage.zero_points, slice / ZeroPoints::SLICES);
   };
+  const bool loads = LOAD_WARPS == 0 || threadIdx.x >= WORKERS;
+  const bool multiplies = LOAD_WARPS == 0 || threadIdx.x < WORKERS;
 #pragma unroll
-  for (int slice = 0; slice < STAGES - 1; slice++) fetch_weights(ring[slice], slice);
+  for (int slice = 0; loads && slice < STAGES - 1; slice++) fetch_weights(ring[slice], slice);
   Sums sums;
 #pragma unroll
   for (int i = 0; i < 2 * OUT_TILES; i++) sums.constants[i / 2][i % 2].read(scale_row(sums.row_of(i / 2, i % 2)));
@@ -322,7 +350,7 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
     return reinterpret_cast<const OPERAND*>(gemm.x.data) + input_at(gemm, assignment_of(gemm, tile, i));
   });
 #pragma unroll
-  for (int slice = 0; slice < STAGES - 1; slice++) {
+  for (int slice = 0; loads && slice < STAGES - 1; slice++) {
     x.load(ring[slice].x, slice);
     commit_copies();
   }
@@ -337,20 +365,25 @@ DEVICE void multiply_tile(const GroupedGEMM gemm, int rows, int number, int firs
   for (; slice * DEPTH < gemm.inputs; slice++) {
     await_copies<STAGES - 2>();
     __syncthreads();  // this slice has arrived, and every warp has finished with the one before
-    fetch_weights(ring[filling], slice + STAGES - 1);
-    x.load(ring[filling].x, slice + STAGES - 1);
-    commit_copies();
-    if (DEPTH_WARPS > 1 && slice > 0) sums.add_published_chains(slice - 1, DEPTH);
-    const int inputs_left = gemm.inputs - slice * DEPTH;
-    // An expert's last tile is often nearly empty.
-    if (TALL && tile.count <= HEIGHT / 2) sums.multiply<(ROW_TILES + 1) / 2>(ring[reading], slice, inputs_left);
-    else sums.multiply<ROW_TILES>(ring[reading], slice, inputs_left);
-    if (DEPTH_WARPS > 1) sums.publish_chain(ring[reading], slice);
+    if (loads) {
+      fetch_weights(ring[filling], slice + STAGES - 1);
+      x.load(ring[filling].x, slice + STAGES - 1);
+      commit_copies();
+    }
+    if (multiplies) {
+      if (DEPTH_WARPS > 1 && slice > 0) sums.add_published_chains(slice - 1, DEPTH);
+      const int inputs_left = WHOLE_SLICES ? 2 * DEPTH : gemm.inputs - slice * DEPTH;
+      // An expert's last tile is often nearly empty.
+      if (TALL && tile.count <= HEIGHT / 2) sums.multiply<(ROW_TILES + 1) / 2>(ring[reading], slice, inputs_left);
+      else sums.multiply<ROW_TILES>(ring[reading], slice, inputs_left);
+      if (DEPTH_WARPS > 1) sums.publish_chain(ring[reading], slice);
+    }
     filling = reading;
     reading = reading == STAGES - 1 ? 0 : reading + 1;
   }
+  if (DEPTH_WARPS > 1) __syncthreads();
+  if (!multiplies) return;
   if (DEPTH_WARPS > 1) {
-    __syncthreads();
     sums.add_published_chains(slice - 1, gemm.inputs - (slice - 1) * DEPTH);
     if (sums.first_input > 0) return;
   }

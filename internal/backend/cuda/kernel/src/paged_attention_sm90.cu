@@ -73,6 +73,7 @@ DEVICE int receive_job_number(Cursor<2>& at) {
 struct Producer {
   static constexpr int DOWN = WARPGROUP / 8;  // eight threads copy a row of a panel
   static constexpr int PASSES = KEYS / DOWN;
+  using Walk = KeyWalk<PASSES, DOWN>;
 
   const Arguments& args;
   Shared& shared = shared_memory<Shared>();
@@ -107,30 +108,25 @@ struct Producer {
     const int* pages = pages_of(args.step, job.tile.slot) + (WINDOW ? args.table_at : 0);
     const float* tokens = args.token_lists[job.row(0).row];
     load_queries(job);
+    Walk walk(pages, tokens, keys, own_row);
 #pragma unroll 1
     for (int first = keys.begin; first < keys.end; first += KEYS) {
-      const CACHED* rows[PASSES];
-#pragma unroll
-      for (int pass = 0; pass < PASSES; pass++) {
-        const int n = first + pass * DOWN + own_row;
-        const bool seen = n < keys.end && n >= keys.first_seen;
-        rows[pass] = seen ? args.cache.key(pages, TOP_K ? int(tokens[n]) : n, job.kv_head) : nullptr;
-      }
-      load_buffer(rows, 0);
-      if (!LATENT) load_buffer(rows, args.cache.TO_VALUES);
+      load_buffer(walk, job.kv_head, 0);
+      if (!LATENT) load_buffer(walk, job.kv_head, args.cache.TO_VALUES);
+      walk.advance();
     }
   }
 
-  // Loads the columns from an offset on. A null row becomes zeros, because stale data may not be finite.
-  DEVICE void load_buffer(const CACHED* const (&rows)[PASSES], int offset) {
+  // Loads the columns from an offset on. A key that is not seen becomes zeros, because stale data may not be finite.
+  DEVICE void load_buffer(const Walk& walk, int kv_head, int offset) {
     shared.buffer_pipeline.wait_until_empty(buffer);
     const u32 to = shared_address(&shared.buffers[buffer.stage]) + KeyTile::offset(own_row, own_chunk);
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      const CACHED* from = (rows[pass] ? rows[pass] : args.cache.data) + offset + 8 * own_chunk;
+      const CACHED* from = walk.key(args.cache, pass, kv_head) + offset + 8 * own_chunk;
 #pragma unroll
       for (int panel = 0; panel < PANELS; panel++)
-        stage_eight(rows[pass], to + KeyTile::offset(pass * DOWN, 8 * panel), from + panel * PANEL_COLUMNS);
+        stage_eight(walk.sees(pass), to + KeyTile::offset(pass * DOWN, 8 * panel), from + panel * PANEL_COLUMNS);
     }
     shared.buffer_pipeline.publish_with_copies(buffer);
     buffer.advance();

@@ -24,39 +24,43 @@ constexpr int OWN_TILES = KEYS / KEY_WARPS / 8;
 constexpr int UNITS = (DIM / 16 + WARPS - 1) / WARPS;  // runs of 16 value columns for each warp
 constexpr int LOADERS = KEYS < 32 ? 16 : 8;            // threads for each key
 constexpr int PASSES = KEYS * LOADERS / THREADS;
-// The padding puts the eight rows that ldmatrix reads in different banks.
-constexpr int ROW_BYTES = 2 * KEY_DIM + 16;
+// Padding or a swizzle puts the eight rows that ldmatrix reads in different banks. cp.async fills aligned rows over
+// twice as fast, so keys and values have the swizzle if they can.
+constexpr bool SWIZZLED = KEY_DIM % 64 == 0;
+constexpr int QUERY_BYTES = 2 * KEY_DIM + 16;
+constexpr int ROW_BYTES = SWIZZLED ? 2 * KEY_DIM : QUERY_BYTES;
 constexpr int VALUES_AT = LATENT ? 0 : KEYS * ROW_BYTES;
 constexpr int STAGE_BYTES = KEYS * ROW_BYTES + VALUES_AT;
 
 struct Shared {
   char stages[STAGES][STAGE_BYTES];
-  bf16 queries[QUERIES][ROW_BYTES / 2];
+  bf16 queries[QUERIES][QUERY_BYTES / 2];
   u32 weights[QUERIES][KEYS / 2 + 4];
   float maxima[QUERIES][KEY_WARPS];
   int job;
 };
 
-// The keys that one thread helps to load into a stage. A null key becomes zeros, because stale data may not be finite.
-struct StageKeys {
-  const CACHED* keys[PASSES];
+// Returns where a byte of a key or a value lies in its stage.
+DEVICE u32 byte_at(u32 row, u32 byte) { return row * ROW_BYTES + (SWIZZLED ? byte ^ row % 8 * 16 : byte); }
 
-  // `any` is any valid address.
-  DEVICE void load(u32 stage, const CACHED* any) const {
+using Walk = KeyWalk<PASSES, THREADS / LOADERS>;
+
+// Starts this thread's copies into a stage. A key that is not seen becomes zeros, because stale data may not be finite.
+template <class Cache>
+DEVICE void load_stage(u32 stage, const Walk& walk, const Cache& cache, int kv_head) {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const CACHED* key = keys[pass];
-      const CACHED* from = (key ? key : any) + threadIdx.x % LOADERS * 8;
-      const u32 to = stage + (pass * THREADS + threadIdx.x) / LOADERS * ROW_BYTES + threadIdx.x % LOADERS * 16;
+  for (int pass = 0; pass < PASSES; pass++) {
+    const bool seen = walk.sees(pass);
+    const CACHED* from = walk.key(cache, pass, kv_head) + threadIdx.x % LOADERS * 8;
+    const u32 to = stage + byte_at((pass * THREADS + threadIdx.x) / LOADERS, threadIdx.x % LOADERS * 16);
 #pragma unroll
-      for (int chunk = 0; chunk < KEY_DIM / 8; chunk += LOADERS) {
-        if (KEY_DIM / 8 % LOADERS && chunk + threadIdx.x % LOADERS >= KEY_DIM / 8) break;
-        stage_eight(key, to + 16 * chunk, from + 8 * chunk);
-        if (!LATENT) stage_eight(key, to + VALUES_AT + 16 * chunk, from + PAGE_TOKENS * KEY_DIM + 8 * chunk);
-      }
+    for (int chunk = 0; chunk < KEY_DIM / 8; chunk += LOADERS) {
+      if (KEY_DIM / 8 % LOADERS && chunk + threadIdx.x % LOADERS >= KEY_DIM / 8) break;
+      stage_eight(seen, to + 16 * chunk, from + 8 * chunk);
+      if (!LATENT) stage_eight(seen, to + VALUES_AT + 16 * chunk, from + PAGE_TOKENS * KEY_DIM + 8 * chunk);
     }
   }
-};
+}
 
 // A thread's share of a tile's results. It has two queries of every 16, and element e of a fragment belongs to query
 // e/2. Every thread tracks the softmax of its own queries.
@@ -112,8 +116,7 @@ struct Sums {
   // Multiplies 16 queries by the warp's keys, 32 columns at a time.
   static DEVICE void score(float (&s)[OWN_TILES][4], u32 queries, u32 keys) {
     const int lane = threadIdx.x % 32;
-    queries += lane % 16 * ROW_BYTES + lane / 16 * 16;
-    keys += lane % 8 * ROW_BYTES;
+    queries += lane % 16 * QUERY_BYTES + lane / 16 * 16;
 #pragma unroll 2
     for (int d = 0; d < KEY_DIM; d += 32) {
       const int steps = KEY_DIM % 32 && d + 32 > KEY_DIM ? 1 : 2;
@@ -124,7 +127,7 @@ struct Sums {
 #pragma unroll
       for (int j = 0; j < OWN_TILES; j++) {
         u32 k[4];
-        load_matrices(k, keys + 8 * j * ROW_BYTES + 2 * d + lane / 8 % (2 * steps) * 16);
+        load_matrices(k, keys + 8 * j * ROW_BYTES + byte_at(lane % 8, 2 * d + lane / 8 % (2 * steps) * 16));
 #pragma unroll
         for (int step = 0; step < 2; step++)
           if (step < steps) mma(bf16(), s[j], q[step], k[2 * step], k[2 * step + 1]);
@@ -165,7 +168,7 @@ struct Sums {
       for (int u = 0; u < UNITS; u++) {
         if (DIM / 16 % UNITS && first + u >= DIM / 16) break;
         u32 v[4];
-        load_matrices_transposed(v, values + (key + lane % 16) * ROW_BYTES + 32 * (first + u) + lane / 16 * 16);
+        load_matrices_transposed(v, values + key * ROW_BYTES + byte_at(lane % 16, 32 * (first + u) + lane / 16 * 16));
 #pragma unroll
         for (int t = 0; t < TILES; t++) {
           mma(bf16(), acc[t][2 * u], weights[t], v[0], v[1]);
@@ -265,38 +268,29 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
     const float* tokens = token_lists[job.row(0).row];
     await_inputs();
 
-    const auto keys_from = [&](int first) {
-      StageKeys found;
-#pragma unroll
-      for (int pass = 0; pass < PASSES; pass++) {
-        const int n = first + (pass * THREADS + threadIdx.x) / LOADERS;
-        const bool seen = n < end && n >= keys.first_seen;
-        found.keys[pass] = seen ? cache.key(pages, TOP_K ? int(tokens[n]) : n, job.kv_head) : nullptr;
-      }
-      return found;
-    };
-    StageKeys next = keys_from(begin);
-    // Starts to fill a stage, and looks up the keys that follow.
-    const auto fill = [&](int stage, int first) {
-      if (first < end) next.load(stages + stage * STAGE_BYTES, cache.data);
-      commit_copies();
-      next = keys_from(first + KEYS);
-    };
-    if (begin < end) job.load_queries(queries, rope_queries, angles);
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++) fill(stage, begin + stage * KEYS);
-
     Sums span, total;
-    int reading = 0, filling = STAGES - 1;
+    if (begin < end) {
+      Walk walk(pages, tokens, keys, threadIdx.x / LOADERS);
+      const auto fill = [&](int stage, int first) {
+        if (first < end) load_stage(stages + stage * STAGE_BYTES, walk, cache, job.kv_head);
+        commit_copies();
+        walk.advance();
+      };
+      job.load_queries(queries, rope_queries, angles);
 #pragma unroll 1
-    for (int key = begin; key < end; key += KEYS) {
-      await_copies<STAGES - 2>();
-      __syncthreads();  // this stage has arrived, and every warp has finished with the one before
-      fill(filling, key + (STAGES - 1) * KEYS);
-      span.attend(shared, stages + reading * STAGE_BYTES, {own_ends[0] - key, own_ends[1] - key}, scale);
-      if (starts_span(key + KEYS) || key + KEYS >= end) total.absorb(span);
-      filling = reading;
-      reading = reading == STAGES - 1 ? 0 : reading + 1;
+      for (int stage = 0; stage < STAGES - 1; stage++) fill(stage, begin + stage * KEYS);
+
+      int reading = 0, filling = STAGES - 1;
+#pragma unroll 1
+      for (int key = begin; key < end; key += KEYS) {
+        await_copies<STAGES - 2>();
+        __syncthreads();  // this stage has arrived, and every warp has finished with the one before
+        fill(filling, key + (STAGES - 1) * KEYS);
+        span.attend(shared, stages + reading * STAGE_BYTES, {own_ends[0] - key, own_ends[1] - key}, scale);
+        if (starts_span(key + KEYS) || key + KEYS >= end) total.absorb(span);
+        filling = reading;
+        reading = reading == STAGES - 1 ? 0 : reading + 1;
+      }
     }
 
     if (begin < end || job.tile.part < 0) job.store_result(total, partials, out, sinks);

@@ -33,11 +33,11 @@ DEVICE void write_logprobs(TopTokens likeliest, int token, int alternatives, flo
 }
 
 KERNEL(sample, THREADS, Shared)(const Step* step, Rows<const float> all_logits, int vocab, Rows<float> adjusted,
-                                Rows<SortKey> keys, u32* arrivals) {
+                                Rows<SortKey> keys, u32* arrivals, int phases) {
   release_next();
   await_inputs();
   Shared& shared = shared_memory<Shared>();
-  const RowScratch scratch(adjusted, keys, arrivals);
+  RowSampler sampler(shared.block, vocab, phases, adjusted, keys, arrivals);
   for (int o = blockIdx.x; o < step->outputs; o += gridDim.x) {
     const Output& output = step->output[o];
     const Row& row = step->row[output.row];
@@ -49,12 +49,10 @@ KERNEL(sample, THREADS, Shared)(const Step* step, Rows<const float> all_logits, 
     __syncthreads();  // waits until the previous row has finished with the scratch memory
     int token;
     if (next < slot.length) {
-      if (blockIdx.y > 0) continue;
+      if (blockIdx.y > 0 || !(phases & DRAW)) continue;
       token = tokens[next];
-    } else {
-      const float* x = scratch.prepare(logits, vocab, slot, output, tokens, next);
-      if (!x) continue;
-      token = sample_token(TopTokens(shared.block, x, vocab, scratch.bests, scratch.shortlist), slot, next, slot.floor);
+    } else if (!sampler.sample(logits, slot, output, tokens, next, slot.floor, token)) {
+      continue;
     }
     if (threadIdx.x == 0) {
       step->sampled[o] = token;
@@ -62,9 +60,8 @@ KERNEL(sample, THREADS, Shared)(const Step* step, Rows<const float> all_logits, 
     }
     if (!slot.logprobs || token == NO_TOKEN) continue;
     __syncthreads();
-    find_segment_bests(logits, vocab, 0, THREADS, scratch.bests);
+    find_segment_bests(logits, vocab, 0, THREADS, sampler.bests);
     __syncthreads();
-    write_logprobs(TopTokens(shared.block, logits, vocab, scratch.bests, scratch.shortlist), token, slot.top_logprobs,
-                   shared.weights, step->results[o]);
+    write_logprobs(sampler.likeliest(logits), token, slot.top_logprobs, shared.weights, step->results[o]);
   }
 }

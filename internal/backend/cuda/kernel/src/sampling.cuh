@@ -5,84 +5,157 @@
 #include "logits_processors.cuh"
 #include "step.cuh"
 
-// The sampler's grid is [rows][parts]. One SM would take 30 us to read a large vocabulary, so the blocks of a row first
-// divide its segments among them. The last to finish then samples. A grid of several parts has blocks for every row.
-struct RowScratch {
-  float* adjusted;
-  SortKey *bests, *shortlist;
-  u32* arrivals;
-  const int segments = THREADS / gridDim.y;
-  const int first_segment = blockIdx.y * segments;
+DEVICE float gumbel(u64 uniform) { return float(-exact_log(-exact_log(double(uniform >> 11 | 1) * 0x1p-53))); }
 
-  DEVICE RowScratch(Rows<float> all_adjusted, Rows<SortKey> keys, u32* all_arrivals)
-      : adjusted(all_adjusted[blockIdx.x]),
-        bests(keys[blockIdx.x]),
-        shortlist(bests + THREADS),
-        arrivals(all_arrivals + blockIdx.x) {}
+// The token with the largest score plus noise so far. The likelier token wins a tie.
+struct alignas(16) Lead {
+  SortKey key;
+  float noisy_score;
 
-  DEVICE TokenRange own_tokens(int vocab) const { return segments_of(vocab, first_segment, segments); }
+  DEVICE void consider(SortKey other, float other_score) {
+    if (other_score > noisy_score || (other_score == noisy_score && other < key)) *this = {other, other_score};
+  }
 
-  // Does this block's part of a row. It returns the logits to sample from, or null unless the block is the last.
-  DEVICE const float* prepare(const float* logits, int vocab, const Slot& slot, const Output& output,
-                              const int* tokens, int n) const {
-    const float* x =
-        adjust(logits, own_tokens(vocab), slot, output, tokens, n, adjusted, reinterpret_cast<int*>(shortlist));
-    find_segment_bests(x, vocab, first_segment, segments, bests);
-    return is_last_block(arrivals, gridDim.y) ? x : nullptr;
+  DEVICE Lead of_block(Block<THREADS>& block) const {
+    const float best = block.reduce(noisy_score, Max());
+    return {block.reduce(noisy_score == best ? key : NO_KEY, Min()), best};
   }
 };
 
-DEVICE float gumbel(u64 uniform) { return float(-exact_log(-exact_log(double(uniform >> 11 | 1) * 0x1p-53))); }
-
 struct Draw {
-  const TopTokens& likeliest;
+  SortKey best;
   float scale;
   u64 noise;
 
-  DEVICE float score(float logit) const { return (logit - logit_of(likeliest.best)) * scale; }
+  DEVICE float score(float logit) const { return (logit - logit_of(best)) * scale; }
+  // Probabilities are not normalised, and are in fixed point so that the order of their sum does not matter.
+  DEVICE i64 mass(float logit) const { return i64(exact_exp(score(logit)) * 0x1p40f); }
+  DEVICE Lead first_lead() const { return {best, gumbel(split_mix(noise, token_of(best)))}; }
 
-  // Returns the token, among those within the limit, that has the largest score plus noise. The likelier token wins a
-  // tie.
-  DEVICE SortKey winner(SortKey limit) const {
-    SortKey lead = likeliest.best;  // every limit admits the best token
-    float best_score = gumbel(split_mix(noise, token_of(lead)));
-    likeliest.each(limit, [&](SortKey key) {
-      const float base = score(logit_of(key));
-      const u64 uniform = split_mix(noise, token_of(key));
-      if (uniform < RARE_BITS && base + COMMON_NOISE < best_score) return;
-      const float v = base + gumbel(uniform);
-      if (v > best_score || (v == best_score && key < lead)) {
-        lead = key;
-        best_score = v;
-      }
-    });
-    const float block_best = likeliest.block.reduce(best_score, Max());
-    return likeliest.block.reduce(best_score == block_best ? lead : NO_KEY, Min());
+  DEVICE void challenge(Lead& lead, SortKey key) const {
+    const float base = score(logit_of(key));
+    const u64 uniform = split_mix(noise, token_of(key));
+    if (uniform < RARE_BITS && base + COMMON_NOISE < lead.noisy_score) return;
+    lead.consider(key, base + gumbel(uniform));
   }
 
-  // Returns the probability mass within the limit, not normalised. The sum is in fixed point, so its order does not
-  // matter.
-  DEVICE i64 mass(SortKey limit) const {
+  // These cover the shortlisted tokens within a limit, which must admit the best token.
+  DEVICE SortKey winner(const TopTokens& likeliest, SortKey limit) const {
+    Lead lead = first_lead();
+    likeliest.each(limit, [&](SortKey key) { challenge(lead, key); });
+    return lead.of_block(likeliest.block).key;
+  }
+
+  DEVICE i64 mass(const TopTokens& likeliest, SortKey limit) const {
     i64 sum = 0;
-    likeliest.each(limit, [&](SortKey key) { sum += i64(exact_exp(score(logit_of(key))) * 0x1p40f); });
+    likeliest.each(limit, [&](SortKey key) { sum += mass(logit_of(key)); });
     return likeliest.block.reduce(sum, Sum());
   }
 };
 
-DEVICE int sample_token(TopTokens likeliest, const Slot& slot, int position, float floor) {
-  if (!(fabsf(logit_of(likeliest.best)) <= FLOAT_MAX)) return NO_TOKEN;
-  if (slot.scale == 0) return token_of(likeliest.best);
+// What a block finds in its part of a row, if there is no top-k.
+struct PartDraw {
+  Lead lead;
+  i64 mass;
+};
 
-  const Draw draw = {likeliest, slot.scale, split_mix(split_mix(slot.seed, slot.choice), position)};
-  likeliest.gather(slot.top_k, [&](float logit) { return draw.score(logit) >= floor; });
-  SortKey limit = slot.top_k < likeliest.vocab ? likeliest.top(slot.top_k) : ANY_KEY;
-  const bool no_top_p = slot.top_p == 0 || slot.top_p >= 1;
-  const i64 nucleus = no_top_p ? 0 : max(1ll, i64(double(draw.mass(limit)) * slot.top_p));
-  // If the winner is outside the top-p nucleus, the nucleus lies among the likelier tokens, so the draw repeats on
-  // those.
-  for (;;) {
-    const SortKey winner = draw.winner(limit);
-    limit = winner - 1;
-    if (no_top_p || draw.mass(limit) < nucleus) return token_of(winner);
+// The sampler's grid is [rows][parts]. One SM would take 30 us just to read a large vocabulary, so several blocks may
+// divide a row's segments. Such a grid has blocks for every row, and is launched twice: once to PREPARE, which finds
+// the segments' best tokens, and once to DRAW. A grid of one part does both in one launch.
+constexpr int PREPARE = 1, DRAW = 2;
+
+struct RowSampler {
+  Block<THREADS>& block;
+  int vocab, phases;
+  float* adjusted;
+  SortKey *bests, *shortlist;
+  PartDraw* parts;
+  u32* arrivals;
+  const int segments = THREADS / gridDim.y;
+  const int first_segment = blockIdx.y * segments;
+  const float* logits = nullptr;  // to sample from
+
+  DEVICE RowSampler(Block<THREADS>& block, int vocab, int phases, Rows<float> all_adjusted, Rows<SortKey> keys,
+                    u32* all_arrivals)
+      : block(block),
+        vocab(vocab),
+        phases(phases),
+        adjusted(all_adjusted[blockIdx.x]),
+        bests(keys[blockIdx.x]),
+        shortlist(bests + THREADS + PART_KEYS),
+        parts(reinterpret_cast<PartDraw*>(bests + THREADS)),
+        arrivals(all_arrivals + blockIdx.x) {}
+
+  DEVICE TokenRange own_tokens() const { return segments_of(vocab, first_segment, segments); }
+  DEVICE TopTokens likeliest(const float* of) const { return TopTokens(block, of, vocab, bests, shortlist); }
+
+  // Does this block's share of sampling the token after the first n. It returns true in the one block that has the
+  // token. Tokens whose score is below the floor are left out.
+  DEVICE bool sample(const float* raw, const Slot& slot, const Output& output, const int* tokens, int n, float floor,
+                     int& token) {
+    const Processors processors(slot, output, n);
+    logits = processors.any() ? adjusted : raw;
+    if (phases & PREPARE) {
+      if (processors.any()) processors.apply(raw, own_tokens(), tokens, adjusted, reinterpret_cast<int*>(shortlist));
+      find_segment_bests(logits, vocab, first_segment, segments, bests);
+      __syncthreads();
+    }
+    if (!(phases & DRAW)) return false;
+
+    TopTokens top = likeliest(logits);
+    const bool finite = fabsf(logit_of(top.best)) <= FLOAT_MAX;
+    token = finite ? token_of(top.best) : NO_TOKEN;
+    if (!finite || slot.scale == 0) return has_last_word();
+
+    const Draw draw = {top.best, slot.scale, split_mix(split_mix(slot.seed, slot.choice), n)};
+    const auto passes = [&](float logit) { return draw.score(logit) >= floor; };
+    const bool has_top_p = slot.top_p != 0 && slot.top_p < 1;
+    PartDraw whole;
+    if (slot.top_k < vocab) {
+      if (!has_last_word()) return false;
+      top.gather(slot.top_k, passes);
+      const SortKey limit = top.top(slot.top_k);
+      whole.lead.key = draw.winner(top, limit);
+      whole.mass = has_top_p ? draw.mass(top, limit) : 0;
+    } else {
+      draw_part(draw, floor, has_top_p);
+      if (!has_last_word()) return false;
+      const bool has_part = threadIdx.x < gridDim.y;
+      whole.lead = parts[has_part ? threadIdx.x : 0].lead.of_block(block);
+      whole.mass = block.reduce(has_part ? parts[threadIdx.x].mass : 0, Sum());
+      top.bound = whole.lead.key - 1;
+      if (has_top_p) top.gather(vocab, passes);
+    }
+
+    // If the winner is outside the top-p nucleus, the nucleus lies among the likelier tokens, so the draw repeats on
+    // those.
+    SortKey winner = whole.lead.key;
+    const i64 nucleus = max(1ll, i64(double(whole.mass) * slot.top_p));
+    while (has_top_p && draw.mass(top, winner - 1) >= nucleus) winner = draw.winner(top, winner - 1);
+    token = token_of(winner);
+    return true;
   }
-}
+
+  // Reports whether the row's other blocks have finished, so that this one may write what they read.
+  DEVICE bool has_last_word() const { return is_last_block(arrivals, gridDim.y); }
+
+  DEVICE void draw_part(const Draw& draw, float floor, bool has_top_p) const {
+    Lead lead = draw.first_lead();
+    i64 mass = 0;
+    const TokenRange own = own_tokens();
+    const auto load = [&](int token) { return token < own.end ? logits[token] : NEG_INF; };
+    float ahead[2] = {load(own.first + threadIdx.x), load(own.first + threadIdx.x + THREADS)};
+#pragma unroll 1
+    for (int token = own.first + threadIdx.x; token < own.end; token += THREADS) {
+      const float logit = ahead[0];
+      ahead[0] = ahead[1];
+      ahead[1] = load(token + 2 * THREADS);
+      if (!(logit > NEG_INF && draw.score(logit) >= floor)) continue;
+      draw.challenge(lead, key_of(token, logit));
+      if (has_top_p) mass += draw.mass(logit);
+    }
+    const PartDraw part = {lead.of_block(block), block.reduce(mass, Sum())};
+    if (threadIdx.x == 0) parts[blockIdx.y] = part;
+  }
+};
+static_assert(sizeof(PartDraw[32]) <= sizeof(SortKey[PART_KEYS]));

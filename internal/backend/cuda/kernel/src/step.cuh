@@ -71,7 +71,8 @@ struct KVCache {
   DEVICE T* keys(int page, int head) const {
     return data + page * page_stride + head * (PAGE_TOKENS * COLUMNS + TO_VALUES);
   }
-  DEVICE T* key(const int* pages, int index, int head) const {
-    return keys(pages[index / PAGE_TOKENS], head) + index % PAGE_TOKENS / SHARD_COUNT * COLUMNS;
+  DEVICE T* key_in(int page, u32 index, int head) const {
+    return keys(page, head) + index % PAGE_TOKENS / SHARD_COUNT * COLUMNS;
   }
+  DEVICE T* key(const int* pages, int index, int head) const { return key_in(pages[index / PAGE_TOKENS], index, head); }
 };
