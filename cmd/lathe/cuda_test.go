@@ -56,7 +56,7 @@ func TestAGPUIsUsedWhereThereIsOneAndGivesTheCPUsRepliesInFloat32(t *testing.T) 
 			t.Errorf("got  %s\nwant %s", got, want)
 		}
 	}
-	for _, words := range []string{`kernels="emulated GPU, sm_90`, "has not yet run on hardware", "exact but slow"} {
+	for _, words := range []string{`kernels="emulated GPU, sm_90`, "exact but slow"} {
 		if !strings.Contains(p.log, words) {
 			t.Errorf("no %q in %s", words, p.log)
 		}
@@ -69,7 +69,7 @@ func TestTheCacheTakesWhatIsLeftOfTheGPUsShare(t *testing.T) {
 	t.Setenv("EMULATOR_CAPABILITY", "120")
 	p := serve(t, tinyModel(t, "llama"), "--gpu-memory-utilization", "0.145", "--max-num-batched-tokens", "8",
 		"--max-num-seqs", "8", "--max-model-len", "500")
-	if !regexp.MustCompile(`(?s)without cuBLASLt.*cache="BF16, 4096 tokens`).MatchString(p.log) {
+	if !regexp.MustCompile(`(?s)only been emulated.*without cuBLASLt.*cache="BF16, 4096 tokens`).MatchString(p.log) {
 		t.Errorf("the cache is not that of eight contexts: %s", p.log)
 	}
 	if _, reply := p.complete(t,

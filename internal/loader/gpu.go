@@ -165,8 +165,11 @@ func (d *gpuDevice) compile(engine int, ranks []*graph.Program, limits backend.L
 	if engine > 0 {
 		log = slog.New(slog.DiscardHandler) // the warnings below are the same for every engine
 	}
-	log.Warn("the CUDA back end has been compiled and emulated, but has not yet run on hardware; " +
-		"run lathe check before you rely on it")
+	const hopper = 90
+	if d.Capability != hopper || len(ranks) > 1 {
+		log.Warn("the CUDA back end has run on a single Hopper GPU, and has only been emulated for this hardware; " +
+			"run lathe check before you rely on it")
+	}
 	if d.NoBLAS != nil {
 		log.Warn("without cuBLASLt, long prompts may be slower; "+
 			"install the CUDA toolkit, or libcublas from conda-forge",

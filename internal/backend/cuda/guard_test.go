@@ -148,7 +148,7 @@ func TestTheTrialsFindFaultsThatATypicalStepHides(t *testing.T) {
 		"*live_rows;", "PLANTED(SPARE_ROW) ? (*live_rows + 1) / 2 * 2 : *live_rows;",
 		"    if (number >= *gemm.sorted.count) return;\n", "    if (number >= *gemm.sorted.count) return;\n"+
 			"    if (PLANTED(EMPTY_EXPERT) && number == 0) tile.matrix = 0;\n")
-	plantSwitches(t, dir, "paged_attention_wide", "seen = n < end",
+	plantSwitches(t, dir, "paged_attention_wide", "seen = walk.sees(pass)",
 		"seen = n < end + (PLANTED(NEXT_KEY) && end % PAGE_TOKENS)")
 	setList[groupedGEMMKernel](t, &groupedGEMMKernels, fastGroupedGEMM{plantedGroupedGEMM{groupedGEMMKernels[0]}})
 	setList[attentionKernel](t, &attentionKernels,
