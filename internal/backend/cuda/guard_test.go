@@ -149,7 +149,7 @@ func TestTheTrialsFindFaultsThatATypicalStepHides(t *testing.T) {
 		"    if (number >= *gemm.sorted.count) return;\n", "    if (number >= *gemm.sorted.count) return;\n"+
 			"    if (PLANTED(EMPTY_EXPERT) && number == 0) tile.matrix = 0;\n")
 	plantSwitches(t, dir, "paged_attention_wide", "seen = walk.sees(pass)",
-		"seen = n < end + (PLANTED(NEXT_KEY) && end % PAGE_TOKENS)")
+		"seen = walk.own + pass * THREADS / LOADERS < walk.end + (PLANTED(NEXT_KEY) && walk.end % PAGE_TOKENS)")
 	setList[groupedGEMMKernel](t, &groupedGEMMKernels, fastGroupedGEMM{plantedGroupedGEMM{groupedGEMMKernels[0]}})
 	setList[attentionKernel](t, &attentionKernels,
 		fastAttention{plantedAttention{wideAttention(32)}})
