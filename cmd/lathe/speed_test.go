@@ -3,10 +3,13 @@ package main
 import (
 	"bufio"
 	"cmp"
+	"encoding/json"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -39,31 +42,56 @@ func BenchmarkServe(b *testing.B) {
 
 // BenchmarkArchitectures does the same for a few layers of each large model, with random weights.
 func BenchmarkArchitectures(b *testing.B) {
-	run := func(name string, config []byte) {
-		b.Run(name, func(b *testing.B) {
-			dir := b.TempDir()
-			must(b, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
-			_, m, err := openModel(dir)
-			must(b, err)
-			m.Randomize()
-			p := serve(b, dir, "--load-format", "dummy", "--max-model-len", "4096")
-			testenv.ReportMedians(b, func() map[string]float64 {
-				const short, long, reply = 8, 1024, 65
-				f := map[string]float64{"decode1-tok/s": (reply - 1) / p.timeStreams(b, m.Program.Vocab(), 1, short,
-					reply).decode.Seconds()}
-				addCeilings(b, f)
-				f["prefill-tok/s"] = long / p.timeStreams(b, m.Program.Vocab(), 1, long, 1).first.Seconds()
-				addUtilization(f, m.Program.Work())
-				return f
-			})
-		})
-	}
 	for _, name := range shapes.Names() {
-		run(name, shapes.Slice(name, `"quantization_config": null`))
+		benchmarkSlice(b, name, shapes.Slice(name, `"quantization_config": null`))
 		if strings.HasPrefix(name, "glm") {
-			run(name+"-fp8", shapes.Slice(name, ""))
+			benchmarkSlice(b, name+"-fp8", shapes.Slice(name, ""))
 		}
 	}
+}
+
+// BenchmarkFamilies is BenchmarkArchitectures for the other families. It cuts their released configs down.
+func BenchmarkFamilies(b *testing.B) {
+	readJSON := func(path string, into any) {
+		text, err := os.ReadFile(path)
+		must(b, err)
+		must(b, json.Unmarshal(text, into))
+	}
+	var changes map[string]object
+	readJSON(filepath.Join("testdata", "family_slices.json"), &changes)
+	for _, name := range slices.Sorted(maps.Keys(changes)) {
+		var config map[string]any
+		readJSON(testenv.Data(b, filepath.Join("released", name, "config.json")), &config)
+		text := config
+		if nested, ok := config["text_config"].(map[string]any); ok {
+			text = nested
+		}
+		maps.Copy(text, changes[name])
+		maps.Copy(text, object{"vocab_size": 4096, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0})
+		encoded, err := json.Marshal(config)
+		must(b, err)
+		benchmarkSlice(b, name, encoded)
+	}
+}
+
+func benchmarkSlice(b *testing.B, name string, config []byte) {
+	b.Run(name, func(b *testing.B) {
+		dir := b.TempDir()
+		must(b, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
+		_, m, err := openModel(dir)
+		must(b, err)
+		m.Randomize()
+		p := serve(b, dir, "--load-format", "dummy", "--max-model-len", "4096", "--language-model-only")
+		testenv.ReportMedians(b, func() map[string]float64 {
+			const short, long, reply = 8, 1024, 65
+			decode := p.timeStreams(b, m.Program.Vocab(), 1, short, reply).decode
+			f := map[string]float64{"decode1-tok/s": (reply - 1) / decode.Seconds()}
+			addCeilings(b, f)
+			f["prefill-tok/s"] = long / p.timeStreams(b, m.Program.Vocab(), 1, long, 1).first.Seconds()
+			addUtilization(f, m.Program.Work())
+			return f
+		})
+	})
 }
 
 func addCeilings(b *testing.B, f map[string]float64) {
