@@ -3,7 +3,7 @@ package sim
 import "lathe/internal/backend"
 
 // h200Estimates are the prices on an H200 of Lathe's CUDA kernels that run on every card, which use mma.sync. They come
-// from reading the kernels, and none has been measured. docs/reference/planning.md repeats them.
+// from reading the kernels, not from timings. docs/reference/planning.md repeats them, and compares them with an H100.
 var h200Estimates = map[backend.KernelKind]Price{
 	// The columns are µs a launch, TB/s, TFLOPS, and µs a serial token. 4.08 TB/s is 85% of the H200's bandwidth.
 	backend.MatmulKernel:          {2.5, 4.08, 520, 0},
