@@ -50,7 +50,8 @@ func (t matmulTiling) supports(card *driver.Device, m *matmul, rows int) bool {
 }
 
 func (t matmulTiling) kernel(m *matmul) kernel.Spec {
-	const macros = "OUTS=%d ROWS=%d OUT_WARPS=%d ROW_WARPS=%d DEPTH=%d STAGES=%d STRIDE=%d WEIGHT=%s OUT=%s GATED=%t CHAINS=%d"
+	const macros = "OUTS=%d ROWS=%d OUT_WARPS=%d ROW_WARPS=%d DEPTH=%d STAGES=%d " +
+		"STRIDE=%d WEIGHT=%s OUT=%s GATED=%t CHAINS=%d"
 	return kernel.Spec{Name: "matmul", Macros: fmt.Sprintf(macros, t.outs, t.rows, t.outWarps, t.rowWarps, t.depth,
 		t.stages, strideOf(m.inputs), cType(m.operands), cType(m.result), m.gated, m.chains())}
 }

@@ -143,7 +143,8 @@ func (t groupedGEMMTiling) kernel(g *groupedGEMM) kernel.Spec {
 	wholeSlices := g.inputUnit%max(t.depth(g), g.scaleBlock) == 0
 	return kernel.Spec{Name: "moe_grouped_gemm", Macros: fmt.Sprintf(macros,
 		g.macros(), cType(g.operands), g.gated, g.ragged,
-		t.outWarps, t.depthWarps, t.outTiles, t.rowTiles, t.depth(g), t.ring(g), t.loadWarps, t.prefill == 0, wholeSlices)}
+		t.outWarps, t.depthWarps, t.outTiles, t.rowTiles, t.depth(g), t.ring(g),
+		t.loadWarps, t.prefill == 0, wholeSlices)}
 }
 
 func (t groupedGEMMTiling) launch(q *queue, spec kernel.Spec, g *groupedGEMM, rows int) {

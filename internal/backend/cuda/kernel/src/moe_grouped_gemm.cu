@@ -202,7 +202,8 @@ struct Sums {
         }
 #pragma unroll
         for (int j = 0; j < TILES; j++) {
-          if (step % 2 == 0) load_matrices(x[j], shared_address(stage.x.at(8 * j + lane % 8, 2 * input + lane / 8 * 16)));
+          if (step % 2 == 0)
+            load_matrices(x[j], shared_address(stage.x.at(8 * j + lane % 8, 2 * input + lane / 8 * 16)));
 #pragma unroll
           for (int i = 0; i < OUT_TILES; i++)
             mma(OPERAND(), chain[i][j], weights[i], x[j][step % 2 * 2], x[j][step % 2 * 2 + 1]);
