@@ -141,6 +141,9 @@ func (t groupedGEMMTiling) kernel(g *groupedGEMM) kernel.Spec {
 		"OUT_WARPS=%d DEPTH_WARPS=%d OUT_TILES=%d ROW_TILES=%d DEPTH=%d STAGES=%d " +
 		"LOAD_WARPS=%d SWIZZLED=%t WHOLE_SLICES=%t"
 	wholeSlices := g.inputUnit%max(t.depth(g), g.scaleBlock) == 0
+	if g.registerUse() == shortChains && t.outTiles*t.rowTiles >= 8 {
+		wholeSlices = false // the compiler would overlap so many chains that Blackwell spills registers
+	}
 	return kernel.Spec{Name: "moe_grouped_gemm", Macros: fmt.Sprintf(macros,
 		g.macros(), cType(g.operands), g.gated, g.ragged,
 		t.outWarps, t.depthWarps, t.outTiles, t.rowTiles, t.depth(g), t.ring(g),

@@ -23,7 +23,6 @@
 #define release_next() void()
 #define await_inputs emulator_await_inputs
 #define prefetch(address) void(address)
-#define prefetch_range(address, bytes) void(address)
 #define shuffle_from emulator_shuffle_from
 #define commit_copies emulator_commit_copies
 #define load_matrices(m, row) set_registers(m, emulator_load_matrices(&shared_memory<char>() + u32(row), false))

@@ -114,10 +114,8 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
   const int panels = (value_dim + DELTA_COLUMNS - 1) / DELTA_COLUMNS;
   const int panel = (left + state.column) / DELTA_COLUMNS;
   const bool has_panel = panel < panels;
-  const auto panel_of = [&](int slot) {
-    return cell_of(step->cells, slot, first_cell, 1, head * panels + min(panel, panels - 1), 0);
-  };
-  float* stored = panel_of(seq.slot) + state.chain * DELTA_COLUMNS + state.column % DELTA_COLUMNS;
+  float* cell = cell_of(step->cells, seq.slot, first_cell, 1, head * panels + min(panel, panels - 1), 0);
+  float* stored = cell + state.chain * DELTA_COLUMNS + state.column % DELTA_COLUMNS;
   constexpr int ROW_STRIDE = DELTA_CHAINS * DELTA_COLUMNS;
   const auto store_state = [&] {
 #pragma unroll
@@ -169,12 +167,6 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
   const auto store_output = [&](int n, float sum) {
     if (state.column < columns) store(out[seq.first_row + n][value_at + state.column], sum);
   };
-
-  // Only two blocks fit on an SM, which is too few to keep the memory busy in a large batch. So each block also
-  // prefetches its part of a later sequence's state.
-  constexpr int AHEAD = 2;
-  if (blockIdx.y + AHEAD < step->seqs && state.chain == 0 && state.column % DELTA_COLUMNS == 0)
-    prefetch_range(panel_of(step->seq[blockIdx.y + AHEAD].slot), KEY_DIM * DELTA_COLUMNS * sizeof(float));
 
   Shared& shared = shared_memory<Shared>();
   await_inputs();

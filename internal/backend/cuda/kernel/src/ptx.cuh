@@ -58,13 +58,6 @@ DEVICE void trap() { __trap(); }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// Starts to fetch some bytes into the L2 cache. Their address and their number are multiples of 16.
-DEVICE void prefetch_range(const void* global, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 // The instructions below take a shared-memory address in this form, and can add a constant to it for free.
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
