@@ -30,20 +30,25 @@ func TestReleasedMoEsWithGQACompileWithoutSpills(t *testing.T) {
 			for _, release := range releases {
 				specs = append(specs, kernelsOfRelease(t, card, release)...)
 			}
-			builder, err := kernel.NewBuilder(cudatest.Compiler(t), capability)
-			must(t, err)
-			builder.CacheDir = ""
-			builder.Strict = true
-			for i, spec := range specs {
-				// Dense matmuls differ from those of other tests only in a constant.
-				if spec.Name == "matmul" || slices.Index(specs, spec) < i {
-					continue
-				}
-				if _, err := builder.Build(spec); err != nil {
-					t.Error(err)
-				}
-			}
+			compileWithoutSpills(t, capability, specs)
 		})
+	}
+}
+
+// compileWithoutSpills compiles each distinct kernel with the real NVRTC, and fails the test if one spills registers.
+func compileWithoutSpills(t *testing.T, capability int, specs []kernel.Spec) {
+	builder, err := kernel.NewBuilder(cudatest.Compiler(t), capability)
+	must(t, err)
+	builder.CacheDir = ""
+	builder.Strict = true
+	for i, spec := range specs {
+		// Dense matmuls differ from those of other tests only in a constant.
+		if spec.Name == "matmul" || slices.Index(specs, spec) < i {
+			continue
+		}
+		if _, err := builder.Build(spec); err != nil {
+			t.Error(err)
+		}
 	}
 }
 

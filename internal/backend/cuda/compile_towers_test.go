@@ -8,7 +8,6 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
-	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/checkpoint"
@@ -39,19 +38,7 @@ func TestReleasedVisionModelsCompileWithoutSpills(t *testing.T) {
 			for _, config := range configs {
 				specs = append(specs, kernelsOfTower(t, card, config)...)
 			}
-			builder, err := kernel.NewBuilder(cudatest.Compiler(t), capability)
-			must(t, err)
-			builder.CacheDir = ""
-			builder.Strict = true
-			for i, spec := range specs {
-				// Dense matmuls differ from those of other tests only in a constant.
-				if spec.Name == "matmul" || slices.Index(specs, spec) < i {
-					continue
-				}
-				if _, err := builder.Build(spec); err != nil {
-					t.Error(err)
-				}
-			}
+			compileWithoutSpills(t, capability, specs)
 		})
 	}
 }

@@ -25,30 +25,17 @@ func TestDeepSeeksRelativesCompileWithoutSpills(t *testing.T) {
 	if !testenv.Long() {
 		t.Skip("only the long tests compile these models")
 	}
-	compiler := cudatest.Compiler(t)
 	releases := map[string]int{"zai-org--GLM-4.7-Flash": 1, "deepseek-ai--DeepSeek-R1": 8,
 		"deepseek-ai--DeepSeek-V3.2": 8, "moonshotai--Kimi-K2.5": 8}
 	for capability, shared := range map[int]int{80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10,
 		120: 99 << 10} {
 		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
 			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-			builder, err := kernel.NewBuilder(compiler, capability)
-			must(t, err)
-			builder.CacheDir = ""
-			builder.Strict = true
-			var built []kernel.Spec
+			var specs []kernel.Spec
 			for release, ranks := range releases {
-				for _, spec := range releasedSpecs(t, card, release, ranks) {
-					if spec.Name == "matmul" || slices.Contains(built, spec) {
-						continue
-					}
-					built = append(built, spec)
-					if _, err := builder.Build(spec); err != nil {
-						t.Errorf("%s: %v", release, err)
-					}
-				}
+				specs = append(specs, releasedSpecs(t, card, release, ranks)...)
 			}
-			t.Log(len(built), "kernels")
+			compileWithoutSpills(t, capability, specs)
 		})
 	}
 }

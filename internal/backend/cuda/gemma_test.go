@@ -8,7 +8,6 @@ import (
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
-	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/checkpoint"
@@ -30,19 +29,7 @@ func TestGemmaRunsOnEveryCardsTensorCoresWithoutSpills(t *testing.T) {
 			if !testenv.Long() {
 				return
 			}
-			builder, err := kernel.NewBuilder(cudatest.Compiler(t), capability)
-			must(t, err)
-			builder.CacheDir = ""
-			builder.Strict = true
-			for i, spec := range specs {
-				// Dense matmuls differ from those of other tests only in a constant.
-				if spec.Name == "matmul" || slices.Index(specs, spec) < i {
-					continue
-				}
-				if _, err := builder.Build(spec); err != nil {
-					t.Error(err)
-				}
-			}
+			compileWithoutSpills(t, capability, specs)
 		})
 	}
 }

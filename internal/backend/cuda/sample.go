@@ -23,7 +23,8 @@ type samplePlanner struct {
 // partKeys is the room, in sort keys, for what each of a row's blocks finds.
 const partKeys = 128
 
-// launch divides each row among as many blocks as there are SMs for, until each warp has one segment. See sampling.cuh.
+// launch divides each row's vocabulary among up to 32 blocks, with at most two blocks for each SM. sampling.cuh says
+// why several blocks need two launches.
 func (sp *samplePlanner) launch(q *queue, spec kernel.Spec, rows int, args ...any) {
 	const prepare, draw = 1, 2
 	parts := 1

@@ -1,8 +1,8 @@
 // The dense matmul (GEMM) on the tensor cores: out = x * weights^T + bias, from 16-bit operands of type WEIGHT.
 //
-// Every output is one chain of mma instructions over the inputs, 16 at a time and in order. The tiling only decides
-// which warp runs the chain, so all tilings give the same bits. There is no split-K, because blocks of 16 outputs
-// already give every SM work.
+// Every output is one chain of mma instructions over the inputs, 16 at a time and in order. A matrix with few outputs
+// has CHAINS chains instead, which take those steps in turn and are added in order at the end. The tiling only decides
+// which warp runs a chain, so all tilings give the same bits. There is no split-K among blocks.
 //
 // A block computes OUTS weight rows by ROWS rows of x, divided among OUT_WARPS by ROW_WARPS warps. Any other warps only
 // load. Its pipeline holds STAGES slices of DEPTH inputs. The rows of both operands have STRIDE inputs, which is a
