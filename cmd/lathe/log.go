@@ -5,12 +5,24 @@ import (
 	"log/slog"
 	"os"
 	"strings"
+	"time"
 )
 
 type logFlags struct {
 	LogLevel  logLevel `default:"info" env:"VLLM_LOGGING_LEVEL" help:"One of debug, info, warning and error."`
 	LogFormat string   `default:"text" enum:"text,json" help:"One of ${enum}."`
 	AccessLog bool     `default:"true" negatable:"" help:"Log each request, but none of its text (on by default)."`
+
+	LogStatsInterval timeout `default:"10s" env:"VLLM_LOG_STATS_INTERVAL" help:"How often a busy server logs a summary."`
+	DisableLogStats  bool    `help:"Log no summaries. /metrics still works."`
+}
+
+// summaryInterval returns zero if no summaries are wanted.
+func (f *logFlags) summaryInterval() time.Duration {
+	if f.DisableLogStats {
+		return 0
+	}
+	return time.Duration(f.LogStatsInterval)
 }
 
 // A logLevel also accepts the names of Python's logging levels.

@@ -38,7 +38,9 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 		return err
 	}
 	c.warnIfUnprotected(listener.Addr(), log)
-	httpServer := server.New(log, c.serverOptions(c.AccessLog))
+	options := c.serverOptions(c.AccessLog)
+	options.SummaryInterval = c.summaryInterval()
+	httpServer := server.New(log, options)
 	config := c.loaderConfig()
 	config.Source.Progress = c.progress(log)
 

@@ -85,7 +85,8 @@ const (
 	FinishLength        // the reply has MaxTokens tokens
 )
 
-// Update is a request's output since its previous update. The caller owns the slices.
+// Update is a request's output since its previous update. The caller owns the slices. The update that comes with an
+// error has only Cached and Started.
 type Update struct {
 	// Prompt continues the prompt logprobs, which start at Request.Prompt[1]. All of them arrive before the reply's
 	// first token, or with it.

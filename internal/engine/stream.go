@@ -137,11 +137,18 @@ func (s *stream) next(ctx context.Context) (Update, error) {
 		select {
 		case <-s.ready:
 		case <-s.hung:
-			return Update{}, ErrHung
+			return s.progress(), ErrHung
 		case <-ctx.Done():
-			return Update{}, ctx.Err()
+			return s.progress(), ctx.Err()
 		}
 	}
+}
+
+// progress returns the update that accompanies an error.
+func (s *stream) progress() Update {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return Update{Cached: s.status.Cached, Started: s.status.Started}
 }
 
 // take returns everything that is unread, without waiting. It returns the stream's error only after the last results.
@@ -161,7 +168,7 @@ func (s *stream) take() (Update, error) {
 	s.backlog(-s.lastUpdateBytes)
 	s.lastUpdateBytes = count * TokenBytes(s.topLogprobs)
 	if count == 0 && err != nil {
-		return Update{}, err
+		return s.progress(), err
 	}
 
 	tokens := make([]Token, 0, count)

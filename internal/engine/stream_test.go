@@ -1,7 +1,9 @@
 package engine
 
 import (
+	"context"
 	"testing"
+	"time"
 
 	"lathe/internal/graph"
 )
@@ -25,5 +27,19 @@ func TestBacklogCountsResultsUntilTheReaderHasFinishedWithThem(t *testing.T) {
 	expect("after the next read", 2)
 	if cap(s.unread) > largeBacklog*s.entriesPerToken() {
 		t.Errorf("the stream keeps room for %d entries", cap(s.unread))
+	}
+}
+
+func TestAnErrorComesWithWhenTheRequestStarted(t *testing.T) {
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	for _, failure := range []error{nil, ErrStopped} {
+		s, at := newStream(Request{Prompt: []int32{1, 2}}, 10), time.Now()
+		s.seq.CachedTokens = 1
+		s.start(at)
+		s.send(nil, Unfinished, failure)
+		if u, err := s.next(cancelled); err == nil || !u.Started.Equal(at) || u.Cached != 1 {
+			t.Errorf("got %+v and %v", u, err)
+		}
 	}
 }

@@ -41,16 +41,22 @@ func newChoice(req *Request, index int, scores *promptScores) choice {
 
 func (c *choice) finished() bool { return c.delta.Finish != engine.Unfinished }
 
+// noteStart records when the choice left the queue, and how much of its prompt was cached. Even the update that comes
+// with an error tells that.
+func (c *choice) noteStart(u engine.Update) {
+	d := &c.delta
+	if d.Started.IsZero() {
+		d.Started = u.Started
+	}
+	d.Usage.Cached = max(d.Usage.Cached, u.Cached)
+}
+
 // advance returns the delta for an update, or nil if the reply has not begun. The delta is valid until the next call.
 func (c *choice) advance(u engine.Update) *Delta {
 	d := &c.delta
 	if len(u.Prompt) > 0 {
 		c.scores.tokens = append(c.scores.tokens, u.Prompt...)
 	}
-	if d.Started.IsZero() {
-		d.Started = u.Started
-	}
-	d.Usage.Cached = max(d.Usage.Cached, u.Cached)
 	if len(u.Tokens) == 0 && u.Finish == engine.Unfinished {
 		return nil
 	}

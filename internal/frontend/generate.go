@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"time"
 
 	"lathe/internal/engine"
 	"lathe/internal/frontend/wire"
@@ -23,6 +24,8 @@ type Generation struct {
 	// ctx ends when clientCtx does, or when abort is called.
 	ctx   context.Context
 	abort context.CancelCauseFunc
+
+	firstToken, ended time.Time // see Outcome
 }
 
 // Submit compiles an admitted request's grammar and queues all its choices in the engine. After an error nothing is
@@ -88,14 +91,15 @@ func (g *Generation) cancel() { g.abort(nil) }
 // work for the request.
 func (g *Generation) Stream(emit func(*Delta) error) (Usage, error) {
 	defer g.cancel()
+	defer func() { g.ended = time.Now() }()
 	req := g.request
-	var total Usage
 	unfinished := len(g.choices)
 	for u, err := range merge(g.streams, g.cancel) {
 		c := &g.choices[u.stream]
 		if c.finished() {
 			continue // the engine generated these tokens before it learned that a stop string had ended the choice
 		}
+		c.noteStart(u.Update)
 		if errors.Is(err, context.Canceled) && g.clientCtx.Err() == nil {
 			err = cmp.Or(context.Cause(g.ctx), err) // the unread tokens have exceeded the memory budget
 		}
@@ -109,22 +113,18 @@ func (g *Generation) Stream(emit func(*Delta) error) (Usage, error) {
 		if d == nil {
 			continue
 		}
+		if g.firstToken.IsZero() {
+			g.firstToken = time.Now()
+		}
 		if c.finished() {
 			g.cancels[u.stream]()
 			unfinished--
-			total.Completion += d.Usage.Completion
-			total.Reasoning += d.Usage.Reasoning
-			// A prompt counts once, however many choices it has.
-			if req.isFirstChoice(d.Choice) {
-				total.Prompt += d.Usage.Prompt
-				total.Cached += d.Usage.Cached
-			}
 		}
 		if err := emit(d); err != nil {
 			return Usage{}, err
 		}
 		if unfinished == 0 {
-			return total, nil
+			return g.usage(), nil
 		}
 	}
 	return Usage{}, cmp.Or(g.clientCtx.Err(), errUnfinished)

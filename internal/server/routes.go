@@ -99,7 +99,7 @@ func (s *Server) dispatch(r *route, hc *httpcall.Call) error {
 		return apierror.NotFound("there is no route %s", apierror.Quote(hc.Request.URL.Path))
 	case !slices.Contains(strings.Split(r.methods, ", "), hc.Request.Method):
 		hc.Writer.Header().Set("Allow", r.methods)
-		return &apierror.Error{Status: http.StatusMethodNotAllowed, Message: "this route takes " + r.methods}
+		return apierror.New(http.StatusMethodNotAllowed, "this route takes %s", r.methods)
 	case hc.Frontend == nil:
 		return errLoading
 	}

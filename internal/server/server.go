@@ -50,6 +50,8 @@ type Options struct {
 	KeepAlive time.Duration
 	// AccessLog logs every request, except those for the probes and the metrics.
 	AccessLog bool
+	// SummaryInterval is how often a busy server logs a summary. Zero means never.
+	SummaryInterval time.Duration
 	// Development adds /reset_prefix_cache.
 	Development bool
 	Version     string
@@ -101,6 +103,9 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.handler.S
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	requests, abort := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer abort(errShutdown)
+	if s.options.SummaryInterval > 0 {
+		go s.logSummaries(requests)
+	}
 	// There is no WriteTimeout, because a reply may take any time. Each write sets its own deadline.
 	srv := &http.Server{
 		Handler:           s,

@@ -88,7 +88,7 @@ var table = []struct{ refusal, remark, flags string }{
 	// Logs, traces and pages about the server.
 	{flags: `
 		uvicorn-log-level= logging-config{} log-config-file= disable-access-log-for-endpoints= enable-log-requests
-		enable-log-outputs enable-log-deltas max-log-len= log-error-stack disable-log-stats aggregate-engine-logging
+		enable-log-outputs enable-log-deltas max-log-len= log-error-stack aggregate-engine-logging
 		enable-logging-iteration-details show-hidden-metrics-for-version= kv-cache-metrics kv-cache-metrics-sample=
 		cudagraph-metrics enable-mfu-metrics custom-histogram-buckets{} enable-per-request-metrics
 		per-request-spec-decode-metrics= otlp-traces-endpoint= collect-detailed-traces...

@@ -1,10 +1,12 @@
 // Package apierror defines the errors that clients see, in no particular dialect. A message may quote the request, so
-// it must not be logged.
+// it must not be logged. Error.Cause gives a form that may be.
 package apierror
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 
 	"lathe/internal/engine"
 )
@@ -33,13 +35,29 @@ type Error struct {
 	Code    string // set only for the few errors that clients act on
 	// PromptTokens and MaxLen are the lengths of the prompt and of the context, if Code is CodeOverflow.
 	PromptTokens, MaxLen int
+
+	// format is the format string of Message, or empty if that is unknown. The client wrote none of it.
+	format string
 }
 
 func (e *Error) Error() string { return e.Message }
 
-// Unavailable returns a 503.
+var formatVerb = regexp.MustCompile(`%[-+# \d.]*[a-zA-Z]`)
+
+// Cause describes the error for logs and traces. It is the message with "_" in place of each value, because any of the
+// values may quote the request.
+func (e *Error) Cause() string {
+	return cmp.Or(formatVerb.ReplaceAllString(e.format, "_"), e.Code, fmt.Sprint("status ", e.Status))
+}
+
+// New returns an error with any status. The client's text may only be in args.
+func New(status int, format string, args ...any) *Error {
+	return &Error{Status: status, Message: fmt.Sprintf(format, args...), format: format}
+}
+
+// Unavailable returns a 503. The message must not quote the request.
 func Unavailable(message string) *Error {
-	return &Error{Status: statusUnavailable, Message: message}
+	return &Error{Status: statusUnavailable, Message: message, format: message}
 }
 
 // Invalid returns a 400 about one request field. The message continues a sentence that starts with the field's name.
@@ -48,6 +66,7 @@ func Invalid(param, format string, args ...any) *Error {
 		Status:  statusBadRequest,
 		Param:   param,
 		Message: param + " " + fmt.Sprintf(format, args...),
+		format:  param + " " + format,
 	}
 }
 
@@ -59,18 +78,14 @@ func Unsupported(param, format string, args ...any) *Error {
 }
 
 // Malformed returns a 400 about the request as a whole.
-func Malformed(format string, args ...any) *Error {
-	return &Error{Status: statusBadRequest, Message: fmt.Sprintf(format, args...)}
-}
+func Malformed(format string, args ...any) *Error { return New(statusBadRequest, format, args...) }
 
 // NotFound returns a 404.
-func NotFound(format string, args ...any) *Error {
-	return &Error{Status: statusNotFound, Message: fmt.Sprintf(format, args...)}
-}
+func NotFound(format string, args ...any) *Error { return New(statusNotFound, format, args...) }
 
-// TooManyRequests returns a 429, which tells the client to retry later.
+// TooManyRequests returns a 429, which tells the client to retry later. The message must not quote the request.
 func TooManyRequests(message string) *Error {
-	return &Error{Status: statusTooManyRequests, Message: message, Code: "rate_limit_exceeded"}
+	return &Error{Status: statusTooManyRequests, Message: message, Code: "rate_limit_exceeded", format: message}
 }
 
 // Classify returns the Error to report to the client for err. unexpected says that neither the request, the load nor a
@@ -80,7 +95,7 @@ func Classify(err error) (apiErr *Error, unexpected bool) {
 	case errors.As(err, &apiErr):
 		return apiErr, false
 	case errors.Is(err, engine.ErrInvalid):
-		return Malformed("%v", err), false
+		return &Error{Status: statusBadRequest, Message: err.Error(), format: engine.ErrInvalid.Error() + ": %v"}, false
 	case errors.Is(err, engine.ErrBusy):
 		return TooManyRequests(err.Error()), false
 	default:

@@ -56,9 +56,10 @@ type Call struct {
 	// worker and fetcher are the permits that the request holds while it is prepared.
 	worker, fetcher intake.Permit
 
-	// status and usage are for the access log.
-	status int
-	usage  frontend.Usage
+	// These fields say how the call went, and hold nothing that the client wrote.
+	status  int
+	cause   string            // why the call failed, if it did
+	outcome *frontend.Outcome // nil unless the request reached the engine
 
 	silentSince time.Time // the last flush, or else the request's arrival
 	streaming   bool
@@ -135,15 +136,17 @@ func (hc *Call) Fail(err error) {
 	}
 	if errors.Is(err, ErrDisconnected) {
 		hc.status = statusClientClosed
+		hc.cause = ErrDisconnected.Error()
 		return
 	}
 	apiErr, unexpected := apierror.Classify(err)
 	hc.status = apiErr.Status
+	hc.cause = apiErr.Cause()
 	if unexpected {
 		hc.config.Log.Error("request failed", "id", hc.ID, "route", hc.Request.Pattern, "error", err)
 	} else {
-		// The message is left out, because it may quote the request.
-		hc.config.Log.Debug("request refused", "id", hc.ID, "route", hc.Request.Pattern, "status", apiErr.Status)
+		hc.config.Log.Debug("request refused", "id", hc.ID, "route", hc.Request.Pattern, "status", apiErr.Status,
+			"error", hc.cause)
 	}
 	if apiErr.Status == http.StatusTooManyRequests {
 		hc.Writer.Header().Set("Retry-After", "1")
@@ -163,16 +166,6 @@ func (hc *Call) Fail(err error) {
 
 // statusClientClosed is nginx's status for a client that disconnected before its reply was complete.
 const statusClientClosed = 499
-
-// LogAccess writes the call's line of the access log.
-func (hc *Call) LogAccess() {
-	fields := []any{"id", hc.ID, "route", hc.Request.Pattern, "status", hc.status, "seconds",
-		time.Since(hc.Arrived).Round(time.Millisecond).Seconds()}
-	if u := hc.usage; u.Prompt > 0 {
-		fields = append(fields, "prompt_tokens", u.Prompt, "cached_tokens", u.Cached, "reply_tokens", u.Completion)
-	}
-	hc.config.Log.Info("request", fields...)
-}
 
 // A KeyID is the digest of the API key that a request came with. It is zero on a server without keys.
 type KeyID [sha256.Size]byte

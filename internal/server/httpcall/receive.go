@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"os"
@@ -14,8 +13,7 @@ import (
 	"lathe/internal/server/intake"
 )
 
-var errSlowBody = &apierror.Error{Status: http.StatusRequestTimeout,
-	Message: "the request body took too long to arrive"}
+var errSlowBody = apierror.New(http.StatusRequestTimeout, "the request body took too long to arrive")
 
 // Receive reads the request's body and returns the result of prepare, which runs under the intake's permits. All work
 // that grows with the size of the body belongs in prepare, and its result should not keep the body alive.
@@ -157,8 +155,7 @@ func (hc *Call) setReadDeadline(deadline time.Time) {
 }
 
 func tooLarge(limit int64) error {
-	return &apierror.Error{Status: http.StatusRequestEntityTooLarge,
-		Message: fmt.Sprintf("the request body exceeds %d MiB", limit>>20)}
+	return apierror.New(http.StatusRequestEntityTooLarge, "the request body exceeds %d MiB", limit>>20)
 }
 
 func bodyReadError(err error) error {

@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"slices"
 
-	"lathe/internal/engine"
 	"lathe/internal/frontend"
 	"lathe/internal/frontend/membudget"
 	"lathe/internal/frontend/wire"
@@ -57,17 +56,22 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 	emit, stopKeepAlive := hc.startKeepAlive(emit)
 	defer stopKeepAlive()
 
-	unfinished := req.NumChoices()
-	watches := slices.Repeat([]metrics.Stopwatch{recorder.NewStopwatch(hc.Arrived)}, unfinished)
-	hc.usage, err = generation.Stream(func(d *frontend.Delta) error {
+	watches := slices.Repeat([]metrics.Stopwatch{recorder.NewStopwatch(hc.Arrived)}, req.NumChoices())
+	usage, err := generation.Stream(func(d *frontend.Delta) error {
 		watches[d.Choice].Observe(d)
-		if d.Finish != engine.Unfinished {
-			unfinished--
-		}
 		return emit(d)
 	})
-	recorder.CountAbandoned(unfinished, hc.Context().Err() != nil || errors.Is(err, ErrDisconnected))
-	return hc.usage, err
+	outcome := generation.Outcome()
+	if outcome.Unfinished > 0 {
+		reason := "error"
+		if hc.Context().Err() != nil || errors.Is(err, ErrDisconnected) {
+			reason = "abort"
+		}
+		recorder.CountEnded(reason, outcome.Unfinished)
+		outcome.FinishReasons = append(outcome.FinishReasons, reason)
+	}
+	hc.outcome = &outcome
+	return usage, err
 }
 
 // WriteBlocks runs a request with one choice, passes its reply to w, and returns the last delta. After each delta it

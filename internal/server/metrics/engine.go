@@ -5,6 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"lathe/internal/engine"
 	"lathe/internal/frontend"
 )
 
@@ -14,6 +15,8 @@ type engineCollector struct {
 	pageTokens int
 	dtype      string
 }
+
+func kvCacheUsage(s *engine.Stats) float64 { return float64(s.HeldPages) / float64(max(s.Pages, 1)) }
 
 func (c engineCollector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
 
@@ -27,8 +30,7 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	report(gauge, "vllm:num_requests_waiting", "Requests in the queue.", float64(s.Waiting))
 	// vLLM has dropped the gpu_ names, but production-stack's router and dashboard still read them.
 	for _, name := range []string{"vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"} {
-		report(gauge, name, "Fraction of the KV cache that is not available to a new request.",
-			float64(s.HeldPages)/float64(max(s.Pages, 1)))
+		report(gauge, name, "Fraction of the KV cache that is not available to a new request.", kvCacheUsage(&s))
 	}
 	for _, prefix := range []string{"vllm:", "vllm:gpu_"} {
 		report(counter, prefix+"prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.",

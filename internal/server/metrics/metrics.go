@@ -5,6 +5,7 @@ package metrics
 import (
 	"net/http"
 	"sync/atomic"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -21,9 +22,13 @@ type Metrics struct {
 	Load atomic.Int64
 
 	handler http.Handler
+	engine  frontend.Engine
 
-	promptTokens, replyTokens prometheus.Counter
-	finished                  *prometheus.CounterVec
+	// These counters are plain integers, so that LogSummary can read them.
+	promptTokens, replyTokens, ended atomic.Int64
+	summarized                       totals // as of the last summary
+
+	finished *prometheus.CounterVec
 
 	// These count the requests that the memory budget has refused or ended.
 	refusedAsFull, refusedAsTooLarge prometheus.Counter
@@ -43,8 +48,9 @@ func New(m frontend.Model, memory *membudget.Budget) *Metrics {
 	labelled.MustRegister(engineCollector{m.Engine, m.PageTokens, m.CacheDtype})
 
 	factory := promauto.With(labelled)
-	counter := func(name, help string) prometheus.Counter {
-		return factory.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
+	counter := func(name, help string, n *atomic.Int64) {
+		factory.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help},
+			func() float64 { return float64(n.Load()) })
 	}
 	histogram := func(name, help string, buckets []float64) prometheus.Histogram {
 		return factory.NewHistogram(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets})
@@ -82,16 +88,15 @@ func New(m frontend.Model, memory *membudget.Budget) *Metrics {
 		Help: "HTTP requests that the memory budget has refused or ended, by reason.",
 	}, []string{"reason"})
 
-	return &Metrics{
+	metrics := &Metrics{
 		refusedAsFull:     refused.WithLabelValues("full"),
 		refusedAsTooLarge: refused.WithLabelValues("too_large"),
 
-		handler:      promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
-		finished:     finished,
-		promptTokens: counter("vllm:prompt_tokens_total", "Prompt tokens, computed or reused."),
-		replyTokens:  counter("vllm:generation_tokens_total", "Reply tokens."),
-		firstToken:   histogram("vllm:time_to_first_token_seconds", "Time from arrival to the first token.", first),
-		interToken:   histogram("vllm:inter_token_latency_seconds", "Time between the updates of a reply.", token),
+		handler:    promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
+		finished:   finished,
+		engine:     m.Engine,
+		firstToken: histogram("vllm:time_to_first_token_seconds", "Time from arrival to the first token.", first),
+		interToken: histogram("vllm:inter_token_latency_seconds", "Time between the updates of a reply.", token),
 		// vLLM has dropped this name, but AIBrix's gateway and dashboard still read it.
 		oldInterToken: histogram("vllm:time_per_output_token_seconds",
 			"The former name of vllm:inter_token_latency_seconds.", token),
@@ -105,14 +110,15 @@ func New(m frontend.Model, memory *membudget.Budget) *Metrics {
 		promptSize: histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
 		replySize:  histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
 	}
+	counter("vllm:prompt_tokens_total", "Prompt tokens, computed or reused.", &metrics.promptTokens)
+	counter("vllm:generation_tokens_total", "Reply tokens.", &metrics.replyTokens)
+	metrics.summarized.at = time.Now()
+	return metrics
 }
 
-// CountAbandoned counts choices that will never finish.
-func (m *Metrics) CountAbandoned(choices int, cancelled bool) {
-	reason := "error"
-	if cancelled {
-		reason = "abort"
-	}
+// CountEnded counts choices that have ended. The reason is stop, length, abort or error.
+func (m *Metrics) CountEnded(reason string, choices int) {
+	m.ended.Add(int64(choices))
 	m.finished.WithLabelValues(reason).Add(float64(choices))
 }
 

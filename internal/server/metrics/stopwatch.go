@@ -23,10 +23,10 @@ func (w *Stopwatch) Observe(d *frontend.Delta) {
 	m, now := w.metrics, time.Now()
 	if d.First {
 		w.first = now
-		m.promptTokens.Add(float64(d.Usage.Prompt))
+		m.promptTokens.Add(int64(d.Usage.Prompt))
 	}
 	if len(d.Tokens) > 0 {
-		m.replyTokens.Add(float64(len(d.Tokens)))
+		m.replyTokens.Add(int64(len(d.Tokens)))
 		if d.First {
 			m.firstToken.Observe(now.Sub(w.arrived).Seconds())
 		} else {
@@ -38,7 +38,7 @@ func (w *Stopwatch) Observe(d *frontend.Delta) {
 	if d.Finish == engine.Unfinished {
 		return
 	}
-	m.finished.WithLabelValues(d.FinishReason()).Inc()
+	m.CountEnded(d.FinishReason(), 1)
 	m.promptSize.Observe(float64(d.Usage.Prompt))
 	m.replySize.Observe(float64(d.Usage.Completion))
 	m.total.Observe(now.Sub(w.arrived).Seconds())

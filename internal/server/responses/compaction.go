@@ -48,8 +48,7 @@ func (d *dialogue) addCompaction(it *responseItem) error {
 func (c *responder) addCompactionItem() error {
 	summary := strings.TrimSpace(c.summary.String())
 	if summary == "" {
-		return &apierror.Error{Status: http.StatusInternalServerError,
-			Message: "the model wrote no summary of the conversation; try again"}
+		return apierror.New(http.StatusInternalServerError, "the model wrote no summary of the conversation; try again")
 	}
 	c.addWholeItem(object{"type": "compaction", "id": newItemID("compaction"),
 		"encrypted_content": wire.EncodeOpaque(summary)})

@@ -68,8 +68,9 @@ func readHistory(hc *httpcall.Call, store *Store, previousID string, input respo
 				item.json, item.stored = found, true
 				storedBytes += len(found)
 			} else if required {
-				return nil, &apierror.Error{Status: http.StatusNotFound, Param: "input",
-					Message: fmt.Sprintf("Item with id '%.100s' not found.", id)}
+				missing := apierror.NotFound("Item with id '%.100s' not found.", id)
+				missing.Param = "input"
+				return nil, missing
 			}
 		}
 		h.items = append(h.items, item)

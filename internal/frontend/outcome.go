@@ -1,0 +1,54 @@
+package frontend
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+// An Outcome says how far a Generation got, for logs and traces. It holds nothing of the prompts or the replies.
+type Outcome struct {
+	// Usage counts the tokens of all choices so far. A prompt counts once, however many choices it has.
+	Usage Usage
+	// FinishReasons lists the distinct ways in which the choices have finished, in alphabetical order.
+	FinishReasons []string
+	// Unfinished counts the other choices.
+	Unfinished int
+	// Queued is when the request was submitted, Started when a choice first left the queue, FirstToken when the first
+	// delta was ready, and Ended when Stream returned. Started and FirstToken are zero if the request ended before then.
+	Queued, Started, FirstToken, Ended time.Time
+}
+
+// Outcome sums up a generation whose Stream has returned, with or without an error.
+func (g *Generation) Outcome() Outcome {
+	o := Outcome{Usage: g.usage(), Queued: g.choices[0].delta.Queued, FirstToken: g.firstToken, Ended: g.ended}
+	for i := range g.choices {
+		d := &g.choices[i].delta
+		if !d.Started.IsZero() && (o.Started.IsZero() || d.Started.Before(o.Started)) {
+			o.Started = d.Started
+		}
+		if !g.choices[i].finished() {
+			o.Unfinished++
+		} else if !slices.Contains(o.FinishReasons, d.FinishReason()) {
+			o.FinishReasons = append(o.FinishReasons, d.FinishReason())
+		}
+	}
+	slices.Sort(o.FinishReasons)
+	return o
+}
+
+func (g *Generation) usage() (total Usage) {
+	for i := range g.choices {
+		u := g.choices[i].delta.Usage
+		total.Completion += u.Completion
+		total.Reasoning += u.Reasoning
+		if g.request.isFirstChoice(i) {
+			total.Prompt += u.Prompt
+			total.Cached += u.Cached
+		}
+	}
+	return total
+}
+
+// QueueTime returns how long the request was in the queue, whether or not it ever left it.
+func (o *Outcome) QueueTime() time.Duration { return cmp.Or(o.Started, o.Ended).Sub(o.Queued) }
