@@ -12,7 +12,8 @@ import (
 // fewer bytes if the sequence has many rows for the length of its context. The CUDA back end and the simulator both
 // follow this rule. All counts of bytes are what one rank sends in the target pass.
 type KeyGather struct {
-	// Ranks share the cache of each of Layers attention layers. Both are zero if no cache is sharded by token.
+	// Ranks share the cache of each of Layers attention layers. Both are zero if no sparse layer's cache is
+	// sharded by token: the keys of dense layers are never gathered.
 	Ranks, Layers int
 	// rowSaving is how many fewer bytes a row takes once its keys are gathered.
 	rowSaving int
@@ -37,7 +38,7 @@ func NewKeyGather(ops []graph.Op) (k KeyGather) {
 			candidates := (shards - 1) * fp32 * op.In.Width / shards
 			k.rowSaving += candidates - candidates/op.Cache.Shards
 		case *graph.Attention:
-			if !op.ContextParallel {
+			if !op.ContextParallel || !op.Sparse {
 				continue
 			}
 			k.Ranks = op.Cache.Shards

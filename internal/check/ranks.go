@@ -29,6 +29,8 @@ var rankCases = []namedCase{
 		Family: conformance.Streams, KeyDim: 16, ValueDim: 16, SelectedTokens: 24, PoolSize: 4}, arith.BF16},
 	{"sinks", conformance.Shape{Vocab: 48, Hidden: 32, MLP: 128, Dim: 16, Rotary: 4, Window: 21, Sinks: true},
 		arith.BF16},
+	{"dense-mla", conformance.Shape{Vocab: 48, Hidden: 32, MLP: 128, Dim: 16, Rotary: 4, Family: conformance.Mixed,
+		KeyDim: 16, ValueDim: 16}, arith.BF16},
 }
 
 const stepTimeout = 2 * time.Minute

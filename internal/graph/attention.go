@@ -31,7 +31,7 @@ type AttentionSpec struct {
 	// Sparse makes each row attend only to the tokens that an indexer selects.
 	Sparse bool
 	// ContextParallel says that this rank holds only some tokens of the cache, so that each head of the output is
-	// Unmerged. Sharding sets it, and only on layers that are both Latent and Sparse.
+	// Unmerged. Sharding sets it, and only on Latent layers.
 	ContextParallel bool
 }
 
@@ -58,9 +58,10 @@ func (s AttentionSpec) OutDim() int {
 //
 // A row's context is cut into spans of SpanTokens tokens. Each span has its own softmax, and the spans are merged in
 // order. A span can therefore be computed by any thread, and prefill and decode give the same bits. In a Sparse layer
-// the context is the list of selected tokens, and the spans cut that list. A sliding window does not move the spans:
-// it masks the start of a row's first span, and the spans before that are skipped. A sink belongs to no span. It joins
-// the softmax's sum once, after the last merge.
+// the context is the list of selected tokens, and the spans cut that list. Under context parallelism, they cut the
+// list of the tokens that the rank holds. A sliding window does not move the spans: it masks the start of a row's first
+// span, and the spans before that are skipped. A sink belongs to no span. It joins the softmax's sum once, after the
+// last merge.
 type Attention struct {
 	AttentionSpec
 	// A Latent layer has no V.
@@ -149,8 +150,8 @@ func (op *Attention) Traits() Traits {
 	return traits
 }
 
-// PlanShards splits the layer by head. A latent cache has only one head, so it is split by token if the layer is
-// Sparse, and is otherwise replicated.
+// PlanShards splits the layer by head. A latent cache has only one head, so it is split by token among the
+// ContextRanks, or replicated if there is only one.
 func (op *Attention) PlanShards(plan ShardPlan) {
 	parts, _ := plan.Parts(op.Out)
 	plan.RequireDivisible(op.Heads, parts, "attention heads")
@@ -170,7 +171,7 @@ func (op *Attention) Shard(rank Rank) *Value {
 	local.KVHeads = local.K.Width / op.HeadDim
 	local.Cache.Heads = local.KVHeads
 	local.Sinks = rank.Slice(op.Sinks, OutputAxis, op.Heads/local.Heads)
-	if op.Sparse && rank.ContextParallel(op.Indexer) {
+	if op.Latent && rank.ContextRanks() > 1 {
 		return local.recordContextParallel(rank)
 	}
 	return rank.Record(local)
@@ -184,7 +185,9 @@ func (op *Attention) recordContextParallel(rank Rank) *Value {
 	merged := op.Out
 	op.Cache.Shards = ranks
 	op.Cache.ShardIndex = rank.Index() % ranks
-	op.Tokens = rank.Once(op.Indexer, func() *Value { return op.Indexer.recordGlobalTopK(rank, op.Cache) })
+	if op.Sparse {
+		op.Tokens = rank.Once(op.Indexer, func() *Value { return op.Indexer.recordGlobalTopK(rank, op.Cache) })
+	}
 	op.Q = rank.Record(&AllGather{In: op.Q, Ranks: ranks, Queries: true, Out: rank.NewValue(ranks*op.Q.Width, op.Q)})
 	op.Heads *= ranks
 	op.ContextParallel = true

@@ -27,7 +27,7 @@ type ShardOp interface {
 type ShardLayout interface {
 	// Ranks returns the tensor-parallel size.
 	Ranks() int
-	// ContextRanks returns how many ranks divide the tokens of a sparse latent cache among them.
+	// ContextRanks returns how many ranks divide the tokens of a latent cache among them.
 	ContextRanks() int
 	// Parts returns the number of equal parts into which a value's columns are split. With fewer parts than ranks,
 	// neighbouring ranks hold the same part. If nothing has split the value, Parts returns 1 and false.

@@ -44,6 +44,9 @@ func (s *State) Holds(n int) bool { return n%s.Shards == s.ShardIndex }
 // HeldEntries returns how many of a sequence's first n entries a shard holds.
 func (s *State) HeldEntries(n, shard int) int { return (n + s.Shards - 1 - shard) / s.Shards }
 
+// HeldEntry returns the i-th of the entries that this rank holds.
+func (s *State) HeldEntry(i int) int { return i*s.Shards + s.ShardIndex }
+
 // Locate returns where this rank holds entry n: an index in the page table, and an index among that page's entries.
 func (s *State) Locate(n int) (page, offset int) {
 	perPage := PageTokens / s.TokensPerEntry

@@ -26,8 +26,8 @@ type Layout struct {
 	// WholeExperts asks for expert parallelism, which places each expert on one rank. Experts that cannot be split
 	// cleanly are placed whole in any case.
 	WholeExperts bool
-	// Context is the decode context-parallel size: how many ranks divide the tokens of a sparse latent cache. Zero
-	// means all ranks.
+	// Context is the decode context-parallel size: how many ranks divide the tokens of a latent cache. Zero means
+	// all ranks.
 	Context int
 }
 
@@ -53,7 +53,7 @@ func Rank(p *graph.Program, l Layout, rank int) (*graph.Program, error) {
 		return p, nil
 	}
 	if l.Context > 1 && !Latent(p) {
-		return nil, errors.New("only the latent cache of sparse MLA can be split by token, and this model has none; " +
+		return nil, errors.New("only the latent cache of MLA can be split by token, and this model has none; " +
 			"drop --decode-context-parallel-size")
 	}
 	l.Context = cmp.Or(l.Context, l.Ranks)
@@ -75,10 +75,10 @@ func workingCounts(p *graph.Program, l Layout) (counts []string) {
 	return counts
 }
 
-// Latent reports whether a program has a cache that ranks can split by token: the latent cache of sparse MLA.
+// Latent reports whether a program has a cache that ranks can split by token: the latent cache of MLA.
 func Latent(p *graph.Program) bool {
 	return slices.ContainsFunc(p.Ops, func(op graph.Op) bool {
 		attention, ok := op.(*graph.Attention)
-		return ok && attention.Latent && attention.Sparse
+		return ok && attention.Latent
 	})
 }

@@ -129,7 +129,7 @@ func (s *indexerStage) listCandidates(r int, keys []uint32) {
 			ties--
 		}
 		if key < limit || key == limit && ties >= 0 {
-			out[0] = float32(i*cache.Shards + cache.ShardIndex)
+			out[0] = float32(cache.HeldEntry(i))
 			out[topK] = arith.FromDescendingKey(key)
 			out = out[1:]
 		}
@@ -153,7 +153,7 @@ func (s *indexerStage) score(w, holder *worker, b block, part, parts int) {
 	for first, end := held*part/parts, held*(part+1)/parts; first < end; first += scoredKeys {
 		n := min(scoredKeys, end-first)
 		e.score(&scorer, n, func(i int) []byte {
-			return e.entry(op.Cache, row, (first+i)*op.Cache.Shards+op.Cache.ShardIndex, 0)
+			return e.entry(op.Cache, row, op.Cache.HeldEntry(first+i), 0)
 		})
 		for r := range b.rows {
 			var weights []float32

@@ -134,7 +134,7 @@ func (s *tokenMajorStage) run(w *worker, task int) {
 		w.totals[q] = arith.Softmax{Max: arith.NegInf}
 	}
 
-	contextLen := row.ContextLen(op)
+	contextLen := op.Cache.HeldEntries(row.ContextLen(op), op.Cache.ShardIndex)
 	var selected []float32
 	if op.Sparse {
 		selected = op.SelectedTokens(e.row(op.Tokens, r), row.Index)
@@ -144,9 +144,9 @@ func (s *tokenMajorStage) run(w *worker, task int) {
 		var entries [graph.SpanTokens][]byte
 		span := entries[:min(graph.SpanTokens, contextLen-spanStart)]
 		for t := range span {
-			token := spanStart + t
+			token := op.Cache.HeldEntry(spanStart + t)
 			if op.Sparse {
-				token = int(selected[token])
+				token = int(selected[spanStart+t])
 			}
 			span[t] = e.entry(op.Cache, row, token, head)
 		}

@@ -49,9 +49,17 @@ func (s attentionShape) maxContext(tokens int) int {
 		return min(tokens, s.Window)
 	}
 	if !s.Sparse {
-		return tokens
+		return s.maxHeld(tokens)
 	}
-	return min(ceilDiv(tokens, s.shards), (s.topK+1)*s.poolTokens-1)
+	return min(s.maxHeld(tokens), (s.topK+1)*s.poolTokens-1)
+}
+
+// maxHeld bounds how many of a sequence's first tokens one rank holds. Spans count only those tokens.
+func (s attentionShape) maxHeld(tokens int) int { return ceilDiv(tokens, s.shards) }
+
+// spanStartPage returns the page in which a span of a dense layer starts.
+func (s attentionShape) spanStartPage(span int) int {
+	return s.spanStart(span) * s.shards / graph.PageTokens
 }
 
 // maxSpans bounds the spans that some consecutive rows attend to, if the last of them has a context of some length.
@@ -132,6 +140,7 @@ type attentionLayer struct {
 	queries, cache, out view
 	tokenLists          view // the tokens that each row attends to, if the layer is sparse
 	tableAt             int  // where the layer's page table starts among a slot's page numbers
+	shard               int  // which of the shards this rank holds
 }
 
 // typicalRows is a decoding sequence's rows, for which the decode tiles are sized.
@@ -149,6 +158,7 @@ func (ap *attentionPlanner) addStage(p *plan, s *attentionOp) {
 	a := attentionLayer{attentionShape: shapeOf(s.Attention), card: p.card, step: p.step, cache: p.cache.views[s.Cache],
 		tokenLists: p.views[s.Tokens], tableAt: p.cache.tableOf[s.Cache.ID] * p.tablePages}
 	a.sinks = p.vector(s.Sinks)
+	a.shard = s.Cache.ShardIndex
 	tensorCores := p.attentionUsesTensorCores(s.Attention)
 	queryType := arith.F32
 	if tensorCores {
@@ -177,6 +187,7 @@ func (ap *attentionPlanner) addStage(p *plan, s *attentionOp) {
 	}
 
 	g := ap.group(p, a.attentionShape)
+	g.shard = a.shard
 	var launches [tileLists]*attentionLaunch
 	for list := range launches {
 		launches[list] = &attentionLaunch{attentionLayer: a, group: g, list: list}
@@ -214,7 +225,7 @@ func (ap *attentionPlanner) group(p *plan, s attentionShape) *attentionGroup {
 	g := &attentionGroup{attentionShape: s, work: reserve[kernel.AttentionWork](m, 1),
 		rowTable: reserve[kernel.QueryRow](m, rows), mergeTable: reserve[kernel.QueryRow](m, rows),
 		counters: m.counters(tileLists + rows*s.KVHeads*tilesPerRow)}
-	maxSpans := s.maxSpans(maxDecodeRows, p.limits.Context)
+	maxSpans := s.maxSpans(maxDecodeRows, s.maxHeld(p.limits.Context))
 	if s.Sparse {
 		maxSpans = s.maxSpans(1, s.maxContext(p.limits.Context))
 	}
@@ -251,13 +262,17 @@ func (a attentionLayer) plain(p *plan) func(*queue, int) {
 		a.macros(), a.HeadDim, padded(a.HeadDim), a.Latent, a.cache.cached())
 	return func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, a.Heads},
-			a.step, a.queries, a.cache, a.tokenLists, a.GroupSize(), a.Scale, a.out, a.tableAt, a.sinks)
+			a.step, a.queries, a.cache, a.tokenLists, a.GroupSize(), a.Scale, a.out, a.tableAt, a.sinks, a.shard)
 	}
 }
 
 func (a attentionLayer) cost(size stepSize) (bytes, flops int) {
-	pairs := min(size.pairs, size.rows*a.maxContext(size.pairs))
-	cacheBytes := min(size.keys, pairs) * a.cache.width * a.cache.format.Size()
+	pairs, keys := size.pairs, size.keys
+	if !a.Sparse {
+		pairs, keys = a.maxHeld(pairs), a.maxHeld(keys)
+	}
+	pairs = min(pairs, size.rows*a.maxContext(size.pairs))
+	cacheBytes := min(keys, pairs) * a.cache.width * a.cache.format.Size()
 	return cacheBytes + size.rows*(a.queries.rowBytes()+a.out.rowBytes()),
 		2 * pairs * a.Heads * (a.HeadDim + a.ValueDim)
 }

@@ -39,6 +39,7 @@ type attentionGroup struct {
 	attentionShape
 	choices [tileLists]*attentionChoice
 	probes  [tileLists]attentionProbe
+	shard   int // which of the cache's shards this rank holds
 
 	// work is a kernel.AttentionWork, which points to the tables.
 	work, rowTable, mergeTable, counters, partials *buffer
@@ -77,6 +78,7 @@ func (g *attentionGroup) addSeq(seq tiledSeq) {
 		seq.settled = nil
 	}
 	if !g.Sparse {
+		seq.context = g.maxHeld(seq.context)
 		seq.spans = g.maxSpans(seq.rows, seq.context)
 		g.seqs = append(g.seqs, seq)
 		return
@@ -269,8 +271,8 @@ func (g *attentionGroup) partialsOf(seqs []tiledSeq, lead int) (partials int) {
 func (g *attentionGroup) findSegments(how tiling, seqs []tiledSeq, first, end int) {
 	// pages returns nil unless all the pages of the spans are settled.
 	pages := func(seq *tiledSeq, first, end int) []int32 {
-		if last := g.spanStart(end) / graph.PageTokens; last <= len(seq.settled) {
-			return seq.settled[g.spanStart(first)/graph.PageTokens : last]
+		if last := g.spanStartPage(end); last <= len(seq.settled) {
+			return seq.settled[g.spanStartPage(first):last]
 		}
 		return nil
 	}
@@ -353,7 +355,7 @@ func (g *attentionGroup) addTiles(how tiling, s segment, firstSpan, endSpan int)
 // upload adds the tiles to a frame's patches.
 func (g *attentionGroup) upload(f *frame) {
 	work := kernel.AttentionWork{Row: patch(f, g.rowTable, 0, g.rows...), Merges: int32(len(g.merges)),
-		Merge: patch(f, g.mergeTable, 0, g.merges...), Counters: pointer[uint32](g.counters)}
+		Merge: patch(f, g.mergeTable, 0, g.merges...), Counters: pointer[uint32](g.counters), Shard: int32(g.shard)}
 	for list, tiles := range g.tiles {
 		work.Tiles[list] = int32(len(tiles))
 		work.Tile[list] = patch(f, g.tileTables[list], 0, tiles...)

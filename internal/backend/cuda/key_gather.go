@@ -99,6 +99,9 @@ func gatherableLayer(p *plan, program *graph.Program) (first *graph.Attention) {
 		if !ok || !a.ContextParallel {
 			continue
 		}
+		if !a.Sparse {
+			return nil
+		}
 		if first == nil {
 			first = a
 		}

@@ -93,7 +93,9 @@ func (e *executor) attention(op *graph.Attention, r int) []float32 {
 		first := op.FirstKey(row.Index)
 		context = make([][]float32, first%graph.SpanTokens)
 		for token := first; token < row.ContextLen(op); token++ {
-			context = append(context, floats(e.entry(op.Cache, row, token)))
+			if op.Cache.Holds(token) {
+				context = append(context, floats(e.entry(op.Cache, row, token)))
+			}
 		}
 	} else {
 		for _, token := range op.SelectedTokens(e.in(op.Tokens, r), row.Index) {

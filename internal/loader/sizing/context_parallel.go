@@ -13,8 +13,8 @@ import (
 // and the longest context must still fit once they have taken their memory.
 const contextsToFit = 2
 
-// ChoosesContextRanks reports whether DefaultLayout has a choice to make: several ranks serve a sparse latent cache,
-// and the user has not said how many of them split it.
+// ChoosesContextRanks reports whether DefaultLayout has a choice to make: several ranks serve a latent cache, and the
+// user has not said how many of them split it.
 func (o Options) ChoosesContextRanks(m *model.Model) bool {
 	return o.Layout.Context == 0 && o.Layout.Ranks > 1 && parallel.Latent(m.Program)
 }

@@ -127,7 +127,9 @@ type AttentionWork struct {
 	// Tiles and Merges count the entries of Tile and Merge. There is a list of tiles for decode, and one for prefill.
 	Tiles  [2]int32
 	Merges int32
-	Tile   [2]Pointer[Tile]
+	// Shard says which tokens this rank holds, if the KV cache is split by token.
+	Shard int32
+	Tile  [2]Pointer[Tile]
 	// Row has every row of the pass, and Merge has those that are split.
 	Row, Merge Pointer[QueryRow]
 	// Counters has one counter for each list's jobs, and then those of the merges within sparse attention.

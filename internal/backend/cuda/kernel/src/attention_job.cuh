@@ -16,6 +16,7 @@ struct KeyRange {
 //
 // A key's address needs its page, and in sparse attention its token before that. Each of those reads is issued a step
 // before its result is used, and without a branch. Waiting for them in turn took a quarter of decoding's time.
+// In dense attention, key n of every shard has the page and the place of token n * SHARDS.
 template <int PASSES, int DOWN>
 struct KeyWalk {
   const int* pages;
@@ -37,7 +38,7 @@ struct KeyWalk {
   // Returns a valid address, even for a key that is not seen.
   template <class Cache>
   DEVICE auto key(const Cache& cache, int pass, int head) const {
-    return cache.key_in(page[pass], TOP_K ? token[pass] : own + pass * DOWN, head);
+    return cache.key_in(page[pass], TOP_K ? token[pass] : (own + pass * DOWN) * SHARDS, head);
   }
 
   DEVICE void advance() {
@@ -55,7 +56,7 @@ struct KeyWalk {
   DEVICE void look_ahead() {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      token[pass] = TOP_K ? int(next_token[pass]) : clamped(own + pass * DOWN);
+      token[pass] = TOP_K ? int(next_token[pass]) : clamped(own + pass * DOWN) * SHARDS;
       page[pass] = pages[u32(token[pass]) / PAGE_TOKENS];
     }
     read_tokens(own + PASSES * DOWN);
@@ -87,7 +88,7 @@ struct TileJob {
   // A query attends to the keys from first_key up to end_key.
   DEVICE int first_key(int query) const { return WINDOW ? first_seen(index(query), WINDOW) : 0; }
   DEVICE int end_key(int query) const {
-    return listed_count<SHARDS>(token_lists[row(query).row], index(query), TOP_K, POOL);
+    return listed_count<SHARDS>(token_lists[row(query).row], index(query), TOP_K, POOL, work->shard);
   }
 
   DEVICE KeyRange keys() const {

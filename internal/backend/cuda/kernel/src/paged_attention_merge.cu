@@ -11,7 +11,7 @@ KERNEL(paged_attention_merge, THREADS, Nothing)(const Step* step, const Attentio
     const QueryRow row = work->merge[job / heads];
     const int head = job % heads;
     const int index = last_seen(step, step->row[row.row], NON_CAUSAL);
-    const int parts = written_parts(row, first_seen(index, WINDOW), index + 1);
+    const int parts = written_parts(row, first_seen(index, WINDOW), shard_entries(index + 1, SHARDS, work->shard));
     await_inputs();
     merge_parts<THREADS>(partials + i64(row.partial) * heads + head, heads, parts, threadIdx.x,
                          out[row.row] + head * OUT_DIM, sinks + head);

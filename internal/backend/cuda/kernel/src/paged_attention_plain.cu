@@ -14,7 +14,7 @@ struct Shared {
 KERNEL(paged_attention_plain, 32, Shared)(const Step* step, Rows<const float> queries,
                                           KVCache<const CACHED, KEY_DIM, LATENT, SHARDS> cache,
                                           Rows<const float> token_lists, int group, float scale, Rows<OUT> out,
-                                          int table_at, const float* sinks) {
+                                          int table_at, const float* sinks, int shard) {
   release_next();
   await_inputs();
   const int row = blockIdx.x;
@@ -22,9 +22,11 @@ KERNEL(paged_attention_plain, 32, Shared)(const Step* step, Rows<const float> qu
   const int lane = threadIdx.x;
   if (row >= step->rows) return;
   const int* pages = pages_of(step, step->row[row].slot) + table_at;
-  const int end = listed_count<SHARDS>(token_lists[row], last_seen(step, step->row[row], NON_CAUSAL), TOP_K, POOL);
+  const int index = last_seen(step, step->row[row], NON_CAUSAL);
+  const int end = listed_count<SHARDS>(token_lists[row], index, TOP_K, POOL, shard);
   const int first = first_seen(end - 1, WINDOW);
-  const auto key_of = [&](int n) { return cache.key(pages, TOP_K ? int(token_lists[row][n]) : n, head / group); };
+  const auto token_of = [&](int n) { return TOP_K ? int(token_lists[row][n]) : n * SHARDS + shard; };
+  const auto key_of = [&](int n) { return cache.key(pages, token_of(n), head / group); };
   const float* query = queries[row] + head * KEY_DIM;
   float* weights = shared_memory<Shared>().weights;
 

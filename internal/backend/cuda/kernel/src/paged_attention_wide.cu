@@ -9,8 +9,8 @@
 // A query is QUERY_DIM columns of `queries`, and then ROPE_DIM columns of `rope_queries`, which this kernel rotates.
 //
 // If TOP_K is not zero, attention is sparse: a tile belongs to one row, and its context is that row's list of tokens.
-// That context is short, so the last block to finish a row merges it. If the KV cache has several SHARDS, this rank's
-// list may be empty, and the result is left unmerged.
+// That context is short, so the last block to finish a row merges it. If the KV cache has several SHARDS, this rank may
+// hold none of a row's context, and the result is left unmerged.
 #include "attention_job.cuh"
 #include "last_block.cuh"
 #include "reduce.cuh"
@@ -259,7 +259,7 @@ KERNEL(paged_attention_wide, THREADS, Shared)(const Step* step, const AttentionW
   for (int number = blockIdx.x; number < jobs; number = next_job(work->counters + LIST, jobs, shared.job)) {
     const Job job(step, work, token_lists, number);
     const int* pages = pages_of(step, job.tile.slot) + (WINDOW ? table_at : 0);
-    if (SHARDS > 1) await_inputs();  // the length of a list is then in the list
+    if (TOP_K && SHARDS > 1) await_inputs();  // the length of a list is then in the list
     const KeyRange keys = job.keys();
     const int begin = keys.begin;
     const int end = keys.end;

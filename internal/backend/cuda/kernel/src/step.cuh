@@ -51,14 +51,16 @@ DEVICE int selected_count(int index, int top_k, int pool) {
   return top_k ? min((index + 1) / pool, top_k) * pool + (index + 1) % pool : index + 1;
 }
 
-// Like selected_count, but allows for a sharded KV cache. A rank's list of tokens then ends with its length.
-template <int SHARD_COUNT>
-DEVICE int listed_count(const float* list, int index, int top_k, int pool) {
-  return SHARD_COUNT > 1 ? int(list[(top_k + 1) * pool - 1]) : selected_count(index, top_k, pool);
-}
-
 // Returns how many of the first `entries` entries of a sharded cache belong to one shard.
 DEVICE int shard_entries(int entries, int shards, int shard) { return (entries + shards - 1 - shard) / shards; }
+
+// Like selected_count, but counts only the tokens in this rank's shard of the KV cache. In sparse attention, a rank's
+// list of tokens ends with its length.
+template <int SHARD_COUNT>
+DEVICE int listed_count(const float* list, int index, int top_k, int pool, int shard) {
+  if (SHARD_COUNT == 1) return selected_count(index, top_k, pool);
+  return top_k ? int(list[(top_k + 1) * pool - 1]) : shard_entries(index + 1, SHARD_COUNT, shard);
+}
 
 // One layer's paged KV cache: [page][KV head][keys, values][token][COLUMNS], with each head padded by zeros to COLUMNS.
 // In MLA's latent cache, the keys serve as the values. With several shards, the ranks take the tokens in turn.
