@@ -26,6 +26,7 @@ require (
 	github.com/shirou/gopsutil/v4 v4.26.11
 	github.com/tidwall/gjson v1.20.6
 	github.com/vmihailenco/msgpack/v5 v5.4.1
+	github.com/zeebo/xxh3 v1.2.1
 	go.uber.org/automaxprocs v1.6.0
 	go.yaml.in/yaml/v3 v3.0.5
 	golang.org/x/image v0.48.0

@@ -45,7 +45,7 @@ var mayImport = map[string]string{
 	"sample":          "arith",
 
 	"loader": "loader/sizing loader/capacity checkpoint checkpoint/hub model parallel engine replica chat chat/reply " +
-		"tokenizer vision/preprocess kvcache kvcache/disk kvcache/events graph sample arith quant " +
+		"tokenizer vision/preprocess kvcache kvcache/disk kvcache/events graph sample arith quant fingerprint " +
 		"backend backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver",
 	"loader/sizing": "loader/capacity checkpoint model parallel engine sched spec spec/selfdraft " +
 		"backend backend/cpu backend/cpu/kernel graph arith",
@@ -53,6 +53,7 @@ var mayImport = map[string]string{
 	"cli/vllmargs": "",
 	"cli/repl":     "",
 
+	"fingerprint":    "graph",
 	"checkpoint":     "",
 	"checkpoint/hub": "checkpoint",
 	"model":          "nn graph checkpoint arith quant quant/packing",

@@ -97,6 +97,7 @@ func (c *serveCommand) servedModel(m *loader.Model) frontend.Model {
 		Vocab:             m.Vocab,
 		PageTokens:        graph.PageTokens,
 		WantsStablePrefix: m.WantsStablePrefix,
+		Identity:          func() frontend.Identity { return frontend.Identity(m.Identity()) },
 		Engine:            m.Engine,
 		Tokenizer:         m.Tokenizer,
 		Template:          m.Template,

@@ -43,6 +43,14 @@ func NewTemplate(source string, specialTokens map[string]string) (*Template, err
 	return t.withReasoning(reply.DetectReasoning(source)), nil
 }
 
+// Source returns what NewTemplate was given. The caller must not change the map.
+func (t *Template) Source() (source string, specialTokens map[string]string) {
+	return t.source, t.specialTokens
+}
+
+// ReadsClock reports whether a prompt may depend on Options.Now.
+func (t *Template) ReadsClock() bool { return strings.Contains(t.source, "strftime_now") }
+
 // withReasoning returns a template whose prompts use the given reasoning format in place of the detected one.
 func (t *Template) withReasoning(reasoning reply.ReasoningFormat) *Template {
 	changed := *t

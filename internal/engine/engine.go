@@ -25,12 +25,13 @@ type Engine struct {
 	// chooser is nil without speculative decoding. Outside the loop, only its NewSequence may be called.
 	chooser *spec.Chooser
 
-	mu        sync.Mutex
-	arrivals  []*stream // the inbox's new requests
-	cancelled []*stream // the inbox's cancellations
-	stats     Stats
-	err       error // why the loop has stopped, or nil
-	watchdog  watchdog
+	mu          sync.Mutex
+	arrivals    []*stream // the inbox's new requests
+	cancelled   []*stream // the inbox's cancellations
+	stats       Stats
+	err         error // why the loop has stopped, or nil
+	watchdog    watchdog
+	fingerprint string
 
 	// The remaining fields belong to the loop.
 	executor backend.Executor
@@ -88,6 +89,20 @@ func newChooser(executor backend.Executor, c Config) *spec.Chooser {
 	config.Program = c.Program
 	_, config.UsesDraftBudget = executor.(backend.DraftBudgeter)
 	return spec.NewChooser(config)
+}
+
+// SetFingerprint names the weights that the executor holds. A request that leaves the queue from now on reports that
+// name in its updates.
+func (e *Engine) SetFingerprint(fingerprint string) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.fingerprint = fingerprint
+}
+
+func (e *Engine) currentFingerprint() string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.fingerprint
 }
 
 // Err returns why the engine is not serving, or nil if it is.

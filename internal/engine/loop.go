@@ -89,7 +89,7 @@ func (e *Engine) fillQueue() {
 			return
 		}
 		for _, q := range step.Started {
-			e.streams[q].start(time.Now())
+			e.streams[q].start(time.Now(), e.currentFingerprint())
 		}
 		e.submitStep(step)
 		e.inFlight++

@@ -97,6 +97,8 @@ type Update struct {
 	Cached int
 	// Started is when the request left the queue.
 	Started time.Time
+	// Fingerprint is what SetFingerprint had last been given when the request left the queue.
+	Fingerprint string
 }
 
 // ErrInvalid marks an error that is the request's fault, and not the engine's.

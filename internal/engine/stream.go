@@ -106,10 +106,11 @@ func (s *stream) newBuffer() []sample.Scored {
 }
 
 // start records that the request has left the queue. The loop calls it.
-func (s *stream) start(at time.Time) {
+func (s *stream) start(at time.Time, fingerprint string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.status.Started = at
+	s.status.Fingerprint = fingerprint
 	s.status.Cached = s.seq.CachedTokens
 }
 

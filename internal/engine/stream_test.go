@@ -36,7 +36,7 @@ func TestAnErrorComesWithWhenTheRequestStarted(t *testing.T) {
 	for _, failure := range []error{nil, ErrStopped} {
 		s, at := newStream(Request{Prompt: []int32{1, 2}}, 10), time.Now()
 		s.seq.CachedTokens = 1
-		s.start(at)
+		s.start(at, "")
 		s.send(nil, Unfinished, failure)
 		if u, err := s.next(cancelled); err == nil || !u.Started.Equal(at) || u.Cached != 1 {
 			t.Errorf("got %+v and %v", u, err)

@@ -53,14 +53,16 @@ type ChatFields struct {
 	ToolChoice json.RawMessage            `json:"tool_choice"`
 	Parallel   *bool                      `json:"parallel_tool_calls"`
 	Processor  map[string]json.RawMessage `json:"mm_processor_kwargs"`
+	Date       *string                    `json:"template_date"`
 }
 
 // NewChatInput returns a ChatInput without messages or tools. param is the request field that holds the conversation.
 func (f *ChatFields) NewChatInput(fe *Frontend, param string) (*ChatInput, error) {
 	in := &ChatInput{frontend: fe, param: param, thinkingBudget: f.Budget, SingleCall: !wire.ValueOr(f.Parallel, true),
 		hasProcessorArgs: len(f.Processor) > 0}
-	in.Options = chat.Options{AddGenerationPrompt: true, Variables: f.Variables}
-	return in, wire.CheckRange("thinking_token_budget", f.Budget, -1, math.MaxInt32)
+	now, badDate := readTemplateDate(f.Date)
+	in.Options = chat.Options{AddGenerationPrompt: true, Variables: f.Variables, Now: now}
+	return in, cmp.Or(badDate, wire.CheckRange("thinking_token_budget", f.Budget, -1, math.MaxInt32))
 }
 
 // AddChat renders and tokenizes a conversation as the request's only prompt. It also sets up the parser for the reply's
@@ -70,6 +72,9 @@ func (req *Request) AddChat(ctx context.Context, in *ChatInput, limit ReplyLimit
 	text, err := fe.render(in)
 	if err != nil {
 		return err
+	}
+	if fe.Template.ReadsClock() {
+		req.templateDate = in.Options.Now.Format(templateDateLayout)
 	}
 	if err := req.checkTextSize(in.param, text); err != nil {
 		return err

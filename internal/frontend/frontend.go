@@ -57,6 +57,9 @@ type Model struct {
 	// for the next turn only if it was told in advance where the prefix ends.
 	WantsStablePrefix bool
 
+	// Identity describes the weights that are being served now. It may be nil.
+	Identity func() Identity
+
 	Engine    Engine
 	Tokenizer *tokenizer.Tokenizer
 	Template  *chat.Template // nil if the checkpoint has none
@@ -98,6 +101,9 @@ type Frontend struct {
 // New returns the front end of a model that has been loaded.
 func New(model Model) *Frontend {
 	model.CacheDtype = cmp.Or(model.CacheDtype, "auto")
+	if model.Identity == nil {
+		model.Identity = func() Identity { return Identity{} }
+	}
 	fe := &Frontend{
 		Model:   model,
 		ReadyAt: time.Now(),

@@ -106,6 +106,9 @@ func (g *Generation) Stream(emit func(*Delta) error) (Usage, error) {
 		if err != nil {
 			return Usage{}, err
 		}
+		if err := req.noteFingerprint(u.Fingerprint); err != nil {
+			return Usage{}, err
+		}
 		if err := req.memory.Use(len(u.Prompt) * engine.TokenBytes(req.EngineRequest.TopLogprobs)); err != nil {
 			return Usage{}, err
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"maps"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"strings"
 
@@ -197,7 +196,7 @@ func (o *RequestOptions) sampling(fe *Frontend) sample.Params {
 		MinP:              float32(wire.ValueOr(o.MinP, float64(d.MinP))),
 		TopK:              min(max(int(wire.ValueOr(o.TopK, wire.Int(d.TopK))), 0), fe.Vocab),
 		TopP:              float32(wire.ValueOr(o.TopP, float64(d.TopP))),
-		Seed:              rand.Uint64(),
+		Seed:              randomSeed(),
 	}
 	// Dividing by a lower temperature could overflow, and would almost always pick the most likely token anyway.
 	if p.Temperature < 1e-5 {

@@ -37,6 +37,10 @@ type Request struct {
 	plan      *reply.Plan
 	markerIDs []int32
 
+	// These three are for Replay and PartID.
+	fingerprint, templateDate string
+	promptsHash               []byte
+
 	// RetainedBytes is memory that the dialect holds until the reply is sent, such as echoed prompts. Set it before
 	// Admit.
 	RetainedBytes int

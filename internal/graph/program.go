@@ -31,7 +31,7 @@ type Program struct {
 
 // Value is a matrix of activations, [rows, Width], written by exactly one operation.
 type Value struct {
-	ID    int // index in Program.Values
+	ID    int `fingerprint:"-"` // index in Program.Values
 	Width int
 	// OutputRowsOnly marks a value that has only the batch's output rows, instead of a row for every token.
 	OutputRowsOnly bool

@@ -15,7 +15,7 @@ const (
 // State is what one layer keeps between steps. An entry is Heads by Width numbers. PerSequence state has one entry for
 // each sequence, and PerToken state has one for every TokensPerEntry tokens, which must divide PageTokens.
 type State struct {
-	ID                           int // index in Program.States
+	ID                           int `fingerprint:"-"` // index in Program.States
 	Kind                         StateKind
 	Heads, Width, TokensPerEntry int
 	// Under context parallelism, Shards ranks divide the entries of a PerToken state. This rank holds entry n if
@@ -26,7 +26,7 @@ type State struct {
 	// Window, if not zero, says that only the last Window tokens of a PerToken state are retained. See CacheGroups.
 	Window int
 	// Module starts the names of an attention layer's tensors in a checkpoint. It is empty for other states.
-	Module string
+	Module string `fingerprint:"-"`
 
 	unshardedSize int // the numbers in an entry, over all ranks
 }

@@ -37,6 +37,9 @@ type Config struct {
 	CustomAllReduce bool
 	FastKernels     FastKernelConfig
 
+	// ReplySettings is plain data with the caller's own settings that change replies. It enters the fingerprint.
+	ReplySettings any
+
 	// DiskDir is the folder of the disk tier, or empty for none. DiskBytes is its size for all engines together.
 	DiskDir   string
 	DiskBytes int

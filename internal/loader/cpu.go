@@ -24,6 +24,7 @@ type cpuDevice struct {
 func (d cpuDevice) String() string   { return fmt.Sprintf("%s, %d threads", d.ISA, d.allThreads()) }
 func (d cpuDevice) allThreads() int  { return d.Threads * d.Node.Devices() }
 func (cpuDevice) identity() string   { return "cpu" }
+func (cpuDevice) kinds() []string    { return []string{"cpu"} }
 func (cpuDevice) close(*slog.Logger) {}
 
 func (cpuDevice) probe(context.Context, []cuda.Workload, *slog.Logger) error { return nil }

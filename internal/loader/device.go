@@ -21,6 +21,9 @@ type device interface {
 	inLayout(n sizing.Node) sizing.Device
 	// identity differs between any two devices that could compute different bits.
 	identity() string
+	// kinds names the arithmetic of the engines' devices, without repeats. Unlike identity, a kind leaves out what is
+	// known not to change the bits.
+	kinds() []string
 
 	// probe finds out which fast kernels are safe for all that will be compiled. Without it, none is used.
 	probe(ctx context.Context, workloads []cuda.Workload, log *slog.Logger) error

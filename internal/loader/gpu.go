@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
 	"lathe/internal/backend"
 	"lathe/internal/backend/cuda"
 	"lathe/internal/backend/cuda/driver"
+	"lathe/internal/fingerprint"
 	"lathe/internal/graph"
 	"lathe/internal/loader/capacity"
 	"lathe/internal/loader/sizing"
@@ -67,6 +69,15 @@ func (d *gpuDevice) String() string {
 
 func (d *gpuDevice) identity() string          { return d.Identity() }
 func (d *gpuDevice) Defaults() sizing.Defaults { return sizing.GPUDefaults(d.totalMemory, d.Bandwidth) }
+
+func (d *gpuDevice) kinds() (kinds []string) {
+	for _, ranks := range d.engines {
+		gpu := ranks.GPUs[0]
+		kinds = append(kinds, fmt.Sprint(gpu.Arithmetic(), ", version ", fingerprint.CUDAVersion))
+	}
+	slices.Sort(kinds)
+	return slices.Compact(kinds)
+}
 
 func (d *gpuDevice) inLayout(n sizing.Node) sizing.Device {
 	other := *d

@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"runtime/debug"
 	"strings"
+	"sync/atomic"
 
 	"lathe/internal/arith"
 	"lathe/internal/checkpoint"
@@ -46,6 +47,9 @@ type Model struct {
 
 	// Summary describes what was loaded, as keys and values for a log record.
 	Summary []any
+
+	identity      atomic.Pointer[Identity]
+	replySettings func() replySettings
 
 	device  device
 	events  *events.Publisher // may be nil
@@ -146,9 +150,16 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	}
 	debug.FreeOSMemory() // parsing left garbage that would otherwise add to the peak
 
-	loaded.workers, err = c.startWorkers(ctx, d, sized, loaded.Vision, files.Config, log)
+	loaded.replySettings = c.collectReplySettings(loaded)
+	var programs []programHash
+	loaded.workers, programs, err = c.startWorkers(ctx, d, sized, loaded.Vision, log)
 	if err != nil {
 		return err
+	}
+	loaded.identify(programs, hub.Commit(dir))
+	if len(d.kinds()) > 1 {
+		log.Warn("the engines have different kinds of GPU, so a reply depends on the engine that serves it, " +
+			"and cannot be replayed; run one server for each kind")
 	}
 	loaded.Engine = loaded.workers.asOneEngine()
 	if c.IgnorePriorities {
@@ -251,7 +262,8 @@ func (c *Config) size(target sizing.Target, d device, v *Vision, log *slog.Logge
 	sized.StepTimeout = c.StepTimeout
 
 	if options.MaxModelLen == 0 && sized.MaxLen < sized.Model.MaxLen {
-		log.Warn("the KV cache cannot hold the model's whole context; serving a shorter one",
+		log.Warn("the KV cache cannot hold the model's whole context; serving a shorter one, which "+
+			"enters the fingerprint; set --max-model-len to keep both the same at every start",
 			"context", sized.MaxLen, "model_context", sized.Model.MaxLen)
 	}
 	if options.CacheDType == arith.FP8 {

@@ -31,6 +31,11 @@ func (c *Config) summarize(loaded *Model, sized sizing.Result) []any {
 		"context", sized.MaxLen,
 		"drafts", drafts,
 	}
+	identity := loaded.Identity()
+	fields = append(fields, "fingerprint", identity.Fingerprint)
+	if identity.Commit != "" {
+		fields = append(fields, "commit", identity.Commit)
+	}
 	if node.Devices() > 1 {
 		fields = append(fields, "engines", node.Engines, "ranks", node.Ranks)
 	}

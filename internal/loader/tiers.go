@@ -8,13 +8,11 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"sync"
-	"sync/atomic"
-
-	"github.com/cespare/xxhash/v2"
+	"slices"
 
 	"lathe/internal/backend"
 	"lathe/internal/engine"
+	"lathe/internal/fingerprint"
 	"lathe/internal/graph"
 	"lathe/internal/kvcache"
 	"lathe/internal/kvcache/disk"
@@ -43,49 +41,18 @@ func (c *Config) hostTierPages(sized sizing.Result, defaults sizing.Defaults) (i
 	return pages, nil
 }
 
-// diskContents is the part of the disk tier's identity that comes from the checkpoint.
-type diskContents struct {
-	// settings are config.json, the scales of an FP8 KV cache, and the image processor's settings.
-	settings []byte
-	weights  weightDigest
-}
-
-// A weightDigest hashes weights while a back end reads them. Neither the order of the reads nor repeats change it.
-type weightDigest struct {
-	seen sync.Map
-	sum  atomic.Uint64
-}
-
-// watch adds all later reads of w to the digest.
-func (d *weightDigest) watch(w *graph.Weight) { w.Data = digestedWeight{w.Data, w.Name, d} }
-
-type digestedWeight struct {
-	io.ReaderAt
-	name   string
-	digest *weightDigest
-}
-
-func (w digestedWeight) ReadAt(p []byte, offset int64) (int, error) {
-	n, err := w.ReaderAt.ReadAt(p, offset)
-	hash := xxhash.Sum64(fmt.Append(nil, w.name, " ", offset, xxhash.Sum64(p[:n])))
-	if _, repeated := w.digest.seen.LoadOrStore(hash, nil); !repeated {
-		w.digest.sum.Add(hash)
-	}
-	return n, err
-}
-
-// affectsKVCache reports whether the cached pages depend on a weight. They depend on an MTP head's weights, since the
-// head has KV cache of its own, but not on a self-drafter's 4-bit copies.
-func affectsKVCache(p *graph.Program, w *graph.Weight) bool { return !w.Draft || p.Drafter.Lead() > 0 }
+// drafterHasKVCache reports whether the cached pages depend on the drafter's weights. An MTP head has KV cache of its
+// own, but a self-drafter has none.
+func drafterHasKVCache(p *graph.Program) bool { return p.Drafter != nil && p.Drafter.Lead() > 0 }
 
 // openDiskTier opens one engine's disk tier, after the weights have been read. If there are several engines, each
 // has a subfolder.
-func (c *Config) openDiskTier(engineIndex int, e backend.Executor, config engine.Config, d device,
-	contents *diskContents, log *slog.Logger) (*disk.Store, error) {
+func (c *Config) openDiskTier(engineIndex int, e backend.Executor, config engine.Config,
+	diskIdentity func() ([sha256.Size]byte, error), log *slog.Logger) (*disk.Store, error) {
 	if config.Limits.HostPages == 0 {
 		return nil, errors.New("there is no host tier for its pages to pass through")
 	}
-	identity, err := c.diskIdentity(config, d, contents)
+	identity, err := diskIdentity()
 	if err != nil {
 		return nil, err
 	}
@@ -96,40 +63,45 @@ func (c *Config) openDiskTier(engineIndex int, e backend.Executor, config engine
 	return disk.Open(disk.Options{
 		Dir:       dir,
 		Bytes:     c.DiskBytes / c.Engines,
-		Identity:  [sha256.Size]byte(identity),
+		Identity:  identity,
 		HostPage:  e.HostPage,
 		HostPages: config.Limits.HostPages,
 		Log:       log,
 	})
 }
 
-// diskIdentity hashes everything that the bits of a page depend on: this very binary, the device, the layout, the KV
-// cache's format, the model's settings and its weights. Pages that were written under another identity are not used.
-func (c *Config) diskIdentity(config engine.Config, d device, contents *diskContents) ([]byte, error) {
+// diskIdentity hashes everything that the bits of a page depend on: this very binary, the device, the KV cache's
+// format, the programs with their weights, any MTP head, and the image processor. Pages that were written under another
+// identity are not used. It is stricter than the fingerprint, since a page's layout may change while its numbers do
+// not.
+func (c *Config) diskIdentity(d device, v *Vision, programs []programHash, weights *fingerprint.Weights,
+	ranks []*graph.Program) (none [sha256.Size]byte, _ error) {
 	path, err := os.Executable()
 	if err != nil {
-		return nil, err
+		return none, err
 	}
 	binary, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return none, err
 	}
 	defer binary.Close()
 	identity := sha256.New()
 	if _, err := io.Copy(identity, binary); err != nil {
-		return nil, err
+		return none, err
 	}
-	fmt.Fprintf(identity, "%q %v %v %q %d %t", d.identity(), c.Sizing.Layout, config.Limits.Cache,
-		contents.settings, contents.weights.sum.Load(), c.Source.RandomWeights)
-	for _, w := range config.Program.Weights {
-		if affectsKVCache(config.Program, w) {
-			fmt.Fprint(identity, w.DType, w.Scheme)
+	fmt.Fprintf(identity, "%q %v %x", d.identity(), c.Sizing.CacheDType, programs)
+	if v != nil {
+		fmt.Fprint(identity, fingerprint.Of(v.Processor.Settings()))
+	}
+	for _, p := range ranks {
+		if !drafterHasKVCache(p) {
+			continue
 		}
-	}
-	for _, op := range config.Program.Ops {
-		if op, ok := op.(*graph.NGram); ok {
-			fmt.Fprint(identity, *op.Multipliers, *op.Sizes, *op.Offsets)
+		head, err := weights.Hash(slices.Concat(p.Drafter.Extend, p.Drafter.Ops))
+		if err != nil {
+			return none, err
 		}
+		identity.Write(head[:])
 	}
-	return identity.Sum(nil), nil
+	return [sha256.Size]byte(identity.Sum(nil)), nil
 }

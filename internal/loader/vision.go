@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"slices"
 	"strings"
 
 	"lathe/internal/backend"
@@ -25,8 +24,6 @@ type Vision struct {
 	Processor *preprocess.Processor
 
 	tower *model.Vision
-	// processorSettings are the checkpoint's settings followed by the overrides. They only identify the disk tier.
-	processorSettings []byte
 	// maxPatches bounds the patches of one image, or of one tile if the processor cuts images.
 	maxPatches int
 }
@@ -88,11 +85,10 @@ func (c *Config) loadTower(files checkpointFiles, m *model.Model, weights *check
 	maxTokens := min(processor.MaxTileTokens(), cmp.Or(c.Sizing.MaxModelLen, m.MaxLen))
 	side := tower.Program.Tower.Side
 	return &Vision{
-		Token:             tower.Token,
-		Processor:         processor,
-		tower:             tower,
-		processorSettings: slices.Concat(settings, []byte(c.Images.ProcessorOverrides)),
-		maxPatches:        maxTokens * side * side,
+		Token:      tower.Token,
+		Processor:  processor,
+		tower:      tower,
+		maxPatches: maxTokens * side * side,
 	}, "", nil
 }
 

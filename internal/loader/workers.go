@@ -2,11 +2,12 @@ package loader
 
 import (
 	"context"
-	"fmt"
+	"crypto/sha256"
 	"io"
 	"iter"
 	"log/slog"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -33,27 +34,24 @@ type worker struct {
 
 type workers []worker
 
-// startWorkers reads the weights onto the devices and creates the engines. v may be nil.
-func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result, v *Vision, modelConfig []byte,
-	log *slog.Logger) (workers, error) {
+// startWorkers reads the weights onto the devices and creates the engines. It also returns the hashes of what it
+// loaded. v may be nil.
+func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result, v *Vision,
+	log *slog.Logger) (workers, []programHash, error) {
 	ranks, err := parallel.Split(sized.Model.Program, c.Sizing.Layout)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	programs := ranks
-	contents := &diskContents{settings: fmt.Append(slices.Clone(modelConfig), sized.Model.KVScales)}
 	if v != nil {
 		programs = append(slices.Clip(ranks), v.tower.Program)
-		contents.settings = append(contents.settings, v.processorSettings...)
 	}
 	for _, p := range programs {
 		for _, w := range p.Stored() {
 			w.Data = interruptible{ctx, w.Data}
-			if c.DiskDir != "" && affectsKVCache(p, w) {
-				contents.weights.watch(w)
-			}
 		}
 	}
+	weights := c.watchWeights(programs)
 
 	var workloads []cuda.Workload
 	for _, p := range ranks {
@@ -63,7 +61,7 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 		workloads = append(workloads, cuda.Workload{Program: v.tower.Program, Limits: v.towerLimits(sized.Limits, d)})
 	}
 	if err := d.probe(ctx, workloads, log); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 
 	all := make(workers, c.Engines)
@@ -75,11 +73,18 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 			CacheBytes: c.Images.CacheBytes / 2 / len(all),
 		}, log)
 	}
+	var hashes []programHash
+	if err == nil {
+		hashes, err = hashPrograms(weights, programs)
+	}
 	if err != nil {
 		all.close()
-		return nil, err
+		return nil, nil, err
 	}
 
+	identity := sync.OnceValues(func() ([sha256.Size]byte, error) {
+		return c.diskIdentity(d, v, hashes, weights, ranks)
+	})
 	for n, hostPages := range d.pinHostTiers(sized.Limits.HostPages) {
 		w := &all[n]
 		w.hostPages = hostPages
@@ -87,7 +92,7 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 		config.Limits.HostPages = hostPages
 		config.Vision = w.vision
 		if c.DiskDir != "" {
-			w.disk, err = c.openDiskTier(n, w.executor, config, d, contents, log)
+			w.disk, err = c.openDiskTier(n, w.executor, config, identity, log)
 			if err != nil {
 				log.Warn("serving without the disk cache", "cause", err)
 			} else {
@@ -96,7 +101,7 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 		}
 		w.engine = engine.New(w.executor, config)
 	}
-	return all, nil
+	return all, hashes, nil
 }
 
 // interruptible makes the reads of a weight fail once its context ends, so that a signal stops a long load.

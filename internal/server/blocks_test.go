@@ -80,7 +80,7 @@ func expectOrder(t *testing.T, events []gjson.Result, want string) {
 	}
 }
 
-var varying = regexp.MustCompile(`[A-Z2-7]{26}|"created_at":\d+`)
+var varying = regexp.MustCompile(`[A-Z2-7]{26}|"seed":\d+|"created_at":\d+`)
 
 // withoutIDs removes the ids and the time from a reply.
 func withoutIDs(document string) string {

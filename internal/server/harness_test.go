@@ -107,6 +107,7 @@ type scriptedEngine struct {
 	// nil, the request waits to be cancelled.
 	afterScript func(context.Context) error
 	stats       engine.Stats
+	fingerprint func(engine.Request) string // may be nil
 
 	mu       sync.Mutex
 	requests []engine.Request
@@ -168,6 +169,9 @@ func (e *scriptedEngine) Submit(ctx context.Context, r engine.Request) (iter.Seq
 	return func(yield func(engine.Update, error) bool) {
 		defer cancel()
 		blank := engine.Update{Cached: len(r.Prompt) / 2, Started: time.Now()}
+		if e.fingerprint != nil {
+			blank.Fingerprint = e.fingerprint(r)
+		}
 		for i := 1; r.ScorePrompt && i < len(r.Prompt); i++ {
 			u := blank
 			u.Prompt = []engine.Token{e.token(r, r.Prompt[i])}

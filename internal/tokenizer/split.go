@@ -45,6 +45,7 @@ func (t *Tokenizer) parsePreTokenizer(raw json.RawMessage) error {
 	if err != nil {
 		return err
 	}
+	t.splitting = describeSplitting(steps)
 	if t.vocab.plain && len(steps) > 0 && steps[0].kind == "Metaspace" {
 		o := steps[0].options
 		t.metaspace, err = parseMetaspace(o.metaspaceOptions)

@@ -41,7 +41,7 @@ func parseTiktoken(files Files, c *config) (*Tokenizer, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Tokenizer{vocab: vocab, decoded: vocab, splitters: []splitter{split}}
+	t := &Tokenizer{vocab: vocab, decoded: vocab, splitters: []splitter{split}, splitting: kimiPattern}
 	t.bpe = newBPE(vocab, mergesByRank(vocab), true)
 
 	tokens := make([]addedToken, kimiSpecialTokens)

@@ -25,6 +25,7 @@ type Tokenizer struct {
 	normalize     normalizer
 	metaspace     metaspace
 	splitters     []splitter
+	splitting     string // describes metaspace and splitters, for Hash
 	bpe           *bpe
 	postProcessor postProcessor
 	// unprefixed is this tokenizer without the space that it puts before a text, or nil if it puts none.

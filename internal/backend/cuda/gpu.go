@@ -14,6 +14,7 @@ package cuda
 
 import (
 	"fmt"
+	"os"
 	"runtime"
 	"slices"
 	"sync"
@@ -68,6 +69,17 @@ func OpenNumber(n int) (*GPU, error) {
 
 // Identity changes with anything, other than the program, that could change the bits of the results.
 func (g *GPU) Identity() string { return g.Name + " " + g.builder.Identity() }
+
+// Arithmetic is the same for any two GPUs on which this binary gives the same bits. The compute capability fixes what
+// each instruction computes, and the shared memory sets the tiles of attention with wide heads. NVRTC's version is left
+// out, because the compiler may neither fuse nor reorder the kernels' arithmetic.
+func (g *GPU) Arithmetic() string {
+	kind := fmt.Sprintf("sm_%d, %d shared bytes", g.Capability, g.SharedBytes)
+	if os.Getenv(kernel.SourceVariable) != "" {
+		kind += ", edited kernels " + g.builder.Identity()
+	}
+	return kind
+}
 
 // platform changes with anything, other than the program and this binary, that could change which kernels work or
 // which are the fastest.

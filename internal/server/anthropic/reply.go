@@ -1,7 +1,6 @@
 package anthropic
 
 import (
-	"crypto/rand"
 	"encoding/json"
 	"net/http"
 
@@ -66,8 +65,9 @@ func (c *responder) withEdits(fields object) object {
 }
 
 func (c *responder) message(u frontend.Usage, reason, sequence any) object {
-	return object{"id": "msg_" + c.hc.ID, "type": "message", "role": "assistant", "model": c.Frontend.Names[0],
+	fields := object{"id": "msg_" + c.hc.ID, "type": "message", "role": "assistant", "model": c.Frontend.Names[0],
 		"content": c.content, "stop_reason": reason, "stop_sequence": sequence, "usage": reportUsage(u)}
+	return c.Replay().AddTo(fields)
 }
 
 // reportUsage leaves the cached tokens out of input_tokens, because Anthropic's clients add the two counts.
@@ -95,7 +95,8 @@ func (c *responder) OpenBlock(b *frontend.Block) {
 	case reply.Reasoning:
 		item = object{"type": "thinking", "thinking": "", "signature": ""}
 	case reply.CallStart:
-		item = object{"type": "tool_use", "id": "toolu_" + rand.Text(), "name": b.ToolName, "input": object{}}
+		item = object{"type": "tool_use", "id": "toolu_" + c.PartID(0, b.Index), "name": b.ToolName,
+			"input": object{}}
 	}
 	c.content = append(c.content, item)
 	c.send("content_block_start", object{"index": b.Index, "content_block": item})
@@ -126,7 +127,7 @@ func (c *responder) CloseBlock(b *frontend.Block) {
 	switch b.Kind {
 	case reply.Reasoning:
 		// Clients send a thinking block back only if it has a signature. The server never checks signatures.
-		signature := rand.Text()
+		signature := c.PartID(0, b.Index)
 		if c.omitThinking {
 			signature = wire.EncodeOpaque(text)
 			text = ""

@@ -76,6 +76,9 @@ func prepareChat(hc *httpcall.Call, body []byte) (*chatResponder, error) {
 	c := &chatResponder{baseResponder: base,
 		showReasoning: wire.ValueOr(r.IncludeReasoning, r.Thinking.Display != "omitted")}
 	c.callWriters = make([]callWriter, c.N)
+	for choice := range c.callWriters {
+		c.callWriters[choice] = callWriter{request: c.Request, choice: choice}
+	}
 	c.customTools = r.custom
 	c.legacyCalls = len(r.Functions) > 0
 	if last := r.Messages[len(r.Messages)-1]; r.Echo && last.Role == "assistant" {

@@ -9,6 +9,7 @@ import (
 
 	"lathe/internal/frontend"
 	"lathe/internal/frontend/apierror"
+	"lathe/internal/frontend/wire"
 	"lathe/internal/server/httpcall"
 )
 
@@ -22,6 +23,9 @@ type modelCard struct {
 	MaxModelLen int    `json:"max_model_len"`
 	CacheDtype  string `json:"kv_cache_dtype"`
 
+	Fingerprint string `json:"system_fingerprint"`
+	Commit      any    `json:"commit"`
+
 	Type           string `json:"type"`
 	DisplayName    string `json:"display_name"`
 	CreatedAt      string `json:"created_at"`
@@ -31,10 +35,11 @@ type modelCard struct {
 }
 
 func newModelCard(fe *frontend.Frontend, name string) modelCard {
+	identity := fe.Identity()
 	return modelCard{
 		ID: name, Object: "model", Created: fe.ReadyAt.Unix(), OwnedBy: "lathe", Root: fe.Root, MaxModelLen: fe.MaxLen,
-		CacheDtype: fe.CacheDtype,
-		Type:       "model", DisplayName: name, CreatedAt: fe.ReadyAt.UTC().Format(time.RFC3339), Lifecycle: "active",
+		CacheDtype: fe.CacheDtype, Fingerprint: identity.Fingerprint, Commit: wire.StringOrNull(identity.Commit),
+		Type: "model", DisplayName: name, CreatedAt: fe.ReadyAt.UTC().Format(time.RFC3339), Lifecycle: "active",
 		MaxInputTokens: fe.MaxLen, MaxTokens: fe.MaxLen,
 	}
 }

@@ -1,7 +1,6 @@
 package openai
 
 import (
-	"crypto/rand"
 	"strings"
 
 	"lathe/internal/chat/reply"
@@ -32,6 +31,8 @@ type customCall struct {
 // A callWriter turns one choice's events into tool calls. A function's arguments are passed on as they arrive. A call
 // of a custom tool is held until it ends, because the model writes its input as a JSON string that must be unescaped.
 type callWriter struct {
+	request  *frontend.Request
+	choice   int
 	begun    int    // the tool calls begun so far
 	heldName string // the custom tool whose call is being held, if any
 	held     strings.Builder
@@ -73,7 +74,8 @@ func (w *callWriter) write(d *frontend.Delta, custom map[string]bool) []toolCall
 }
 
 func (w *callWriter) newCall(kind string) toolCall {
-	return toolCall{Index: new(w.begun - 1), ID: "call_" + rand.Text(), Type: kind}
+	n := w.begun - 1
+	return toolCall{Index: &n, ID: "call_" + w.request.PartID(w.choice, n), Type: kind}
 }
 
 // release appends the call that is held, if there is one.

@@ -62,6 +62,7 @@ type envelope struct {
 	Model   string       `json:"model"`
 	Choices []any        `json:"choices"`
 	Usage   *usageReport `json:"usage,omitempty"`
+	frontend.Replay
 	// A chat has one prompt, so it reports the prompt here. A plain completion reports it in each choice.
 	promptReport
 }
@@ -144,12 +145,14 @@ func (c *baseResponder) run(hc *httpcall.Call, idPrefix, kind string, add func(*
 			e.Choices[i] = hc.LazyValue(e.Choices[i])
 		}
 		e.Usage = reportUsage(total)
+		e.Replay = c.Replay()
 		return hc.Reply(http.StatusOK, e)
 	}
 
 	hc.QueueKeepAlive = hc.QueueComment
 	send := func(d *frontend.Delta) error {
 		add(e, d)
+		e.Replay = c.Replay()
 		if c.runningUsage {
 			e.Usage = reportUsage(d.Usage)
 		}

@@ -100,8 +100,8 @@ func (c compactionResponder) Respond(hc *httpcall.Call) error {
 			output = append(output, it.resource())
 		}
 	}
-	return hc.Reply(http.StatusOK, object{
+	return hc.Reply(http.StatusOK, c.Replay().AddTo(object{
 		"id": c.fields["id"], "object": "response.compaction", "created_at": c.fields["created_at"],
 		"output": append(output, c.output...), "usage": c.fields["usage"],
-	})
+	}))
 }

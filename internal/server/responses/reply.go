@@ -120,7 +120,7 @@ func (c *responder) abandon(err error) {
 // perTurnFields are the fields of a response that usually differ from the previous turn's. The other fields are stored
 // once for all responses that share them.
 var perTurnFields = []string{"id", "previous_response_id", "status", "created_at", "completed_at", "error",
-	"incomplete_details", "usage", "metadata"}
+	"incomplete_details", "usage", "metadata", "seed", "template_date"}
 
 // save stores the response. It must run before the client is told that the response is finished.
 func (c *responder) save(status string) {
@@ -131,7 +131,9 @@ func (c *responder) save(status string) {
 	fields := object{}
 	delete(settings, "output")
 	for _, name := range perTurnFields {
-		fields[name] = settings[name]
+		if value, set := settings[name]; set {
+			fields[name] = value
+		}
 		delete(settings, name)
 	}
 	last := c.input
@@ -148,7 +150,7 @@ func (c *responder) response(status string) object {
 	c.fields["status"] = status
 	c.fields["output"] = c.output
 	c.fields["store"] = c.willStore
-	return c.fields
+	return c.Replay().AddTo(c.fields)
 }
 
 func (c *responder) setError(apiErr *apierror.Error) {
@@ -248,7 +250,7 @@ func (c *responder) OpenBlock(b *frontend.Block) {
 		if tool.toolType == "custom" {
 			item = object{"type": "custom_tool_call", "input": ""}
 		}
-		item["call_id"] = newCallID()
+		item["call_id"] = c.callID(b)
 		item["name"] = tool.name
 		if tool.namespace != "" {
 			item["namespace"] = tool.namespace
@@ -264,7 +266,7 @@ func (c *responder) OpenBlock(b *frontend.Block) {
 	}
 }
 
-func newCallID() string { return "call_" + rand.Text() }
+func (c *responder) callID(b *frontend.Block) string { return "call_" + c.PartID(0, b.Index) }
 
 func (c *responder) AppendToBlock(b *frontend.Block, text string) {
 	switch {
@@ -340,7 +342,7 @@ func (c *responder) addBuiltInCall(b *frontend.Block) {
 		item = object{"type": "function_call", "name": b.ToolName, "arguments": b.Text.String(), "status": "incomplete"}
 	}
 	item["id"] = newItemID(item["type"].(string))
-	item["call_id"] = newCallID()
+	item["call_id"] = c.callID(b)
 	setDefault(item, "status", "completed")
 	c.addWholeItem(item)
 }

@@ -49,6 +49,9 @@ func NewProcessor(kind Kind, tower Geometry, config, changes []byte, cacheBytes 
 	}, nil
 }
 
+// Settings returns plain data that differs between any two processors that could give different patches.
+func (p *Processor) Settings() any { return []any{p.tower, p.sizing, p.norm} }
+
 // MaxTileTokens returns an upper bound on the number of tokens in one tile.
 func (p *Processor) MaxTileTokens() int {
 	if p.tower.Tile > 0 {
