@@ -13,9 +13,12 @@ var mayImport = map[string]string{
 	"server/openai":    "server/httpcall server/intake frontend frontend/apierror frontend/wire chat chat/reply vision/fetch engine sample",
 	"server/responses": "server/openai server/httpcall server/intake frontend frontend/apierror frontend/membudget frontend/wire chat chat/reply engine",
 	"server/anthropic": "server/httpcall frontend frontend/apierror frontend/wire chat chat/reply engine",
-	"server/httpcall":  "server/intake server/metrics frontend frontend/apierror frontend/membudget frontend/wire engine",
+	"server/httpcall":  "server/intake server/metrics server/tracing frontend frontend/apierror frontend/membudget frontend/wire engine",
 	"server/intake":    "frontend/apierror",
 	"server/metrics":   "frontend frontend/membudget engine",
+	"server/tracing":   "frontend",
+
+	"server/tracing/otlp": "",
 
 	"frontend":           "frontend/apierror frontend/membudget frontend/wire chat chat/reply grammar grammar/guide tokenizer vision/fetch engine sample",
 	"frontend/wire":      "frontend/apierror frontend/membudget",
@@ -103,7 +106,7 @@ var mayImport = map[string]string{
 // onlyIn lists the packages that may import certain others from outside.
 var onlyIn = map[string]string{
 	"net/http": "server server/openai server/responses server/anthropic server/httpcall server/metrics " +
-		"vision/fetch checkpoint/hub bench/client cli/repl",
+		"server/tracing vision/fetch checkpoint/hub bench/client cli/repl",
 	"unsafe":  "backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver tokenizer",
 	"testing": "backend/cuda/cudatest engine/enginetest frontend/frontendtest testenv",
 	"os/exec": "backend/cuda backend/cuda/driver backend/cuda/cudatest testenv",

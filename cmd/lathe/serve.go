@@ -40,6 +40,11 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	c.warnIfUnprotected(listener.Addr(), log)
 	options := c.serverOptions(c.AccessLog)
 	options.SummaryInterval = c.summaryInterval()
+	stopTracing, err := c.startTracing(ctx, &options, log)
+	if err != nil {
+		return err
+	}
+	defer stopTracing()
 	httpServer := server.New(log, options)
 	config := c.loaderConfig()
 	config.Source.Progress = c.progress(log)

@@ -8,6 +8,7 @@ import (
 
 // An Outcome says how far a Generation got, for logs and traces. It holds nothing of the prompts or the replies.
 type Outcome struct {
+	Settings Settings
 	// Usage counts the tokens of all choices so far. A prompt counts once, however many choices it has.
 	Usage Usage
 	// FinishReasons lists the distinct ways in which the choices have finished, in alphabetical order.
@@ -19,9 +20,23 @@ type Outcome struct {
 	Queued, Started, FirstToken, Ended time.Time
 }
 
+// Settings are a request's main sampling settings, after the defaults have been applied. MaxTokens is that of the first
+// prompt.
+type Settings struct {
+	N, MaxTokens      int
+	Temperature, TopP float32
+}
+
 // Outcome sums up a generation whose Stream has returned, with or without an error.
 func (g *Generation) Outcome() Outcome {
-	o := Outcome{Usage: g.usage(), Queued: g.choices[0].delta.Queued, FirstToken: g.firstToken, Ended: g.ended}
+	req := g.request
+	sampling := &req.EngineRequest.Sampling
+	o := Outcome{
+		Settings: Settings{
+			N: req.N, MaxTokens: req.Prompts[0].maxTokens, Temperature: sampling.Temperature, TopP: sampling.TopP,
+		},
+		Usage: g.usage(), Queued: g.choices[0].delta.Queued, FirstToken: g.firstToken, Ended: g.ended,
+	}
 	for i := range g.choices {
 		d := &g.choices[i].delta
 		if !d.Started.IsZero() && (o.Started.IsZero() || d.Started.Before(o.Started)) {

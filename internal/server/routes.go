@@ -79,6 +79,9 @@ func (s *Server) serve(r *route, w http.ResponseWriter, request *http.Request) {
 	if err := s.dispatch(r, hc); err != nil {
 		hc.Fail(err)
 	}
+	if s.options.Tracer != nil {
+		hc.Trace(s.options.Tracer)
+	}
 	if s.options.AccessLog && !r.probe {
 		hc.LogAccess()
 	}

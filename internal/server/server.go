@@ -19,6 +19,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
+
 	"lathe/internal/frontend"
 	"lathe/internal/frontend/apierror"
 	"lathe/internal/server/httpcall"
@@ -52,6 +54,8 @@ type Options struct {
 	AccessLog bool
 	// SummaryInterval is how often a busy server logs a summary. Zero means never.
 	SummaryInterval time.Duration
+	// Tracer, if set, gets the spans of each request to generate.
+	Tracer trace.Tracer
 	// Development adds /reset_prefix_cache.
 	Development bool
 	Version     string

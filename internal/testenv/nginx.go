@@ -36,31 +36,25 @@ func Nginx(t testing.TB, directives string) string {
 	t.Helper()
 	nginx, err := exec.LookPath(filepath.Join(Root(), ".tools", "nginx", "sbin", "nginx"))
 	Need(t, "the nginx that scripts/test installs", err)
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 
 	// nginx inherits the socket, so nobody can take the port first and clients need not wait for it to start.
 	var plainTCP net.ListenConfig
 	plainTCP.SetMultipathTCP(false) // nginx would replace a multipath socket, which is Go's default
 	listener, err := plainTCP.Listen(t.Context(), "tcp", "127.0.0.1:0")
-	must(err)
+	must(t, err)
 	defer listener.Close()
 	socket, err := listener.(*net.TCPListener).File()
-	must(err)
+	must(t, err)
 	defer socket.Close()
 
 	dir := t.TempDir()
-	must(os.WriteFile(filepath.Join(dir, "nginx.conf"),
+	must(t, os.WriteFile(filepath.Join(dir, "nginx.conf"),
 		fmt.Appendf(nil, nginxConfig, listener.Addr(), directives), 0o600))
 	cmd := exec.CommandContext(t.Context(), nginx, "-p", dir, "-c", "nginx.conf", "-e", "stderr")
 	cmd.ExtraFiles = []*os.File{socket}
 	cmd.Env = append(os.Environ(), "NGINX=3;")
 	cmd.Stderr = t.Output()
-	must(cmd.Start())
+	must(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() }) // the end of the test's context kills it
 	return "http://" + listener.Addr().String()
 }

@@ -91,7 +91,7 @@ var table = []struct{ refusal, remark, flags string }{
 		enable-log-outputs enable-log-deltas max-log-len= log-error-stack aggregate-engine-logging
 		enable-logging-iteration-details show-hidden-metrics-for-version= kv-cache-metrics kv-cache-metrics-sample=
 		cudagraph-metrics enable-mfu-metrics custom-histogram-buckets{} enable-per-request-metrics
-		per-request-spec-decode-metrics= otlp-traces-endpoint= collect-detailed-traces...
+		per-request-spec-decode-metrics= collect-detailed-traces...
 		enable-layerwise-nvtx-tracing profiler-config{} fingerprint-mode= fingerprint-value= disable-fastapi-docs
 		enable-offline-docs enable-tokenizer-info-endpoint`},
 

@@ -28,6 +28,9 @@ func (hc *Call) LogAccess() {
 	if hc.cause != "" {
 		fields = append(fields, slog.String("error", hc.cause))
 	}
+	if hc.traceID != "" {
+		fields = append(fields, slog.String("trace_id", hc.traceID))
+	}
 	hc.config.Log.LogAttrs(hc.Context(), slog.LevelInfo, "request", fields...)
 }
 

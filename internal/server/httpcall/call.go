@@ -57,9 +57,11 @@ type Call struct {
 	worker, fetcher intake.Permit
 
 	// These fields say how the call went, and hold nothing that the client wrote.
-	status  int
-	cause   string            // why the call failed, if it did
-	outcome *frontend.Outcome // nil unless the request reached the engine
+	generates bool // it is a request to generate
+	status    int
+	cause     string            // why the call failed, if it did
+	outcome   *frontend.Outcome // nil unless the request reached the engine
+	traceID   string            // empty unless the call was traced
 
 	silentSince time.Time // the last flush, or else the request's arrival
 	streaming   bool

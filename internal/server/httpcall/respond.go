@@ -24,6 +24,7 @@ type Responder interface {
 // ServeGeneration serves a request to generate. It reads the body, has prepare translate it, decodes the images, admits
 // the request to the memory budget, and then responds.
 func ServeGeneration[C Responder](hc *Call, prepare func(hc *Call, body []byte) (C, error)) error {
+	hc.generates = true
 	var optionBytes int
 	c, err := Receive(hc, func(hc *Call, body []byte) (C, error) {
 		c, err := prepare(hc, body)
