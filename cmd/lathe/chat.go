@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 
 	"lathe/internal/cli/repl"
@@ -14,10 +15,50 @@ type chatCommand struct {
 	System string `aliases:"system-prompt" placeholder:"TEXT" help:"A system message."`
 	Quick  string `short:"q" placeholder:"TEXT" help:"Send this message, print the reply and exit. Piped input does the same."`
 	Stats  bool   `hidden:"" help:"Accepted as in vllm chat. The statistics are always shown."`
+
+	chatSettings `embed:"" group:"Sampling (default: the server's)"`
+}
+
+// chatSettings are texts, because package repl parses them, as it does for its command /set.
+type chatSettings struct {
+	Temperature       string   `placeholder:"F" help:"Randomness; 0 is greedy."`
+	TopP              string   `placeholder:"F" help:"Keep the likeliest tokens that hold this share of the probability."`
+	TopK              string   `placeholder:"N" help:"Keep this many of the likeliest tokens."`
+	MinP              string   `placeholder:"F" help:"Drop the tokens that are less likely than this share of the likeliest."`
+	MaxTokens         string   `placeholder:"N" help:"Max tokens in a reply."`
+	Seed              string   `placeholder:"N" help:"The seed of every reply. A reply's statistics show the seed that it used."`
+	PresencePenalty   string   `placeholder:"F" help:"Penalty on each token that the reply already has."`
+	FrequencyPenalty  string   `placeholder:"F" help:"Penalty for each time that the reply already has a token."`
+	RepetitionPenalty string   `placeholder:"F" help:"Penalty on the tokens of the prompt and the reply; 1 is none."`
+	Stop              []string `sep:"none" placeholder:"TEXT" help:"End a reply at this text. May be repeated."`
+	ReasoningEffort   string   `placeholder:"LEVEL" help:"How much a model reasons, such as none, low or high."`
+	TemplateDate      string   `placeholder:"DATE" help:"The date that the chat template sees, as in 2026-01-31."`
+}
+
+func (f *chatSettings) settings() (settings repl.Settings, err error) {
+	settings = repl.Settings{}
+	for _, flag := range [][2]string{
+		{"temperature", f.Temperature}, {"top_p", f.TopP}, {"top_k", f.TopK}, {"min_p", f.MinP},
+		{"max_tokens", f.MaxTokens}, {"seed", f.Seed}, {"presence_penalty", f.PresencePenalty},
+		{"frequency_penalty", f.FrequencyPenalty}, {"repetition_penalty", f.RepetitionPenalty},
+		{"reasoning_effort", f.ReasoningEffort}, {"template_date", f.TemplateDate},
+	} {
+		if flag[1] != "" {
+			err = errors.Join(err, settings.Set(flag[0], flag[1]))
+		}
+	}
+	for _, stop := range f.Stop {
+		err = errors.Join(err, settings.Set("stop", stop))
+	}
+	return settings, err
 }
 
 // Run takes no context, because Ctrl-C stops only the current reply and not the command.
 func (c *chatCommand) Run() error {
-	o := repl.Options{URL: c.URL, Key: c.APIKey, Model: c.Model, System: c.System, Quick: c.Quick}
+	settings, err := c.settings()
+	if err != nil {
+		return err
+	}
+	o := repl.Options{URL: c.URL, Key: c.APIKey, Model: c.Model, System: c.System, Quick: c.Quick, Settings: settings}
 	return repl.Run(context.Background(), o, os.Stdin, os.Stdout, os.Stderr)
 }

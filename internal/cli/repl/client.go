@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/url"
@@ -90,13 +91,18 @@ type reply struct {
 	first, last time.Duration // from the request to the first and the last piece of text
 	tokens      int64         // zero unless the server counted them
 	finish      string
+	// These are empty unless the server gives them.
+	seed, fingerprint, templateDate string
 }
 
 // ask calls show for each piece of text. Even with an error, it returns the text received so far.
-func (c *client) ask(ctx context.Context, history []message, show func(reasoning, answer string)) (reply, error) {
+func (c *client) ask(ctx context.Context, history []message, settings Settings,
+	show func(reasoning, answer string)) (reply, error) {
 	r := reply{message: message{Role: "assistant"}}
-	body, err := json.Marshal(map[string]any{"model": c.model, "messages": history, "stream": true,
-		"stream_options": map[string]bool{"include_usage": true}})
+	fields := map[string]any{"model": c.model, "messages": history, "stream": true,
+		"stream_options": map[string]bool{"include_usage": true}}
+	maps.Copy(fields, settings)
+	body, err := json.Marshal(fields)
 	if err != nil {
 		return r, err
 	}
@@ -123,6 +129,9 @@ func (c *client) ask(ctx context.Context, history []message, show func(reasoning
 			show(reasoning, answer)
 		}
 		r.tokens = cmp.Or(chunk.Get("usage.completion_tokens").Int(), r.tokens)
+		r.seed = cmp.Or(chunk.Get("seed").String(), r.seed)
+		r.fingerprint = cmp.Or(chunk.Get("system_fingerprint").Str, r.fingerprint)
+		r.templateDate = cmp.Or(chunk.Get("template_date").Str, r.templateDate)
 		r.finish = cmp.Or(chunk.Get("choices.0.finish_reason").Str, r.finish)
 	}
 	if r.finish == "" {

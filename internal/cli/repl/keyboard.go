@@ -18,12 +18,13 @@ func newKeyboard(in *os.File, echo io.Writer) keyboard {
 	return keyboard{int(in.Fd()), term.NewTerminal(struct {
 		io.Reader
 		io.Writer
-	}{in, echo}, "> ")}
+	}{in, echo}, "")}
 }
 
 // read keeps the terminal raw only while it waits, so that Ctrl-C is a signal during a reply.
 // Pasted lines make one message.
-func (k keyboard) read() (text string, err error) {
+func (k keyboard) read(prompt string) (text string, err error) {
+	k.editor.SetPrompt(prompt)
 	before, err := term.MakeRaw(k.fd)
 	if err != nil {
 		return "", err

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"os"
 	"os/signal"
 	"slices"
@@ -17,14 +18,19 @@ type Options struct {
 	URL, Key string
 	Model    string // empty means the first that the server lists
 	System   string
+	Settings Settings // may be nil
 	// Quick, if set, is the only message.
 	Quick string
 }
 
 type conversation struct {
-	client  *client
-	screen  screen
-	history []message
+	client   *client
+	screen   screen
+	system   string
+	settings Settings
+	// turns alternates between the user's messages and their replies.
+	turns []message
+	last  reply
 }
 
 // Run chats until the input ends if the input is a terminal. Any other input is sent as a single message. The model's
@@ -37,20 +43,26 @@ func Run(ctx context.Context, o Options, in io.Reader, answers, info io.Writer) 
 	return nil
 }
 
-func run(ctx context.Context, o Options, in io.Reader, s screen) error {
+func newConversation(ctx context.Context, o Options, s screen) (*conversation, error) {
 	client, err := connect(ctx, o)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	c := &conversation{client: client, screen: s}
-	if o.System != "" {
-		c.history = []message{{Role: "system", Content: o.System}}
+	c := &conversation{client: client, screen: s, system: o.System, settings: Settings{}}
+	maps.Copy(c.settings, o.Settings)
+	return c, nil
+}
+
+func run(ctx context.Context, o Options, in io.Reader, s screen) error {
+	c, err := newConversation(ctx, o, s)
+	if err != nil {
+		return err
 	}
 	switch {
 	case o.Quick != "":
 		return c.say(ctx, o.Quick)
 	case isTerminal(in):
-		c.screen.note("Talking to " + client.model + ". Ctrl-C stops a reply, and Ctrl-D leaves.")
+		c.screen.note("Talking to " + c.client.model + ". /help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
 		return c.converse(ctx, newKeyboard(in.(*os.File), s.info).read)
 	}
 	piped, err := io.ReadAll(in)
@@ -64,9 +76,16 @@ func run(ctx context.Context, o Options, in io.Reader, s screen) error {
 	return c.say(ctx, text)
 }
 
-func (c *conversation) converse(ctx context.Context, read func() (string, error)) error {
+// A lineReader shows a prompt, and returns what the user has typed or pasted.
+type lineReader func(prompt string) (string, error)
+
+func (c *conversation) converse(ctx context.Context, read lineReader) error {
 	for {
-		text, err := read()
+		text, err := read("> ")
+		quoted := strings.HasPrefix(text, tripleQuote)
+		if err == nil && quoted {
+			text, err = readQuoted(text, read)
+		}
 		switch {
 		case errors.Is(err, io.EOF):
 			c.screen.note("")
@@ -75,26 +94,61 @@ func (c *conversation) converse(ctx context.Context, read func() (string, error)
 			return err
 		case strings.TrimSpace(text) == "":
 			continue
+		case !quoted && isCommand(text):
+			err = c.command(ctx, text)
+			if errors.Is(err, errLeave) {
+				return nil
+			}
+		case !quoted && strings.HasPrefix(text, "//") && !strings.HasPrefix(text, "// "): // not a comment in code
+			err = c.say(ctx, text[1:])
+		default:
+			err = c.say(ctx, text)
 		}
-		if err := c.say(ctx, text); err != nil {
+		if err != nil {
 			c.screen.note("[" + err.Error() + "]")
 		}
 	}
 }
 
+const tripleQuote = `"""`
+
+// readQuoted reads the rest of a message whose first line starts with tripleQuote, and returns it without the quotes.
+func readQuoted(first string, read lineReader) (string, error) {
+	text := strings.TrimPrefix(first, tripleQuote)
+	for {
+		if whole, closed := strings.CutSuffix(strings.TrimRight(text, " \t\n"), tripleQuote); closed {
+			return strings.Trim(whole, "\n"), nil
+		}
+		line, err := read(". ")
+		if err != nil {
+			return "", err
+		}
+		text += "\n" + line
+	}
+}
+
 var errStopped = errors.New("stopped")
 
-// say sends a message and shows the reply. The turn joins the history only if at least part of an answer came, so
-// that the roles always alternate.
 func (c *conversation) say(ctx context.Context, text string) error {
+	return c.sayAfter(ctx, c.turns, text)
+}
+
+// sayAfter sends a message after some earlier turns, and shows the reply. The conversation changes only if at least
+// part of an answer came, so that the roles always alternate.
+func (c *conversation) sayAfter(ctx context.Context, earlier []message, text string) error {
 	ctx, restore := signal.NotifyContext(ctx, os.Interrupt)
 	defer restore()
-	history := append(slices.Clip(c.history), message{Role: "user", Content: text})
-	r, err := c.client.ask(ctx, history, c.screen.show)
+	turns := append(slices.Clip(earlier), message{Role: "user", Content: text})
+	messages := turns
+	if c.system != "" {
+		messages = slices.Concat([]message{{Role: "system", Content: c.system}}, turns)
+	}
+	r, err := c.client.ask(ctx, messages, c.settings, c.screen.show)
 	c.screen.endLine()
 	if err == nil || r.Content != "" {
-		history = append(history, r.message)
-		c.history = history
+		turns = append(turns, r.message)
+		c.turns = turns
+		c.last = r
 	}
 	switch {
 	case err == nil:

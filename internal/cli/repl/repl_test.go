@@ -94,7 +94,7 @@ func TestOnlyAnsweredTurnsJoinTheHistory(t *testing.T) {
 	}
 	typed := []string{"refuse", " ", "cut", "fail", "last"}
 	c := conversation{client: client, screen: screen{answers: io.Discard, info: io.Discard}}
-	err = c.converse(t.Context(), func() (text string, _ error) {
+	err = c.converse(t.Context(), func(string) (text string, _ error) {
 		if len(typed) == 0 {
 			return "", io.EOF
 		}

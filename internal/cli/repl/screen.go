@@ -86,6 +86,9 @@ func (r reply) stats() string {
 	if r.first > 0 {
 		parts = append(parts, fmt.Sprintf("first token after %v", r.first.Round(time.Millisecond)))
 	}
+	if r.seed != "" {
+		parts = append(parts, "seed "+r.seed)
+	}
 	if r.finish == "length" {
 		parts = append(parts, "cut short at the length limit")
 	}
