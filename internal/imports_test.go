@@ -99,6 +99,7 @@ var mayImport = map[string]string{
 	"backend/cuda/cudatest": "backend/cuda/driver backend/cuda/kernel testenv",
 	"engine/enginetest":     "engine backend",
 	"frontend/frontendtest": "tokenizer",
+	"fingerprint/pinned":    "fingerprint",
 	"server/clients":        "",
 	"testenv":               "checkpoint checkpoint/hub",
 }
@@ -108,7 +109,7 @@ var onlyIn = map[string]string{
 	"net/http": "server server/openai server/responses server/anthropic server/httpcall server/metrics " +
 		"server/tracing vision/fetch checkpoint/hub bench/client cli/repl",
 	"unsafe":  "backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver tokenizer",
-	"testing": "backend/cuda/cudatest engine/enginetest frontend/frontendtest testenv",
+	"testing": "backend/cuda/cudatest engine/enginetest frontend/frontendtest fingerprint/pinned testenv",
 	"os/exec": "backend/cuda backend/cuda/driver backend/cuda/cudatest testenv",
 	"C":       "",
 }

@@ -25,6 +25,7 @@ import (
 	"lathe/internal/checkpoint"
 	"lathe/internal/engine"
 	"lathe/internal/engine/enginetest"
+	"lathe/internal/fingerprint/pinned"
 	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/parallel"
@@ -174,7 +175,10 @@ func (s setup) start(t *testing.T, m *model.Model) *engine.Engine {
 }
 
 // errorsIn summarises the errors in a prompt's log-probabilities.
-type errorsIn struct{ worst, mean, median float64 }
+type errorsIn struct {
+	worst, mean, median float64
+	logprobs            string // the results themselves, printed
+}
 
 func (e errorsIn) String() string {
 	return fmt.Sprintf("largest error %.1e, mean %.1e, median %.1e", e.worst, e.mean, e.median)
@@ -221,6 +225,10 @@ var roundingErrors = map[string]errorsIn{
 	"qwen3_vl_moe-images": {worst: 0.015, mean: 0.003},
 }
 
+// pinnedOnTheGPU has a model for each kind of layer. In FP32 a GPU gives the CPU's bits, so only the tensor cores'
+// results are pinned.
+var pinnedOnTheGPU = []string{"llama", "ministral", "gpt_oss-mxfp4", "qwen3_5_moe", "glm_moe_dsa-fp8"}
+
 // rounded reports whether the errors are at most half as large again as those measured for the model of a subtest.
 func (e errorsIn) rounded(t *testing.T) bool {
 	measured := roundingErrors[path.Base(t.Name())]
@@ -263,14 +271,17 @@ func compare(t *testing.T, e *engine.Engine, want reference) (found errorsIn) {
 		t.Fatalf("got %d scores, want %d", len(got), len(want.Logprobs))
 	}
 	var all []float64
+	var logprobs []float32
 	for i, token := range got {
 		all = append(all, math.Abs(float64(token.Logprob)-want.Logprobs[i]))
+		logprobs = append(logprobs, token.Logprob)
 		found.worst, found.mean = max(found.worst, all[i]), found.mean+all[i]/float64(len(got))
 		for j, logprob := range want.Top[i] {
 			found.worst = max(found.worst, math.Abs(float64(token.Top[j].Logprob)-logprob))
 		}
 	}
 	slices.Sort(all)
+	found.logprobs = fmt.Sprint(logprobs)
 	found.median = all[len(all)/2]
 	return found
 }
@@ -378,6 +389,9 @@ func TestTheEmulatedGPUMatchesTransformers(t *testing.T) {
 		t.Log("on the tensor cores, with forced choices:", found)
 		if !found.rounded(t) {
 			t.Error("the error is too large")
+		}
+		if name := path.Base(t.Name()); slices.Contains(pinnedOnTheGPU, name) {
+			pinned.Check(t, "cuda/"+name, found.logprobs)
 		}
 	})
 }
