@@ -73,7 +73,7 @@ const otherFlagsThatKeepReplies = `help version config download-dir hf-token all
 	host port api-key shutdown-timeout sse-keep-alive-interval
 	allowed-origins allowed-methods allowed-headers allow-credentials
 	ssl-certfile ssl-keyfile ssl-ca-certs ssl-cert-reqs log-level log-format access-log
-	disable-log-stats log-stats-interval`
+	disable-log-stats log-stats-interval otlp-traces-endpoint`
 
 func TestEveryServeFlagIsClassifiedForTheFingerprint(t *testing.T) {
 	classes := map[string]int{}
