@@ -15,7 +15,7 @@ var mayImport = map[string]string{
 	"server/anthropic": "server/httpcall frontend frontend/apierror frontend/wire chat chat/reply engine",
 	"server/httpcall":  "server/intake server/metrics server/tracing frontend frontend/apierror frontend/membudget frontend/wire engine",
 	"server/intake":    "frontend/apierror",
-	"server/metrics":   "frontend frontend/membudget engine",
+	"server/metrics":   "frontend engine",
 	"server/tracing":   "frontend",
 
 	"server/tracing/otlp": "",

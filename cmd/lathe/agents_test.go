@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"maps"
 	"net/http"
 	"os"
@@ -60,6 +61,10 @@ func TestTheDiskCacheSurvivesARestartAndItsErrorsCostOnlyTime(t *testing.T) {
 		defer p.stop(t)
 		if got, cached := p.ask(t, "a", nil); cached != want || got != plain && len(flags) == 0 {
 			t.Errorf("%s: %d tokens were reused, want %d; got %s", why, cached, want, got)
+		}
+		hits := regexp.MustCompile(fmt.Sprintf(`cached_by_source_total\{.*source="disk"\} %d\n`, want))
+		if !hits.Match(p.get(t, "/metrics")) || want > 0 && p.metric(t, "lathe_disk_cache_used_bytes") == 0 {
+			t.Errorf("%s: the metrics are %s", why, p.get(t, "/metrics"))
 		}
 	}
 	restart("at first", 0)

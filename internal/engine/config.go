@@ -62,6 +62,9 @@ type Disk interface {
 	kvcache.Disk
 	// Ready has a value when a read or a write has finished. It wakes the step loop.
 	Ready() <-chan struct{}
+	// Used returns the bytes that the files take, and Size how many they may take.
+	Used() int
+	Size() int
 }
 
 // Vision is a compiled vision tower, with the program and the limits that it was compiled for.

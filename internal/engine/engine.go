@@ -32,6 +32,8 @@ type Engine struct {
 	err         error // why the loop has stopped, or nil
 	watchdog    watchdog
 	fingerprint string
+	// waitingSince is when the request that has waited longest was queued, or zero if none is waiting.
+	waitingSince time.Time
 
 	// The remaining fields belong to the loop.
 	executor backend.Executor

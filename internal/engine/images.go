@@ -80,6 +80,9 @@ func (e *Engine) supplyCachedImages() (supplied bool) {
 		if embeddings, ok := e.images.cache.Get(keyOf(q, i)); ok {
 			q.Images[i].Embeddings = embeddings
 			supplied = true
+			e.mu.Lock()
+			e.stats.ImageHits++
+			e.mu.Unlock()
 		}
 	}
 	return supplied

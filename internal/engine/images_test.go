@@ -95,11 +95,11 @@ func TestALargeImageBarelyDelaysOtherRequests(t *testing.T) {
 		}
 
 		// The images that were too large for the encoder cache must not have evicted the small image.
-		before := e.Stats().Encoded
+		before := e.Stats()
 		again := imageRequest(strip{1, 2}, 0)
 		again.Prompt[0] = 7 // so that the prefix cache does not cover the image
 		enginetest.Generate(t, e, again)
-		if e.Stats().Encoded != before {
+		if after := e.Stats(); after.Encoded != before.Encoded || after.ImageHits != before.ImageHits+1 {
 			t.Error("a small image was encoded again")
 		}
 	})

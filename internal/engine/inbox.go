@@ -55,6 +55,10 @@ func (e *Engine) postArrival(s *stream) error {
 		return ErrBusy
 	}
 	s.hung = e.watchdog.alarm
+	s.arrived = time.Now()
+	if e.waitingSince.IsZero() {
+		e.waitingSince = s.arrived
+	}
 	e.arrivals = append(e.arrivals, s)
 	e.wake()
 	return nil

@@ -19,6 +19,7 @@ type stream struct {
 	guide       Guide // may be nil
 	images      []PromptImage
 	topLogprobs int
+	arrived     time.Time
 	backlog     func(bytes int) // Request.Backlog; never nil
 	ready       chan struct{}   // has a value when there may be something new to read
 	hung        <-chan struct{} // is closed if the engine hangs

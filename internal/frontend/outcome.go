@@ -11,6 +11,8 @@ type Outcome struct {
 	Settings Settings
 	// Usage counts the tokens of all choices so far. A prompt counts once, however many choices it has.
 	Usage Usage
+	// LongestReply is the most tokens in one choice.
+	LongestReply int
 	// FinishReasons lists the distinct ways in which the choices have finished, in alphabetical order.
 	FinishReasons []string
 	// Unfinished counts the other choices.
@@ -39,6 +41,7 @@ func (g *Generation) Outcome() Outcome {
 	}
 	for i := range g.choices {
 		d := &g.choices[i].delta
+		o.LongestReply = max(o.LongestReply, d.Usage.Completion)
 		if !d.Started.IsZero() && (o.Started.IsZero() || d.Started.Before(o.Started)) {
 			o.Started = d.Started
 		}

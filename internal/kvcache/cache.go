@@ -132,6 +132,12 @@ func (c *Cache) Available() int { return c.Size() - c.held }
 // Used returns the number of pages that are held by leases other than pins.
 func (c *Cache) Used() int { return c.used }
 
+// Pinned returns the number of pages that only pins hold.
+func (c *Cache) Pinned() int { return c.held - c.used }
+
+// Filled returns the number of pages that are held or cached.
+func (c *Cache) Filled() int { return c.Size() - len(c.free) }
+
 // PagesFor returns how many pages it takes to hold some tokens.
 func PagesFor(tokens int) int { return (tokens + pageTokens - 1) / pageTokens }
 

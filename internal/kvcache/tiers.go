@@ -57,6 +57,7 @@ type hostPage struct {
 	number  int32
 	key     Key
 	filled  bool          // the contents of key's page have arrived
+	fetched bool          // it was read from the disk, and has not been loaded since
 	users   int           // the copies and disk jobs that are using it
 	element *list.Element // in the spare list, or nil
 }
@@ -125,6 +126,9 @@ func (t *Tiers) write(p *hostPage) bool {
 	return true
 }
 
+// HostUsage returns how many host pages hold a page or are about to, and how many there are.
+func (t *Tiers) HostUsage() (filled, size int) { return len(t.index), len(t.pages) }
+
 // Busy reports whether a copy or the disk is using any host page.
 func (t *Tiers) Busy() bool { return t.inUse > 0 }
 
@@ -172,6 +176,7 @@ func (t *Tiers) allocate(key Key) *hostPage {
 	}
 	p.key = key
 	p.filled = false
+	p.fetched = false
 	t.index[key] = p
 	t.addUser(p)
 	return p
@@ -250,6 +255,7 @@ func (t *Tiers) Fetch(key Key) {
 		return
 	}
 	if p := t.allocate(key); p != nil {
+		p.fetched = true
 		t.diskJobs++
 		t.disk.Read(key, p.number)
 	}
@@ -258,10 +264,14 @@ func (t *Tiers) Fetch(key Key) {
 // CanLoad reports whether the batch's copy budget allows another Load.
 func (t *Tiers) CanLoad() bool { return t.copyBudget > 0 }
 
-// Load restores a page that is OnHost to a device page. The contents are there once the batch has run.
-func (t *Tiers) Load(key Key, page int32) {
+// Load restores a page that is OnHost to a device page. The contents are there once the batch has run. It reports
+// whether the page had to be read from the disk for this.
+func (t *Tiers) Load(key Key, page int32) (fromDisk bool) {
 	p := t.index[key]
+	fromDisk = p.fetched
+	p.fetched = false
 	t.addUser(p)
 	t.copyBudget--
 	t.batch.Loads = append(t.batch.Loads, graph.Copy{From: p.number, To: page})
+	return fromDisk
 }

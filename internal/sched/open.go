@@ -124,8 +124,7 @@ func (s *Scheduler) recordStart(step *Step, q *Seq) {
 	q.CachedTokens = q.computed
 	step.Started = append(step.Started, q)
 	if s.config.PrefixCaching {
-		s.Queried += int64(q.PromptLen)
-		s.Hits += int64(q.CachedTokens)
+		s.countHits(q)
 	}
 }
 

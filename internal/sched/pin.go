@@ -35,8 +35,9 @@ func (p *pin) expires() bool { return !math.IsInf(p.until, 1) }
 func (p *pin) opening() bool { return p.seq != nil && p.seq.admitted && !p.seq.opened }
 
 type pins struct {
-	all    []*pin  // sorted by order
-	expiry float64 // no pin expires before this time
+	all      []*pin  // sorted by order
+	expiry   float64 // no pin expires before this time
+	contexts int     // how many of the pins belong to conversations that are between turns
 }
 
 func (ps *pins) search(o order) int {
@@ -92,6 +93,9 @@ func (s *Scheduler) listPin(p *pin) {
 		p.exclusive += s.cache.ExclusivePages(&p.snapshots[i])
 	}
 	p.listed = true
+	if p.seq == nil {
+		s.pins.contexts++
+	}
 	s.pins.all = slices.Insert(s.pins.all, s.pins.search(p.order), p)
 	s.pins.expiry = min(s.pins.expiry, p.until)
 }
@@ -107,6 +111,9 @@ func (s *Scheduler) unpin(p *pin, use kvcache.Use) {
 	if p.listed {
 		i := s.pins.search(p.order)
 		s.pins.all = slices.Delete(s.pins.all, i, i+1)
+		if p.seq == nil {
+			s.pins.contexts--
+		}
 		s.cache.Release(&p.lease, use)
 		s.cache.Release(&p.window, use)
 		s.releaseAll(p.snapshots, use)

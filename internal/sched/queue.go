@@ -43,7 +43,8 @@ type queuePos struct {
 	byOrder, bySize int
 	byAge           *list.Element
 	// size is about how many tokens the sequence will have when it ends.
-	size int
+	size  int
+	since float64 // when it entered the queue
 }
 
 func newQueue() queue {
@@ -78,6 +79,7 @@ func (w *queue) add(q *Seq, size int, now float64) {
 		w.oldestSince = now
 	}
 	q.queuePos.size = size
+	q.queuePos.since = now
 	heap.Push(&w.byOrder, q)
 	heap.Push(&w.bySize, q)
 	q.queuePos.byAge = w.byAge.PushBack(q)

@@ -24,6 +24,7 @@ type restoration struct {
 	from, to    int
 	snapshot    bool
 	windowPages []int
+	diskPages   int     // how many of the pages came from the disk
 	deadline    float64 // when to stop waiting for the disk, or zero
 }
 
@@ -153,7 +154,9 @@ func (s *Scheduler) loadNextPage(r *restoration, key kvcache.Key) bool {
 	if s.tiers.Find(key) != kvcache.OnHost {
 		return false
 	}
-	s.tiers.Load(key, r.lease.Pages[last])
+	if s.tiers.Load(key, r.lease.Pages[last]) {
+		r.diskPages++
+	}
 	return true
 }
 
@@ -177,7 +180,7 @@ func (s *Scheduler) finishRestore(q *Seq) {
 		q.restoredPages += pages
 		s.cache.StoreWindowPages(&r.lease, &q.chain, r.windowPages)
 		if s.config.Groups.WindowOnly { // otherwise the main table's pages count the tokens
-			s.Restored += int64(pages * graph.PageTokens)
+			s.countRestored(q, pages*graph.PageTokens)
 		}
 	} else {
 		s.storeRestoredContext(q)
@@ -200,7 +203,7 @@ func (s *Scheduler) storeRestoredContext(q *Seq) {
 	q.restoredPages += max(1, (end-r.from)/graph.PageTokens)
 	s.cache.ConvertToPin(&r.lease, r.tokens[:end])
 	if !r.snapshot {
-		s.Restored += int64(end - r.from)
+		s.countRestored(q, end-r.from)
 		s.cache.DiscoverSnapshots(&r.lease, r.tokens, r.from)
 	}
 }

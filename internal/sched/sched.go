@@ -13,6 +13,8 @@ import (
 type Counts struct {
 	// Queried counts the prompt tokens that were looked up in the prefix cache, and Hits the tokens that were found.
 	Queried, Hits int64
+	// HostHits and DiskHits are the parts of Hits that had to be restored from those tiers.
+	HostHits, DiskHits int64
 	// Restored counts the tokens that came back from host memory or disk.
 	Restored    int64
 	Preemptions int64

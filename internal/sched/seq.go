@@ -90,6 +90,8 @@ type residency struct {
 	promotedUntil float64
 	// restoredPages counts the pages that the sequence has restored from the tiers.
 	restoredPages int
+	// restoredTokens counts the tokens of its context among them, and diskTokens those that came from the disk.
+	restoredTokens, diskTokens int
 
 	// leader, if set, is a sequence that is computing this one's first common tokens. This sequence opens once the
 	// leader has computed awaited tokens.

@@ -191,13 +191,14 @@ func TestASummaryCoversTheTimeSinceTheLastOne(t *testing.T) {
 
 	r.postOK(textPath, `{"prompt":"x","n":2}`)
 	stats := engine.Stats{Running: 2, Waiting: 3, Pages: 8, HeldPages: 2, PrefixQueries: 150, PrefixHits: 120,
-		Preemptions: 6}
+		Preemptions: 6, LongestWait: 2500 * time.Millisecond}
 	stats.Drafts.Tokens = 3
 	stats.Drafts.Accepted = 2
 	e.current.Store(&stats)
 	line := summarize()[0]
 	expect(t, line, "running", "2", "waiting", "3", "finished", "2", "kv_cache_usage", "0.25",
-		"prefix_cache_hit_rate", "0.4", "draft_acceptance_rate", "0.667", "preemptions", "1")
+		"prefix_cache_hit_rate", "0.4", "draft_acceptance_rate", "0.667", "preemptions", "1",
+		"longest_wait_seconds", "2.5")
 	ratio := gjson.Get(line, "reply_tokens_per_second").Num / gjson.Get(line, "prompt_tokens_per_second").Num
 	if !(ratio > 1.8 && ratio < 2.2) {
 		t.Errorf("4 prompt tokens and 8 reply tokens gave %s", line)

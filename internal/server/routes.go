@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"lathe/internal/frontend/apierror"
 	"lathe/internal/server/anthropic"
@@ -15,7 +16,7 @@ import (
 type route struct {
 	methods, pattern string
 	handle           func(*httpcall.Call) error
-	// probe says that the route needs no API key, and is left out of the access log.
+	// probe says that the route needs no API key, and is left out of the access log and the HTTP metrics.
 	probe     bool
 	sendError func(*httpcall.Call, *apierror.Error) // nil means OpenAI's form
 }
@@ -82,7 +83,15 @@ func (s *Server) serve(r *route, w http.ResponseWriter, request *http.Request) {
 	if s.options.Tracer != nil {
 		hc.Trace(s.options.Tracer)
 	}
-	if s.options.AccessLog && !r.probe {
+	if r.probe {
+		return
+	}
+	handler := r.pattern
+	if r.handle == nil {
+		handler = "none"
+	}
+	s.httpMetrics.Observe(handler, request.Method, hc.Status(), time.Since(hc.Arrived))
+	if s.options.AccessLog {
 		hc.LogAccess()
 	}
 }

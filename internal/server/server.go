@@ -71,12 +71,14 @@ type Server struct {
 	intake   *intake.Intake
 	timeouts httpcall.Timeouts
 	model    atomic.Pointer[readyModel]
+
+	httpMetrics *metrics.HTTP
 }
 
 // New returns a server that answers 503 until Ready is called.
 func New(log *slog.Logger, o Options) *Server {
 	s := &Server{log: log, options: o, keys: newKeyring(o.Keys), mux: http.NewServeMux(), intake: intake.New(),
-		timeouts: httpcall.DefaultTimeouts}
+		timeouts: httpcall.DefaultTimeouts, httpMetrics: metrics.NewHTTP()}
 	s.addRoutes()
 	s.handler = s.mux
 	if len(o.Origins) > 0 {
@@ -95,7 +97,7 @@ type readyModel struct {
 // Ready starts serving a model.
 func (s *Server) Ready(model frontend.Model) {
 	fe := frontend.New(model)
-	s.model.Store(&readyModel{Frontend: fe, metrics: metrics.New(fe.Model, fe.Memory),
+	s.model.Store(&readyModel{Frontend: fe, metrics: metrics.New(fe, s.httpMetrics),
 		responses: responses.NewStore(fe.Memory)})
 }
 

@@ -176,6 +176,9 @@ func (s *Store) Used() int {
 	return s.used
 }
 
+// Size returns how much the files may take.
+func (s *Store) Size() int { return s.options.Bytes }
+
 func (s *Store) nameOf(key kvcache.Key) (n name) {
 	subtle.XORBytes(n[:], key[:], s.options.Identity[:])
 	return n

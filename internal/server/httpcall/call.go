@@ -166,6 +166,10 @@ func (hc *Call) Fail(err error) {
 	hc.SendError(hc, apiErr)
 }
 
+// Status returns the status with which the call is logged and counted. For a stream that has failed, that is the status
+// of the error, although the client was sent 200.
+func (hc *Call) Status() int { return hc.status }
+
 // statusClientClosed is nginx's status for a client that disconnected before its reply was complete.
 const statusClientClosed = 499
 

@@ -70,6 +70,8 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 		}
 		recorder.CountEnded(reason, outcome.Unfinished)
 		outcome.FinishReasons = append(outcome.FinishReasons, reason)
+	} else {
+		recorder.ObserveRequest(&outcome)
 	}
 	hc.outcome = &outcome
 	return usage, err

@@ -10,10 +10,15 @@ import (
 )
 
 // engineCollector reads the engine's statistics once for each scrape, so that the figures agree with one another.
-type engineCollector struct {
-	engine     frontend.Engine
-	pageTokens int
-	dtype      string
+type engineCollector struct{ model *frontend.Frontend }
+
+const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
+
+// reporter returns a function that sends a metric without labels of its own.
+func reporter(out chan<- prometheus.Metric) func(kind prometheus.ValueType, name, help string, value float64) {
+	return func(kind prometheus.ValueType, name, help string, value float64) {
+		out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, nil), kind, value)
+	}
 }
 
 func kvCacheUsage(s *engine.Stats) float64 { return float64(s.HeldPages) / float64(max(s.Pages, 1)) }
@@ -21,13 +26,22 @@ func kvCacheUsage(s *engine.Stats) float64 { return float64(s.HeldPages) / float
 func (c engineCollector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
 
 func (c engineCollector) Collect(out chan<- prometheus.Metric) {
-	report := func(kind prometheus.ValueType, name, help string, value float64) {
-		out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, nil), kind, value)
+	report := reporter(out)
+	s := c.model.Engine.Stats()
+	healthy := 1.0
+	if c.model.Engine.Err() != nil {
+		healthy = 0
 	}
-	const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
-	s := c.engine.Stats()
+	report(gauge, "lathe_engine_healthy", "Zero while /health fails, because an engine has hung or stopped.", healthy)
+	reportByLabel(out, gauge, "lathe_model_info", "The fingerprint of the model's replies.", "system_fingerprint",
+		map[string]int{c.model.Identity().Fingerprint: 1})
 	report(gauge, "vllm:num_requests_running", "Requests in the running batch.", float64(s.Running))
 	report(gauge, "vllm:num_requests_waiting", "Requests in the queue.", float64(s.Waiting))
+	reportByLabel(out, gauge, "vllm:num_requests_waiting_by_reason", "Requests in the queue, by why they wait.", "reason",
+		map[string]int{"capacity": s.Waiting, "deferred": 0})
+	report(gauge, "lathe_longest_wait_seconds", "How long the oldest request in the queue has waited.",
+		s.LongestWait.Seconds())
+	reportCaches(out, &s)
 	// vLLM has dropped the gpu_ names, but production-stack's router and dashboard still read them.
 	for _, name := range []string{"vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"} {
 		report(gauge, name, "Fraction of the KV cache that is not available to a new request.", kvCacheUsage(&s))
@@ -65,5 +79,6 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	info := prometheus.NewDesc("vllm:cache_config_info",
 		"Tokens in a page of the KV cache, its dtype, and its number of pages.",
 		[]string{"block_size", "cache_dtype", "num_gpu_blocks"}, nil)
-	out <- prometheus.MustNewConstMetric(info, gauge, 1, strconv.Itoa(c.pageTokens), c.dtype, strconv.Itoa(s.Pages))
+	out <- prometheus.MustNewConstMetric(info, gauge, 1, strconv.Itoa(c.model.PageTokens), c.model.CacheDtype,
+		strconv.Itoa(s.Pages))
 }

@@ -13,7 +13,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"lathe/internal/frontend"
-	"lathe/internal/frontend/membudget"
 )
 
 // Metrics holds the Prometheus metrics of one model.
@@ -25,10 +24,11 @@ type Metrics struct {
 	engine  frontend.Engine
 
 	// These counters are plain integers, so that LogSummary can read them.
-	promptTokens, replyTokens, ended atomic.Int64
-	summarized                       totals // as of the last summary
+	promptTokens, cachedTokens, replyTokens, ended atomic.Int64
+	summarized                                     totals // as of the last summary
 
-	finished *prometheus.CounterVec
+	finished                     *prometheus.CounterVec
+	computedTokens, reusedTokens prometheus.Counter
 
 	// These count the requests that the memory budget has refused or ended.
 	refusedAsFull, refusedAsTooLarge prometheus.Counter
@@ -37,18 +37,22 @@ type Metrics struct {
 	oldInterToken                    prometheus.Histogram
 	total, queue, prefill, decode    prometheus.Histogram
 	promptSize, replySize            prometheus.Histogram
+	inference, computedSize          prometheus.Histogram
+	longestReply, maxTokens, choices prometheus.Histogram
 }
 
-// New registers the metrics of a model and of its memory budget.
-func New(m frontend.Model, memory *membudget.Budget) *Metrics {
+// New registers the metrics of a model and of its memory budget. A scrape gets those and the server's HTTP metrics.
+func New(m *frontend.Frontend, requests *HTTP) *Metrics {
+	memory := m.Memory
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(requests.byClass, requests.byStatus, requests.duration)
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"model_name": m.Names[0], "engine": "0"}, registry)
-	labelled.MustRegister(engineCollector{m.Engine, m.PageTokens, m.CacheDtype})
+	labelled.MustRegister(engineCollector{m})
 
 	factory := promauto.With(labelled)
-	counter := func(name, help string, n *atomic.Int64) {
+	countFrom := func(name, help string, n *atomic.Int64) {
 		factory.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help},
 			func() float64 { return float64(n.Load()) })
 	}
@@ -88,11 +92,23 @@ func New(m frontend.Model, memory *membudget.Budget) *Metrics {
 		Help: "HTTP requests that the memory budget has refused or ended, by reason.",
 	}, []string{"reason"})
 
+	bySource := factory.NewCounterVec(prometheus.CounterOpts{
+		Name: "vllm:prompt_tokens_by_source_total", Help: "Prompt tokens, by whether they were computed or reused.",
+	}, []string{"source"})
+	bySource.WithLabelValues("external_kv_transfer")
+
+	// Only OpenMetrics writes the bound 1 as le="1.0", as vLLM does. Prometheus 2 stores the label as it is written, and
+	// vLLM's dashboards select buckets by it.
+	handler := promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true})
+
 	metrics := &Metrics{
+		computedTokens: bySource.WithLabelValues("local_compute"),
+		reusedTokens:   bySource.WithLabelValues("local_cache_hit"),
+
 		refusedAsFull:     refused.WithLabelValues("full"),
 		refusedAsTooLarge: refused.WithLabelValues("too_large"),
 
-		handler:    promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
+		handler:    handler,
 		finished:   finished,
 		engine:     m.Engine,
 		firstToken: histogram("vllm:time_to_first_token_seconds", "Time from arrival to the first token.", first),
@@ -106,12 +122,18 @@ func New(m frontend.Model, memory *membudget.Budget) *Metrics {
 		queue: histogram("vllm:request_queue_time_seconds", "Time in the engine's queue.", phase),
 		prefill: histogram("vllm:request_prefill_time_seconds",
 			"Time from leaving the queue to the first token.", phase),
-		decode:     histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
-		promptSize: histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
-		replySize:  histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
+		decode:       histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
+		promptSize:   histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
+		replySize:    histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
+		inference:    histogram("vllm:request_inference_time_seconds", "Time from leaving the queue to the last token.", phase),
+		computedSize: histogram("vllm:request_prefill_kv_computed_tokens", "Tokens of a prompt that were not cached.", sizes),
+		longestReply: histogram("vllm:request_max_num_generation_tokens", "Tokens in a request's longest choice.", sizes),
+		maxTokens:    histogram("vllm:request_params_max_tokens", "The limit on a reply's tokens.", sizes),
+		choices:      histogram("vllm:request_params_n", "Choices for each prompt.", []float64{1, 2, 5, 10, 20}),
 	}
-	counter("vllm:prompt_tokens_total", "Prompt tokens, computed or reused.", &metrics.promptTokens)
-	counter("vllm:generation_tokens_total", "Reply tokens.", &metrics.replyTokens)
+	countFrom("vllm:prompt_tokens_total", "Prompt tokens, computed or reused.", &metrics.promptTokens)
+	countFrom("vllm:prompt_tokens_cached_total", "Prompt tokens that were reused.", &metrics.cachedTokens)
+	countFrom("vllm:generation_tokens_total", "Reply tokens.", &metrics.replyTokens)
 	metrics.summarized.at = time.Now()
 	return metrics
 }
@@ -120,6 +142,13 @@ func New(m frontend.Model, memory *membudget.Budget) *Metrics {
 func (m *Metrics) CountEnded(reason string, choices int) {
 	m.ended.Add(int64(choices))
 	m.finished.WithLabelValues(reason).Add(float64(choices))
+}
+
+// ObserveRequest records a request whose choices have all finished.
+func (m *Metrics) ObserveRequest(o *frontend.Outcome) {
+	m.longestReply.Observe(float64(o.LongestReply))
+	m.maxTokens.Observe(float64(o.Settings.MaxTokens))
+	m.choices.Observe(float64(o.Settings.N))
 }
 
 // CountBudgetFull counts a request that was refused or ended because other requests filled the memory budget.

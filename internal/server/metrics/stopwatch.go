@@ -24,6 +24,9 @@ func (w *Stopwatch) Observe(d *frontend.Delta) {
 	if d.First {
 		w.first = now
 		m.promptTokens.Add(int64(d.Usage.Prompt))
+		m.cachedTokens.Add(int64(d.Usage.Cached))
+		m.reusedTokens.Add(float64(d.Usage.Cached))
+		m.computedTokens.Add(float64(d.Usage.Prompt - d.Usage.Cached))
 	}
 	if len(d.Tokens) > 0 {
 		m.replyTokens.Add(int64(len(d.Tokens)))
@@ -40,11 +43,13 @@ func (w *Stopwatch) Observe(d *frontend.Delta) {
 	}
 	m.CountEnded(d.FinishReason(), 1)
 	m.promptSize.Observe(float64(d.Usage.Prompt))
+	m.computedSize.Observe(float64(d.Usage.Prompt - d.Usage.Cached))
 	m.replySize.Observe(float64(d.Usage.Completion))
 	m.total.Observe(now.Sub(w.arrived).Seconds())
 	if !d.Started.IsZero() {
 		m.queue.Observe(d.Started.Sub(d.Queued).Seconds())
 		m.prefill.Observe(w.first.Sub(d.Started).Seconds())
+		m.inference.Observe(now.Sub(d.Started).Seconds())
 	}
 	decode := now.Sub(w.first).Seconds()
 	m.decode.Observe(decode)

@@ -38,6 +38,9 @@ func (m *Metrics) LogSummary(ctx context.Context, log *slog.Logger) {
 		slog.Int64("finished", now.ended-before.ended),
 		rounded("kv_cache_usage", kvCacheUsage(&now.Stats), 3),
 	}
+	if now.Waiting > 0 {
+		fields = append(fields, rounded("longest_wait_seconds", now.LongestWait.Seconds(), 1))
+	}
 	if queries := now.PrefixQueries - before.PrefixQueries; queries > 0 {
 		hits := now.PrefixHits - before.PrefixHits
 		fields = append(fields, rounded("prefix_cache_hit_rate", float64(hits)/float64(queries), 3))
