@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/url"
 	"os"
 	"slices"
 	"strconv"
@@ -22,6 +23,8 @@ type httpFlags struct {
 	Port            uint16   `default:"8000" help:"Port to listen on; 0 picks a free one."`
 	APIKey          []string `sep:"none" placeholder:"KEY" help:"API keys; a request must have one of them (default: VLLM_API_KEY)."`
 	ShutdownTimeout timeout  `default:"20s" help:"How long open requests may continue after SIGTERM."`
+
+	RootPath string `placeholder:"PATH" help:"The prefix under which a proxy offers this server, as in /llm. The proxy may strip it or not."`
 
 	SSEKeepAliveInterval timeout `default:"10s" help:"Send a keep-alive on a stream that has been silent this long; 0 sends none."`
 
@@ -55,6 +58,10 @@ func (f *httpFlags) checkHTTP() error {
 		return errors.New("browsers refuse --allow-credentials with the origin *; " +
 			"list the origins in --allowed-origins")
 	}
+	needsEscapes := (&url.URL{Path: f.RootPath}).EscapedPath() != f.RootPath
+	if needsEscapes || strings.Contains(f.RootPath, "://") {
+		return errors.New("--root-path must be a path such as /llm, with no host and nothing that a URL would escape")
+	}
 	return f.checkTLS()
 }
 
@@ -62,7 +69,7 @@ func (f *httpFlags) serverOptions(accessLog bool) server.Options {
 	return server.Options{Keys: f.keys(), Drain: time.Duration(f.ShutdownTimeout),
 		KeepAlive: time.Duration(f.SSEKeepAliveInterval), AccessLog: accessLog,
 		Origins: f.AllowedOrigins.items, Methods: f.AllowedMethods.items, Headers: f.AllowedHeaders.items,
-		Credentials: f.AllowCredentials,
+		Credentials: f.AllowCredentials, RootPath: f.RootPath,
 		Development: os.Getenv("VLLM_SERVER_DEV_MODE") == "1", Version: version()}
 }
 

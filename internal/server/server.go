@@ -46,6 +46,8 @@ type Options struct {
 	// Origins, Methods and Headers are the CORS settings, in which * allows all. Without Origins, CORS is off.
 	Origins, Methods, Headers []string
 	Credentials               bool
+	// RootPath, unless it is empty, is the prefix under which a proxy offers the routes. They answer without it too.
+	RootPath string
 	// Drain is how long open requests may keep running after Serve's context has ended.
 	Drain time.Duration
 	// KeepAlive is how long a stream may be silent before it gets a keep-alive. Zero means that none is sent.
@@ -102,7 +104,9 @@ func (s *Server) Ready(model frontend.Model) {
 }
 
 // ServeHTTP implements http.Handler.
-func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.handler.ServeHTTP(w, r) }
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	s.handler.ServeHTTP(w, s.withoutRootPath(r))
+}
 
 // Serve answers requests on l until ctx ends. It then stops accepting connections, gives open requests Options.Drain to
 // finish, ends the remaining requests with an error, and returns nil.

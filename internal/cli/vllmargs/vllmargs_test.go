@@ -48,7 +48,7 @@ func TestSpellings(t *testing.T) {
 		"m --disable-log-requests":                "-- m ignoring [--disable-log-requests]",
 		"m -pp 1 --no-enable-lora":                "-- m",
 		"m --trust-remote-code":                   "-- m ignoring [--trust-remote-code (no code from a checkpoint is ever run)]",
-		"m --enable-lora --uds s":                 "cannot honour --enable-lora (merge the adapter into the checkpoint); --uds (only HTTP is served, on a TCP port and at the root)",
+		"m --enable-lora --uds s":                 "cannot honour --enable-lora (merge the adapter into the checkpoint); --uds (only HTTP is served, on a TCP port)",
 		"m -ac.indexer_kv_dtype fp8":              "cannot honour --attention-config.indexer_kv_dtype (the whole KV cache follows --kv-cache-dtype)",
 		"m --chat-template-content-format=string": "-- m",
 

@@ -128,7 +128,7 @@ var table = []struct{ refusal, remark, flags string }{
 		structured-outputs-config.disable_additional_properties structured-outputs-config.enable_in_reasoning`},
 	{refusal: "the KV cache and weights are not shared with other processes", flags: `
 		kv-transfer-config{} ec-transfer-config{} weight-transfer-config{} enable-sleep-mode enable-scale-out`},
-	{refusal: "only HTTP is served, on a TCP port and at the root", flags: `uds= root-path=/ grpc grpc-port=`},
+	{refusal: "only HTTP is served, on a TCP port", flags: `uds= grpc grpc-port=`},
 	{refusal: "TLS uses Go's cipher suites, and reads its files only at startup",
 		flags: `ssl-ciphers= enable-ssl-refresh`},
 }
