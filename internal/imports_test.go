@@ -33,6 +33,7 @@ var mayImport = map[string]string{
 	"tokenizer":         "",
 	"vision/preprocess": "lru arith",
 	"vision/fetch":      "",
+	"progress":          "",
 	"lru":               "",
 
 	"engine":         "sched spec kvcache backend graph sample lru",
@@ -49,7 +50,7 @@ var mayImport = map[string]string{
 
 	"loader": "loader/sizing loader/capacity checkpoint checkpoint/hub model parallel engine replica chat chat/reply " +
 		"tokenizer vision/preprocess kvcache kvcache/disk kvcache/events graph sample arith quant fingerprint " +
-		"backend backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver",
+		"backend backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver progress",
 	"loader/sizing": "loader/capacity checkpoint model parallel engine sched spec spec/selfdraft " +
 		"backend backend/cpu backend/cpu/kernel graph arith",
 
@@ -75,10 +76,10 @@ var mayImport = map[string]string{
 	"backend/group":      "backend graph sample",
 	"backend/sim":        "backend graph sample arith",
 	"backend/ref":        "backend backend/host graph sample arith quant",
-	"backend/cpu":        "backend backend/group backend/host backend/cpu/kernel graph sample arith quant",
+	"backend/cpu":        "backend backend/group backend/host backend/cpu/kernel graph sample arith quant progress",
 	"backend/cpu/kernel": "arith quant",
 
-	"backend/cuda":        "backend backend/group backend/cuda/driver backend/cuda/kernel graph sample arith quant",
+	"backend/cuda":        "backend backend/group backend/cuda/driver backend/cuda/kernel graph sample arith quant progress",
 	"backend/cuda/kernel": "backend/cuda/driver graph sample arith quant",
 	"backend/cuda/driver": "arith",
 	"backend/conformance": "backend nn spec/selfdraft graph sample arith quant",

@@ -10,6 +10,7 @@ import (
 	"lathe/internal/engine"
 	"lathe/internal/kvcache/disk"
 	"lathe/internal/loader/sizing"
+	"lathe/internal/progress"
 )
 
 // Config says what to load and how to run it.
@@ -46,6 +47,8 @@ type Config struct {
 	// EventsEndpoint is the ZeroMQ address at which KV cache events are published, or empty for none.
 	EventsEndpoint string
 	EventsTopic    string
+
+	progress *progress.Reporter // set by Load
 }
 
 // FastKernelConfig applies to the kernels that only some GPUs have.

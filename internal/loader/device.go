@@ -60,7 +60,9 @@ func (c *Config) openDevice() (device, error) {
 		return nil, err
 	}
 	if first == nil {
-		return cpuDevice{sizing.NewCPU(c.Threads, c.node()), c.StepTimeout}, nil
+		d := cpuDevice{sizing.NewCPU(c.Threads, c.node()), c.StepTimeout}
+		d.Progress = c.progress
+		return d, nil
 	}
 	defer first.Close() // only after the ranks have retained its CUDA context
 	if err := c.node().CheckGPUs(first.Count); err != nil {

@@ -42,6 +42,9 @@ func (c *Config) openGPUs() (device, error) {
 			return nil, err
 		}
 		d.engines = append(d.engines, ranks)
+		for _, gpu := range ranks.GPUs {
+			gpu.Progress = c.progress
+		}
 		if !c.CustomAllReduce {
 			continue
 		}

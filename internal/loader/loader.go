@@ -20,6 +20,7 @@ import (
 	"lathe/internal/loader/capacity"
 	"lathe/internal/loader/sizing"
 	"lathe/internal/model"
+	"lathe/internal/progress"
 	"lathe/internal/replica"
 )
 
@@ -59,6 +60,7 @@ type Model struct {
 
 // Load prepares a model for serving. Ending ctx stops a download or the reading of weights.
 func Load(ctx context.Context, c Config, log *slog.Logger) (*Model, error) {
+	c.progress = progress.NewReporter(log)
 	d, err := c.openDevice()
 	if err != nil {
 		return nil, ListObstacles(c.CheckpointObstacles(ctx), err)
@@ -101,6 +103,8 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	if err != nil {
 		return err
 	}
+	stopReports := c.progress.Start() // a download shows its own progress
+	defer stopReports()
 	files, m, err := c.openCheckpoint(dir)
 	if err != nil {
 		return err

@@ -11,6 +11,7 @@ import (
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/backend/host"
 	"lathe/internal/graph"
+	"lathe/internal/progress"
 	"lathe/internal/sample"
 )
 
@@ -22,6 +23,8 @@ type Options struct {
 	Link *host.Link
 	// LazyDrafter makes Compile skip a self-drafter's matrices. LoadDrafter quantizes them later.
 	LazyDrafter bool
+	// Progress, which may be nil, follows the loading of the weights.
+	Progress *progress.Reporter
 }
 
 type executor struct {

@@ -8,6 +8,7 @@ import (
 
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/graph"
+	"lathe/internal/progress"
 	"lathe/internal/quant"
 )
 
@@ -67,8 +68,8 @@ func (e *executor) load(p *graph.Program, o Options) error {
 
 	// An MTP head needs KV cache entries for every prompt, so it cannot be loaded lazily.
 	lazy := o.LazyDrafter && p.Drafter != nil && p.Drafter.Lead() == 0
-	var group errgroup.Group
-	group.SetLimit(o.Threads)
+	var toRead []*graph.Weight
+	var total int
 	// The largest weights go first, so that the threads finish together.
 	bySize := slices.SortedFunc(slices.Values(p.Weights), func(a, b *graph.Weight) int { return b.Len() - a.Len() })
 	for _, w := range bySize {
@@ -76,11 +77,24 @@ func (e *executor) load(p *graph.Program, o Options) error {
 		case lazy && w.QuantizedFrom != nil:
 			matrix := pendingMatrix{source: e.matrices[w.QuantizedFrom], quantized: e.matrices[w]}
 			e.pending = append(e.pending, matrix)
-		case w.Host:
-			group.Go(func() error { return w.Read(e.matrices[w].Data[:w.Bytes()], 0) })
-		case len(w.Shape) > 1:
-			group.Go(func() error { return e.pack(w) })
+		case w.Host, len(w.Shape) > 1:
+			toRead = append(toRead, w)
+			total += w.TotalBytes()
 		}
+	}
+
+	task := o.Progress.Begin(progress.Weights, total)
+	defer task.End()
+	var group errgroup.Group
+	group.SetLimit(o.Threads)
+	for _, w := range toRead {
+		group.Go(func() error {
+			defer task.Add(w.TotalBytes())
+			if w.Host {
+				return w.Read(e.matrices[w].Data[:w.Bytes()], 0)
+			}
+			return e.pack(w)
+		})
 	}
 	return group.Wait()
 }

@@ -12,6 +12,7 @@ import (
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
+	"lathe/internal/progress"
 	"lathe/internal/sample"
 )
 
@@ -149,7 +150,12 @@ func (e *Executor) prepare(o Options) error {
 		e.spare = append(e.spare, newFrame(q.Stream, chunkBytes+e.limits.Rows*4*max(t.In, t.Out)))
 		return q.Finish()
 	}
-	e.cudaGraphs = e.captureAll(q.capture)
+	capturing := q.gpu.Progress.Begin(progress.Capturing, 0)
+	e.cudaGraphs = e.captureAll(func(tasks []*task, rows int) driver.Graph {
+		defer capturing.Add(1)
+		return q.capture(tasks, rows)
+	})
+	capturing.End()
 	// Frames are sized for the largest step now, because pinning memory later could deadlock: pinning may wait for
 	// every GPU to be idle, while another GPU waits in a collective for this rank.
 	room := chunkBytes + (e.limits.Rows+e.limits.Slots)*ceilDiv(e.limits.Embedding, 4)*16

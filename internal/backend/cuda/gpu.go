@@ -23,6 +23,7 @@ import (
 
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
+	"lathe/internal/progress"
 )
 
 // GPU is an open device, with the kernels loaded so far. One goroutine at a time compiles on it.
@@ -32,6 +33,8 @@ type GPU struct {
 	// BLAS is nil if cuBLASLt is missing, and NoBLAS then says why. Only speed depends on it.
 	BLAS   *driver.BLAS
 	NoBLAS error
+	// Progress, which may be nil, follows the compiling, loading and tuning for this GPU.
+	Progress *progress.Reporter
 
 	link    *driver.Link // to the other ranks, if there are any
 	mailbox mailbox      // zero without the custom all-reduce
@@ -127,12 +130,15 @@ func (g *GPU) loadInto(owner *driver.Stream, specs []kernel.Spec) error {
 			missing = append(missing, spec)
 		}
 	}
+	compiling := g.Progress.Begin(progress.Compiling, len(missing))
+	defer compiling.End()
 	cubins := make([][]byte, len(missing))
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i, spec := range missing {
 		group.Go(func() (err error) {
 			cubins[i], err = g.builder.Build(spec)
+			compiling.Add(1)
 			return err
 		})
 	}

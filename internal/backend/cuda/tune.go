@@ -12,6 +12,7 @@ import (
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
+	"lathe/internal/progress"
 )
 
 // probeInputs are random numbers of either sign and several exponents. Nearly every addition of them rounds, so
@@ -65,12 +66,15 @@ func (e *Executor) tune(o Options) error {
 	for family := range e.fastSpecs() {
 		t.watch(family, "setting it up", func() { e.fillFastConstants(scratch, family) })
 	}
+	tuning := scratch.gpu.Progress.Begin(progress.Tuning, len(e.choices))
+	defer tuning.End()
 	for _, c := range e.choices {
 		t.filled = map[view]bool{}
 		err := c.tune(t)
 		if err := cmp.Or(t.revoked, err); err != nil {
 			return err
 		}
+		tuning.Add(1)
 	}
 	return scratch.Finish()
 }

@@ -11,6 +11,7 @@ import (
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
+	"lathe/internal/progress"
 )
 
 const (
@@ -51,9 +52,13 @@ func (g *GPU) loadWeights(placements []placement) error {
 			}
 		}
 	}
+	total := 0
 	for _, p := range pieces {
 		largest = max(largest, p.bytes())
+		total += p.bytes()
 	}
+	loading := g.Progress.Begin(progress.Weights, total)
+	defer loading.End()
 
 	var group errgroup.Group
 	var next atomic.Int64
@@ -67,6 +72,7 @@ func (g *GPU) loadWeights(placements []placement) error {
 					next.Store(int64(len(pieces)))
 					return err
 				}
+				loading.Add(pieces[i].bytes())
 			}
 			return nil
 		})

@@ -24,11 +24,10 @@ type console struct {
 	done, total int64
 	started     time.Time
 	lastLine    time.Time
-	lastTenth   int64
 	lastWarning string
 }
 
-// Without a terminal, a line marks each tenth of a download, unless the previous line is more recent than this.
+// Without a terminal, this is the time between two lines of progress.
 const lineInterval = 5 * time.Second
 
 func (c *console) warn(format string, args ...any) {
@@ -78,11 +77,10 @@ func (c *console) advance(bytes int64) {
 	c.done += bytes
 	if c.bar != nil {
 		_ = c.bar.Add64(bytes)
-	} else if tenth := 10 * c.done / c.total; tenth > c.lastTenth && tenth < 10 &&
-		time.Since(c.lastLine) >= lineInterval {
-		c.lastTenth = tenth
+	} else if c.done < c.total && time.Since(c.lastLine) >= lineInterval {
 		c.lastLine = time.Now()
-		fmt.Fprintf(c.w, "  %d%% (%s)\n", 100*c.done/c.total, size(c.done))
+		perSecond := int64(float64(c.done) / time.Since(c.started).Seconds())
+		fmt.Fprintf(c.w, "  %d%% (%s, %s/s)\n", 100*c.done/c.total, size(c.done), size(perSecond))
 	}
 }
 
