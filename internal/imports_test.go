@@ -20,6 +20,8 @@ var mayImport = map[string]string{
 
 	"server/tracing/otlp": "",
 
+	"runbatch": "server/httpcall server/intake frontend/apierror frontend/wire",
+
 	"frontend":           "frontend/apierror frontend/membudget frontend/wire chat chat/reply grammar grammar/guide tokenizer vision/fetch engine sample",
 	"frontend/wire":      "frontend/apierror frontend/membudget",
 	"frontend/membudget": "frontend/apierror grammar",
@@ -108,7 +110,7 @@ var mayImport = map[string]string{
 // onlyIn lists the packages that may import certain others from outside.
 var onlyIn = map[string]string{
 	"net/http": "server server/openai server/responses server/anthropic server/httpcall server/metrics " +
-		"server/tracing vision/fetch checkpoint/hub bench/client cli/repl",
+		"server/tracing vision/fetch checkpoint/hub bench/client cli/repl runbatch",
 	"unsafe":  "backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver tokenizer",
 	"testing": "backend/cuda/cudatest engine/enginetest frontend/frontendtest fingerprint/pinned testenv",
 	"os/exec": "backend/cuda backend/cuda/driver backend/cuda/cudatest testenv",

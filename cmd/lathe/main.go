@@ -21,12 +21,13 @@ import (
 type commands struct {
 	VersionFlag kong.VersionFlag `name:"version" help:"Print the version."`
 
-	Serve   serveCommand   `cmd:"" help:"Serve a model. The flags of vllm serve are understood too."`
-	Chat    chatCommand    `cmd:"" help:"Chat with a running server."`
-	Bench   benchCommand   `cmd:"" help:"Benchmark any OpenAI-compatible server."`
-	Plan    planCommand    `cmd:"" help:"Estimate, without weights or a GPU, how a model would fit and serve."`
-	Check   checkCommand   `cmd:"" help:"Test this machine's device for exactness, and time its kernels."`
-	Version versionCommand `cmd:"" help:"Print the version, Go's version and the platform."`
+	Serve    serveCommand    `cmd:"" help:"Serve a model. The flags of vllm serve are understood too."`
+	RunBatch runBatchCommand `cmd:"" help:"Run a file of requests in OpenAI's batch format, without a server. --model may name the model."`
+	Chat     chatCommand     `cmd:"" help:"Chat with a running server."`
+	Bench    benchCommand    `cmd:"" help:"Benchmark any OpenAI-compatible server."`
+	Plan     planCommand     `cmd:"" help:"Estimate, without weights or a GPU, how a model would fit and serve."`
+	Check    checkCommand    `cmd:"" help:"Test this machine's device for exactness, and time its kernels."`
+	Version  versionCommand  `cmd:"" help:"Print the version, Go's version and the platform."`
 
 	// The name of this command is cuda.ProbeCommand.
 	ProbeFastKernels probeCommand `cmd:"" hidden:""`
@@ -41,7 +42,7 @@ func main() {
 	command, err := all.parse(parser, os.Args[1:])
 	parser.FatalIfErrorf(err)
 	err = command.Run()
-	if err != nil && all.Serve.LogFormat == "json" {
+	if err != nil && (all.Serve.LogFormat == "json" || all.RunBatch.LogFormat == "json") {
 		slog.Error("stopped", "cause", err)
 		os.Exit(1)
 	}
@@ -54,6 +55,7 @@ func newParser(all *commands) *kong.Kong {
 		kong.Description("A fast, exact inference server for language models."),
 		kong.Vars{"version": versionLine(), "gpus": strings.Join(slices.Sorted(maps.Keys(sim.GPUs)), ","),
 			"fast_kernel_timeout": cuda.DefaultFastKernelTimeout.String()},
+		kong.PostBuild(adaptRunBatchHelp),
 		kong.BindSingletonProvider(untilSignal),
 		kong.Bind(slog.Default()))
 }

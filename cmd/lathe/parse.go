@@ -16,6 +16,9 @@ import (
 // parse reads the command line. The arguments of serve are first normalized as vLLM would read them, and only then
 // parsed by kong.
 func (c *commands) parse(parser *kong.Kong, words []string) (*kong.Context, error) {
+	if words[0] == runBatchName {
+		return c.parseRunBatch(parser, words[1:])
+	}
 	if words[0] != "serve" {
 		return parser.Parse(words)
 	}

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 	"strings"
 	"time"
@@ -30,9 +31,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 // are answered during it. It calls failed as soon as an engine fails.
 func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	log := c.startLog()
-	if len(c.ignored) > 0 {
-		log.Warn("these flags do not apply, and are ignored", "flags", strings.Join(c.ignored, ", "))
-	}
+	c.warnOfIgnored(log)
 	listener, address, err := c.listen()
 	if err != nil {
 		return err
@@ -82,7 +81,15 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	case engineErr := <-enginesEnded:
 		return errors.Join(err, engineErr)
 	case <-time.After(config.StopTimeout()):
-		return errors.Join(err, errors.New("the engine did not stop in time; leaving without it"))
+		return errors.Join(err, errEngineHangs)
+	}
+}
+
+var errEngineHangs = errors.New("the engine did not stop in time; leaving without it")
+
+func (c *serveCommand) warnOfIgnored(log *slog.Logger) {
+	if len(c.ignored) > 0 {
+		log.Warn("these flags do not apply, and are ignored", "flags", strings.Join(c.ignored, ", "))
 	}
 }
 

@@ -18,8 +18,8 @@ type flag struct {
 
 var shortNames = map[string]string{
 	"h": "help", "q": "quantization", "O": "optimization-level", "n": "nnodes", "r": "node-rank",
-	"asc": "api-server-count",
-	"sc":  "speculative-config", "cc": "compilation-config", "ac": "attention-config", "dc": "diffusion-config",
+	"asc": "api-server-count", "i": "input-file", "o": "output-file",
+	"sc": "speculative-config", "cc": "compilation-config", "ac": "attention-config", "dc": "diffusion-config",
 	"tp": "tensor-parallel-size", "pp": "pipeline-parallel-size", "ep": "enable-expert-parallel",
 	"dcp": "decode-context-parallel-size", "pcp": "prefill-context-parallel-size",
 	"dp": "data-parallel-size", "dpl": "data-parallel-size-local", "dpn": "data-parallel-rank",
@@ -56,7 +56,7 @@ func (v knownFlags) find(spelling string) (flag, error) {
 	name = strings.ReplaceAll(name, "_", "-")
 	shown := "--" + name
 	if !strings.HasPrefix(spelling, "--") {
-		if shortNames[name] == "" {
+		if _, known := v[shortNames[name]]; !known {
 			return flag{}, fmt.Errorf("unknown flag -%s", name)
 		}
 		name = shortNames[name]

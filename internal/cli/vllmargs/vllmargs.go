@@ -46,7 +46,7 @@ type setting struct {
 
 type settings map[string]*setting
 
-// Read takes the words after `serve`, and the kinds of Lathe's own flags by name.
+// Read takes the words after the command, and the kinds of Lathe's own flags by name.
 func Read(words []string, own map[string]Kind) (Line, error) {
 	known := newKnownFlags(own)
 	given, unknown, err := known.readWords(words)
@@ -103,7 +103,7 @@ func (given settings) findModel() error {
 	}
 	names := given["served-model-name"]
 	if names == nil || len(names.values) < 2 {
-		return errors.New("no model is named; put its folder or its name on the Hub right after `serve`")
+		return errors.New("no model is named; put its folder or its name on the Hub right after the command")
 	}
 	last := len(names.values) - 1
 	given["model"] = &setting{values: names.values[last:]}

@@ -52,7 +52,7 @@ func TestSpellings(t *testing.T) {
 		"m -ac.indexer_kv_dtype fp8":              "cannot honour --attention-config.indexer_kv_dtype (the whole KV cache follows --kv-cache-dtype)",
 		"m --chat-template-content-format=string": "-- m",
 
-		"":                                       "error: no model is named; put its folder or its name on the Hub right after `serve`",
+		"":                                       "error: no model is named; put its folder or its name on the Hub right after the command",
 		"m --model n":                            "error: the model is named twice",
 		"m --nonsense":                           "unknown flag --nonsense",
 		"m --num-scheduler-steps 8":              "unknown flag --num-scheduler-steps",

@@ -16,7 +16,7 @@ var joinedLevel = regexp.MustCompile(`^-O(\d)$`)
 // readWords reads the command line. It continues past unknown flags and joins their errors in unknown, so that one
 // message can list every obstacle.
 func (v knownFlags) readWords(words []string) (_ settings, unknown, _ error) {
-	given, previous := settings{}, "`serve`"
+	given, previous := settings{}, "the command"
 	for len(words) > 0 {
 		word := joinedLevel.ReplaceAllString(words[0], "-O=$1")
 		words = words[1:]

@@ -54,6 +54,7 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 	if err != nil {
 		return frontend.Usage{}, err
 	}
+	hc.callQueuedHook()
 	emit, stopKeepAlive := hc.startKeepAlive(emit)
 	defer stopKeepAlive()
 
