@@ -117,6 +117,7 @@ func (c *serveCommand) servedModel(m *loader.Model) frontend.Model {
 		Variables:         m.TemplateVariables,
 		NoVision:          m.NoVision,
 		Defaults:          m.Sampling,
+		Logprobs:          c.logprobsConfig(),
 		MaxNewTokens:      m.MaxNewTokens,
 		MemoryBudget:      m.RequestBudget,
 	}

@@ -13,14 +13,15 @@ type serveCommand struct {
 	// Config is declared only for the help. vllmargs has read the file before kong sees the command line.
 	Config string `placeholder:"FILE" help:"A YAML file of flags, which the command line overrides."`
 
-	sourceFlags  `embed:"" group:"Model"`
-	textFlags    `embed:"" group:"Prompts and replies"`
-	imageFlags   `embed:"" group:"Images"`
-	httpFlags    `embed:"" group:"HTTP"`
-	logFlags     `embed:"" group:"Log"`
-	tracingFlags `embed:"" group:"Log"`
-	deviceFlag   `embed:""`
-	sizeFlags    `embed:""`
+	sourceFlags   `embed:"" group:"Model"`
+	textFlags     `embed:"" group:"Prompts and replies"`
+	logprobsFlags `embed:"" group:"Prompts and replies"`
+	imageFlags    `embed:"" group:"Images"`
+	httpFlags     `embed:"" group:"HTTP"`
+	logFlags      `embed:"" group:"Log"`
+	tracingFlags  `embed:"" group:"Log"`
+	deviceFlag    `embed:""`
+	sizeFlags     `embed:""`
 
 	DataParallelSize      count        `default:"1" help:"Data-parallel engines behind this port, each with a whole model on its own devices (-dp)."`
 	ServedModelName       []string     `placeholder:"NAME" help:"Model names that requests may use (default: MODEL)."`
@@ -80,7 +81,7 @@ func (f *textFlags) textConfig() loader.TextConfig {
 // checkFlags finds the mistakes that do not depend on the checkpoint.
 func (c *serveCommand) checkFlags() error {
 	return errors.Join(c.textConfig().Check(), c.checkSizes(), c.checkEngines(), c.checkHTTP(), c.checkImages(),
-		c.checkTracing())
+		c.checkTracing(), c.checkLogprobs())
 }
 
 func (c *serveCommand) checkEngines() error {

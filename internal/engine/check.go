@@ -17,6 +17,10 @@ func (r *Request) check(c *Config) error {
 			len(r.Prompt), r.MaxTokens, c.MaxLen)
 	case r.TopLogprobs < 0 || r.TopLogprobs > sample.MaxTopLogprobs:
 		return fmt.Errorf("%d top logprobs were asked for; the limit is %d", r.TopLogprobs, sample.MaxTopLogprobs)
+	case len(r.LogprobTokens) > r.TopLogprobs:
+		return fmt.Errorf("%d logprob tokens do not fit in %d top logprobs", len(r.LogprobTokens), r.TopLogprobs)
+	case r.ScoreStart < 0 || r.ScoreStart >= len(r.Prompt):
+		return fmt.Errorf("scoring cannot start at token %d of a prompt of %d", r.ScoreStart, len(r.Prompt))
 	}
 	if err := r.checkTokenIDs(c.Program.Vocab()); err != nil {
 		return err
@@ -32,7 +36,7 @@ func (r *Request) checkTokenIDs(vocab int) error {
 	for i, b := range r.Sampling.Bias {
 		biased[i] = b.Token
 	}
-	for _, ids := range [][]int32{r.Prompt, r.Allowed, r.Sampling.StopTokens, biased} {
+	for _, ids := range [][]int32{r.Prompt, r.Allowed, r.LogprobTokens, r.Sampling.StopTokens, biased} {
 		for _, id := range ids {
 			if id < 0 || int(id) >= vocab {
 				return fmt.Errorf("token id %d is outside the vocabulary of %d", id, vocab)

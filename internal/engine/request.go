@@ -24,8 +24,13 @@ type Request struct {
 	// Logprobs asks for each reply token's log-probability, and for those of the TopLogprobs likeliest tokens there.
 	Logprobs    bool
 	TopLogprobs int
-	// ScorePrompt asks for prompt logprobs: the same figures for every prompt token but the first. It implies Logprobs.
+	// LogprobTokens, if not empty, replace the likeliest tokens in the reply. There may be at most TopLogprobs of them.
+	LogprobTokens []int32
+	LogprobsMode  sample.LogprobsMode
+	// ScorePrompt asks for prompt logprobs: the same figures for every token after Prompt[ScoreStart]. It implies
+	// Logprobs. The tokens before that one may come from the prefix cache.
 	ScorePrompt bool
+	ScoreStart  int
 	// Salt is the cache salt. Only requests with the same salt share cached prefixes, images and suffix drafts.
 	Salt string
 	// Priority orders the queue, lowest first.
@@ -37,6 +42,14 @@ type Request struct {
 	// Backlog, if set, is called with each change in the memory, in bytes, of the results that the reader has not
 	// finished with. The step loop calls Backlog, so it must not block.
 	Backlog func(bytes int)
+}
+
+// scoredTokens returns how many of the prompt's tokens get prompt logprobs.
+func (r *Request) scoredTokens() int {
+	if !r.ScorePrompt {
+		return 0
+	}
+	return len(r.Prompt) - 1 - r.ScoreStart
 }
 
 // A PromptImage is an image with its position in a prompt. The image's embeddings replace those of the placeholder
@@ -72,7 +85,7 @@ type Guide interface {
 type Token struct {
 	ID      int32
 	Logprob float32
-	Top     []sample.Scored // likeliest first
+	Top     []sample.Scored // likeliest first, or in the order of Request.LogprobTokens
 }
 
 // Finish says why a reply ended.
@@ -88,8 +101,8 @@ const (
 // Update is a request's output since its previous update. The caller owns the slices. The update that comes with an
 // error has only Cached and Started.
 type Update struct {
-	// Prompt continues the prompt logprobs, which start at Request.Prompt[1]. All of them arrive before the reply's
-	// first token, or with it.
+	// Prompt continues the prompt logprobs, which start at Request.Prompt[ScoreStart+1]. All of them arrive before
+	// the reply's first token, or with it.
 	Prompt []Token
 	Tokens []Token
 	Finish Finish

@@ -65,9 +65,7 @@ func newStream(r Request, vocab int) *stream {
 	if s.backlog == nil {
 		s.backlog = func(int) {}
 	}
-	if r.ScorePrompt {
-		s.promptScoresLeft = len(r.Prompt) - 1
-	}
+	s.promptScoresLeft = r.scoredTokens()
 	s.unread = s.newBuffer()
 	return s
 }
@@ -84,6 +82,8 @@ func newSeq(r *Request, vocab int) *sched.Seq {
 		StablePrefixLen: r.StablePrefixLen,
 		Logprobs:        r.Logprobs || r.ScorePrompt,
 		ScorePrompt:     r.ScorePrompt,
+		ScoreStart:      r.ScoreStart,
+		LogprobsMode:    r.LogprobsMode,
 		Guide:           r.Guide,
 	}
 	for _, image := range r.Images {
@@ -93,6 +93,7 @@ func newSeq(r *Request, vocab int) *sched.Seq {
 	}
 	if q.Logprobs {
 		q.TopLogprobs = r.TopLogprobs
+		q.LogprobTokens = r.LogprobTokens
 	}
 	if len(r.Allowed) > 0 {
 		q.Mask = sample.NewMask(vocab, r.Allowed)
@@ -121,7 +122,7 @@ func (s *stream) send(results []graph.Result, finish Finish, err error) {
 	s.mu.Lock()
 	for i := range results {
 		s.unread = append(s.unread, results[i].Scored)
-		s.unread = append(s.unread, results[i].Top[:s.topLogprobs]...)
+		s.unread = append(s.unread, results[i].Top...)
 	}
 	s.status.Finish = finish
 	s.err = err

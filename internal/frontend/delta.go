@@ -16,8 +16,8 @@ type Usage struct{ Prompt, Cached, Completion, Reasoning int }
 type Delta struct {
 	Choice int  // the prompt's index times n, plus the choice's index for that prompt
 	First  bool // this is the choice's first delta
-	// PromptScores is set in a first delta. It holds the log-probabilities of all prompt tokens but the first, and is
-	// shared by the prompt's choices.
+	// PromptScores is set in a first delta. It holds the log-probabilities of the prompt tokens after the one at
+	// prompt_logprob_start, and is shared by the prompt's choices.
 	PromptScores []engine.Token
 
 	// Text is the new text of the answer. In a chat, Events has the same text in order with the reasoning and the tool

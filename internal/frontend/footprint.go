@@ -53,7 +53,7 @@ func (req *Request) footprint(optionBytes int) []membudget.Share {
 	for _, p := range req.Prompts {
 		replies.Bytes += req.N * min(p.maxTokens, shortReply) * req.replyTokenBytes()
 		if req.EngineRequest.ScorePrompt {
-			scores.Bytes += len(p.IDs) * engine.TokenBytes(req.EngineRequest.TopLogprobs)
+			scores.Bytes += (len(p.IDs) - req.EngineRequest.ScoreStart) * engine.TokenBytes(req.EngineRequest.TopLogprobs)
 		}
 	}
 	if len(req.EngineRequest.Images) > 0 {

@@ -75,6 +75,8 @@ type Model struct {
 	// Defaults holds the checkpoint's Temperature, TopK, TopP, MinP and RepetitionPenalty, and its end-of-sequence
 	// tokens in StopTokens.
 	Defaults sample.Params
+	// Logprobs is how log-probabilities are reported.
+	Logprobs LogprobsConfig
 	// MaxNewTokens is the checkpoint's default reply limit. Zero means none.
 	MaxNewTokens int
 	// MemoryBudget bounds the bytes of queued requests and unsent replies. Zero means 1 GiB. Stored responses may take

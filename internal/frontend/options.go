@@ -45,14 +45,16 @@ type RequestOptions struct {
 	IncludeStop  bool          `json:"include_stop_str_in_output"`
 	SkipSpecial  *bool         `json:"skip_special_tokens"`
 
-	Echo           bool      `json:"echo"`
-	PromptLogprobs *wire.Int `json:"prompt_logprobs"`
-	ReturnTokenIDs bool      `json:"return_token_ids"`
-	TokensAsIDs    bool      `json:"return_tokens_as_token_ids"`
-	CacheSalt      string    `json:"cache_salt"`
-	PromptCacheKey string    `json:"prompt_cache_key"`
-	Priority       wire.Int  `json:"priority"`
-	RequestID      string    `json:"request_id"`
+	Echo            bool          `json:"echo"`
+	PromptLogprobs  *wire.Int     `json:"prompt_logprobs"`
+	ScoreStart      *wire.Int     `json:"prompt_logprob_start"`
+	LogprobTokenIDs wire.TokenIDs `json:"logprob_token_ids"`
+	ReturnTokenIDs  bool          `json:"return_token_ids"`
+	TokensAsIDs     *bool         `json:"return_tokens_as_token_ids"`
+	CacheSalt       string        `json:"cache_salt"`
+	PromptCacheKey  string        `json:"prompt_cache_key"`
+	Priority        wire.Int      `json:"priority"`
+	RequestID       string        `json:"request_id"`
 
 	Stream        bool `json:"stream"`
 	StreamOptions struct {
@@ -97,13 +99,15 @@ func (o *RequestOptions) NewRequest(fe *Frontend, own *ResponseFormat) (req *Req
 		Frontend: fe, ID: o.RequestID, N: int(wire.ValueOr(o.N, 1)),
 		truncation: truncation{int(wire.ValueOr(o.Truncate, 0)), o.TruncationSide == "right"},
 		EngineRequest: engine.Request{
-			Sampling:    o.sampling(fe),
-			Allowed:     sortedSet(o.AllowedTokenIDs),
-			ScorePrompt: o.PromptLogprobs != nil,
-			TopLogprobs: int(wire.ValueOr(o.PromptLogprobs, 0)),
-			Salt:        o.CacheSalt,
-			Priority:    int(o.Priority),
-			CacheKey:    o.PromptCacheKey,
+			Sampling:     o.sampling(fe),
+			Allowed:      sortedSet(o.AllowedTokenIDs),
+			ScorePrompt:  o.PromptLogprobs != nil,
+			TopLogprobs:  int(wire.ValueOr(o.PromptLogprobs, 0)),
+			ScoreStart:   int(wire.ValueOr(o.ScoreStart, 0)),
+			LogprobsMode: fe.Logprobs.Mode,
+			Salt:         o.CacheSalt,
+			Priority:     int(o.Priority),
+			CacheKey:     o.PromptCacheKey,
 		},
 		stopTokens:  sortedSet(o.StopTokenIDs),
 		includeStop: o.IncludeStop,
@@ -138,6 +142,8 @@ func (o *RequestOptions) NewSingleChoiceRequest(fe *Frontend, own *ResponseForma
 		return nil, apierror.Unsupported("echo", "is not supported on this route")
 	case o.PromptLogprobs != nil:
 		return nil, apierror.Unsupported("prompt_logprobs", "is not supported on this route")
+	case len(o.LogprobTokenIDs) > 0:
+		return nil, apierror.Unsupported("logprob_token_ids", "is not supported on this route")
 	}
 	return o.NewRequest(fe, own)
 }
@@ -156,7 +162,8 @@ func (o *RequestOptions) check(fe *Frontend) error {
 		wire.CheckRange("repetition_penalty", o.RepetitionPenalty, 0.001, 1000),
 		wire.CheckRange("frequency_penalty", &o.FrequencyPenalty, -2, 2),
 		wire.CheckRange("presence_penalty", &o.PresencePenalty, -2, 2),
-		wire.CheckRange("prompt_logprobs", o.PromptLogprobs, 0, sample.MaxTopLogprobs),
+		fe.CheckTopLogprobs("prompt_logprobs", o.PromptLogprobs),
+		wire.CheckRange("prompt_logprob_start", o.ScoreStart, 0, wire.Int(fe.MaxLen)),
 		wire.CheckRange("truncate_prompt_tokens", o.Truncate, -1, wire.Int(fe.MaxLen)),
 		fe.CheckTokenIDs("logit_bias", slices.Collect(maps.Keys(o.LogitBias))),
 		fe.CheckTokenIDs("allowed_token_ids", o.AllowedTokenIDs),

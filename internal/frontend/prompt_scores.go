@@ -10,7 +10,7 @@ import (
 // promptScores are the log-probabilities of one prompt, which its n choices share. The engine scores the
 // prompt only for the first choice, so the other choices can also use the prefix cache.
 type promptScores struct {
-	tokens   []engine.Token // all prompt tokens but the first
+	tokens   []engine.Token // the prompt tokens after the one at ScoreStart
 	complete chan struct{}  // closed when tokens is complete
 }
 
@@ -22,7 +22,8 @@ func newPromptScores(req *Request) []*promptScores {
 		return all
 	}
 	for i, p := range req.Prompts {
-		all[i] = &promptScores{make([]engine.Token, 0, len(p.IDs)-1), make(chan struct{})}
+		scored := len(p.IDs) - 1 - req.EngineRequest.ScoreStart
+		all[i] = &promptScores{make([]engine.Token, 0, scored), make(chan struct{})}
 	}
 	return all
 }

@@ -123,7 +123,12 @@ func (req *Request) AddPrompt(param string, ids []int32, limit ReplyLimit) error
 		return apierror.Invalid("min_tokens", "exceeds the reply's limit of %d tokens", p.maxTokens)
 	case req.PromptTokens > maxRequestTokens:
 		return apierror.Invalid(param, "is too long: its tokens times n may be at most %d", maxRequestTokens)
-	case r.ScorePrompt && req.PromptTokens*(r.TopLogprobs+1) > maxScores:
+	case r.ScoreStart > 0 && !r.ScorePrompt:
+		return apierror.Invalid("prompt_logprob_start", "needs prompt_logprobs, or echo and logprobs in a completion")
+	case r.ScoreStart > 0 && r.ScoreStart >= len(p.IDs)-1:
+		return apierror.Invalid("prompt_logprob_start",
+			"must be less than %d, so that a token of this %d-token prompt is scored", len(p.IDs)-1, len(p.IDs))
+	case r.ScorePrompt && (req.PromptTokens-req.NumChoices()*r.ScoreStart)*(r.TopLogprobs+1) > maxScores:
 		return apierror.Invalid(param,
 			"is too long to score: tokens times n times (alternatives + 1) may be at most %d", maxScores)
 	}

@@ -103,6 +103,18 @@ type Open struct {
 	// Logprobs asks for each result's log-probability, with TopLogprobs alternatives.
 	Logprobs    bool
 	TopLogprobs int
+	// LogprobTokens, if not empty, are the alternatives to each sampled token, in place of the likeliest tokens. There
+	// are at most TopLogprobs of them.
+	LogprobTokens []int32
+	LogprobsMode  sample.LogprobsMode
+}
+
+// Alternatives returns the length of each result's Top.
+func (o *Open) Alternatives() int {
+	if !o.Logprobs {
+		return 0
+	}
+	return o.TopLogprobs
 }
 
 // Room returns how many tokens to reserve memory for, given a sequence's length and its limit. Nearly every reply then

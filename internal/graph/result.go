@@ -17,6 +17,7 @@ type BatchResult struct {
 	// The slices in Seqs point into these buffers.
 	outputs []Result
 	drafts  []DraftToken
+	tops    []sample.Scored
 }
 
 // SeqResult is what one step produced for one sequence.
@@ -31,7 +32,13 @@ type SeqResult struct {
 // Result is the token after an output row. Token is sample.None if no logit of that row is finite.
 type Result struct {
 	sample.Scored
-	Top [sample.MaxTopLogprobs]sample.Scored
+	// Top has an entry for each of the sequence's TopLogprobs, if it has Logprobs. It points into the BatchResult.
+	Top []sample.Scored
+}
+
+// Equal reports whether two results have the same tokens and log-probabilities.
+func (r Result) Equal(other Result) bool {
+	return r.Scored == other.Scored && slices.Equal(r.Top, other.Top)
 }
 
 // DraftToken is a token that the drafter proposed. Margin is its lead over the runner-up, in logits and after the
@@ -46,6 +53,7 @@ func (r *BatchResult) Reserve(seqs, outputRows, deviceDrafts int) {
 	r.Seqs = slices.Grow(r.Seqs[:0], seqs)
 	r.outputs = slices.Grow(r.outputs[:0], outputRows)
 	r.drafts = slices.Grow(r.drafts[:0], deviceDrafts)
+	r.tops = slices.Grow(r.tops[:0], outputRows*sample.UsualTopLogprobs)
 }
 
 // Reset prepares r for a batch. Each sequence gets an entry in Accepted for each of its output rows, and an entry in
@@ -64,6 +72,16 @@ func (r *BatchResult) Reset(b *Batch) {
 			Accepted:     extend(&r.outputs, b.Seqs[i].OutputRows()),
 			DeviceDrafts: extend(&r.drafts, b.Seqs[i].DeviceDrafts),
 		})
+	}
+}
+
+// SizeTop gives each result of the batch's sequence seq a Top with some number of entries. It follows Reset.
+func (r *BatchResult) SizeTop(seq, alternatives int) {
+	results := r.Seqs[seq].Accepted
+	// If the buffer moves, earlier sequences keep their entries in the old one.
+	r.tops = slices.Grow(r.tops, len(results)*alternatives)
+	for i := range results {
+		results[i].Top = extend(&r.tops, alternatives)
 	}
 }
 

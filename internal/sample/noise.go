@@ -9,9 +9,9 @@ type noise uint64
 const (
 	// minNoise is a lower bound on the noise. The upper bound is 36.8.
 	minNoise = -3.7
-	// minWinningScore follows from those bounds. The likeliest token scores zero, so a token with a lower score than
+	// MinWinningScore follows from those bounds. The likeliest token scores zero, so a token with a lower score than
 	// this can never beat it.
-	minWinningScore = -41
+	MinWinningScore = -41
 )
 
 // Uniform bits below RareBits, which is 255 draws in 256, give noise below CommonNoise. Samplers use this bound to rule

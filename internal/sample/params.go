@@ -51,9 +51,9 @@ func (p *Params) Scale() float32 {
 // Floor returns the lowest score with which a token can be sampled. This is how min-p is applied.
 func (p *Params) Floor() float32 {
 	if p.MinP > 0 {
-		return max(minWinningScore, float32(arith.Log(float64(p.MinP))))
+		return max(MinWinningScore, float32(arith.Log(float64(p.MinP))))
 	}
-	return minWinningScore
+	return MinWinningScore
 }
 
 func (p *Params) hasTopK(vocab int) bool { return p.TopK > 0 && p.TopK < vocab }

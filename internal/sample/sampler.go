@@ -130,8 +130,7 @@ func (s *Sampler) pickTopP(d *draw, field []candidate, p *Params) int32 {
 		return winner.token()
 	}
 
-	s.vector.ExpSum(s.weights, d.logits, d.best, d.scale) // fills s.weights
-	nucleusMass := max(1, int64(float64(s.mass(field))*float64(p.TopP)))
+	nucleusMass := s.nucleusMass(d, field, p)
 	for {
 		winner, _ := d.winner(field, noCandidate)
 		field = slices.DeleteFunc(field, func(c candidate) bool { return c >= winner })
@@ -139,6 +138,12 @@ func (s *Sampler) pickTopP(d *draw, field []candidate, p *Params) int32 {
 			return winner.token()
 		}
 	}
+}
+
+// nucleusMass returns the mass that top-p keeps of the candidates. It fills s.weights, which mass reads.
+func (s *Sampler) nucleusMass(d *draw, field []candidate, p *Params) int64 {
+	s.vector.ExpSum(s.weights, d.logits, d.best, d.scale)
+	return max(1, int64(float64(s.mass(field))*float64(p.TopP)))
 }
 
 // mass sums the candidates' weights. It uses fixed point, so that the sum is the same in any order.

@@ -19,14 +19,14 @@ func occurrences(tokens []int32, token int32) (n int) {
 	return n
 }
 
-// naiveChoose is the definition of Choose, with a full sort and no shortcuts.
-func naiveChoose(logits []float32, p *Params, at Context) int32 {
-	x := slices.Clone(logits)
+// naiveFilter returns the adjusted logits and the tokens that may be sampled, likeliest first. It uses a full sort and
+// no shortcuts.
+func naiveFilter(logits []float32, p *Params, at Context) (x []float32, order []int32) {
+	x = slices.Clone(logits)
 	for _, b := range p.Bias {
 		x[b.Token] += b.Value
 	}
 	reply := at.Tokens[at.Prompt:]
-	var order []int32 // the tokens that may be sampled, likeliest first once sorted
 	for token := range int32(len(x)) {
 		if p.RepetitionPenalty != 0 && slices.Contains(at.Tokens, token) {
 			x[token] = min(x[token]/p.RepetitionPenalty, x[token]*p.RepetitionPenalty)
@@ -39,14 +39,11 @@ func naiveChoose(logits []float32, p *Params, at Context) int32 {
 			order = append(order, token)
 		}
 	}
-	if len(order) == 0 {
-		return None
-	}
 	slices.SortStableFunc(order, func(a, b int32) int { return cmp.Compare(x[b], x[a]) })
-	best := order[0]
-	if p.Temperature == 0 {
-		return best
+	if len(order) == 0 || p.Temperature == 0 {
+		return x, order
 	}
+	best := order[0]
 
 	score := func(t int32) float64 { return float64(x[t]-x[best]) / float64(p.Temperature) }
 	order = slices.DeleteFunc(order, func(t int32) bool { return math.Exp(score(t)) < float64(p.MinP) })
@@ -59,11 +56,24 @@ func naiveChoose(logits []float32, p *Params, at Context) int32 {
 	}
 	for i, t := range order {
 		sum += math.Exp(score(t))
-		if p.TopP > 0 && sum >= float64(p.TopP)*total {
+		if p.TopP > 0 && p.TopP < 1 && sum >= float64(p.TopP)*total {
 			order = order[:i+1]
 			break
 		}
 	}
+	return x, order
+}
+
+// naiveChoose is the definition of Choose.
+func naiveChoose(logits []float32, p *Params, at Context) int32 {
+	x, order := naiveFilter(logits, p, at)
+	if len(order) == 0 {
+		return None
+	}
+	if p.Temperature == 0 {
+		return order[0]
+	}
+	score := func(t int32) float64 { return float64(x[t]-x[order[0]]) / float64(p.Temperature) }
 	noise := newNoise(p.Seed, p.Choice, len(at.Tokens))
 	noisy := func(t int32) float64 {
 		return score(t) - math.Log(-math.Log(float64(noise.bits(uint64(t)))/0x1p64))
@@ -71,7 +81,17 @@ func naiveChoose(logits []float32, p *Params, at Context) int32 {
 	return slices.MaxFunc(order, func(a, b int32) int { return cmp.Compare(noisy(a), noisy(b)) })
 }
 
-func TestChooseEqualsItsDefinition(t *testing.T) {
+// naiveProcess is the definition of Process.
+func naiveProcess(logits []float32, p *Params, at Context) []float32 {
+	x, order := naiveFilter(logits, p, at)
+	processed := slices.Repeat([]float32{arith.NegInf}, len(x))
+	for _, token := range order {
+		processed[token] = x[token] / cmp.Or(p.Temperature, 1)
+	}
+	return processed
+}
+
+func TestChooseAndProcessEqualTheirDefinitions(t *testing.T) {
 	const vocab = 150
 	rng := rand.New(rand.NewPCG(1, 1))
 	s := New(vocab, arith.Vector{})
@@ -88,7 +108,7 @@ func TestChooseEqualsItsDefinition(t *testing.T) {
 			logits[i] = float32(math.Round(rng.NormFloat64()*8)) / 4 // coarse, so that ties are common
 		}
 		p := Params{
-			Temperature:       oneOf(0, 0.3, 1, 1, 2),
+			Temperature:       oneOf(0, 0.3, 1, 1, 2, 0.125),
 			TopK:              int(oneOf(0, 0, 1, 7, 100, 1000)),
 			TopP:              oneOf(0, 0.013, 0.517, 0.913, 1),
 			MinP:              oneOf(0, 0, 0.05, 1),
@@ -112,6 +132,13 @@ func TestChooseEqualsItsDefinition(t *testing.T) {
 		}
 		if want := naiveChoose(logits, &p, at); got != want {
 			t.Fatalf("chose %d, want %d, with %+v", got, want, p)
+		}
+		if got == None {
+			continue
+		}
+		near := func(a, b float32) bool { return a == b || math.Abs(float64(a-b)) < 1e-4 }
+		if got, want := s.Process(logits, &p, at), naiveProcess(logits, &p, at); !slices.EqualFunc(got, want, near) {
+			t.Fatalf("with %+v, the processed logits are\n%v, want\n%v", p, got, want)
 		}
 	}
 }
@@ -153,7 +180,7 @@ func TestNoiseStaysWithinItsBounds(t *testing.T) {
 	least := gumbel(0)
 	common := gumbel(RareBits)
 	most := gumbel(math.MaxUint64)
-	if common > CommonNoise || least-most <= minWinningScore {
+	if common > CommonNoise || least-most <= MinWinningScore {
 		t.Errorf("noise runs from %v to %v, and commonly to %v", least, most, common)
 	}
 }
@@ -183,7 +210,7 @@ func TestExtremeLogitsAndParameters(t *testing.T) {
 func TestScoreGivesLogprobsBestFirst(t *testing.T) {
 	logits := []float32{9, float32(9 + math.Ln2), arith.NegInf, 9}
 	top := make([]Scored, 4)
-	got := New(4, arith.Vector{}).Score(logits, 3, top)
+	got := New(4, arith.Vector{}).Score(logits, 0, 3, nil, top)
 	want := []Scored{{1, -math.Ln2}, {0, -2 * math.Ln2}, {3, -2 * math.Ln2}, {None, 0}}
 	near := func(a, b Scored) bool { return a.Token == b.Token && math.Abs(float64(a.Logprob-b.Logprob)) < 1e-6 }
 	if !slices.EqualFunc(top, want, near) || got != top[2].Logprob {

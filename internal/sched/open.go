@@ -81,15 +81,17 @@ func (s *Scheduler) openSeq(step *Step, q *Seq) bool {
 		s.openState(step, q, snapshot, p.Common)
 	}
 	q.open = &graph.Open{
-		Tokens:      q.Tokens,
-		Images:      q.ImageSpans,
-		Computed:    q.computed,
-		State:       slices.Clone(q.state.Pages),
-		Prompt:      q.PromptLen,
-		Limit:       q.limit(),
-		Sampling:    q.Sampling,
-		Logprobs:    q.Logprobs,
-		TopLogprobs: q.TopLogprobs,
+		Tokens:        q.Tokens,
+		Images:        q.ImageSpans,
+		Computed:      q.computed,
+		State:         slices.Clone(q.state.Pages),
+		Prompt:        q.PromptLen,
+		Limit:         q.limit(),
+		Sampling:      q.Sampling,
+		Logprobs:      q.Logprobs,
+		TopLogprobs:   q.TopLogprobs,
+		LogprobTokens: q.LogprobTokens,
+		LogprobsMode:  q.LogprobsMode,
 	}
 	if !q.started {
 		s.recordStart(step, q)

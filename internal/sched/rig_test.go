@@ -307,7 +307,7 @@ func plain(q *Seq) ([]int32, End) {
 		}
 	}
 	if q.ScorePrompt {
-		return append(slices.Clone(q.Tokens[1:q.PromptLen]), tokens[q.PromptLen:]...), end
+		return append(slices.Clone(q.Tokens[1+q.ScoreStart:q.PromptLen]), tokens[q.PromptLen:]...), end
 	}
 	return tokens[q.PromptLen:], end
 }

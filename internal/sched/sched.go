@@ -130,7 +130,7 @@ func (s *Scheduler) Add(q *Seq, now float64) {
 	q.PromptLen = len(q.Tokens)
 	q.reported = q.PromptLen
 	if q.ScorePrompt {
-		q.reported = 1
+		q.reported = 1 + q.ScoreStart
 	}
 	if q.reported >= q.limit() {
 		panic("sched: the sequence has nothing to compute")

@@ -146,7 +146,10 @@ func randomSeq(rng *rand.Rand, earlier []*Seq, limit int) *Seq {
 	}
 	q.Tokens = q.Tokens[:min(len(q.Tokens), limit-1)]
 	q.StablePrefixLen = rng.IntN(2) * rng.IntN(len(q.Tokens)+1)
-	if !q.ScorePrompt || len(q.Tokens) == 1 || rng.IntN(2) == 0 {
+	if q.ScorePrompt {
+		q.ScoreStart = rng.IntN(2) * rng.IntN(len(q.Tokens))
+	}
+	if !q.ScorePrompt || len(q.Tokens) == 1+q.ScoreStart || rng.IntN(2) == 0 {
 		q.MaxNew = 1 + rng.IntN(min(70, limit-len(q.Tokens)))
 	}
 	return q

@@ -13,10 +13,15 @@ import (
 // A step visits every running sequence, and most of that time goes to CPU cache misses. So the fields that a step
 // needs lie together, from the end of Sampling to the middle of residency.
 type Seq struct {
-	Logprobs    bool
-	TopLogprobs int
-	// ScorePrompt asks for a result for every prompt token but the first. The prefix cache cannot supply those.
+	// These are as in graph.Open.
+	Logprobs      bool
+	TopLogprobs   int
+	LogprobTokens []int32
+	LogprobsMode  sample.LogprobsMode
+	// ScorePrompt asks for a result for every prompt token after the one at index ScoreStart. The prefix cache can
+	// supply only the tokens before that index.
 	ScorePrompt bool
+	ScoreStart  int
 	// Salt is the request's cache_salt. Only sequences with the same salt share pages.
 	Salt string
 	// Priority orders the queue, lowest first.

@@ -19,7 +19,7 @@ type task struct {
 
 func newTask(rng *rand.Rand, s Shape, prompt, reply int) *task {
 	k := &task{masks: make([]sample.Mask, prompt+reply), open: graph.Open{
-		Prompt: prompt, Limit: prompt + reply, Logprobs: true, TopLogprobs: sample.MaxTopLogprobs,
+		Prompt: prompt, Limit: prompt + reply, Logprobs: true, TopLogprobs: sample.UsualTopLogprobs,
 		Sampling: sample.Params{Temperature: 0.2, TopP: 0.9, RepetitionPenalty: 1.1, PresencePenalty: 0.1,
 			Seed: rng.Uint64()},
 	}}

@@ -47,7 +47,7 @@ func newFarModel(c FarCase) *farModel {
 	for j := range farDim / 2 {
 		m.freqs = append(m.freqs, math.Pow(0.61, float64(j)+0.5))
 	}
-	table := s.Param("table", graph.Replicated, sample.MaxTopLogprobs, farDim)
+	table := s.Param("table", graph.Replicated, sample.UsualTopLogprobs, farDim)
 	matrix := s.Param("query", graph.Replicated, farDim, farDim)
 	x := s.Embed(table, false)
 	rope := &graph.Rope{HeadDim: farDim, Freqs: m.freqs}
@@ -160,7 +160,7 @@ func (t Target) CheckFar(c FarCase) (off float64, err error) {
 		far := graph.Seq{Slot: 1, Rows: 1, Outputs: 1, Embeddings: m.rows[2*page-1:],
 			Pages: slices.Repeat([]int32{first + 1}, farTokens/page),
 			Open: graph.Open{Tokens: make([]int32, farTokens), Computed: farTokens - 1, Limit: farTokens + 1,
-				Logprobs: true, TopLogprobs: sample.MaxTopLogprobs}}
+				Logprobs: true, TopLogprobs: sample.UsualTopLogprobs}}
 		far.Pages[0], far.Pages[len(far.Pages)-1] = first, first+2
 		last := &graph.Batch{Seqs: []graph.Seq{far}}
 		results := (&device{Executor: e}).run([]*graph.Batch{{Seqs: []graph.Seq{near}}, last})

@@ -31,19 +31,19 @@ func (s *suite) usesEveryInput() {
 		{At: 19, Start: 19, Height: 2, Width: 1}, {At: 19, Start: 19, Height: 1, Width: 2}} {
 		p.Side = 1
 		explicit.open.Images = graph.ImageSpans{p}
-		if got := run(&explicit); slices.Equal(got[20:], want[20:]) || !slices.Equal(got[:20], want[:20]) {
+		if got := run(&explicit); equal(got[20:], want[20:]) || !equal(got[:20], want[:20]) {
 			fail("the image %v must change row 20 and later rows only", p)
 		}
 	}
 	explicit.open.Images = nil
 	if features := explicit.embeddings[20][s.Shape.Hidden:]; len(features) > 0 {
 		features[len(features)-1] = 1
-		if got := run(&explicit); got[20] == want[20] || !slices.Equal(got[:20], want[:20]) {
+		if got := run(&explicit); got[20].Equal(want[20]) || !equal(got[:20], want[:20]) {
 			fail("a row's image features must change that row and later rows only")
 		}
 	}
 	explicit.embeddings[20] = make([]float32, s.Shape.embeddingWidth())
-	if run(&explicit)[20] == want[20] {
+	if run(&explicit)[20].Equal(want[20]) {
 		fail("a row's embedding is ignored")
 	}
 

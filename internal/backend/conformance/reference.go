@@ -124,7 +124,8 @@ func (s *suite) sampling() {
 			k := newTask(s.rng, s.Shape, 3, reply)
 			k.open.Sampling = s.randomParams()
 			k.open.Logprobs = s.exact() && s.rng.IntN(2) == 0
-			k.open.TopLogprobs = s.rng.IntN(sample.MaxTopLogprobs)
+			k.open.TopLogprobs = s.rng.IntN(sample.UsualTopLogprobs)
+			s.varyLogprobs(&k.open)
 			if len(tasks) == 0 { // in the first task, top-k is the only filter
 				p := &k.open.Sampling
 				p.Temperature = 4 * s.unit()
@@ -153,6 +154,19 @@ func (s *suite) sampling() {
 			return all
 		}
 		same(results(got), results(want))
+	}
+}
+
+// varyLogprobs picks a mode, and at times asks for many alternatives or for given ones.
+func (s *suite) varyLogprobs(open *graph.Open) {
+	open.LogprobsMode = sample.LogprobsMode(s.rng.IntN(int(sample.Logits|sample.Processed) + 1))
+	switch s.rng.IntN(4) {
+	case 0:
+		open.TopLogprobs *= 8
+	case 1:
+		for range s.rng.IntN(open.TopLogprobs + 1) {
+			open.LogprobTokens = append(open.LogprobTokens, s.rng.Int32N(int32(s.Shape.Vocab)))
+		}
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"lathe/internal/arith"
 	"lathe/internal/backend"
@@ -163,12 +164,14 @@ func (s *suite) plainRun() {
 	}
 }
 
+func equal(a, b []graph.Result) bool { return slices.EqualFunc(a, b, graph.Result.Equal) }
+
 func same(got, want []graph.Result) {
 	if len(got) != len(want) {
 		fail("got %d results, want %d", len(got), len(want))
 	}
 	for i := range got {
-		if got[i] != want[i] {
+		if !got[i].Equal(want[i]) {
 			fail("result %d differs:\n got %v\nwant %v", i, got[i], want[i])
 		}
 	}

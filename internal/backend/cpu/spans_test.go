@@ -63,7 +63,7 @@ func TestSequencesThatShareSpansHaveTheBitsOfEachAlone(t *testing.T) {
 		for _, seq := range seqs {
 			alone = append(alone, run(seq)...)
 		}
-		if !slices.Equal(run(seqs...), alone) {
+		if !slices.EqualFunc(run(seqs...), alone, graph.Result.Equal) {
 			t.Errorf("seed %d: the results differ", seed)
 		}
 		for _, s := range e.passes[graph.TargetPass] {

@@ -161,6 +161,7 @@ func (e *Executor) prepare(o Options) error {
 	room := chunkBytes + (e.limits.Rows+e.limits.Slots)*ceilDiv(e.limits.Embedding, 4)*16
 	if q.gpu.link != nil {
 		room += min(maxFrameBytes, e.limits.Slots*4*(e.limits.Longest()+2*e.vocab)) + e.gather.uploadBytes()
+		room += (e.limits.Outputs*sizeOf[sample.Scored]() + e.limits.Slots*4) * sample.MaxTopLogprobs
 	}
 	for range e.Depth() + 1 {
 		e.spare = append(e.spare, newFrame(q.Stream, room))

@@ -115,6 +115,15 @@ func TestALargeVocabularyIsSampledAsOnTheCPU(t *testing.T) {
 		requests = append(requests, engine.Request{Prompt: []int32{int32(i), 19999}, MaxTokens: 2, Sampling: params,
 			Logprobs: true, TopLogprobs: 5 * i})
 	}
+	for i, r := range requests {
+		r.MaxTokens = 1
+		r.LogprobsMode = sample.Processed | sample.Logits*sample.LogprobsMode(i%2)
+		r.TopLogprobs += 25
+		if i == 3 {
+			r.LogprobTokens = []int32{19999, 0, 700}
+		}
+		requests = append(requests, r)
+	}
 	device, err := open(t).Compile(p, limits, cuda.Options{})
 	must(t, err)
 	reference, err := ref.Compile(p, limits)

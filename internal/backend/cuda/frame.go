@@ -19,7 +19,7 @@ type frame struct {
 	batch    *graph.Batch
 	seqs     []stagedSeq // parallel to batch.Seqs
 	patches  []kernel.Patch
-	results  []graph.Result
+	results  []sample.Scored
 	accepted []int32            // the accepted rows of each sequence
 	drafts   []graph.DraftToken // the drafter's tokens, one sequence after another
 
@@ -41,6 +41,8 @@ type stagedSeq struct {
 	deviceDrafts int
 	// masks has the masks of all output rows, or none. It is valid only until the target pass is staged.
 	masks []sample.Mask
+	// top receives the alternatives of each output row of the target pass, one row after another.
+	top []sample.Scored
 }
 
 // outputs returns the number of the sequence's output rows in the target pass.

@@ -53,7 +53,7 @@ func mixedSteps(longest, statePages int) (steps []graph.Batch) {
 	pages := rng.Perm(3 * slotPages)
 	for slot, prompt := range []int{longest / 5, longest, longest / 2} {
 		seq := graph.Seq{Slot: slot, Open: graph.Open{Prompt: prompt, Limit: prompt + graph.PageTokens,
-			Logprobs: true, TopLogprobs: min(16, sample.MaxTopLogprobs)}}
+			Logprobs: true, TopLogprobs: min(16, sample.UsualTopLogprobs)}}
 		for range prompt {
 			seq.Open.Tokens = append(seq.Open.Tokens, rng.Int32N(16))
 		}

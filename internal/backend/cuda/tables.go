@@ -43,8 +43,8 @@ type slot struct {
 	// is.
 	reach, certain int
 	images         graph.ImageSpans
-	logprobs       bool
-	topLogprobs    int
+	alternatives   int // the length of each result's Top
+	logprobTokens  []int32
 	bias           []sample.Bias // in order of token
 	stopTokens     []int32
 }
@@ -174,6 +174,7 @@ func (e *Executor) stageTargetPass(f *frame) {
 		seq := &f.seqs[i]
 		rows := seq.Rows + len(seq.HostDrafts) + seq.deviceDrafts
 		e.addRows(f, i, run{rows: rows, outputs: seq.outputs(), log: t.log(seq.Seq)}, seq.masks)
+		seq.stageAlternatives(f, t.outputs[len(t.outputs)-seq.outputs():])
 		seq.slot.reach += rows
 		seq.slot.certain += seq.Rows
 
@@ -189,13 +190,27 @@ func (e *Executor) stageTargetPass(f *frame) {
 	}
 	t.unfinished = hasMTP && len(b.Seqs) > 0 || t.specRows > 0 && len(e.ending.commits) > 0
 	e.pendingRows.add(t.seqs)
-	f.results = place[graph.Result](f, len(t.outputs))
+	f.results = place[sample.Scored](f, len(t.outputs))
 	f.accepted = place[int32](f, len(t.seqs))
 	e.gather.stage(e.plan, t, func(i int) (int, []int32) { return f.seqs[i].slot.reach, e.pageTables[f.seqs[i].Slot] })
 	if e.gather.active() {
 		e.gather.upload(e.plan, f, e.shuffle)
 	}
 	e.upload(f)
+}
+
+// stageAlternatives gives a sequence's output rows the room for their top logprobs.
+func (s *stagedSeq) stageAlternatives(f *frame, outputs []kernel.Output) {
+	if s.slot.alternatives == 0 {
+		return
+	}
+	s.top = place[sample.Scored](f, len(outputs)*s.slot.alternatives)
+	tokens := pin(f, s.slot.logprobTokens)
+	for o := range outputs {
+		outputs[o].Top = addressOf(s.top[o*s.slot.alternatives:])
+		outputs[o].LogprobTokens = tokens
+		outputs[o].LogprobTokenCount = int32(len(s.slot.logprobTokens))
+	}
 }
 
 // upload patches the device's tables.
@@ -231,7 +246,7 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 	p := &o.Sampling
 	// Steps in flight still refer to the slot's old record, so this makes a new one.
 	s := &slot{reach: o.Computed, certain: o.Computed,
-		images: o.Images, logprobs: o.Logprobs, topLogprobs: o.TopLogprobs,
+		images: o.Images, alternatives: o.Alternatives(), logprobTokens: slices.Clone(o.LogprobTokens),
 		bias: slices.Clone(p.Bias), stopTokens: slices.Clone(p.StopTokens)}
 	slices.SortStableFunc(s.bias, func(a, b sample.Bias) int { return cmp.Compare(a.Token, b.Token) })
 	e.running[number] = s
@@ -247,7 +262,7 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 		state.TopK = int32(min(p.TopK, e.vocab))
 	}
 	if o.Logprobs {
-		state.Logprobs = 1
+		state.Logprobs = kernel.WantsLogprobs | int32(o.LogprobsMode)
 	}
 	patch(f, e.slots, number, state)
 	patch(f, e.tokens, number*e.slotTokens, o.Tokens...)
@@ -322,12 +337,10 @@ func collect(f *frame, result *graph.BatchResult) {
 			accepted = int(f.accepted[i])
 		}
 		out.Accepted = out.Accepted[:accepted]
+		result.SizeTop(i, seq.slot.alternatives)
 		for o := range accepted {
-			to, from := &out.Accepted[o], &outputs[o]
-			to.Scored = from.Scored
-			if seq.slot.logprobs && from.Token != sample.None {
-				copy(to.Top[:seq.slot.topLogprobs], from.Top[:])
-			}
+			out.Accepted[o].Scored = outputs[o]
+			copy(out.Accepted[o].Top, seq.top[o*seq.slot.alternatives:])
 		}
 		out.DeviceDrafts = out.DeviceDrafts[:seq.deviceDrafts]
 		copy(out.DeviceDrafts, drafts)

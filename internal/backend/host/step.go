@@ -79,6 +79,7 @@ func (s *Slots) begin(job Job, result *graph.BatchResult) (specRows int) {
 		seq := &b.Seqs[i]
 		slot := &s.slots[seq.Slot]
 		slot.update(seq)
+		result.SizeTop(i, slot.Alternatives())
 		q := seqStep{
 			Seq:          seq,
 			slot:         slot,
@@ -116,18 +117,25 @@ func (s *Slots) Sample(o int, sampler *sample.Sampler, logits []float32) {
 	q := &s.seqs[row.seq]
 	output := row.Before - (q.Rows - q.Outputs) // among the sequence's own output rows
 	next := row.Index + 1
-	token := q.Tokens[next]
+	result := &q.result.Accepted[output]
+	result.Scored = sample.Scored{Token: q.Tokens[next]}
+	var given []int32
 	if next >= q.length {
 		context := sample.Context{Tokens: q.Tokens[:next], Prompt: q.Prompt}
 		if len(q.masks) > 0 {
 			context.Mask = q.masks[output]
 		}
-		token = sampler.Choose(logits, &q.Sampling, context)
+		result.Token = sampler.Choose(logits, &q.Sampling, context)
+		if result.Token == sample.None {
+			return
+		}
+		if q.Logprobs && q.LogprobsMode&sample.Processed != 0 {
+			logits = sampler.Process(logits, &q.Sampling, context)
+		}
+		given = q.LogprobTokens
 	}
-	result := &q.result.Accepted[output]
-	result.Scored = sample.Scored{Token: token}
-	if q.Logprobs && token != sample.None {
-		result.Logprob = sampler.Score(logits, token, result.Top[:q.TopLogprobs])
+	if q.Logprobs {
+		result.Logprob = sampler.Score(logits, q.LogprobsMode, result.Token, given, result.Top)
 	}
 }
 

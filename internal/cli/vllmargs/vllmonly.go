@@ -26,7 +26,7 @@ var table = []struct{ refusal, remark, flags string }{
 	// What Lathe always does, or decides for itself.
 	{flags: `
 		enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking
-		enable-chunked-prefill async-scheduling async-scheduling-depth= tokenizer-mode= model-impl= max-logprobs=
+		enable-chunked-prefill async-scheduling async-scheduling-depth= tokenizer-mode= model-impl=
 		structured-outputs-config{} reasoning-config{} guided-decoding-backend= use-fp64-gumbel stream-interval=
 		max-tokenize-tokens= h11-max-incomplete-event-size= h11-max-header-count= watchdog-config{}
 		fail-on-environ-validation`},
@@ -121,8 +121,8 @@ var table = []struct{ refusal, remark, flags string }{
 		chat-template-content-format=auto|string trust-request-chat-template exclude-tools-when-tool-choice-none
 		reasoning-effort-map{} anthropic-disabled-thinking-effort=auto`},
 	{refusal: "it changes replies in a way that is not implemented", flags: `
-		logprobs-mode=raw_logprobs masked-token-ids... watermark-config{} response-role=assistant
-		return-tokens-as-token-ids enable-force-include-usage return-sampling-mask enable-return-routed-experts
+		masked-token-ids... watermark-config{} response-role=assistant
+		enable-force-include-usage return-sampling-mask enable-return-routed-experts
 		aux-output-config{} enable-trace-replay tool-strict-level=auto reasoning-config.reasoning_start_str=<think>
 		reasoning-config.reasoning_end_str=</think> structured-outputs-config.disable_any_whitespace
 		structured-outputs-config.disable_additional_properties structured-outputs-config.enable_in_reasoning`},

@@ -30,7 +30,6 @@ var unsupportedFields = map[string][]string{
 	"use_beam_search":      {`false`},
 	"best_of":              {`1`},
 	"logits_processors":    {`[]`},
-	"logprob_token_ids":    {`[]`},
 	"repetition_detection": nil,
 	"watermarking":         {`false`},
 	"vllm_xargs":           {`{}`},

@@ -8,7 +8,6 @@ import (
 	"lathe/internal/frontend"
 	"lathe/internal/frontend/apierror"
 	"lathe/internal/frontend/wire"
-	"lathe/internal/sample"
 	"lathe/internal/server/httpcall"
 	"lathe/internal/server/intake"
 )
@@ -53,13 +52,19 @@ func prepareChat(hc *httpcall.Call, body []byte) (*chatResponder, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := wire.CheckRange("top_logprobs", &r.TopLogprobs, 0, sample.MaxTopLogprobs); err != nil {
+	if err := fe.CheckTopLogprobs("top_logprobs", &r.TopLogprobs); err != nil {
 		return nil, err
 	}
-	if r.Logprobs {
-		base.wantLogprobs(int(r.TopLogprobs))
-	} else if r.TopLogprobs > 0 {
-		return nil, apierror.Invalid("top_logprobs", "needs logprobs to be true")
+	switch {
+	case r.Logprobs:
+		err = base.wantLogprobs(int(r.TopLogprobs), r.LogprobTokenIDs)
+	case r.TopLogprobs > 0:
+		err = apierror.Invalid("top_logprobs", "needs logprobs to be true")
+	case len(r.LogprobTokenIDs) > 0:
+		err = apierror.Invalid("logprob_token_ids", "needs logprobs to be true")
+	}
+	if err != nil {
+		return nil, err
 	}
 	limit, err := r.ReplyLimit(cmp.Or(fe.MaxNewTokens, fe.MaxLen))
 	if err != nil {

@@ -11,7 +11,6 @@ import (
 	"lathe/internal/frontend"
 	"lathe/internal/frontend/apierror"
 	"lathe/internal/frontend/wire"
-	"lathe/internal/sample"
 	"lathe/internal/server/httpcall"
 	"lathe/internal/server/intake"
 )
@@ -73,6 +72,8 @@ func (p *promptList) UnmarshalJSON(data []byte) error {
 type completionResponder struct {
 	*baseResponder
 	echoes []echo // one for each prompt, if the request has echo
+	// echoTop is the number of alternatives to an echoed token, which logprob_token_ids does not change.
+	echoTop int
 }
 
 // echo is a prompt as the reply repeats it.
@@ -102,18 +103,25 @@ func prepareCompletion(hc *httpcall.Call, body []byte) (*completionResponder, er
 		return nil, apierror.Unsupported("thinking_token_budget",
 			"is not supported on this route; use /v1/chat/completions")
 	}
-	if err := wire.CheckRange("logprobs", r.Logprobs, 0, sample.MaxTopLogprobs); err != nil {
+	if err := hc.Frontend.CheckTopLogprobs("logprobs", r.Logprobs); err != nil {
 		return nil, err
 	}
 	if r.Logprobs != nil {
-		base.wantLogprobs(int(*r.Logprobs))
+		err = base.wantLogprobs(int(*r.Logprobs), r.LogprobTokenIDs)
 		base.EngineRequest.ScorePrompt = base.EngineRequest.ScorePrompt || r.Echo
+	} else if len(r.LogprobTokenIDs) > 0 {
+		err = apierror.Invalid("logprob_token_ids", "needs logprobs to be set")
+	}
+	if err != nil {
+		return nil, err
 	}
 	limit, err := r.ReplyLimit(defaultCompletionTokens)
 	if err != nil {
 		return nil, err
 	}
 	switch count := len(r.Prompt.texts) + len(r.Prompt.ids); {
+	case limit.Tokens == 0 && len(r.LogprobTokenIDs) > 0:
+		return nil, apierror.Invalid("logprob_token_ids", "applies only to the reply, so max_tokens cannot be 0")
 	case count == 0:
 		return nil, apierror.Invalid("prompt", "is required")
 	case count*base.N > maxChoices:
@@ -134,7 +142,7 @@ func prepareCompletion(hc *httpcall.Call, body []byte) (*completionResponder, er
 	if err := base.EnforceResponseFormat(); err != nil {
 		return nil, err
 	}
-	c := &completionResponder{baseResponder: base}
+	c := &completionResponder{baseResponder: base, echoTop: int(wire.ValueOr(r.Logprobs, 0))}
 	if r.Echo {
 		err = c.prepareEchoes(r.Prompt.texts)
 	}
@@ -190,17 +198,19 @@ func (c *completionResponder) add(e *envelope, d *frontend.Delta) {
 	if !c.logprobs {
 		return
 	}
+	prompt := c.PromptOf(d.Choice).IDs
 	echoed := 0
 	if d.First && c.echoes != nil {
-		echoed = 1 + len(d.PromptScores)
+		echoed = len(prompt)
 	}
+	unscored := len(prompt) - len(d.PromptScores)
 	choice.Logprobs = c.textLogprobs(echoed+len(d.Tokens), func(i int) textPosition {
 		switch {
 		case i >= echoed:
-			return textPosition{Token: d.Tokens[i-echoed], offset: before.chars + d.Offsets[i-echoed]}
-		case i == 0:
-			return textPosition{Token: engine.Token{ID: c.PromptOf(d.Choice).IDs[0]}, unscored: true}
+			return textPosition{Token: d.Tokens[i-echoed], offset: before.chars + d.Offsets[i-echoed], top: c.top}
+		case i < unscored:
+			return textPosition{Token: engine.Token{ID: prompt[i]}, offset: before.offsets[i], unscored: true}
 		}
-		return textPosition{Token: d.PromptScores[i-1], offset: before.offsets[i]}
+		return textPosition{Token: d.PromptScores[i-unscored], offset: before.offsets[i], top: c.echoTop}
 	})
 }

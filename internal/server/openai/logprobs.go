@@ -80,8 +80,8 @@ func (c *baseResponder) chatLogprobs(tokens []engine.Token) *chatLogprobs {
 	})}
 }
 
-// textLogprobs is the form that plain completions use: parallel arrays, with nulls for the first
-// token of an echoed prompt.
+// textLogprobs is the form that plain completions use: parallel arrays, with nulls for the tokens of an echoed prompt
+// that are not scored.
 type textLogprobs struct {
 	Tokens   *httpcall.Lazy `json:"tokens"`
 	Logprobs *httpcall.Lazy `json:"token_logprobs"`
@@ -93,31 +93,32 @@ type textLogprobs struct {
 type textPosition struct {
 	engine.Token
 	offset   int
-	unscored bool // nothing predicts the first token of a prompt
+	top      int  // how many alternatives to report
+	unscored bool // the first token of a prompt, or one up to prompt_logprob_start
 }
 
 func (c *baseResponder) textLogprobs(length int, at func(i int) textPosition) *textLogprobs {
-	scored := func(value func(engine.Token) any) *httpcall.Lazy {
+	scored := func(value func(textPosition) any) *httpcall.Lazy {
 		return c.hc.LazyArray(length, func(i int) any {
 			p := at(i)
 			if p.unscored {
 				return nil
 			}
-			return value(p.Token)
+			return value(p)
 		})
 	}
 	return &textLogprobs{
 		Tokens:   c.hc.LazyArray(length, func(i int) any { return c.tokenName(at(i).ID) }),
-		Logprobs: scored(func(t engine.Token) any { return wireLogprob(t.Logprob) }),
-		Top:      scored(func(t engine.Token) any { return c.alternatives(t) }),
+		Logprobs: scored(func(p textPosition) any { return wireLogprob(p.Logprob) }),
+		Top:      scored(func(p textPosition) any { return c.alternatives(p.Token, p.top) }),
 		Offsets:  c.hc.LazyArray(length, func(i int) any { return at(i).offset }),
 	}
 }
 
-// alternatives returns the log-probabilities of t's top alternatives by name. It always includes t itself.
-func (c *baseResponder) alternatives(t engine.Token) map[string]float64 {
+// alternatives returns the log-probabilities of t's first n alternatives by name. It always includes t itself.
+func (c *baseResponder) alternatives(t engine.Token, n int) map[string]float64 {
 	top := map[string]float64{c.tokenName(t.ID): wireLogprob(t.Logprob)}
-	for _, s := range topAlternatives(t, c.top) {
+	for _, s := range topAlternatives(t, n) {
 		// A byte piece such as <0x41> shares its name with the piece "A". The entry of t or the likelier one stays.
 		name := c.tokenName(s.Token)
 		if _, taken := top[name]; !taken {
@@ -136,11 +137,12 @@ type rankedScore struct {
 
 // rankedScores returns prompt_logprobs: for each prompt token, a map from token id to rankedScore.
 func (c *baseResponder) rankedScores(scores []engine.Token) *httpcall.Lazy {
-	return c.hc.LazyArray(1+len(scores), func(i int) any {
-		if i == 0 {
-			return nil // nothing predicts the first token
+	unscored := 1 + c.EngineRequest.ScoreStart // nothing predicts the first token
+	return c.hc.LazyArray(unscored+len(scores), func(i int) any {
+		if i < unscored {
+			return nil
 		}
-		t := scores[i-1]
+		t := scores[i-unscored]
 		position := make(map[int32]rankedScore, 1+c.promptTop)
 		position[t.ID] = rankedScore{wireLogprob(t.Logprob), nil, c.tokenName(t.ID)}
 		for k, s := range topAlternatives(t, c.promptTop) {

@@ -39,7 +39,7 @@ func newBaseResponder(hc *httpcall.Call, o *frontend.RequestOptions) (*baseRespo
 		finalUsage:     o.StreamOptions.IncludeUsage,
 		runningUsage:   o.StreamOptions.IncludeUsage && o.StreamOptions.ContinuousUsage,
 		returnIDs:      o.ReturnTokenIDs,
-		tokensAsIDs:    o.TokensAsIDs,
+		tokensAsIDs:    wire.ValueOr(o.TokensAsIDs, hc.Frontend.Logprobs.TokensAsIDs),
 		promptLogprobs: o.PromptLogprobs != nil,
 		promptTop:      int(wire.ValueOr(o.PromptLogprobs, 0)),
 	}, err
@@ -47,11 +47,11 @@ func newBaseResponder(hc *httpcall.Call, o *frontend.RequestOptions) (*baseRespo
 
 var errEchoSize = apierror.Invalid("echo", "may repeat at most %d MiB of text", intake.MaxBodyBytes>>20)
 
-// wantLogprobs asks for the reply's log-probabilities, with top alternatives each.
-func (c *baseResponder) wantLogprobs(top int) {
-	c.logprobs, c.top = true, top
-	c.EngineRequest.Logprobs = true
-	c.EngineRequest.TopLogprobs = max(c.EngineRequest.TopLogprobs, top)
+// wantLogprobs asks for the reply's log-probabilities. The arguments are those of frontend.Request.WantLogprobs.
+func (c *baseResponder) wantLogprobs(top int, ids []int32) (err error) {
+	c.logprobs = true
+	c.top, err = c.WantLogprobs(top, ids)
+	return err
 }
 
 // envelope is a whole reply or one event of a stream.

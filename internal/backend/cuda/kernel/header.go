@@ -42,7 +42,8 @@ func hostHeader() string {
 		{"INT4_GROUP", quant.Int4Group}, {"INT8_FLOOR", floats(quant.MinAbsMax)},
 		{"WHOLE_ROW", WholeRow}, {"PER_BLOCK", PerBlock},
 		{"GLOBAL_FACTOR", int(quant.GlobalFactor)}, {"GLOBAL_DIVISOR", int(quant.GlobalDivisor)},
-		{"DRAFT_FLOOR", floats(sample.DraftFloor)},
+		{"DRAFT_FLOOR", floats(sample.DraftFloor)}, {"MIN_WINNING_SCORE", floats(sample.MinWinningScore)},
+		{"REPORT_LOGITS", sample.Logits}, {"REPORT_PROCESSED", sample.Processed},
 	} {
 		fmt.Fprintf(&h, "#define %s %v\n", c.name, c.value)
 	}

@@ -32,7 +32,7 @@ type Step struct {
 
 	// For each output row: its token on the device, and its result in pinned memory.
 	Sampled Pointer[int32]
-	Results Pointer[graph.Result]
+	Results Pointer[sample.Scored]
 
 	// For each slot: its state, and room for SlotTokens tokens and SlotPages pages.
 	Slot                  Pointer[Slot]
@@ -56,7 +56,8 @@ type Cells struct {
 type Slot struct {
 	// Of its Length tokens, Computed are in the KV cache and Prompt came with the request.
 	Computed, Length, Prompt int32
-	Logprobs, TopLogprobs    int32
+	// Logprobs is zero, or a sample.LogprobsMode with WantsLogprobs added.
+	Logprobs, TopLogprobs int32
 	// Accepted counts the accepted rows of the last target pass. Margins has the gap between the two best logits for
 	// each draft past Length.
 	Accepted int32
@@ -69,6 +70,9 @@ type Slot struct {
 	Choice                              uint32
 	Seed                                uint64
 }
+
+// WantsLogprobs keeps Slot.Logprobs from being zero in the default mode.
+const WantsLogprobs = 1 << 8
 
 // Row is one token of the step.
 type Row struct {
@@ -90,10 +94,12 @@ type Row struct {
 
 // Output is a row that gives a result. Its pointers are to pinned memory, or nil.
 type Output struct {
-	Row        int32
-	Mask       Pointer[uint32]
-	Bias       Pointer[sample.Bias]
-	StopTokens Pointer[int32]
+	Row, LogprobTokenCount    int32
+	Mask                      Pointer[uint32]
+	Bias                      Pointer[sample.Bias]
+	StopTokens, LogprobTokens Pointer[int32]
+	// Top receives the row's Slot.TopLogprobs alternatives.
+	Top Pointer[sample.Scored]
 }
 
 // Seq is one sequence's rows in a pass. The first Silent rows give no output, and each of the others gives one.

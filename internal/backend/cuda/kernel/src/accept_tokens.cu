@@ -46,5 +46,5 @@ KERNEL(accept_tokens, THREADS, Nothing)(const Step* step) {
   tokens[length] = tokens[max(slot.computed + seq.rows, length)] = 0;
   if (seq.seed < 0) return;
   const Output& first = step->output[seq.first_output];
-  step->seed[seq.seed] = {seq.first_row + slot.accepted - 1, nullptr, first.bias, first.stop_tokens};
+  step->seed[seq.seed] = {seq.first_row + slot.accepted - 1, 0, nullptr, first.bias, first.stop_tokens};
 }
