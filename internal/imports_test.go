@@ -9,7 +9,7 @@ import (
 
 // mayImport lists, for each package, the others that it may import. Tests may import anything.
 var mayImport = map[string]string{
-	"server":           "server/openai server/responses server/anthropic server/httpcall server/intake server/metrics frontend frontend/apierror",
+	"server":           "server/openai server/responses server/anthropic server/httpcall server/intake server/metrics frontend frontend/apierror frontend/wire control",
 	"server/openai":    "server/httpcall server/intake frontend frontend/apierror frontend/wire chat chat/reply vision/fetch engine sample",
 	"server/responses": "server/openai server/httpcall server/intake frontend frontend/apierror frontend/membudget frontend/wire chat chat/reply engine",
 	"server/anthropic": "server/httpcall frontend frontend/apierror frontend/wire chat chat/reply engine",
@@ -39,6 +39,7 @@ var mayImport = map[string]string{
 	"lru":               "",
 
 	"engine":         "sched spec kvcache backend graph sample lru",
+	"control":        "engine",
 	"replica":        "engine kvcache graph arith",
 	"sched":          "spec kvcache backend graph sample",
 	"spec":           "graph",
@@ -50,7 +51,7 @@ var mayImport = map[string]string{
 	"loader/capacity": "backend kvcache graph",
 	"sample":          "arith",
 
-	"loader": "loader/sizing loader/capacity checkpoint checkpoint/hub model parallel engine replica chat chat/reply " +
+	"loader": "loader/sizing loader/capacity checkpoint checkpoint/hub model parallel engine replica control chat chat/reply " +
 		"tokenizer vision/preprocess kvcache kvcache/disk kvcache/events graph sample arith quant fingerprint " +
 		"backend backend/cpu backend/cpu/kernel backend/cuda backend/cuda/driver progress",
 	"loader/sizing": "loader/capacity checkpoint model parallel engine sched spec spec/selfdraft " +

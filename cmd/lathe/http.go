@@ -69,8 +69,7 @@ func (f *httpFlags) serverOptions(accessLog bool) server.Options {
 	return server.Options{Keys: f.keys(), Drain: time.Duration(f.ShutdownTimeout),
 		KeepAlive: time.Duration(f.SSEKeepAliveInterval), AccessLog: accessLog,
 		Origins: f.AllowedOrigins.items, Methods: f.AllowedMethods.items, Headers: f.AllowedHeaders.items,
-		Credentials: f.AllowCredentials, RootPath: f.RootPath,
-		Development: os.Getenv("VLLM_SERVER_DEV_MODE") == "1", Version: version()}
+		Credentials: f.AllowCredentials, RootPath: f.RootPath, Version: version()}
 }
 
 // listen opens the port, and returns the server's URL too.

@@ -44,8 +44,10 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 		return err
 	}
 	defer stopTracing()
+	options.Development = c.development()
 	httpServer := server.New(log, options)
 	config := c.loaderConfig()
+	config.Controllable = c.development()
 	config.Source.Progress = c.progress(log)
 
 	serving, stopServing := context.WithCancel(ctx)
@@ -61,6 +63,7 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 		}
 		defer m.Close()
 		limitHeap(capacity.HeapGrowth(m.RequestBudget))
+		httpServer.Control(server.Controlled{Controller: m.Control, HasDisk: config.DiskDir != ""})
 		httpServer.Ready(c.servedModel(m))
 		log.Info("ready", slices.Concat([]any{"model", c.servedNames()[0]}, m.Summary, []any{"address", address})...)
 		return m.Run(running, func(err error) {
@@ -120,6 +123,9 @@ func (c *serveCommand) servedModel(m *loader.Model) frontend.Model {
 		Logprobs:          c.logprobsConfig(),
 		MaxNewTokens:      m.MaxNewTokens,
 		MemoryBudget:      m.RequestBudget,
+	}
+	if m.Control != nil {
+		served.Enter = m.Control.Enter
 	}
 	if m.FP8Cache {
 		served.CacheDtype = "fp8"

@@ -18,6 +18,7 @@ type serveCommand struct {
 	logprobsFlags `embed:"" group:"Prompts and replies"`
 	imageFlags    `embed:"" group:"Images"`
 	httpFlags     `embed:"" group:"HTTP"`
+	controlFlags  `embed:"" group:"HTTP"`
 	logFlags      `embed:"" group:"Log"`
 	tracingFlags  `embed:"" group:"Log"`
 	deviceFlag    `embed:""`
@@ -81,7 +82,7 @@ func (f *textFlags) textConfig() loader.TextConfig {
 // checkFlags finds the mistakes that do not depend on the checkpoint.
 func (c *serveCommand) checkFlags() error {
 	return errors.Join(c.textConfig().Check(), c.checkSizes(), c.checkEngines(), c.checkHTTP(), c.checkImages(),
-		c.checkTracing(), c.checkLogprobs())
+		c.checkTracing(), c.checkLogprobs(), c.checkControl())
 }
 
 func (c *serveCommand) checkEngines() error {

@@ -3,7 +3,7 @@
 // safetensors weights. It knows file formats and no mathematics.
 //
 // Whatever it returns has been checked against its format, and every error names the file
-// concerned and what to do about it. It never writes, and never maps a file into memory.
+// concerned and what to do about it. It never writes to a folder, and never maps a file into memory.
 package checkpoint
 
 import (
@@ -130,6 +130,13 @@ func (c *Checkpoint) Tokenizer() ([]byte, error) {
 			TokenizerFile))
 	}
 	return text, err
+}
+
+// HasTokenizer reports whether the folder has a file for Tokenizer or Tiktoken to read.
+func (c *Checkpoint) HasTokenizer() bool {
+	_, noJSON := os.Lstat(c.path(TokenizerFile))
+	_, noRanks := os.Lstat(c.path(TiktokenFile))
+	return noJSON == nil || noRanks == nil
 }
 
 // Tiktoken returns the contents of tiktoken.model. If there is no such file, the error matches fs.ErrNotExist.

@@ -13,6 +13,10 @@ import (
 type Weights struct {
 	tensors map[string]*Tensor
 	files   []*os.File
+	// asOpened describes each of the folder's files from before its header was read.
+	asOpened []fs.FileInfo
+	// temporary lists the files that Close must remove.
+	temporary []string
 }
 
 // Weights opens model.safetensors or, as transformers does when that is absent, every shard of
@@ -57,17 +61,25 @@ func (w *Weights) Close() error {
 	for _, f := range w.files {
 		err = errors.Join(err, f.Close())
 	}
-	w.files = nil
+	for _, name := range w.temporary {
+		err = errors.Join(err, os.Remove(name))
+	}
+	w.files, w.temporary = nil, nil
 	return err
 }
 
 func (w *Weights) addFile(c *Checkpoint, name string) ([]*Tensor, error) {
-	f, size, err := openFile(c.path(name))
+	f, _, err := openFile(c.path(name))
 	if err != nil {
 		return nil, err
 	}
 	w.files = append(w.files, f)
-	tensors, err := readHeader(f, size)
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	w.asOpened = append(w.asOpened, info)
+	tensors, err := readHeader(f, info.Size())
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w: delete the file and download it again", f.Name(), err)
 	}

@@ -22,6 +22,9 @@ type Engine struct {
 	config Config
 	epoch  time.Time     // time zero of the scheduler's clock
 	wakeUp chan struct{} // has a value when the loop may have new work
+	// commands has the control call that the loop is to run next. stopped is closed when the loop has stopped.
+	commands chan command
+	stopped  chan struct{}
 	// chooser is nil without speculative decoding. Outside the loop, only its NewSequence may be called.
 	chooser *spec.Chooser
 
@@ -37,6 +40,7 @@ type Engine struct {
 
 	// The remaining fields belong to the loop.
 	executor backend.Executor
+	paused   bool
 	sched    *sched.Scheduler
 	streams  map[*sched.Seq]*stream // every request that the scheduler has
 	// steps[:inFlight] have been submitted to the executor, oldest first. The other steps are free for reuse.
@@ -56,12 +60,21 @@ func New(executor backend.Executor, c Config) *Engine {
 		config:   c,
 		epoch:    time.Now(),
 		wakeUp:   make(chan struct{}, 1),
-		chooser:  newChooser(executor, c),
+		commands: make(chan command, 1),
+		stopped:  make(chan struct{}),
 		stats:    Stats{Pages: c.Limits.Pages},
 		watchdog: watchdog{alarm: make(chan struct{})},
-		executor: executor,
 		streams:  map[*sched.Seq]*stream{},
 	}
+	e.attach(executor)
+	return e
+}
+
+// attach starts to use an executor, with a new scheduler and empty caches.
+func (e *Engine) attach(executor backend.Executor) {
+	c := e.config
+	e.executor = executor
+	e.chooser = newChooser(executor, c)
 	policy := c.Policy(executor.StatePages())
 	policy.Chooser = e.chooser
 	e.sched = sched.New(policy)
@@ -76,10 +89,10 @@ func New(executor backend.Executor, c Config) *Engine {
 	if c.Vision != nil {
 		e.images = newImages(*c.Vision)
 	}
+	e.steps = nil
 	for range executor.Depth() {
 		e.steps = append(e.steps, e.sched.NewStep())
 	}
-	return e
 }
 
 // newChooser returns nil if speculative decoding is off.

@@ -17,20 +17,38 @@ func (e *Engine) Run(ctx context.Context) error {
 		defer stopWatchdog()
 	}
 	for ctx.Err() == nil {
-		e.watchdog.beginWork()
-		busy, err := e.iterate()
-		e.watchdog.endWork()
-		if err != nil {
+		if err := e.turn(ctx); err != nil {
 			err = fmt.Errorf("the device failed: %w", err)
 			e.stop(err)
 			return err
 		}
-		if !busy {
-			e.sleep(ctx, e.idleWork)
-		}
 	}
 	e.stop(ErrStopped)
-	return e.flush()
+	for q := range e.streams {
+		e.sched.Cancel(q)
+	}
+	if _, err := e.flush(); err != nil {
+		return fmt.Errorf("the device failed: %w", err)
+	}
+	return nil
+}
+
+// turn runs one control call or one iteration, or waits until there may be one to run.
+func (e *Engine) turn(ctx context.Context) error {
+	if len(e.commands) > 0 {
+		return e.obey(<-e.commands)
+	}
+	if e.paused {
+		e.rest(ctx)
+		return nil
+	}
+	e.watchdog.beginWork()
+	busy, err := e.iterate()
+	e.watchdog.endWork()
+	if err == nil && !busy {
+		e.sleep(ctx, e.idleWork)
+	}
+	return err
 }
 
 // iterate runs one step, and then gives a slice of time to encoding images or to loading the drafter. It reports
@@ -62,10 +80,14 @@ func (e *Engine) step() (bool, error) {
 	if e.inFlight == 0 {
 		return false, nil
 	}
+	return true, e.finishStep()
+}
 
+// finishStep waits for the oldest batch, and hands out its results.
+func (e *Engine) finishStep() error {
 	step := e.steps[0]
 	if err := e.executor.Wait(&step.Result); err != nil {
-		return false, err
+		return err
 	}
 	copy(e.steps, e.steps[1:])
 	e.steps[len(e.steps)-1] = step
@@ -78,7 +100,7 @@ func (e *Engine) step() (bool, error) {
 	for _, p := range step.Progress {
 		e.emit(p)
 	}
-	return true, nil
+	return nil
 }
 
 // fillQueue plans and submits steps until the executor's queue is full or the scheduler has nothing more to run.
@@ -131,37 +153,36 @@ func (e *Engine) stop(err error) {
 	e.mu.Lock()
 	e.err = err
 	e.mu.Unlock()
+	close(e.stopped)
 	e.readInbox()
 	for _, s := range e.streams {
 		s.send(nil, Unfinished, err)
 	}
 }
 
-// FlushTime bounds how long a shutdown spends writing the KV cache to the disk tier.
+// FlushTime bounds how long a shutdown, or a control call, spends writing the KV cache to the disk tier.
 const FlushTime = 10 * time.Second
 
-// flush cancels all sequences, and then keeps running steps until the scheduler has no more pages to copy.
-func (e *Engine) flush() error {
+// flush keeps running steps until the scheduler, which must have no sequences, has no more pages to copy. It reports
+// whether that happened in time.
+func (e *Engine) flush() (done bool, _ error) {
 	if e.config.Disk == nil {
-		return nil
-	}
-	for q := range e.streams {
-		e.sched.Cancel(q)
+		return true, nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), FlushTime)
 	defer cancel()
 	for ctx.Err() == nil {
-		busy, err := e.step()
-		if err != nil {
-			return fmt.Errorf("the device failed: %w", err)
-		}
-		if busy {
+		e.fillQueue()
+		if e.inFlight > 0 {
+			if err := e.finishSteps(); err != nil {
+				return false, err
+			}
 			continue
 		}
 		if !e.sched.Copying() {
-			return nil
+			return true, nil
 		}
 		e.sleep(ctx, noIdleWork)
 	}
-	return nil
+	return false, nil
 }

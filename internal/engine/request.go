@@ -96,6 +96,7 @@ const (
 	Unfinished   Finish = iota
 	FinishStop          // the last token is one of Sampling.StopTokens
 	FinishLength        // the reply has MaxTokens tokens
+	FinishAbort         // Abort ended the reply
 )
 
 // Update is a request's output since its previous update. The caller owns the slices. The update that comes with an
@@ -125,6 +126,12 @@ var ErrHung = errors.New("the engine is not responding")
 
 // ErrStopped is the error of every request once the engine has been shut down.
 var ErrStopped = errors.New("the engine has stopped")
+
+// ErrPaused marks the refusal of a request that arrives while the engines are paused or asleep.
+var ErrPaused = errors.New("generation is paused")
+
+// ErrAborted is the error of a request that Abort ended, if the output so far is of no use.
+var ErrAborted = errors.New("the request was aborted, because generation was paused; send it again")
 
 // errNoToken ends a request when the sampler finds no token for it.
 var errNoToken = errors.New(

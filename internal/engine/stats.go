@@ -35,6 +35,9 @@ type Stats struct {
 	Steps [32]int64
 	// StepTokens is the sum of those steps' tokens. Rejected drafts do not count.
 	StepTokens int64
+	// Paused and SleepLevel are the state of a controller over all engines. An engine leaves them zero.
+	Paused     bool
+	SleepLevel int
 }
 
 // Add adds another engine's statistics to s.

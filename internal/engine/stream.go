@@ -181,6 +181,9 @@ func (s *stream) take() (Update, error) {
 	}
 	ofPrompt := min(s.promptScoresLeft, count)
 	s.promptScoresLeft -= ofPrompt
+	if u.Finish == FinishAbort && s.promptScoresLeft > 0 {
+		return Update{}, ErrAborted
+	}
 	u.Prompt = tokens[:ofPrompt:ofPrompt]
 	u.Tokens = tokens[ofPrompt:]
 	return u, nil

@@ -116,7 +116,7 @@ func (c *choice) advance(u engine.Update) *Delta {
 // isTruncated reports whether an update ends the reply before the model chose to end it.
 func (c *choice) isTruncated(u engine.Update) bool {
 	if u.Finish != engine.FinishStop || len(u.Tokens) == 0 {
-		return u.Finish == engine.FinishLength
+		return u.Finish == engine.FinishLength || u.Finish == engine.FinishAbort
 	}
 	last := u.Tokens[len(u.Tokens)-1].ID
 	return slices.Contains(c.request.stopTokens, last) && !c.request.Frontend.Tokenizer.Special(last)

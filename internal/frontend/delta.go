@@ -43,13 +43,16 @@ func (d *Delta) EndedWithToolCall() bool {
 	return d.Finish == engine.FinishStop && d.calls > 0 && !d.inCall
 }
 
-// FinishReason returns "stop" or "length" as vLLM names the ways that a choice ends, or "" if the choice goes on.
+// FinishReason returns "stop", "length" or "abort", as vLLM names the ways that a choice ends. It returns "" if the
+// choice goes on.
 func (d *Delta) FinishReason() string {
 	switch d.Finish {
 	case engine.FinishStop:
 		return "stop"
 	case engine.FinishLength:
 		return "length"
+	case engine.FinishAbort:
+		return "abort"
 	}
 	return ""
 }

@@ -60,7 +60,9 @@ type Model struct {
 	// Identity describes the weights that are being served now. It may be nil.
 	Identity func() Identity
 
-	Engine    Engine
+	Engine Engine
+	// Enter, if set, waits until the engine takes requests. The weights then stay the same until leave is called.
+	Enter     func(ctx context.Context) (leave func(), _ error)
 	Tokenizer *tokenizer.Tokenizer
 	Template  *chat.Template // nil if the checkpoint has none
 	// Format is how the model writes reasoning and tool calls.

@@ -40,6 +40,13 @@ func (req *Request) Submit(ctx context.Context) (*Generation, error) {
 			return nil, err
 		}
 	}
+	if enter := req.Frontend.Enter; enter != nil {
+		leave, err := enter(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer leave()
+	}
 	g := &Generation{request: req, clientCtx: ctx, choices: make([]choice, 0, req.NumChoices())}
 	g.ctx, g.abort = context.WithCancelCause(ctx)
 	// Tokens pile up in the engine while a client is slow to read them.

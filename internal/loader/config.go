@@ -41,6 +41,9 @@ type Config struct {
 	// ReplySettings is plain data with the caller's own settings that change replies. It enters the fingerprint.
 	ReplySettings any
 
+	// Controllable sets up Model.Control, at the cost of a copy of the weights in the folder for temporary files.
+	Controllable bool
+
 	// DiskDir is the folder of the disk tier, or empty for none. DiskBytes is its size for all engines together.
 	DiskDir   string
 	DiskBytes int

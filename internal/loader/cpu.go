@@ -13,6 +13,7 @@ import (
 	"lathe/internal/backend/cpu/kernel"
 	"lathe/internal/backend/cuda"
 	"lathe/internal/graph"
+	"lathe/internal/loader/capacity"
 	"lathe/internal/loader/sizing"
 )
 
@@ -57,4 +58,18 @@ func (d cpuDevice) compileTower(_ int, p *graph.Program, limits backend.Limits,
 	d.Threads *= d.Node.Ranks
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + d.Threads - 1)
 	return cpu.CompileTower(p, limits, d.Options)
+}
+
+func (cpuDevice) noteFailedLoad() {}
+
+// prepareToReload leaves out the KV cache, which becomes resident only as it is used. Without the check, Linux would
+// grant the memory and then kill the process.
+func (d cpuDevice) prepareToReload(sized sizing.Result) error {
+	available, err := capacity.Memory()
+	need := d.Node.Devices() * (sized.Demand.Weights + sized.Demand.Working)
+	if err == nil && available < need {
+		return fmt.Errorf("the model needs %s of memory, and only %s is free",
+			formatBytes(need), formatBytes(available))
+	}
+	return err
 }

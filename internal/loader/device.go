@@ -35,6 +35,10 @@ type device interface {
 	// and towers cannot work without their pinned memory, whereas a host tier can be smaller. Until then, a tier gives
 	// back any memory that it has pinned early if they need it.
 	pinHostTiers(wanted int) []int
+	// prepareToReload is called before every load but the first. It fails if the memory is clearly not there.
+	prepareToReload(sized sizing.Result) error
+	// noteFailedLoad says that compiling may have left the device unusable until prepareToReload.
+	noteFailedLoad()
 	close(*slog.Logger)
 }
 

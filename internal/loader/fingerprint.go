@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/json"
+	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -84,6 +86,9 @@ func (c *Config) collectReplySettings(m *Model) func() replySettings {
 	s.Sampling.StopTokens = slices.Compact(slices.Sorted(slices.Values(s.Sampling.StopTokens)))
 	if m.Template != nil {
 		s.Template, s.SpecialTokens = m.Template.Source()
+		// A token that the template never names has no effect. Trainers often set one, pad_token, before they save.
+		s.SpecialTokens = maps.Clone(s.SpecialTokens)
+		maps.DeleteFunc(s.SpecialTokens, func(name, _ string) bool { return !strings.Contains(s.Template, name) })
 	}
 	for name, value := range m.TemplateVariables {
 		// The order of the keys within a value is kept, because a template can print them.

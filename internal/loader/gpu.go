@@ -29,6 +29,8 @@ type gpuDevice struct {
 	customAllReduce bool
 	fastKernels     FastKernelConfig
 	guard           *cuda.Guard // nil if no fast kernel may be used
+	// disconnected says that a load has failed, which breaks the connections between ranks.
+	disconnected bool
 }
 
 func (c *Config) openGPUs() (device, error) {
@@ -143,6 +145,11 @@ func (d *gpuDevice) probe(ctx context.Context, workloads []cuda.Workload, log *s
 	if c.Disabled {
 		return nil
 	}
+	if d.guard != nil {
+		// A later load has the same kernels. A restart would now drop requests, and go back to the first weights.
+		d.guard.Restart = nil
+		return nil
+	}
 	d.guard = cuda.NewGuard(cuda.GuardOptions{Timeout: c.Timeout, Cache: true, Revoked: c.Revoked, Restart: c.Restart},
 		log)
 	probed := map[string]bool{}
@@ -222,6 +229,48 @@ func (d *gpuDevice) pinHostTiers(int) []int {
 	}
 	pinning.Wait()
 	return pages
+}
+
+func (d *gpuDevice) noteFailedLoad() { d.disconnected = d.node.Ranks > 1 }
+
+// prepareToReload counts only the weights and the KV cache, whose sizes are exact. The working memory is an estimate,
+// so a lack of that is left for the driver to find.
+func (d *gpuDevice) prepareToReload(sized sizing.Result) error {
+	if d.disconnected {
+		if err := d.reconnect(); err != nil {
+			return err
+		}
+	}
+	need, err := cuda.Footprint(d.Device, sized.Program, sized.Limits)
+	if err != nil {
+		return err
+	}
+	free, _, err := d.minMemory()
+	if err != nil {
+		return err
+	}
+	if bytes := need.Weights + sized.Limits.Pages*need.Page; free < bytes {
+		return fmt.Errorf("the weights and the KV cache need %s on each GPU, and one has only %s free; "+
+			"free the memory that other programs hold", formatBytes(bytes), formatBytes(free))
+	}
+	return checkHostWeights(d.node.Devices() * need.Host)
+}
+
+func (d *gpuDevice) reconnect() error {
+	for n, old := range d.engines {
+		ranks, err := cuda.OpenRanks(n*d.node.Ranks, d.node.Ranks)
+		if err != nil {
+			return err
+		}
+		for _, gpu := range ranks.GPUs {
+			gpu.Progress = d.Progress
+		}
+		old.Discard()
+		d.engines[n] = ranks
+		d.GPU = d.engines[0].GPUs[0]
+	}
+	d.disconnected = false
+	return nil
 }
 
 func (d *gpuDevice) close(log *slog.Logger) {

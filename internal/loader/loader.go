@@ -9,6 +9,7 @@ package loader
 import (
 	"context"
 	"log/slog"
+	"os"
 	"runtime/debug"
 	"strings"
 	"sync/atomic"
@@ -16,6 +17,8 @@ import (
 	"lathe/internal/arith"
 	"lathe/internal/checkpoint"
 	"lathe/internal/checkpoint/hub"
+	"lathe/internal/control"
+	"lathe/internal/engine"
 	"lathe/internal/kvcache/events"
 	"lathe/internal/loader/capacity"
 	"lathe/internal/loader/sizing"
@@ -28,6 +31,8 @@ import (
 type Model struct {
 	// Engine takes requests for all the data-parallel engines.
 	Engine replica.Engine
+	// Control is nil unless Config.Controllable is set.
+	Control *control.Controller
 	Text
 
 	// MaxLen bounds the tokens of a prompt and its reply together.
@@ -58,7 +63,8 @@ type Model struct {
 	log     *slog.Logger
 }
 
-// Load prepares a model for serving. Ending ctx stops a download or the reading of weights.
+// Load prepares a model for serving. Ending ctx stops a download or the reading of weights. It also tells
+// Model.Control that the server is shutting down.
 func Load(ctx context.Context, c Config, log *slog.Logger) (*Model, error) {
 	c.progress = progress.NewReporter(log)
 	d, err := c.openDevice()
@@ -85,6 +91,9 @@ func (m *Model) Run(ctx context.Context, failed func(error)) error { return m.wo
 
 // Close frees the devices and the tiers. It must not be called during Run.
 func (m *Model) Close() {
+	if m.Control != nil {
+		m.Control.Close()
+	}
 	m.workers.close()
 	if m.events != nil {
 		m.events.Close()
@@ -111,11 +120,15 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	}
 	var weights *checkpoint.Weights
 	if !c.Source.RandomWeights {
-		weights, err = files.Weights()
+		weights, err = c.openWeights(ctx, files, log)
 		if err != nil {
 			return err
 		}
-		defer weights.Close()
+		defer func() {
+			if loaded.Control == nil {
+				weights.Close()
+			}
+		}()
 	}
 	if err := c.bind(m, weights); err != nil {
 		return err
@@ -160,6 +173,9 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	if err != nil {
 		return err
 	}
+	for n, w := range loaded.workers {
+		loaded.workers[n].engine = engine.New(w.executor, w.config)
+	}
 	loaded.identify(programs, hub.Commit(dir))
 	if len(d.kinds()) > 1 {
 		log.Warn("the engines have different kinds of GPU, so a reply depends on the engine that serves it, " +
@@ -170,7 +186,22 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 		loaded.Engine = withoutPriorities{loaded.Engine}
 	}
 	loaded.Summary = c.summarize(loaded, sized)
+	if c.Controllable {
+		first := &weightSet{model: loaded, config: c, first: sized, files: files, tensors: weights, programs: programs}
+		loaded.Control = control.New(ctx, allEngines{loaded.Engine, loaded}, first, c.MaxRequests, log)
+		loaded.Engine = withController{loaded.Engine, loaded.Control}
+	}
 	return nil
+}
+
+// openWeights copies the weights if they may have to be loaded again, because a trainer may overwrite their folder.
+func (c *Config) openWeights(ctx context.Context, files checkpointFiles,
+	log *slog.Logger) (*checkpoint.Weights, error) {
+	if !c.Controllable {
+		return files.Weights()
+	}
+	log.Info("copying the weights, so that sleep and reloads do not depend on their folder", "to", os.TempDir())
+	return files.PrivateWeights(ctx)
 }
 
 // logFormats says which quantized formats the weights have, if any.

@@ -38,11 +38,11 @@ type Text struct {
 // loadText takes the model's checkpoint and the size of its vocabulary.
 func (c *Config) loadText(ctx context.Context, files *checkpoint.Checkpoint, vocab int,
 	log *slog.Logger) (Text, error) {
-	var text Text
 	generation, err := c.Text.generation(files.Generation)
 	if err != nil {
-		return text, err
+		return Text{}, err
 	}
+	text := samplingOf(generation)
 	builtinTemplate := chat.BuiltinTemplate(gjson.GetBytes(files.Config, "model_type").Str)
 	files, err = c.tokenizerFiles(ctx, files)
 	if err != nil {
@@ -64,16 +64,8 @@ func (c *Config) loadText(ctx context.Context, files *checkpoint.Checkpoint, voc
 			stopTokens = append(stopTokens, id)
 		}
 	}
-	text.MaxNewTokens = valueOr(generation.MaxNewTokens, 0)
-	text.Sampling = sample.Params{
-		Temperature:       valueOr(generation.Temperature, 1),
-		TopK:              valueOr(generation.TopK, 0),
-		TopP:              valueOr(generation.TopP, 1),
-		MinP:              valueOr(generation.MinP, 0),
-		RepetitionPenalty: valueOr(generation.RepetitionPenalty, 1),
-		// The model cannot produce a token outside its vocabulary, so such a token would stop nothing.
-		StopTokens: slices.DeleteFunc(stopTokens, func(id int32) bool { return id < 0 || int(id) >= vocab }),
-	}
+	// The model cannot produce a token outside its vocabulary, so such a token would stop nothing.
+	text.Sampling.StopTokens = slices.DeleteFunc(stopTokens, func(id int32) bool { return id < 0 || int(id) >= vocab })
 	if err := text.Sampling.Check(); err != nil {
 		return text, fmt.Errorf("generation_config.json: %w", err)
 	}
@@ -82,6 +74,20 @@ func (c *Config) loadText(ctx context.Context, files *checkpoint.Checkpoint, voc
 			"tokenizer", text.Tokenizer.Size(), "vocab_size", vocab)
 	}
 	return text, nil
+}
+
+// samplingOf returns a Text that has only the sampling defaults, without the stop tokens.
+func samplingOf(g checkpoint.Generation) Text {
+	return Text{
+		MaxNewTokens: valueOr(g.MaxNewTokens, 0),
+		Sampling: sample.Params{
+			Temperature:       valueOr(g.Temperature, 1),
+			TopK:              valueOr(g.TopK, 0),
+			TopP:              valueOr(g.TopP, 1),
+			MinP:              valueOr(g.MinP, 0),
+			RepetitionPenalty: valueOr(g.RepetitionPenalty, 1),
+		},
+	}
 }
 
 // tokenizerFiles returns the checkpoint to take the tokenizer and chat template from, which is usually the model's.

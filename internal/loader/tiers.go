@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"lathe/internal/backend"
 	"lathe/internal/engine"
@@ -76,19 +77,12 @@ func (c *Config) openDiskTier(engineIndex int, e backend.Executor, config engine
 // not.
 func (c *Config) diskIdentity(d device, v *Vision, programs []programHash, weights *fingerprint.Weights,
 	ranks []*graph.Program) (none [sha256.Size]byte, _ error) {
-	path, err := os.Executable()
+	binary, err := hashOfBinary()
 	if err != nil {
 		return none, err
 	}
-	binary, err := os.Open(path)
-	if err != nil {
-		return none, err
-	}
-	defer binary.Close()
 	identity := sha256.New()
-	if _, err := io.Copy(identity, binary); err != nil {
-		return none, err
-	}
+	identity.Write(binary)
 	fmt.Fprintf(identity, "%q %v %x", d.identity(), c.Sizing.CacheDType, programs)
 	if v != nil {
 		fmt.Fprint(identity, fingerprint.Of(v.Processor.Settings()))
@@ -105,3 +99,19 @@ func (c *Config) diskIdentity(d device, v *Vision, programs []programHash, weigh
 	}
 	return [sha256.Size]byte(identity.Sum(nil)), nil
 }
+
+// hashOfBinary reads the file only once, because an upgrade may have replaced it by the time that a server wakes.
+var hashOfBinary = sync.OnceValues(func() ([]byte, error) {
+	path, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	binary, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer binary.Close()
+	hash := sha256.New()
+	_, err = io.Copy(hash, binary)
+	return hash.Sum(nil), err
+})

@@ -25,6 +25,7 @@ import (
 // A worker is one data-parallel engine, with the resources that it runs on.
 type worker struct {
 	engine   *engine.Engine
+	config   engine.Config
 	executor backend.Executor
 	// hostPages is the size of the host tier. It is smaller than planned if the memory could not all be pinned.
 	hostPages int
@@ -34,8 +35,8 @@ type worker struct {
 
 type workers []worker
 
-// startWorkers reads the weights onto the devices and creates the engines. It also returns the hashes of what it
-// loaded. v may be nil.
+// startWorkers reads the weights onto the devices, and returns workers that have all but their engines. It also returns
+// the hashes of what it loaded. v may be nil.
 func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result, v *Vision,
 	log *slog.Logger) (workers, []programHash, error) {
 	ranks, err := parallel.Split(sized.Model.Program, c.Sizing.Layout)
@@ -46,11 +47,7 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 	if v != nil {
 		programs = append(slices.Clip(ranks), v.tower.Program)
 	}
-	for _, p := range programs {
-		for _, w := range p.Stored() {
-			w.Data = interruptible{ctx, w.Data}
-		}
-	}
+	makeInterruptible(ctx, programs)
 	weights := c.watchWeights(programs)
 
 	var workloads []cuda.Workload
@@ -99,9 +96,17 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 				config.Disk = w.disk
 			}
 		}
-		w.engine = engine.New(w.executor, config)
+		w.config = config
 	}
 	return all, hashes, nil
+}
+
+func makeInterruptible(ctx context.Context, programs []*graph.Program) {
+	for _, p := range programs {
+		for _, w := range p.Stored() {
+			w.Data = interruptible{ctx, w.Data}
+		}
+	}
 }
 
 // interruptible makes the reads of a weight fail once its context ends, so that a signal stops a long load.
@@ -153,7 +158,7 @@ func (all workers) asOneEngine() replica.Engine {
 	}
 	var onDisk replica.OnDisk
 	if all[0].disk != nil {
-		onDisk = func(n int, key kvcache.Key) bool { return all[n].disk.Has(key) }
+		onDisk = func(n int, key kvcache.Key) bool { return all[n].disk != nil && all[n].disk.Has(key) }
 	}
 	return replica.New(engines, onDisk)
 }

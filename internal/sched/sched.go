@@ -138,6 +138,11 @@ func (s *Scheduler) Add(q *Seq, now float64) {
 	if s.config.Groups.Pages(q.limit()-1)+s.config.StatePages > s.cache.Size() {
 		panic("sched: the sequence cannot fit the KV cache")
 	}
+	s.Readmit(q, now)
+}
+
+// Readmit queues a sequence that Withdraw has returned.
+func (s *Scheduler) Readmit(q *Seq, now float64) {
 	s.now = now
 	s.serial++
 	q.Tokens = slices.Clip(q.Tokens) // appending the reply must not write to the caller's array

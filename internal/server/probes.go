@@ -28,11 +28,6 @@ func showServer(hc *httpcall.Call) error {
 	return hc.Reply(http.StatusOK, object{"served_model_name": hc.Frontend.Names[0], "model_path": hc.Frontend.Root})
 }
 
-func resetPrefixCache(hc *httpcall.Call) error {
-	hc.Frontend.ResetPrefixCache()
-	return hc.Reply(http.StatusOK, object{"success": true})
-}
-
 func (s *Server) scrape(hc *httpcall.Call) error {
 	hc.SetWriteDeadline()
 	s.model.Load().metrics.ServeHTTP(hc.Writer, hc.Request)

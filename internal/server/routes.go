@@ -53,7 +53,7 @@ func (s *Server) addRoutes() {
 		{pattern: "/"},
 	}
 	if s.options.Development {
-		routes = append(routes, route{methods: post, pattern: "/reset_prefix_cache", handle: resetPrefixCache})
+		routes = append(routes, s.developmentRoutes()...)
 	}
 	for _, r := range routes {
 		s.mux.HandleFunc(r.pattern, func(w http.ResponseWriter, request *http.Request) { s.serve(&r, w, request) })

@@ -58,7 +58,7 @@ type Options struct {
 	SummaryInterval time.Duration
 	// Tracer, if set, gets the spans of each request to generate.
 	Tracer trace.Tracer
-	// Development adds /reset_prefix_cache.
+	// Development adds the routes that reset the prefix cache, pause, sleep and reload weights.
 	Development bool
 	Version     string
 }
@@ -75,6 +75,8 @@ type Server struct {
 	model    atomic.Pointer[readyModel]
 
 	httpMetrics *metrics.HTTP
+	// controlled is read only once model is set.
+	controlled Controlled
 }
 
 // New returns a server that answers 503 until Ready is called.

@@ -19,6 +19,8 @@ type Ranks struct {
 	// Executors has each rank's executor, once Compile has run.
 	Executors []*Executor
 	mesh      *driver.Mesh // nil if there is one GPU
+	// abandoned is nil unless Compile has failed on several GPUs. It is closed once no rank uses its GPU.
+	abandoned chan struct{}
 }
 
 // OpenRanks opens count GPUs, from number first on, and connects them.
@@ -85,7 +87,9 @@ func (r *Ranks) Compile(programs []*graph.Program, limits backend.Limits, o Opti
 			options[n].host = hostShare{hostTier: tier, rank: n}
 		}
 	}
+	abandoned := make(chan struct{})
 	e, err := group.Compile(group.Options{Ranks: len(programs), Break: r.abort, Timeout: timeout,
+		Abandoned: func() { close(abandoned) },
 		Compile: func(n int) (_ backend.Executor, err error) {
 			executors[n], err = r.GPUs[n].Compile(programs[n], limits, options[n])
 			if err != nil {
@@ -96,6 +100,7 @@ func (r *Ranks) Compile(programs []*graph.Program, limits backend.Limits, o Opti
 	if err != nil {
 		if tier := options[0].host.hostTier; tier != nil {
 			tier.discard()
+			r.abandoned = abandoned
 		}
 		return nil, err
 	}
@@ -126,5 +131,27 @@ func (r *Ranks) Close() {
 	}
 	for _, g := range r.GPUs {
 		g.Close()
+	}
+}
+
+// Discard is Close for a process that goes on. After a failed Compile it frees the GPUs as soon as that is safe, and
+// waits for that only briefly, since a rank or NCCL may hang.
+func (r *Ranks) Discard() {
+	if r.abandoned == nil {
+		r.Close()
+		return
+	}
+	freed := make(chan struct{})
+	go func() {
+		defer close(freed)
+		<-r.abandoned
+		r.abort()
+		for _, g := range r.GPUs {
+			g.Close()
+		}
+	}()
+	select {
+	case <-freed:
+	case <-time.After(2 * time.Second):
 	}
 }

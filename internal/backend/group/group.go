@@ -22,6 +22,8 @@ type Options struct {
 	Compile func(rank int) (backend.Executor, error)
 	// Break makes every collective return, now and later.
 	Break func()
+	// Abandoned, if set, is called once every rank has been closed after Compile has failed, which may be much later.
+	Abandoned func()
 	// Timeout, if not zero, bounds each Submit and Wait.
 	Timeout time.Duration
 }
@@ -82,13 +84,31 @@ func Compile(o Options) (backend.Executor, error) {
 	}
 	e.awaitRanks(0)
 	if e.err != nil {
-		e.Close()
+		e.closeAfterFailedCompile()
 		return nil, e.err
 	}
 	if _, ok := e.ranks[0].Executor.(backend.DraftBudgeter); ok {
 		return budgeter{e}, nil
 	}
 	return e, nil
+}
+
+// closeAfterFailedCompile frees the ranks' memory even if a rank is slow to finish, because a server that fails to wake
+// lives on and tries again.
+func (e *Executor) closeAfterFailedCompile() {
+	e.awaitRanks(closeGrace)
+	finish := func() {
+		e.awaitRanks(0)
+		e.Close()
+		if e.options.Abandoned != nil {
+			e.options.Abandoned()
+		}
+	}
+	if e.anyBusy() {
+		go finish()
+	} else {
+		finish()
+	}
 }
 
 // serve is the goroutine of rank n. It compiles the rank, and then does the rank's jobs.

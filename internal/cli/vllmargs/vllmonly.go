@@ -127,7 +127,7 @@ var table = []struct{ refusal, remark, flags string }{
 		reasoning-config.reasoning_end_str=</think> structured-outputs-config.disable_any_whitespace
 		structured-outputs-config.disable_additional_properties structured-outputs-config.enable_in_reasoning`},
 	{refusal: "the KV cache and weights are not shared with other processes", flags: `
-		kv-transfer-config{} ec-transfer-config{} weight-transfer-config{} enable-sleep-mode enable-scale-out`},
+		kv-transfer-config{} ec-transfer-config{} weight-transfer-config{} enable-scale-out`},
 	{refusal: "only HTTP is served, on a TCP port", flags: `uds= grpc grpc-port=`},
 	{refusal: "TLS uses Go's cipher suites, and reads its files only at startup",
 		flags: `ssl-ciphers= enable-ssl-refresh`},

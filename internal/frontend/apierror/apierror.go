@@ -98,6 +98,8 @@ func Classify(err error) (apiErr *Error, unexpected bool) {
 		return &Error{Status: statusBadRequest, Message: err.Error(), format: engine.ErrInvalid.Error() + ": %v"}, false
 	case errors.Is(err, engine.ErrBusy):
 		return TooManyRequests(err.Error()), false
+	case errors.Is(err, engine.ErrAborted), errors.Is(err, engine.ErrPaused):
+		return Unavailable(err.Error()), false
 	default:
 		return Unavailable(err.Error()), !errors.Is(err, engine.ErrStopped)
 	}

@@ -48,6 +48,10 @@ type removed struct {
 	Medium string   `msgpack:"medium"`
 }
 
+type cleared struct {
+	Type string `msgpack:"type"`
+}
+
 const (
 	medium = "GPU" // what routers call the device's own tier, even on a CPU
 	// sendInterval is how often the pending events are sent, as one batch.
@@ -113,6 +117,14 @@ func (p *Publisher) Removed(key kvcache.Key) {
 		p.pending = append(p.pending, e)
 	}
 	e.Hashes = append(e.Hashes, hash(key))
+}
+
+// Cleared says that all the KV caches have been emptied. None of them may be in use during the call.
+func (p *Publisher) Cleared() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	clear(p.holders)
+	p.pending = append(p.pending, &cleared{Type: "AllBlocksCleared"})
 }
 
 func (p *Publisher) run(ctx context.Context) {

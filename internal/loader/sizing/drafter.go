@@ -100,16 +100,8 @@ func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, 
 // sizeWithMethod records a drafter into t.Model, whether or not it then fits.
 func (o Options) sizeWithMethod(method string, t Target, d Device) (Result, error) {
 	m := t.Model
-	switch method {
-	case "mtp":
-		if err := m.AddMTP(t.Weights); err != nil {
-			return Result{}, err
-		}
-	case "self":
-		m.Program.RecordSelfDrafter()
-	}
-	if !o.UnroundedDrafts {
-		selfdraft.QuantizeDrafter(m.Program)
+	if err := o.recordDrafter(method, t); err != nil {
+		return Result{}, err
 	}
 	sized, err := o.size(m, d, true)
 	if err != nil {
@@ -121,9 +113,25 @@ func (o Options) sizeWithMethod(method string, t Target, d Device) (Result, erro
 		Depth:        o.Speculation.Depth,
 		FlopsPerByte: d.Defaults().FlopsPerByte,
 	}
+	sized.Method = method
 	sized.Drafter = method
 	if m.Program.Drafter != nil {
 		sized.Drafter += fmt.Sprintf(" (%s)", humanize.IBytes(uint64(m.Program.DraftBytes())))
 	}
 	return sized, nil
+}
+
+func (o Options) recordDrafter(method string, t Target) error {
+	switch method {
+	case "mtp":
+		if err := t.Model.AddMTP(t.Weights); err != nil {
+			return err
+		}
+	case "self":
+		t.Model.Program.RecordSelfDrafter()
+	}
+	if !o.UnroundedDrafts {
+		selfdraft.QuantizeDrafter(t.Model.Program)
+	}
+	return nil
 }

@@ -47,6 +47,8 @@ type Result struct {
 	// Model has the whole program, before it is split among ranks, with any drafter recorded in it.
 	Model  *model.Model
 	Demand capacity.Demand
+	// Method is mtp, self or suffix, or empty if there is no drafter.
+	Method string
 	// Drafter describes the drafter for people, as in "mtp (1.2 GiB)" or "none".
 	Drafter string
 }

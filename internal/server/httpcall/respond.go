@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 
+	"lathe/internal/engine"
 	"lathe/internal/frontend"
 	"lathe/internal/frontend/membudget"
 	"lathe/internal/frontend/wire"
@@ -83,6 +84,9 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 func (hc *Call) WriteBlocks(req *frontend.Request, w frontend.BlockWriter) (last frontend.Delta, err error) {
 	splitter := req.NewBlockSplitter(w)
 	_, err = hc.Generate(req, func(d *frontend.Delta) error {
+		if d.Finish == engine.FinishAbort {
+			return engine.ErrAborted // the dialects that write blocks have no stop reason for it
+		}
 		last = *d
 		if err := splitter.Add(d); err != nil {
 			return err

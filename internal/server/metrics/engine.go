@@ -76,6 +76,7 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	for i, accepted := range s.Drafts.ByPosition {
 		out <- prometheus.MustNewConstMetric(positions, counter, float64(accepted), strconv.Itoa(i))
 	}
+	reportSleep(out, &s)
 	info := prometheus.NewDesc("vllm:cache_config_info",
 		"Tokens in a page of the KV cache, its dtype, and its number of pages.",
 		[]string{"block_size", "cache_dtype", "num_gpu_blocks"}, nil)
