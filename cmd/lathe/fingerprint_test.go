@@ -69,7 +69,7 @@ var keepsReplies = map[string]string{
 }
 
 const otherFlagsThatKeepReplies = `help version config download-dir hf-token allowed-media-domains fast-kernel-timeout
-	kv-disk-cache-bytes kv-events-config gpu-memory-utilization without enable-sleep-mode
+	kv-disk-cache-bytes kv-events-config gpu-memory-utilization without enable-sleep-mode root-path
 	host port api-key shutdown-timeout sse-keep-alive-interval
 	allowed-origins allowed-methods allowed-headers allow-credentials
 	ssl-certfile ssl-keyfile ssl-ca-certs ssl-cert-reqs log-level log-format access-log
