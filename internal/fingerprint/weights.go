@@ -1,10 +1,10 @@
 package fingerprint
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"io"
 	"slices"
+	"sort"
 	"sync"
 	"sync/atomic"
 
@@ -112,7 +112,7 @@ func (w *watchedWeight) markRead(rows span) (fresh []span) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	first, _ := slices.BinarySearchFunc(w.unread, rows.from+1, func(s span, to int) int { return cmp.Compare(s.to, to) })
+	first := sort.Search(len(w.unread), func(i int) bool { return w.unread[i].to > rows.from })
 	var remaining []span
 	for _, s := range w.unread[first:] {
 		if s.from >= rows.to {

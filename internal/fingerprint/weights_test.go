@@ -55,7 +55,8 @@ func TestReadsDoNotChangeTheHash(t *testing.T) {
 			var readers sync.WaitGroup
 			for range trial {
 				readers.Go(func() {
-					_, _ = w.Data.ReadAt(make([]byte, rand.IntN(200)), rand.Int64N(int64(len(data)))) // some reach the end
+					offset := rand.Int64N(int64(len(data)))
+					_, _ = w.Data.ReadAt(make([]byte, rand.IntN(200)), offset) // some reads pass the end
 				})
 			}
 			readers.Wait()

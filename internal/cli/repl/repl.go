@@ -62,7 +62,8 @@ func run(ctx context.Context, o Options, in io.Reader, s screen) error {
 	case o.Quick != "":
 		return c.say(ctx, o.Quick)
 	case isTerminal(in):
-		c.screen.note("Talking to " + c.client.model + ". /help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+		c.screen.note("Talking to " + c.client.model + ". /help lists the commands.")
+		c.screen.note("Ctrl-C stops a reply, and Ctrl-D leaves.")
 		return c.converse(ctx, newKeyboard(in.(*os.File), s.info).read)
 	}
 	piped, err := io.ReadAll(in)

@@ -81,7 +81,8 @@ func (s Settings) Set(typed, text string) error {
 	}
 	if name == "stop" {
 		earlier, _ := s[name].([]any)
-		value = append(earlier, value)
+		s[name] = append(earlier, value)
+		return nil
 	}
 	s[name] = value
 	return nil

@@ -1,6 +1,6 @@
-// Package pinned ties the results of tests to the versions in package fingerprint. Its ledger has a hash of each result,
-// with the version in which that result first held. A test fails when its result changes, and passes again only once
-// the ledger has a further line for it, under a new version. So replies cannot change while the fingerprint stays.
+// Package pinned ties the results of tests to the versions in package fingerprint. Its ledger has a hash of each
+// result, with the version in which that result first held. A test fails when its result changes, and passes again once
+// the ledger has a further line for it, under a new version. So a change to replies also changes the fingerprint.
 package pinned
 
 import (
@@ -58,7 +58,8 @@ func check(ledger, name, hash string) error {
 	c := counterOf(name)
 	switch known, listed := latest[name]; {
 	case !listed:
-		return fmt.Errorf("a new result needs this line in fingerprint/pinned/ledger.txt:\n%d %s %s", c.value, hash, name)
+		return fmt.Errorf("a new result needs this line in fingerprint/pinned/ledger.txt:\n%d %s %s",
+			c.value, hash, name)
 	case known.hash != hash:
 		return fmt.Errorf("the result %s has changed, and so would replies; if that is meant, raise fingerprint.%s, "+
 			"and add this line to fingerprint/pinned/ledger.txt, with the new version:\nVERSION %s %s",

@@ -21,10 +21,11 @@ func TestEveryProcessorGivesTheGoldenBitsInOtherSetups(t *testing.T) {
 		model string
 		setup
 	}{
-		"float32":          {"qwen3", setup{cache: arith.F32, tokens: 200}},
-		"fp8-cache":        {"qwen3", setup{cache: arith.FP8, tokens: 200}},
-		"tensor-parallel":  {"qwen3_moe", setup{layout: parallel.Layout{Ranks: 2}, cache: arith.F32}},
-		"expert-parallel":  {"qwen3_moe", setup{layout: parallel.Layout{Ranks: 2, WholeExperts: true}, cache: arith.F32}},
+		"float32":         {"qwen3", setup{cache: arith.F32, tokens: 200}},
+		"fp8-cache":       {"qwen3", setup{cache: arith.FP8, tokens: 200}},
+		"tensor-parallel": {"qwen3_moe", setup{layout: parallel.Layout{Ranks: 2}, cache: arith.F32}},
+		"expert-parallel": {"qwen3_moe",
+			setup{layout: parallel.Layout{Ranks: 2, WholeExperts: true}, cache: arith.F32}},
 		"context-parallel": {"glm_moe_dsa", setup{layout: parallel.Layout{Ranks: 2, Context: 2}, cache: arith.F32}},
 	} {
 		c.tokens = max(c.tokens, 8)
