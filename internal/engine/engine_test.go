@@ -88,7 +88,7 @@ func TestDecodeStepAllocatesNothing(t *testing.T) {
 func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
 	executor, c := compileProgram(t, program, 4, 2)
 	defer executor.Close()
-	if program.Drafter != nil {
+	if len(program.Drafters) > 0 {
 		c.Speculation = &spec.Config{Suffix: true, FlopsPerByte: 100}
 	}
 	e := engine.New(executor, c)
@@ -124,7 +124,7 @@ func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
 	if allocations != 0 || stats.Running != 4 {
 		t.Errorf("%v allocations, with %d requests running", allocations, stats.Running)
 	}
-	if hasDrafter := program.Drafter != nil; (stats.Drafts.Tokens > 0) != hasDrafter {
+	if hasDrafter := len(program.Drafters) > 0; (stats.Drafts.Tokens > 0) != hasDrafter {
 		t.Errorf("%d drafts were verified; the program has a drafter: %v", stats.Drafts.Tokens, hasDrafter)
 	}
 }

@@ -22,6 +22,8 @@ type Batch struct {
 	// Seqs is empty in a batch that only copies pages.
 	Seqs []Seq
 
+	// Drafter is the index in Program.Drafters of the drafter that makes the step's device drafts.
+	Drafter int
 	// SeedMTP makes an MTP head end the step by drafting one token for each sequence that has outputs. That token is
 	// the sequence's first device draft in its next step.
 	SeedMTP bool
@@ -58,7 +60,7 @@ type Seq struct {
 	// All rows of a sequence with drafts are speculative. They leave its PerSequence state unchanged and log their
 	// inputs instead, and the accepted rows are replayed into the state before anything else reads or copies it.
 	HostDrafts []int32
-	// DeviceDrafts is the most drafts that the program's Drafter may add after HostDrafts. They are verified in the
+	// DeviceDrafts is the most drafts that the batch's Drafter may add after HostDrafts. They are verified in the
 	// same way. An MTP head can make them only if the sequence's previous step had SeedMTP.
 	DeviceDrafts int
 

@@ -5,21 +5,57 @@ import "slices"
 // MaxDrafts is the most drafts that one sequence can have in one step, from the host and the device together.
 const MaxDrafts = 31
 
-// A Drafter proposes draft tokens on the device, so that one pass of the target model can verify several tokens. It is
-// either a self-drafter, which is a copy of the target model, or an MTP head. Its operations use the program's values,
-// weights and states. Nothing that it computes can change a result.
+// MaxDrafters is the most drafters that a program can have. Each step uses one of them.
+const MaxDrafters = 2
+
+// DrafterKind says how a drafter works. A program has at most one drafter of each kind.
+type DrafterKind uint8
+
+const (
+	// SelfDrafter is a copy of the target model, which shares the target model's KV cache.
+	SelfDrafter DrafterKind = iota
+	// MTPHead drafts from the target model's hidden state for a row, and the token after that row.
+	MTPHead
+	// DraftModel is a smaller model with the same vocabulary.
+	DraftModel
+)
+
+// A Drafter proposes draft tokens on the device, so that one pass of the target model can verify several tokens. Its
+// operations use the program's values, weights and states. Nothing that it computes can change a result.
 type Drafter struct {
+	Kind DrafterKind
 	// Ops make one draft, and end in a DraftSample. They run before the target model, once for each draft in turn.
 	Ops []Op
-	// Extend is nil for a self-drafter, which shares the target model's KV cache. An MTP head has a KV cache of its
-	// own, which Extend fills after the target model's pass, from the same rows. Extend also makes the first draft of
-	// the next step.
+	// Extend fills the drafter's own KV cache after the target model's pass, from the same rows. It runs in every step,
+	// whichever drafter that step uses. An MTP head's also makes the first draft of the next step. A self-drafter has
+	// none.
 	Extend []Op
 }
 
+// FindDrafter returns the index of the drafter of a kind, or -1 if there is none.
+func FindDrafter(drafters []*Drafter, kind DrafterKind) int {
+	return slices.IndexFunc(drafters, func(d *Drafter) bool { return d.Kind == kind })
+}
+
+// HasDrafter reports whether the program has a drafter of a kind.
+func (p *Program) HasDrafter(kind DrafterKind) bool { return FindDrafter(p.Drafters, kind) >= 0 }
+
+func (p *Program) addDrafter(d *Drafter) {
+	if len(p.Drafters) == MaxDrafters || p.HasDrafter(d.Kind) {
+		panic("graph: the program has no room for this drafter")
+	}
+	d.trimLMHeads()
+	p.Drafters = append(p.Drafters, d)
+}
+
 // Lead returns how many positions a row's input token is ahead of the row. It is 1 for an MTP head, which pairs each
-// hidden state with the following token, and 0 for a self-drafter.
-func (d *Drafter) Lead() int { return min(len(d.Extend), 1) }
+// hidden state with the following token, and otherwise 0.
+func (d *Drafter) Lead() int {
+	if d.Kind == MTPHead {
+		return 1
+	}
+	return 0
+}
 
 // Rows returns the rows that a sequence has in pass n of Ops. offset is the first row's distance from the sequence's
 // latest token. The last row drafts the token at distance offset+rows+Lead, unless a host draft is already there.
@@ -27,7 +63,7 @@ func (d *Drafter) Rows(seq *Seq, n int) (offset, rows int) {
 	if seq.DeviceDrafts == 0 {
 		return 0, 0
 	}
-	if isMTP := d.Lead() == 1; isMTP {
+	if d.Kind == MTPHead {
 		// Each row needs the hidden state of the row before, so even the host drafts take one pass each. The previous
 		// step has made the first draft.
 		if n < seq.SpecRows()-1 {
@@ -44,7 +80,7 @@ func (d *Drafter) Rows(seq *Seq, n int) (offset, rows int) {
 	return len(seq.HostDrafts) + n, 1
 }
 
-// RecordSelfDrafter gives the program a copy of the target model as its drafter.
+// RecordSelfDrafter gives the program a copy of the target model as a drafter.
 func (p *Program) RecordSelfDrafter() {
 	c := copier{Program: p, values: map[*Value]*Value{}, ops: map[Op]Op{}}
 	last := len(p.Ops) - 1
@@ -55,11 +91,10 @@ func (p *Program) RecordSelfDrafter() {
 			c.copy(op)
 		}
 	})
-	p.Drafter = &Drafter{Ops: append(ops, &DraftSample{Logits: c.value(logits)})}
-	p.Drafter.trimLMHeads()
+	p.addDrafter(&Drafter{Kind: SelfDrafter, Ops: append(ops, &DraftSample{Logits: c.value(logits)})})
 }
 
-// RecordMTP gives the program an MTP head as its drafter. intake returns the target model's hidden state for every row.
+// RecordMTP gives the program an MTP head as a drafter. intake returns the target model's hidden state for every row.
 // layer takes such a hidden state, and returns the output rows' logits and the hidden state for the next draft.
 func (p *Program) RecordMTP(intake func() *Value, layer func(hidden *Value) (logits, next *Value)) {
 	targetWeights := len(p.Weights)
@@ -76,16 +111,11 @@ func (p *Program) RecordMTP(intake func() *Value, layer func(hidden *Value) (log
 	// Extend runs the same layer on the target model's hidden states. Every row must reach the last operation that has
 	// state. From there on, only the rows that make a draft matter.
 	layerOps := draftOps[1:]
-	lastStateful := -1
-	for i, op := range layerOps {
-		if op.Traits().State != nil {
-			lastStateful = i
-		}
-	}
+	lastOnAllRows := lastStateful(layerOps)
 	c := copier{Program: p, values: map[*Value]*Value{load.Out: hidden}, ops: map[Op]Op{}}
 	extendOps := p.recordApart(func() {
 		for i, op := range layerOps {
-			c.selects = i > lastStateful
+			c.selects = i > lastOnAllRows
 			c.copy(op)
 		}
 	})
@@ -93,8 +123,7 @@ func (p *Program) RecordMTP(intake func() *Value, layer func(hidden *Value) (log
 	for _, w := range p.Weights[targetWeights:] {
 		w.Draft = true
 	}
-	p.Drafter = &Drafter{Ops: draftOps, Extend: append(intakeOps, extendOps...)}
-	p.Drafter.trimLMHeads()
+	p.addDrafter(&Drafter{Kind: MTPHead, Ops: draftOps, Extend: append(intakeOps, extendOps...)})
 }
 
 // recordApart returns the operations that a function records, and leaves the target model's operations as they were.
@@ -113,6 +142,9 @@ func (d *Drafter) trimLMHeads() {
 		if len(pass) == 0 {
 			continue
 		}
+		if _, samples := pass[len(pass)-1].(*DraftSample); !samples {
+			continue
+		}
 		if op := lmHead(pass); op != nil {
 			op.Trimmed = true
 		}
@@ -122,7 +154,7 @@ func (d *Drafter) trimLMHeads() {
 // Logged returns the operations that log the inputs of speculative rows, and how many floats one row logs in all of
 // them. Each PerSequence state has one such operation.
 func (p *Program) Logged() (ops []Op, floats int) {
-	for _, op := range slices.Concat(p.Ops, p.Pass(DraftExtendPass)) {
+	for _, op := range p.StateOps() {
 		if width := op.Traits().LogWidth; width > 0 {
 			ops = append(ops, op)
 			floats += width

@@ -15,7 +15,9 @@ type Embed struct {
 	First int
 	// ZeroFirstToken gives zeros to the first row of a sequence.
 	ZeroFirstToken bool
-	Out            *Value
+	// TokensOnly ignores the rows' own embeddings.
+	TokensOnly bool
+	Out        *Value
 }
 
 // Embed records an Embed.

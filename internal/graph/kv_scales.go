@@ -21,7 +21,7 @@ func (p *Program) ScaleKVCache(scales map[*State]KVScales) {
 		})
 	}
 	p.Ops = rewrite(p.Ops)
-	if d := p.Drafter; d != nil {
+	for _, d := range p.Drafters {
 		d.Ops = rewrite(d.Ops)
 		d.Extend = rewrite(d.Extend)
 	}

@@ -16,7 +16,7 @@ func TestADraftersLMHeadIsFoundBehindElementwiseOperations(t *testing.T) {
 		table := p.Weight("table", Replicated, 8, 4)
 		p.Sample(c.finish(p, p.Linear(p.GatherOutputRows(p.Embed(table, false)), table, nil)))
 		p.RecordSelfDrafter()
-		if got := p.Drafter.Ops[2].(*Linear).Trimmed; got != c.trimmed {
+		if got := p.Drafters[0].Ops[2].(*Linear).Trimmed; got != c.trimmed {
 			t.Errorf("%s: Trimmed is %v", name, got)
 		}
 	}

@@ -21,8 +21,8 @@ type Program struct {
 	Values  []*Value
 	Weights []*Weight
 	States  []*State
-	// Drafter is nil if the program makes no drafts on the device.
-	Drafter *Drafter
+	// Drafters is empty if the program makes no drafts on the device.
+	Drafters []*Drafter
 	// Tower is nil unless the program is a vision tower.
 	Tower *Tower
 

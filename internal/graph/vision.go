@@ -36,10 +36,13 @@ func (p *Program) Segment(n int) []Op {
 	return p.Ops[first:p.Tower.Ends[n]]
 }
 
-// Segments returns the operations of each segment of a tower. Any other program is one segment with all its passes.
+// Segments returns the operations of each segment of a tower. In any other program, each Pass is a segment.
 func (p *Program) Segments() (all [][]Op) {
 	if p.Tower == nil {
-		return [][]Op{p.AllOps()}
+		for pass := range Passes {
+			all = append(all, p.Pass(pass))
+		}
+		return all
 	}
 	for n := range p.Tower.Ends {
 		all = append(all, p.Segment(n))

@@ -19,7 +19,7 @@ func (c *Config) summarize(loaded *Model, sized sizing.Result) []any {
 	pageBytes := func(pages int) string { return formatBytes(pages * node.Ranks * sized.Demand.Page) }
 	pages := node.Engines * limits.Pages
 	drafts := sized.Drafter
-	if sized.Model.Program.Drafter != nil && sized.Speculation.Suffix {
+	if len(sized.Model.Program.Drafters) > 0 && sized.Speculation.Suffix {
 		drafts += " and suffix"
 	}
 	fields := []any{

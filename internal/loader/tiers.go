@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 
 	"lathe/internal/backend"
@@ -42,9 +41,9 @@ func (c *Config) hostTierPages(sized sizing.Result, defaults sizing.Defaults) (i
 	return pages, nil
 }
 
-// drafterHasKVCache reports whether the cached pages depend on the drafter's weights. An MTP head has KV cache of its
-// own, but a self-drafter has none.
-func drafterHasKVCache(p *graph.Program) bool { return p.Drafter != nil && p.Drafter.Lead() > 0 }
+// drafterHasKVCache reports whether the cached pages depend on a drafter's weights. Only a self-drafter has no KV cache
+// of its own.
+func drafterHasKVCache(p *graph.Program) bool { return len(p.StateOps()) > len(p.Ops) }
 
 // openDiskTier opens one engine's disk tier, after the weights have been read. If there are several engines, each
 // has a subfolder.
@@ -72,9 +71,9 @@ func (c *Config) openDiskTier(engineIndex int, e backend.Executor, config engine
 }
 
 // diskIdentity hashes everything that the bits of a page depend on: this very binary, the device, the KV cache's
-// format, the programs with their weights, any MTP head, and the image processor. Pages that were written under another
-// identity are not used. It is stricter than the fingerprint, since a page's layout may change while its numbers do
-// not.
+// format, the programs with their weights, the drafters that have KV cache, and the image processor. Pages that were
+// written under another identity are not used. It is stricter than the fingerprint, since a page's layout may change
+// while its numbers do not.
 func (c *Config) diskIdentity(d device, v *Vision, programs []programHash, weights *fingerprint.Weights,
 	ranks []*graph.Program) (none [sha256.Size]byte, _ error) {
 	binary, err := hashOfBinary()
@@ -91,11 +90,11 @@ func (c *Config) diskIdentity(d device, v *Vision, programs []programHash, weigh
 		if !drafterHasKVCache(p) {
 			continue
 		}
-		head, err := weights.Hash(slices.Concat(p.Drafter.Extend, p.Drafter.Ops))
+		drafters, err := weights.Hash(p.StateOps()[len(p.Ops):])
 		if err != nil {
 			return none, err
 		}
-		identity.Write(head[:])
+		identity.Write(drafters[:])
 	}
 	return [sha256.Size]byte(identity.Sum(nil)), nil
 }

@@ -35,8 +35,8 @@ func (p *plan) rankProgram(whole *graph.Program, rank int) *graph.Program {
 		b.own.States = append(b.own.States, b.states[s])
 	}
 	b.own.Ops = b.pass(whole.Ops)
-	if whole.Drafter != nil {
-		b.own.Drafter = &graph.Drafter{Extend: b.pass(whole.Drafter.Extend), Ops: b.pass(whole.Drafter.Ops)}
+	for _, d := range whole.Drafters {
+		b.own.Drafters = append(b.own.Drafters, &graph.Drafter{Kind: d.Kind, Extend: b.pass(d.Extend), Ops: b.pass(d.Ops)})
 	}
 	return b.own
 }

@@ -219,11 +219,11 @@ func (c Config) deploy(options sizing.Options, log *slog.Logger) (deployment, er
 	p := sized.Program
 	d.Model.Target = sim.NewPass(p, graph.TargetPass)
 	d.Model.Cache = sized.Limits.Cache
-	if p.Drafter != nil {
+	if len(p.Drafters) > 0 { // only the first is simulated
 		d.Model.Drafter = sim.Drafter{
-			Drafter:    p.Drafter,
-			DraftPass:  sim.NewPass(p, graph.DraftPass),
-			ExtendPass: sim.NewPass(p, graph.DraftExtendPass),
+			Drafter:    p.Drafters[0],
+			DraftPass:  sim.NewPass(p, graph.DraftPass(0)),
+			ExtendPass: sim.NewPass(p, graph.ExtendPass(0)),
 			Acceptance: c.DraftAcceptance,
 		}
 		d.Speculation = sized.Speculation

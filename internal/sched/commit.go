@@ -66,7 +66,7 @@ func (s *Scheduler) commitSeq(step *Step, q *Seq, seq *graph.Seq, result *graph.
 	if len(accepted) > 0 {
 		n := q.accept(accepted)
 		step.Progress = append(step.Progress, Progress{q, accepted[:n]})
-		s.learnDrafts(q, seq, result)
+		s.learnDrafts(q, step.Batch.Drafter, seq, result)
 	}
 	if q.End != Unfinished {
 		s.vacate(q)

@@ -96,9 +96,9 @@ func (q *Seq) allowedDrafts(drafts []int32) int {
 }
 
 // learnDrafts tells the chooser which tokens a sequence has generated, and so which drafts were accepted.
-func (s *Scheduler) learnDrafts(q *Seq, seq *graph.Seq, result *graph.SeqResult) {
+func (s *Scheduler) learnDrafts(q *Seq, drafter int, seq *graph.Seq, result *graph.SeqResult) {
 	if s.config.Chooser != nil && q.End != Failed && q.replyLen() >= len(result.Accepted) {
 		q.Speculation.Tokens = q.Tokens
-		s.config.Chooser.Learn(q.Speculation, seq, result)
+		s.config.Chooser.Learn(q.Speculation, drafter, seq, result)
 	}
 }

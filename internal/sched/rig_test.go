@@ -212,11 +212,11 @@ func newRig(t *testing.T, c Config, depth int) *rig {
 func newDraftingRig(t *testing.T, c Config, depth int, drafts spec.Config, drafter oracle) *rig {
 	c.Chooser = spec.NewChooser(drafts)
 	r := newRig(t, c, depth)
-	if d := drafts.Program.Drafter; d != nil {
+	if d := drafts.Program.Drafters; len(d) > 0 {
 		r.device.slots = host.NewSlots(c.Limits, d)
 		r.device.slots.UseCacheGroups(c.Groups)
 		r.device.drafter = drafter
-		r.device.lead = d.Lead()
+		r.device.lead = d[0].Lead()
 	}
 	return r
 }

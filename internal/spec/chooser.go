@@ -2,13 +2,14 @@ package spec
 
 import (
 	"math"
+	"slices"
 
 	"lathe/internal/graph"
 )
 
 // Config says which drafters there are, and how to use them.
 type Config struct {
-	// Program is the target model. Its Drafter, if it has one, makes the device drafts.
+	// Program is the target model. Its Drafters make the device drafts.
 	Program *graph.Program
 	// Suffix turns on suffix decoding.
 	Suffix bool
@@ -38,31 +39,35 @@ type Ask struct {
 	HostDrafts   []int32
 	DeviceDrafts int
 
-	hostProposals, deviceProposals []Draft
+	hostProposals   []Draft
+	deviceProposals [graph.MaxDrafters][]Draft
 }
 
 // Chooser decides each step's drafts. For each step the scheduler calls BeginStep and then, if that returns true,
 // Choose. It reports the outcome through Learn, Observe and Finish.
 type Chooser struct {
 	Counts
-	// DrafterLoading says that the device's drafter is not ready, so no device drafts are chosen.
+	// DrafterLoading says that the self-drafter is not ready, so it is not chosen.
 	DrafterLoading bool
 
-	config Config
-	host   Drafter        // nil if there is no host drafter
-	suffix *suffixDrafter // the same as host, or nil
-	device *deviceDrafter // nil if the program has no drafter
-	// lead is graph.Drafter.Lead: 1 for an MTP head, and otherwise 0.
-	lead  int
-	costs costModel
+	config  Config
+	host    Drafter        // nil if there is no host drafter
+	suffix  *suffixDrafter // the same as host, or nil
+	devices []*deviceDrafter
+	vocab   *vocabTrimmer // nil if the program has no drafter
+	costs   costModel
 
 	wantsMTPSeed   bool
 	waitsForTokens bool
 	hasPrefill     bool // the step being planned also has prefills
 	// probeCredit is the time saved up for a probe, as a fraction of a step.
 	probeCredit float64
+	// probes counts the probes, at which the drafters take turns.
+	probes int
 	// rounds counts the steps whose drafts were chosen by cost.
 	rounds int
+	// nextTrial is the round from which the drafter that is not the best gets a step.
+	nextTrial int
 
 	// These buffers are reused by each call of Choose.
 	proposals  []Draft
@@ -83,24 +88,29 @@ func NewChooser(config Config) *Chooser {
 		config:       config,
 		host:         config.HostDrafter,
 		wantsMTPSeed: true,
-		costs: costModel{
-			target:       config.Program.Work(),
-			drafter:      config.Program.PassWork(graph.DraftPass),
-			flopsPerByte: config.FlopsPerByte,
-		},
+		costs:        costModel{target: config.Program.Work(), flopsPerByte: config.FlopsPerByte},
 	}
 	if config.Suffix && config.HostDrafter == nil {
 		c.suffix = newSuffixDrafter()
 		c.host = c.suffix
 	}
-	if drafter := config.Program.Drafter; drafter != nil {
-		c.device = newDeviceDrafter(config.Program.Vocab())
-		c.lead = drafter.Lead()
+	for i, drafter := range config.Program.Drafters {
+		c.devices = append(c.devices, newDeviceDrafter(drafter, i))
+		c.costs.drafters[i] = config.Program.PassWork(graph.DraftPass(i))
+	}
+	if len(c.devices) > 0 {
+		c.vocab = newVocabTrimmer(config.Program.Vocab())
 	}
 	return c
 }
 
-func (c *Chooser) hasMTP() bool { return c.lead > 0 }
+func (c *Chooser) hasMTP() bool { return c.config.Program.HasDrafter(graph.MTPHead) }
+
+// canUse reports whether the step being planned may use a drafter. A step that has prefills is compute-bound, and a
+// self-drafter has as many flops as the target model.
+func (c *Chooser) canUse(d *deviceDrafter) bool {
+	return d.Kind != graph.SelfDrafter || !c.DrafterLoading && (!c.hasPrefill || c.config.Depth > 0)
+}
 
 // SeedMTP reports whether the next step should set graph.Batch.SeedMTP, so that the step after it can have MTP drafts.
 func (c *Chooser) SeedMTP() bool { return c.wantsMTPSeed && c.hasMTP() }
@@ -110,7 +120,7 @@ func (c *Chooser) SeedMTP() bool { return c.wantsMTPSeed && c.hasMTP() }
 func (c *Chooser) WaitsForTokens() bool { return c.waitsForTokens }
 
 // BeginStep reports whether a step with these decodes and spare rows can have any drafts. A step that has prefills is
-// compute-bound, so it gets drafts only with an MTP head, which is cheap enough to pay, or with a fixed depth.
+// compute-bound, so it gets drafts only with a drafter that is cheap enough to pay, or with a fixed depth.
 func (c *Chooser) BeginStep(decodes, spareRows int, hasPrefill bool) bool {
 	c.waitsForTokens = false
 	c.hasPrefill = hasPrefill
@@ -121,11 +131,11 @@ func (c *Chooser) BeginStep(decodes, spareRows int, hasPrefill bool) bool {
 		c.wantsMTPSeed = false
 		return false
 	}
-	return !hasPrefill || c.config.Depth > 0 || c.hasMTP()
+	return !hasPrefill || c.config.Depth > 0 || slices.ContainsFunc(c.devices, c.canUse)
 }
 
-// Choose sets each ask's drafts and the batch's SkipVocab, and returns the budget to submit the batch with, or nil. The
-// drafts and the budget are valid until the next call.
+// Choose sets each ask's drafts and the batch's Drafter and SkipVocab, and returns the budget to submit the batch with,
+// or nil. The drafts and the budget are valid until the next call.
 //
 // The drafts number at most spareRows. The sequences that get drafts have at most specRows rows in all, counting each
 // one's own decode row.
@@ -140,12 +150,13 @@ func (c *Chooser) Choose(b *graph.Batch, asks []Ask, spareRows, specRows int) *g
 	}
 	r.apply(chosen)
 
+	b.Drafter = chosen.drafter
 	b.SkipVocab = 0
-	if c.device != nil && (chosen.passes > 0 || c.SeedMTP()) {
+	if c.vocab != nil && (chosen.passes > 0 || c.SeedMTP()) {
 		// The sequences share one matmul, so it skips only the bands that are rare for all of them.
 		b.SkipVocab = math.MaxUint64
 		for i := range asks {
-			b.SkipVocab &= c.device.rareBands(asks[i].Sequence)
+			b.SkipVocab &= c.vocab.rareBands(asks[i].Sequence)
 		}
 	}
 	if chosen.budgeted {
@@ -179,12 +190,14 @@ func (c *Chooser) collectProposals(asks []Ask) {
 		c.proposeForced(first, a.Forced[:max(0, min(len(a.Forced), a.MaxDrafts))])
 		a.hostProposals = c.proposals[first:]
 
-		first = len(c.proposals)
-		if c.device != nil && !c.DrafterLoading && a.MaxDrafts > 0 {
-			depth := min(a.MaxDrafts, max(c.config.Depth, maxAutoDepth))
-			c.proposals = c.device.Propose(c.proposals, a.Sequence, depth)
+		for _, d := range c.devices {
+			first = len(c.proposals)
+			if c.canUse(d) && a.MaxDrafts > 0 {
+				depth := min(a.MaxDrafts, max(c.config.Depth, maxAutoDepth))
+				c.proposals = d.Propose(c.proposals, a.Sequence, depth)
+			}
+			a.deviceProposals[d.index] = c.proposals[first:]
 		}
-		a.deviceProposals = c.proposals[first:]
 	}
 }
 
@@ -201,13 +214,14 @@ func (c *Chooser) proposeForced(first int, forced []int32) {
 }
 
 // Learn updates the acceptance rates and Counts after a step. seq and result are the sequence's part of that step, and
-// s.Tokens must already end with all the accepted tokens.
-func (c *Chooser) Learn(s *Sequence, seq *graph.Seq, result *graph.SeqResult) {
+// drafter is its batch's. s.Tokens must already end with all the accepted tokens.
+func (c *Chooser) Learn(s *Sequence, drafter int, seq *graph.Seq, result *graph.SeqResult) {
 	if c.host != nil {
 		c.host.Learn(s, seq, result)
 	}
-	if c.device != nil {
-		c.device.Learn(s, seq, result)
+	if len(c.devices) > 0 {
+		c.devices[drafter].Learn(s, seq, result)
+		c.vocab.learn(s, s.Tokens[len(s.Tokens)-len(result.Accepted):])
 	}
 	if drafted := len(seq.HostDrafts) + len(result.DeviceDrafts); drafted > 0 {
 		c.count(drafted, len(result.Accepted)-1) // the last result is not a draft
@@ -232,11 +246,16 @@ func (c *Chooser) Observe(b *graph.Batch, result *graph.BatchResult, contextToke
 		rows += 1 + hostDrafts + deviceDrafts
 		if deviceDrafts > 0 {
 			draftingSeqs++
-			// An MTP head takes a pass for each host draft too, but its first pass ran in the previous step.
-			passes = max(passes, deviceDrafts+c.lead*(hostDrafts-1))
+			// An MTP head's first pass ran in the previous step.
+			d := c.devices[b.Drafter]
+			passes = max(passes, d.passes(hostDrafts, deviceDrafts)-d.Lead())
 		}
 	}
+	drafter := b.Drafter
+	twoDraftersRan := false
 	if b.SeedMTP {
+		drafter = graph.FindDrafter(c.config.Program.Drafters, graph.MTPHead)
+		twoDraftersRan = passes > 0 && drafter != b.Drafter
 		draftingSeqs = l.seqs
 		passes++
 	}
@@ -246,7 +265,7 @@ func (c *Chooser) Observe(b *graph.Batch, result *graph.BatchResult, contextToke
 		return
 	}
 	c.costs.observeTarget(l, rows, targetSeconds)
-	if passes > 0 && result.DraftSeconds > 0 {
-		c.costs.observeDrafter(l, rows, draftingSeqs, float64(passes), result.DraftSeconds/targetSeconds)
+	if passes > 0 && result.DraftSeconds > 0 && !twoDraftersRan {
+		c.costs.observeDrafter(drafter, l, rows, draftingSeqs, float64(passes), result.DraftSeconds/targetSeconds)
 	}
 }

@@ -3,6 +3,7 @@ package spec
 import (
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"lathe/internal/backend/conformance"
@@ -26,6 +27,15 @@ type machine struct {
 	knee       float64 // the number of rows at which a step becomes compute-bound
 	passCost   float64 // the time of a drafter's pass, as a fraction of a plain step
 	acceptRate float64
+	// second describes the second drafter, if the program has two.
+	second *machine
+}
+
+func (m machine) of(drafter int) machine {
+	if drafter == 1 {
+		return *m.second
+	}
+	return m
 }
 
 func (m machine) targetSeconds(rows int) float64 {
@@ -86,17 +96,17 @@ func (m machine) run(c *Chooser, seqs, steps int) float64 {
 		for i := range asks {
 			a := &asks[i]
 			b.Seqs = append(b.Seqs, graph.Seq{DeviceDrafts: a.DeviceDrafts})
-			result.Seqs = append(result.Seqs, m.verify(a, rng))
-			c.Learn(a.Sequence, &b.Seqs[i], &result.Seqs[i])
+			result.Seqs = append(result.Seqs, m.of(b.Drafter).verify(a, rng))
+			c.Learn(a.Sequence, b.Drafter, &b.Seqs[i], &result.Seqs[i])
 			totalTokens += len(result.Seqs[i].Accepted)
 			rows += 1 + a.DeviceDrafts
-			passes = max(passes, a.DeviceDrafts-c.lead)
+			passes = max(passes, a.DeviceDrafts-c.devices[b.Drafter].Lead())
 		}
+		result.DraftSeconds = float64(passes) * m.of(b.Drafter).passCost * plainSeconds
 		seeded = b.SeedMTP
 		if seeded {
-			passes++
+			result.DraftSeconds += m.of(len(c.devices)-1).passCost * plainSeconds
 		}
-		result.DraftSeconds = float64(passes) * m.passCost * plainSeconds
 		seconds := m.targetSeconds(rows) + result.DraftSeconds
 		clockNoise := math.Exp(rng.NormFloat64() / 20)
 		c.Observe(b, &result, 100*seqs, seconds*clockNoise)
@@ -140,6 +150,23 @@ func TestDraftingResumesWhenTheAcceptanceRateRecovers(t *testing.T) {
 	}
 }
 
+func TestTheMTPHeadTakesOverWhileAnotherDraftersAcceptanceIsLow(t *testing.T) {
+	program := shape.WithDrafter(mtpDrafter)
+	small := shape
+	small.MLP = 512
+	program.RecordDraftModel(small.Program())
+	slices.Reverse(program.Drafters)
+	c := NewChooser(Config{Program: program, FlopsPerByte: 4})
+	head := machine{knee: 10, passCost: 0.05, acceptRate: 0.7}
+	for _, acceptRate := range []float64{0.9, 0.3, 0.9} {
+		m := machine{knee: 10, passCost: 0.05, acceptRate: acceptRate, second: &head}
+		m.run(c, 1, 1500)
+		if got, best := m.run(c, 1, 1000), max(m.bestSpeedup(1), head.bestSpeedup(1)); got < 0.9*best {
+			t.Errorf("at a rate of %v, the speedup is %.2f, and the better drafter gives %.2f", acceptRate, got, best)
+		}
+	}
+}
+
 func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
 	c := NewChooser(Config{Program: shape.WithDrafter(selfDrafter), Depth: 1, FlopsPerByte: 4})
 	bandTokens := int32(graph.BandTokens(shape.Vocab))
@@ -150,7 +177,7 @@ func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
 	}
 	generate := func(s *Sequence, token int32) {
 		s.Tokens = append(s.Tokens, token)
-		c.Learn(s, &graph.Seq{}, &graph.SeqResult{Accepted: blankResults[:1]})
+		c.Learn(s, 0, &graph.Seq{}, &graph.SeqResult{Accepted: blankResults[:1]})
 	}
 
 	english := c.NewSequence([]int32{1}, 9999, "")
@@ -173,8 +200,8 @@ func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
 func TestAStepWithPrefillsGetsOnlyMTPDraftsAndFewerOfThem(t *testing.T) {
 	depth := func(drafter, hasPrefill bool, seqs int) int {
 		c := NewChooser(Config{Program: shape.WithDrafter(drafter), FlopsPerByte: 200})
-		for i := range c.costs.drafterCorrections {
-			c.costs.drafterCorrections[i].log = -3 // a real MTP head is one layer among dozens
+		for i := range c.costs.drafterCorrections[0] {
+			c.costs.drafterCorrections[0][i].log = -3 // a real MTP head is one layer among dozens
 		}
 		asks := make([]Ask, seqs)
 		for i := range asks {

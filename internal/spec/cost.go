@@ -15,14 +15,15 @@ import (
 // compares costs, so the corrections are learned from ratios of times. A machine that slows down as a whole therefore
 // does not disturb them.
 type costModel struct {
-	target, drafter graph.Work
-	flopsPerByte    float64
+	target       graph.Work
+	drafters     [graph.MaxDrafters]graph.Work
+	flopsPerByte float64
 
 	// rises define the target model's correction, whose logarithm is piecewise linear in the number of rows. rises[i]
 	// is how much that logarithm grows from knots[i] to knots[i+1].
 	rises [len(knots) - 1]logEstimate
-	// drafterCorrections are indexed by the bit length of the number of drafting sequences.
-	drafterCorrections [16]logEstimate
+	// drafterCorrections are indexed by drafter, and then by the bit length of the number of drafting sequences.
+	drafterCorrections [graph.MaxDrafters][16]logEstimate
 
 	// previous is the last step that observeTarget saw.
 	previous struct {
@@ -96,8 +97,9 @@ func (c *costModel) logCorrection(rows int) (log float64) {
 	return log
 }
 
-func (c *costModel) drafterCorrection(seqs int) *logEstimate {
-	return &c.drafterCorrections[bits.Len(uint(seqs))%len(c.drafterCorrections)]
+func (c *costModel) drafterCorrection(drafter, seqs int) *logEstimate {
+	corrections := &c.drafterCorrections[drafter]
+	return &corrections[bits.Len(uint(seqs))%len(corrections)]
 }
 
 // targetPass returns the cost of running the target model on a number of rows, drafts included.
@@ -106,9 +108,9 @@ func (c *costModel) targetPass(l load, rows int) float64 {
 }
 
 // drafterPass returns the cost of making one device draft for each of a number of sequences.
-func (c *costModel) drafterPass(l load, seqs int) float64 {
+func (c *costModel) drafterPass(drafter int, l load, seqs int) float64 {
 	l.seqs = seqs
-	return roofline(&c.drafter, c.flopsPerByte, l, seqs) * math.Exp(c.drafterCorrection(seqs).log)
+	return roofline(&c.drafters[drafter], c.flopsPerByte, l, seqs) * math.Exp(c.drafterCorrection(drafter, seqs).log)
 }
 
 // computeBoundRow returns the cost of one more row in a compute-bound step.
@@ -143,12 +145,12 @@ func (c *costModel) observeTarget(l load, rows int, seconds float64) {
 	previous.logRatio = logRatio
 }
 
-// observeDrafter learns from a step in which the drafter ran some passes over draftingSeqs sequences. timeRatio is the
+// observeDrafter learns from a step in which a drafter ran some passes over draftingSeqs sequences. timeRatio is the
 // time of those passes divided by the time of the target model's pass.
-func (c *costModel) observeDrafter(l load, rows, draftingSeqs int, passes, timeRatio float64) {
+func (c *costModel) observeDrafter(drafter int, l load, rows, draftingSeqs int, passes, timeRatio float64) {
 	measured := timeRatio * c.targetPass(l, rows)
-	predicted := passes * c.drafterPass(l, draftingSeqs)
-	correction := c.drafterCorrection(draftingSeqs)
+	predicted := passes * c.drafterPass(drafter, l, draftingSeqs)
+	correction := c.drafterCorrection(drafter, draftingSeqs)
 	correction.steps = min(correction.steps+1, costMemory)
 	correction.log += clampLogError(math.Log(measured/predicted)) / (correction.steps/2 + 1)
 }

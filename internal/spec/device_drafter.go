@@ -2,15 +2,13 @@ package spec
 
 import "lathe/internal/graph"
 
-// deviceDrafter is the host's view of the program's drafter, which is an MTP head or an INT4 copy of the target model.
-// It tracks the acceptance rates of device drafts, and chooses the part of the vocabulary that the drafter scores.
+// deviceDrafter is the host's view of one of the program's drafters. It tracks the acceptance rates of its drafts.
 type deviceDrafter struct {
+	*graph.Drafter
+	index int // in Program.Drafters
 	// byDepth is indexed by the number of device drafts before a draft, and byMargin by graph.MarginBucket.
 	byDepth  [graph.MaxDrafts]acceptRate
 	byMargin [graph.MarginBuckets]acceptRate
-
-	bandTokens int        // the size of a band of the vocabulary
-	vocabUsage vocabUsage // of all replies
 }
 
 const (
@@ -21,26 +19,30 @@ const (
 	depthPriorTrials = 8
 )
 
-func newDeviceDrafter(vocab int) *deviceDrafter {
-	d := &deviceDrafter{bandTokens: graph.BandTokens(vocab)}
+func newDeviceDrafter(drafter *graph.Drafter, index int) *deviceDrafter {
+	d := &deviceDrafter{Drafter: drafter, index: index}
 	for depth := range d.byDepth {
 		d.byDepth[depth] = acceptRate{mean: 0.8, trials: depthPriorTrials}
 	}
 	for bucket := range d.byMargin {
 		d.byMargin[bucket] = acceptRate{mean: min(0.4+0.08*float32(bucket), 0.98), trials: 4}
 	}
-	// Every band starts with one use, so that none is rare before there is evidence.
-	for band := range d.vocabUsage.counts {
-		d.vocabUsage.counts[band] = 1
-		d.vocabUsage.total++
-	}
 	return d
+}
+
+// needsSeed reports whether the drafter can draft for a sequence only if its previous step had graph.Batch.SeedMTP.
+func (d *deviceDrafter) needsSeed() bool { return d.Kind == graph.MTPHead }
+
+// passes returns how many passes the drafter takes to add some drafts to some host drafts. An MTP head spends a pass
+// on each host draft before it can continue from there.
+func (d *deviceDrafter) passes(hostDrafts, deviceDrafts int) int {
+	return d.Lead()*hostDrafts + deviceDrafts
 }
 
 // Propose implements Drafter. The drafts have acceptance rates but no tokens.
 func (d *deviceDrafter) Propose(to []Draft, s *Sequence, n int) []Draft {
 	for depth := range n {
-		to = append(to, Draft{AcceptRate: s.deviceRecord.adjust(d.byDepth[depth].mean)})
+		to = append(to, Draft{AcceptRate: s.deviceRecords[d.index].adjust(d.byDepth[depth].mean)})
 	}
 	return to
 }
@@ -54,7 +56,7 @@ func (d *deviceDrafter) Learn(s *Sequence, seq *graph.Seq, result *graph.SeqResu
 	for depth := range judged {
 		draft := result.DeviceDrafts[depth]
 		accepted := draft.Token == newTokens[len(seq.HostDrafts)+depth]
-		s.deviceRecord.observe(d.byDepth[depth].mean, accepted)
+		s.deviceRecords[d.index].observe(d.byDepth[depth].mean, accepted)
 		d.byMargin[graph.MarginBucket(draft.Margin)].observe(accepted, marginMemory)
 		d.byDepth[depth].observe(accepted, depthMemory)
 		// The following depths copy this rate until they have been tried themselves.
@@ -62,6 +64,4 @@ func (d *deviceDrafter) Learn(s *Sequence, seq *graph.Seq, result *graph.SeqResu
 			d.byDepth[deeper].mean = d.byDepth[depth].mean
 		}
 	}
-	s.vocabUsage.add(newTokens, d.bandTokens, sequenceVocabMemory)
-	d.vocabUsage.add(newTokens, d.bandTokens, sharedVocabMemory)
 }

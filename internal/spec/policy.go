@@ -5,8 +5,8 @@ package spec
 type policy struct {
 	// threshold is what a draft must beat: the chance that it and all the drafts before it are accepted must be higher.
 	threshold float32
-	// passes is the most forward passes that the device's drafter may run.
-	passes int
+	// drafter is the index of the device's drafter, and passes is the most forward passes that it may run.
+	drafter, passes int
 	// ideal treats each sequence as if it had no step in flight and its MTP head were seeded. The best ideal policy
 	// shows whether it would pay to arrange that for the next step.
 	ideal bool
@@ -32,18 +32,21 @@ const (
 	probeShare = 0.004
 	// ditherRounds is how often a step runs one pass more or fewer than is best.
 	ditherRounds = 16
+	// trialRounds is how often a step uses the drafter that is not the best, whose estimates would otherwise go stale.
+	trialRounds = 29
 )
 
 func (p policy) takesDrafts() bool { return p.threshold <= 1 }
 
-// fixedDepthPolicy returns the policy for a fixed Config.Depth, and prepares the next step to draft too.
+// fixedDepthPolicy returns the policy for a fixed Config.Depth, which uses the first drafter. It prepares the next step
+// to draft too.
 func (r *round) fixedDepthPolicy() policy {
 	for i := range r.asks {
 		if len(r.asks[i].hostProposals) > 0 {
 			r.waitsForTokens = true
 		}
 	}
-	r.wantsMTPSeed = true
+	r.wantsMTPSeed = len(r.devices) > 0 && r.devices[0].needsSeed()
 	return policy{threshold: takeAll, passes: r.config.Depth}
 }
 
@@ -59,7 +62,7 @@ func (r *round) adaptivePolicy() policy {
 	}
 	r.waitsForTokens = ideal.takesDrafts() && r.takesHostDrafts(ideal)
 	// The MTP head stays seeded during host drafts too, so that it can take over when they run out.
-	r.wantsMTPSeed = ideal.passes > 0 || r.waitsForTokens
+	r.wantsMTPSeed = ideal.passes > 0 && r.devices[ideal.drafter].needsSeed() || ideal.passes == 0 && r.waitsForTokens
 	best.budgeted = r.config.UsesDraftBudget && best.passes > 0
 
 	switch {
@@ -69,8 +72,10 @@ func (r *round) adaptivePolicy() policy {
 		best.threshold = max(best.threshold, float32(best.throughput*r.costs.computeBoundRow()))
 		best.budgeted = false
 		r.waitsForTokens = false
-	case !best.takesDrafts() && r.device != nil:
+	case !best.takesDrafts() && len(r.devices) > 0:
 		return r.probe(plain)
+	case best.passes > 0 && len(r.devices) > 1 && r.rounds >= r.nextTrial:
+		return r.trial(best)
 	case best.passes > 0 && !best.budgeted && r.rounds%ditherRounds == 0:
 		// Steps that all have one size would never show what another size costs.
 		if r.rounds/ditherRounds%2 == 0 {
@@ -81,6 +86,31 @@ func (r *round) adaptivePolicy() policy {
 		best.threshold /= 2
 	}
 	return best
+}
+
+// trial returns the best policy for the drafter that the given policy does not use, with at least two drafts. It
+// returns the given policy if that drafter cannot run yet.
+func (r *round) trial(best policy) policy {
+	other := r.devices[1-best.drafter]
+	if !r.prepare(other) {
+		return best
+	}
+	r.nextTrial = r.rounds + trialRounds
+	p := r.searchDrafter(policy{}, other.index, false)
+	if p.passes < 2 {
+		return policy{threshold: takeAll, drafter: other.index, passes: 2}
+	}
+	p.budgeted = r.config.UsesDraftBudget
+	return p
+}
+
+// prepare reports whether a drafter can run in this step. If it lacks only a seed, the next step will have one.
+func (r *round) prepare(d *deviceDrafter) (ready bool) {
+	if d.needsSeed() && !r.asks[0].MTPSeeded {
+		r.wantsMTPSeed = true
+		return false
+	}
+	return r.canUse(d)
 }
 
 // isIdeal reports whether every sequence can use all its proposals in this step.
@@ -94,20 +124,28 @@ func (r *round) isIdeal() bool {
 	return true
 }
 
-// search returns the policy with the best throughput, or plain if no policy beats it by minSpeedup. It tries more
-// drafter passes for as long as they help.
+// search returns the policy with the best throughput, or plain if no policy beats it by minSpeedup.
 func (r *round) search(plain policy, ideal bool) policy {
 	best := plain
 	best.throughput *= minSpeedup
+	for drafter := range max(1, len(r.devices)) {
+		best = r.searchDrafter(best, drafter, ideal)
+	}
+	return best
+}
+
+// searchDrafter returns the best policy for one drafter, unless the given one is better. It tries more passes for as
+// long as they help.
+func (r *round) searchDrafter(best policy, drafter int, ideal bool) policy {
 	maxPasses := 0
-	if r.device != nil {
+	if len(r.devices) > 0 {
 		maxPasses = maxAutoDepth
 	}
 	previousTop := 0. // the best throughput with one pass fewer
 	for passes := 0; passes <= maxPasses; passes++ {
 		top := 0.
 		for _, threshold := range thresholds {
-			p := policy{threshold: threshold, passes: passes, ideal: ideal}
+			p := policy{threshold: threshold, drafter: drafter, passes: passes, ideal: ideal}
 			tokens, cost := r.estimate(p)
 			p.throughput = tokens / cost
 			if p.throughput > best.throughput {
@@ -130,18 +168,21 @@ func (r *round) probe(plain policy) policy {
 	for i := range r.asks {
 		r.asks[i].hostProposals = nil
 	}
-	tokens, cost := r.estimate(policy{threshold: takeAll, passes: 1, ideal: true})
-	cost += float64(r.lead) * r.costs.drafterPass(r.load, len(r.asks)) // the probing step seeds the MTP head too
-	const minLoss = 4 * probeShare                                     // keeps probes a few steps apart
+	drafter := r.devices[r.probes%len(r.devices)]
+	tokens, cost := r.estimate(policy{threshold: takeAll, drafter: drafter.index, passes: 1, ideal: true})
+	if drafter.needsSeed() {
+		cost += r.costs.drafterPass(drafter.index, r.load, len(r.asks)) // the probing step seeds the MTP head too
+	}
+	const minLoss = 4 * probeShare // keeps probes a few steps apart
 	loss := max(0, (cost*plain.throughput-tokens)/float64(len(r.asks))) + minLoss
 	r.probeCredit = min(r.probeCredit+probeShare, loss)
 	if r.probeCredit < loss {
 		return plain
 	}
-	if r.hasMTP() && !r.asks[0].MTPSeeded {
-		r.wantsMTPSeed = true // the probe runs once the head is seeded
+	if !r.prepare(drafter) {
 		return plain
 	}
 	r.probeCredit = 0
-	return policy{threshold: takeAll, passes: 1}
+	r.probes++
+	return policy{threshold: takeAll, drafter: drafter.index, passes: 1}
 }

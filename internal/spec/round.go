@@ -43,6 +43,7 @@ func (r *round) chainFor(a *Ask, p policy, maxDrafts int) chain {
 	if a.InFlight && !p.ideal {
 		proposals = nil
 	}
+	device := a.deviceProposals[p.drafter]
 	hostOnly := chain{allAccepted: 1}
 	mixed := hostOnly
 	for i, d := range proposals {
@@ -50,17 +51,22 @@ func (r *round) chainFor(a *Ask, p policy, maxDrafts int) chain {
 			break
 		}
 		hostOnly.host++
-		if mixed.host == i && len(a.deviceProposals) > 0 && d.AcceptRate >= a.deviceProposals[0].AcceptRate {
+		if mixed.host == i && len(device) > 0 && d.AcceptRate >= device[0].AcceptRate {
 			mixed = hostOnly
 		}
 	}
-	if r.hasMTP() && !a.MTPSeeded && !p.ideal {
+	if len(device) == 0 {
+		return hostOnly
+	}
+	drafter := r.devices[p.drafter]
+	if drafter.needsSeed() && !a.MTPSeeded && !p.ideal {
 		return hostOnly
 	}
 
-	// An MTP head spends a pass on each host draft before it can continue from there.
-	maxDevice := min(p.passes-r.lead*mixed.host, len(a.deviceProposals), maxDrafts-mixed.host)
-	for mixed.device < maxDevice && mixed.extend(a.deviceProposals[mixed.device], p.threshold) {
+	for _, d := range device[:min(len(device), maxDrafts-mixed.host)] {
+		if drafter.passes(mixed.host, mixed.device+1) > p.passes || !mixed.extend(d, p.threshold) {
+			break
+		}
 		mixed.device++
 	}
 	if mixed.device > 0 && mixed.profit(p.threshold) > hostOnly.profit(p.threshold) {
@@ -97,14 +103,14 @@ func (r *round) estimate(p policy) (tokens, cost float64) {
 		seqsWithDrafts++
 		if c.device > 0 {
 			seqsWithDeviceDrafts++
-			passes = max(passes, c.device+r.lead*c.host)
+			passes = max(passes, r.devices[p.drafter].passes(c.host, c.device))
 		}
 	})
 	// Noisy timings could make more rows look cheaper than a plain step, so the plain step is a lower bound.
 	cost = max(r.costs.targetPass(r.load, rows), r.costs.targetPass(r.load, len(r.asks)))
 	cost += r.costs.stateReplay(seqsWithDrafts)
 	if passes > 0 {
-		cost += float64(passes) * r.costs.drafterPass(r.load, seqsWithDeviceDrafts)
+		cost += float64(passes) * r.costs.drafterPass(p.drafter, r.load, seqsWithDeviceDrafts)
 	}
 	return tokens, cost
 }
@@ -138,7 +144,7 @@ func (r *round) apply(p policy) {
 	for i := range r.asks {
 		if a := &r.asks[i]; a.DeviceDrafts > 0 {
 			extra := max(0, rowsLeft/seqsWithDrafts)
-			a.DeviceDrafts = min(a.DeviceDrafts+extra, len(a.deviceProposals), a.MaxDrafts-len(a.HostDrafts))
+			a.DeviceDrafts = min(a.DeviceDrafts+extra, len(a.deviceProposals[p.drafter]), a.MaxDrafts-len(a.HostDrafts))
 		}
 	}
 }
@@ -159,11 +165,12 @@ func (r *round) draftBudget(p policy) *graph.DraftBudget {
 	}
 
 	b := &r.budget
-	for bucket, rate := range r.device.byMargin {
+	drafter := r.devices[p.drafter]
+	for bucket, rate := range drafter.byMargin {
 		b.AcceptRate[bucket] = rate.mean
 	}
-	b.MeanAcceptRate = r.device.byDepth[0].mean
-	b.PassCost = float32(p.throughput * r.costs.drafterPass(r.load, draftingSeqs))
+	b.MeanAcceptRate = drafter.byDepth[0].mean
+	b.PassCost = float32(p.throughput * r.costs.drafterPass(p.drafter, r.load, draftingSeqs))
 	for depth := range maxAutoDepth {
 		before := rows + depth*draftingSeqs
 		increase := r.costs.targetPass(r.load, before+draftingSeqs) - r.costs.targetPass(r.load, before)

@@ -2,7 +2,7 @@
 //
 // There are two kinds of drafts. Host drafts are tokens that are known when a step is planned. They come from suffix
 // decoding (n-gram matching, or prompt lookup) and from text that a grammar forces. Device drafts are made during the
-// step by the program's drafter, which is an MTP head or an INT4 copy of the target model, so only their number is
+// step by one of the program's drafters, such as an MTP head or a draft model, so only the drafter and the number are
 // chosen here. In a sequence, the host drafts come first and the device drafts continue from them.
 //
 // Each Drafter proposes drafts with an estimated acceptance rate. The Chooser takes the drafts that give the most
@@ -48,18 +48,18 @@ type Sequence struct {
 	match        match
 	suffixRecord missRecord
 
-	// These are the device drafter's.
-	deviceRecord missRecord
-	vocabUsage   vocabUsage
+	// These are the device drafters'.
+	deviceRecords [graph.MaxDrafters]missRecord
+	vocabUsage    vocabUsage
 }
 
 // NewSequence returns the state for a request. maxLen bounds the prompt plus the reply, and salt is the request's cache
 // salt. Any goroutine may call NewSequence.
 func (c *Chooser) NewSequence(prompt []int32, maxLen int, salt string) *Sequence {
 	s := &Sequence{Tokens: prompt, promptLen: len(prompt), maxLen: maxLen, salt: salt}
-	if c.device != nil {
+	if c.vocab != nil {
 		recent := prompt[max(0, len(prompt)-sequenceVocabMemory):]
-		s.vocabUsage.add(recent, c.device.bandTokens, sequenceVocabMemory)
+		s.vocabUsage.add(recent, c.vocab.bandTokens, sequenceVocabMemory)
 	}
 	return s
 }

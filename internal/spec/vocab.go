@@ -32,16 +32,38 @@ func (u *vocabUsage) add(tokens []int32, bandTokens int, memory float32) {
 	}
 }
 
+// A vocabTrimmer chooses the part of the vocabulary that the device's drafters score.
+type vocabTrimmer struct {
+	bandTokens int        // the size of a band
+	usage      vocabUsage // of all replies
+}
+
+func newVocabTrimmer(vocab int) *vocabTrimmer {
+	t := &vocabTrimmer{bandTokens: graph.BandTokens(vocab)}
+	// Every band starts with one use, so that none is rare before there is evidence.
+	for band := range t.usage.counts {
+		t.usage.counts[band] = 1
+		t.usage.total++
+	}
+	return t
+}
+
+// learn counts the tokens that a sequence has just generated.
+func (t *vocabTrimmer) learn(s *Sequence, tokens []int32) {
+	s.vocabUsage.add(tokens, t.bandTokens, sequenceVocabMemory)
+	t.usage.add(tokens, t.bandTokens, sharedVocabMemory)
+}
+
 // rareBands returns the bands that a sequence uses so seldom that scoring them would cost more than the drafts that are
 // lost without them. One use by the sequence itself is enough to bring a band back.
-func (d *deviceDrafter) rareBands(s *Sequence) (rare graph.VocabMask) {
+func (t *vocabTrimmer) rareBands(s *Sequence) (rare graph.VocabMask) {
 	const (
 		minFrequency = 1. / 2048
 		// The usage of all replies counts as this many of the sequence's own tokens.
 		sharedWeight = sequenceVocabMemory
 	)
 	for band, own := range s.vocabUsage.counts {
-		shared := sharedWeight * d.vocabUsage.counts[band] / d.vocabUsage.total
+		shared := sharedWeight * t.usage.counts[band] / t.usage.total
 		if own+shared < minFrequency*(s.vocabUsage.total+sharedWeight) {
 			rare |= 1 << band
 		}

@@ -109,7 +109,7 @@ func Compile(p *graph.Program, limits backend.Limits, o Options) (backend.Execut
 }
 
 func newExecutor(p *graph.Program, limits backend.Limits, o Options) (*executor, error) {
-	e := &executor{isa: o.ISA, link: o.Link, limits: limits, slots: host.NewSlots(limits, p.Drafter),
+	e := &executor{isa: o.ISA, link: o.Link, limits: limits, slots: host.NewSlots(limits, p.Drafters),
 		groupings: map[*graph.TopKRouter]*grouping{}}
 	workers := make([]*worker, o.Threads)
 	for i := range workers {

@@ -123,7 +123,7 @@ func planPage(p *graph.Program, limits backend.Limits) pageLayout {
 			used[l.tableOf[s.ID]] += (bytes + 63) &^ 63
 		}
 	}
-	for _, op := range slices.Concat(p.Ops, p.Pass(graph.DraftExtendPass)) {
+	for _, op := range p.StateOps() {
 		switch op := op.(type) {
 		case *graph.SparseIndexer:
 			place(op.Cache, op.Cache.PerPage()*limits.Cache.Size())

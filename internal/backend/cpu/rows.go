@@ -77,12 +77,13 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 		return func(r int) {
 			row := &e.slots.Rows[r]
 			out := e.row(op.Out, r)
+			given := row.Embedding != nil && !op.TokensOnly
 			switch at := int(row.Token) - op.First; {
 			case op.ZeroFirstToken && row.Index == 0:
 				clear(out)
-			case row.Embedding != nil && op.First == 0:
+			case given && op.First == 0:
 				copy(out, row.Embedding)
-			case row.Embedding == nil && at >= 0 && at < op.Table.Shape[0]:
+			case !given && at >= 0 && at < op.Table.Shape[0]:
 				table.Output(out, at)
 			default:
 				clear(out)

@@ -67,7 +67,7 @@ func (e *executor) load(p *graph.Program, o Options) error {
 	}
 
 	// An MTP head needs KV cache entries for every prompt, so it cannot be loaded lazily.
-	lazy := o.LazyDrafter && p.Drafter != nil && p.Drafter.Lead() == 0
+	lazy := o.LazyDrafter && p.HasDrafter(graph.SelfDrafter) && !p.HasDrafter(graph.MTPHead)
 	var toRead []*graph.Weight
 	var total int
 	// The largest weights go first, so that the threads finish together.

@@ -13,12 +13,12 @@ func addEmbed(p *plan, op *graph.Embed) (finish func()) {
 	const threads = 256
 	var table view
 	out := p.value(op.Out)
-	lead := flag(p.pass != graph.TargetPass && p.drafter.Lead() > 0)
-	extends := flag(p.pass == graph.DraftExtendPass)
+	lead := p.lead()
+	extends := flag(p.pass.Extends())
 	spec := p.kernel("embed", "THREADS=%d WEIGHT=%s OUT=%s", threads, cType(op.Table.DType), out.cType())
 	p.add(op.Out, &task{name: "embed", issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, table, op.First, op.Table.Shape[0], lead,
-			extends, flag(op.ZeroFirstToken), out, out.width)
+			extends, flag(op.ZeroFirstToken), flag(op.TokensOnly), out, out.width)
 	}})
 	return func() {
 		if i := slices.IndexFunc(p.placements, func(at placement) bool { return at.Weight == op.Table }); i >= 0 {

@@ -223,8 +223,8 @@ func (e *Executor) begin(b *graph.Batch, masks backend.MaskSource) *frame {
 	e.queue.Record(f.begin)
 	e.copyBeside(f)
 	e.admit(f, masks != nil)
-	for n := 0; e.drafter != nil && e.stageDraftPass(f, n); n++ {
-		e.replay(graph.DraftPass, len(e.tables.outputs))
+	for n := 0; len(e.drafters) > 0 && e.stageDraftPass(f, n); n++ {
+		e.replay(graph.DraftPass(b.Drafter), len(e.tables.outputs))
 		f.hasDraftPass = true
 	}
 	if f.hasDraftPass {
@@ -250,8 +250,14 @@ func (e *Executor) end(f *frame) {
 	if f.hasSeeds {
 		e.queue.Record(f.sampled)
 	}
-	if t.unfinished && e.graphs[graph.DraftExtendPass].body != nil {
-		e.replay(graph.DraftExtendPass, t.seeds)
+	for i, d := range e.drafters {
+		switch {
+		case d.Extend == nil || len(t.seqs) == 0:
+		case d.Kind == graph.MTPHead:
+			e.replay(graph.ExtendPass(i), t.seeds)
+		default:
+			e.replay(graph.ExtendPass(i), 0)
+		}
 	}
 	if t.specRows > 0 && len(e.ending.commits) > 0 {
 		e.queue.Replay(smallest(e.endings, len(t.seqs)).graph)

@@ -19,7 +19,7 @@ func addGatedDeltaRule(p *plan, op *graph.GatedDeltaRule) {
 	spec := p.kernel("gated_delta_rule", "KEY_DIM=%d FACTORS=%d BLOCK_COLUMNS=%d OUT=%s",
 		keyDim, op.Decay.Width/heads, blockColumns, out.cType())
 	blocks := heads * ceilDiv(valueDim, blockColumns)
-	stores := p.pass == graph.TargetPass
+	stores := p.pass == graph.TargetPass || p.pass.Extends()
 	launch := func(q *queue, seqs int) {
 		q.launch(spec, driver.Grid{blocks, seqs}, p.step, qs, ks, vs, decay, beta, group, valueDim, firstCell,
 			p.logs[op.State], flag(stores), out)

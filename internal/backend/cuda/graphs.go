@@ -48,11 +48,11 @@ func (p *plan) captureAll(capture func(tasks []*task, rows int) driver.Graph) (a
 	for pass, tasks := range p.passes {
 		g := &all.graphs[pass]
 		maxRows := limits.Rows
-		switch graph.Pass(pass) {
-		case graph.TargetPass:
+		switch pass := graph.Pass(pass); {
+		case pass == graph.TargetPass:
 			g.output = series([]*task{end.accept}, []int{0}, 0)
 			tasks.output = append(slices.Clip(tasks.output), end.accept)
-		case graph.DraftPass:
+		case !pass.Extends():
 			maxRows = limits.SpecRows
 		}
 		g.body = series(tasks.body, buckets(limits.Rows), maxRows)

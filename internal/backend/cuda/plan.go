@@ -16,10 +16,10 @@ import (
 // The plan itself has only what several kinds of stage share. Each kind has its own file, with a function that
 // adds a stage to the plan, or a planner type if it must remember something from one layer to the next.
 type plan struct {
-	card    *driver.Device
-	limits  backend.Limits
-	drafter *graph.Drafter
-	tower   *graph.Tower
+	card     *driver.Device
+	limits   backend.Limits
+	drafters []*graph.Drafter
+	tower    *graph.Tower
 
 	memory
 	stepBuffers
@@ -115,7 +115,7 @@ var (
 
 func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits, o Options) (*plan, error) {
 	limits.Context = limits.Longest()
-	p := &plan{card: card, limits: limits, drafter: program.Drafter, tower: program.Tower,
+	p := &plan{card: card, limits: limits, drafters: program.Drafters, tower: program.Tower,
 		logs:     map[*graph.State]view{},
 		cursor:   cursor{views: map[*graph.Value]view{}, angles: map[*graph.Rope]view{}},
 		planners: planners{matmuls: newMatmulPlanner(), moe: newMoEPlanner()}}
@@ -140,6 +140,7 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits,
 	var finishers []func()
 	for i, stage := range stages.all {
 		p.stage = i
+		p.enterPass()
 		before := p.passes[p.pass]
 		if embed, ok := stage.(*graph.Embed); ok {
 			finishers = append(finishers, addEmbed(p, embed))
@@ -148,10 +149,6 @@ func newPlan(card *driver.Device, program *graph.Program, limits backend.Limits,
 		}
 		if len(before.output) > 0 && len(p.passes[p.pass].body) > len(before.body) {
 			return nil, unsupported("work on every row after GatherOutputRows")
-		}
-		switch stage.(type) {
-		case *graph.Sample, *graph.DraftSample:
-			p.endPass(program)
 		}
 		if p.tower != nil && slices.Contains(stages.ends, i+1) {
 			p.endSegment()
@@ -198,12 +195,20 @@ func (p *plan) addStage(stage any) {
 	}
 }
 
-func (p *plan) endPass(program *graph.Program) {
-	p.pass++
-	if p.pass == graph.DraftExtendPass && program.Pass(p.pass) == nil {
+// enterPass moves on to the pass that has the current stage.
+func (p *plan) enterPass() {
+	for p.tower == nil && p.stage >= p.stages.ends[p.pass] {
 		p.pass++
+		clear(p.angles)
 	}
-	clear(p.angles)
+}
+
+// lead returns graph.Drafter.Lead for the pass being planned.
+func (p *plan) lead() int {
+	if p.pass == graph.TargetPass {
+		return 0
+	}
+	return p.drafters[p.pass.Drafter()].Lead()
 }
 
 // kernel lists a kernel for compilation, with macros that are formatted as by fmt.Sprintf.

@@ -65,6 +65,7 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	logits := p.views[op.Logits]
 	hidden := p.views[op.Hidden]
 	outputs := p.outputsOf(op.Logits)
+	lead := p.lead()
 	var saved view
 	if op.Hidden != nil {
 		saved = draftHidden(p, op.Hidden.Width)
@@ -72,7 +73,7 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	spec := p.kernel("draft_sample", "THREADS=%d PART_KEYS=%d", sp.threads, partKeys)
 	t := &task{name: "draft sample", kind: backend.SamplerKernel, cost: bytesPerRow(logits.rowBytes())}
 	t.issue = func(q *queue, rows int) {
-		sp.launch(q, spec, rows, p.step, p.live(op.Logits), outputs, p.drafter.Lead(),
+		sp.launch(q, spec, rows, p.step, p.live(op.Logits), outputs, lead,
 			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, saved.width)
 	}
 	p.add(op.Logits, t)

@@ -28,7 +28,7 @@ type (
 // stages is a program cut into stages.
 type stages struct {
 	all     []any
-	ends    []int                       // the index in all at which each of a tower's segments ends
+	ends    []int                       // the index in all at which each of the program's Segments ends
 	readers map[*graph.Value][]graph.Op // the fused operations
 	lastUse map[*graph.Value]int        // the last stage that reads it
 }

@@ -17,7 +17,7 @@ type stepBuffers struct {
 	tokens, pages            *buffer
 	slotTokens, slotPages    int
 	tablePages, windowTables int
-	// extendValues are the values of the DraftExtendPass. Its output rows are listed in seeds, not in outputs.
+	// extendValues are the values of the drafters' Extend. Their output rows are listed in seeds, not in outputs.
 	extendValues map[*graph.Value]bool
 }
 
@@ -39,9 +39,11 @@ func newStepBuffers(m *memory, program *graph.Program, limits backend.Limits) st
 	b.slotPages = (1 + b.windowTables) * b.tablePages
 	b.tokens = reserve[int32](m, limits.Slots*b.slotTokens)
 	b.pages = reserve[int32](m, limits.Slots*b.slotPages)
-	for _, op := range program.Pass(graph.DraftExtendPass) {
-		_, out := op.Operands()
-		b.extendValues[out] = true
+	for _, d := range program.Drafters {
+		for _, op := range d.Extend {
+			_, out := op.Operands()
+			b.extendValues[out] = true
+		}
 	}
 	return b
 }

@@ -99,14 +99,15 @@ func (e *Executor) patchWindowTables(f *frame, seq *graph.Seq) {
 	}
 }
 
-// stageDraftPass uploads the tables for pass n of the drafter, and reports whether the pass has any rows.
+// stageDraftPass uploads the tables for pass n of the batch's drafter, and reports whether the pass has any rows.
 func (e *Executor) stageDraftPass(f *frame, n int) bool {
+	drafter := e.drafters[f.batch.Drafter]
 	e.tables.reset()
 	for i := range f.batch.Seqs {
 		seq := &f.batch.Seqs[i]
 		log := e.tables.log(seq)
-		if offset, rows := e.drafter.Rows(seq, n); rows > 0 && f.seqs[i].deviceDrafts > 0 {
-			e.addRows(f, i, run{offset: offset, rows: rows, outputs: 1, log: log, lead: e.drafter.Lead()}, nil)
+		if offset, rows := drafter.Rows(seq, n); rows > 0 && f.seqs[i].deviceDrafts > 0 {
+			e.addRows(f, i, run{offset: offset, rows: rows, outputs: 1, log: log, lead: drafter.Lead()}, nil)
 		}
 	}
 	if len(e.tables.rows) > 0 {
@@ -169,7 +170,7 @@ func (e *Executor) stageTargetPass(f *frame) {
 	t.reset()
 	f.drafts = place[graph.DraftToken](f, drafted)
 	drafts := f.drafts
-	hasMTP := e.drafter != nil && e.drafter.Lead() > 0
+	hasMTP := graph.FindDrafter(e.drafters, graph.MTPHead) >= 0
 	for i := range b.Seqs {
 		seq := &f.seqs[i]
 		rows := seq.Rows + len(seq.HostDrafts) + seq.deviceDrafts
@@ -188,7 +189,8 @@ func (e *Executor) stageTargetPass(f *frame) {
 			t.seeds++
 		}
 	}
-	t.unfinished = hasMTP && len(b.Seqs) > 0 || t.specRows > 0 && len(e.ending.commits) > 0
+	extends := slices.ContainsFunc(e.drafters, func(d *graph.Drafter) bool { return d.Extend != nil })
+	t.unfinished = extends && len(b.Seqs) > 0 || t.specRows > 0 && len(e.ending.commits) > 0
 	e.pendingRows.add(t.seqs)
 	f.results = place[sample.Scored](f, len(t.outputs))
 	f.accepted = place[int32](f, len(t.seqs))

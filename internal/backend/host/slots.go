@@ -22,11 +22,13 @@ type Slots struct {
 	// SkipVocab is the current batch's SkipVocab.
 	SkipVocab graph.VocabMask
 
-	drafter *graph.Drafter // may be nil
-	slots   []slot
+	drafters []*graph.Drafter
+	cascade  cascade
+	slots    []slot
 
 	// The rest describes the current step.
 	job    Job
+	pass   graph.Pass
 	result *graph.BatchResult
 	seqs   []seqStep     // parallel to the batch's sequences
 	masks  []sample.Mask // the guided sequences' masks point into this buffer
@@ -51,27 +53,26 @@ type slot struct {
 // which an MTP head seeds the next step.
 const spareTokens = graph.MaxDrafts + 2
 
-// NewSlots returns empty slots. drafter may be nil.
-func NewSlots(limits backend.Limits, drafter *graph.Drafter) *Slots {
+// NewSlots returns empty slots for a program with the given drafters.
+func NewSlots(limits backend.Limits, drafters []*graph.Drafter) *Slots {
 	s := &Slots{
-		Rows:    make([]Row, 0, limits.Rows),
-		Runs:    make([]Run, 0, limits.Slots),
-		Outputs: make([]int, 0, limits.Outputs),
-		drafter: drafter,
-		slots:   make([]slot, limits.Slots),
-		seqs:    make([]seqStep, 0, limits.Slots),
-		masks:   make([]sample.Mask, 0, limits.Outputs),
+		Rows:     make([]Row, 0, limits.Rows),
+		Runs:     make([]Run, 0, limits.Slots),
+		Outputs:  make([]int, 0, limits.Outputs),
+		drafters: drafters,
+		cascade:  newCascade(drafters),
+		slots:    make([]slot, limits.Slots),
+		seqs:     make([]seqStep, 0, limits.Slots),
+		masks:    make([]sample.Mask, 0, limits.Outputs),
 	}
-	if s.hasMTP() {
-		hiddenWidth := graph.Rows(drafter.Ops[0]).Width
+	if mtp := graph.FindDrafter(drafters, graph.MTPHead); mtp >= 0 {
+		hiddenWidth := graph.Rows(drafters[mtp].Ops[0]).Width
 		for i := range s.slots {
 			s.slots[i].hidden = make([]float32, hiddenWidth)
 		}
 	}
 	return s
 }
-
-func (s *Slots) hasMTP() bool { return s.drafter != nil && s.drafter.Lead() > 0 }
 
 // UseCacheGroups gives each slot its window tables. It must be called before the first step.
 func (s *Slots) UseCacheGroups(groups graph.CacheGroups) {

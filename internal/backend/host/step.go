@@ -32,29 +32,40 @@ type seqStep struct {
 	acceptChance float32
 	// accepted counts the accepted results. It is zero until the target pass has run.
 	accepted int
+	cascadeStep
+}
+
+// drafts returns how many drafts the sequence has so far.
+func (q *seqStep) drafts() int { return len(q.HostDrafts) + q.drafted }
+
+func (s *Slots) compute(c Computer, pass graph.Pass) {
+	s.pass = pass
+	c.Compute(pass)
 }
 
 // Step computes a job's sequences, and overwrites result with what they produce. The caller has already done the
 // batch's page copies.
 func (s *Slots) Step(job Job, result *graph.BatchResult, c Computer) {
 	specRows := s.begin(job, result)
-	if s.drafter != nil {
+	if len(s.drafters) > 0 {
 		s.draft(c)
 	}
 
 	s.clearPass()
 	for i := range s.seqs {
 		q := &s.seqs[i]
-		drafts := len(q.HostDrafts) + q.drafted
+		drafts := q.drafts()
 		s.addRun(q, runShape{rows: q.Rows + drafts, outputs: q.Outputs + drafts})
 	}
-	c.Compute(graph.TargetPass)
+	s.compute(c, graph.TargetPass)
 	for i := range s.seqs {
 		s.Runs[i].Accepted = s.seqs[i].accept()
 	}
 
-	if s.hasMTP() {
-		s.extendMTP(c)
+	for i, d := range s.drafters {
+		if d.Extend != nil {
+			s.extend(c, i)
+		}
 	}
 	if specRows > 0 {
 		c.Replay()
@@ -69,6 +80,7 @@ func (s *Slots) begin(job Job, result *graph.BatchResult) (specRows int) {
 	b := job.Batch
 	result.Reset(b)
 	s.job = job
+	s.pass = graph.TargetPass
 	s.result = result
 	s.SkipVocab = b.SkipVocab
 	s.seqs = s.seqs[:0]
@@ -145,7 +157,7 @@ func (s *Slots) Sample(o int, sampler *sample.Sampler, logits []float32) {
 func (q *seqStep) accept() (rows int) {
 	rows = q.Rows - q.Outputs
 	stopTokens := q.Sampling.StopTokens
-	for q.accepted < q.Outputs+len(q.HostDrafts)+q.drafted {
+	for q.accepted < q.Outputs+q.drafts() {
 		sampled := q.result.Accepted[q.accepted].Token
 		q.accepted++
 		rows++

@@ -51,7 +51,7 @@ func CompileRank(p *graph.Program, limits backend.Limits, link *host.Link) (back
 		scales:  map[*graph.Weight][]quant.RowScales{},
 		logs:    map[logKey][]float32{},
 		cells:   p.Cells(),
-		slots:   host.NewSlots(limits, p.Drafter),
+		slots:   host.NewSlots(limits, p.Drafters),
 		sampler: sample.New(p.Vocab(), arith.Vector{}),
 		values:  make([][][]float32, len(p.Values)),
 	}
@@ -178,7 +178,11 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 	out := make([]float32, graph.Rows(op).Width)
 	switch op := op.(type) {
 	case *graph.Embed:
-		if row := e.slots.Rows[r]; row.Index > 0 || !op.ZeroFirstToken {
+		row := e.slots.Rows[r]
+		if op.TokensOnly {
+			row.Embedding = nil
+		}
+		if row.Index > 0 || !op.ZeroFirstToken {
 			embed(op, out, e.weights[op.Table], row)
 		}
 	case *graph.LoadDraftHidden:

@@ -22,7 +22,7 @@ type Model struct {
 // Drafter describes the program's drafter. It is zero if the program has none.
 type Drafter struct {
 	*graph.Drafter
-	// DraftPass and ExtendPass are the program's graph.DraftPass and graph.DraftExtendPass.
+	// DraftPass and ExtendPass are its two passes.
 	DraftPass, ExtendPass Pass
 	// Acceptance is the chance that a draft is accepted, given that the earlier ones were.
 	Acceptance float64

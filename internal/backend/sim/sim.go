@@ -67,7 +67,7 @@ func (e *Executor) Wait(result *graph.BatchResult) error {
 	}
 	load := e.targetLoad(b)
 	e.Now += e.model.Seconds(load) + result.DraftSeconds
-	if drafter != nil && drafter.Lead() > 0 {
+	if drafter != nil && drafter.Extend != nil {
 		seconds := e.extendSeconds(load, b.SeedMTP)
 		e.Now += seconds
 		if b.SeedMTP {
@@ -132,7 +132,7 @@ func (e *Executor) draftSeconds(b *graph.Batch) (seconds float64) {
 	}
 }
 
-// extendSeconds returns the time of an MTP head's pass over the rows of a target pass.
+// extendSeconds returns the time of the drafter's Extend over the rows of a target pass.
 func (e *Executor) extendSeconds(target Load, seedMTP bool) float64 {
 	l := Load{Seqs: target.Seqs}
 	if seedMTP {

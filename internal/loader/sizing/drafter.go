@@ -115,7 +115,7 @@ func (o Options) sizeWithMethod(method string, t Target, d Device) (Result, erro
 	}
 	sized.Method = method
 	sized.Drafter = method
-	if m.Program.Drafter != nil {
+	if len(m.Program.Drafters) > 0 {
 		sized.Drafter += fmt.Sprintf(" (%s)", humanize.IBytes(uint64(m.Program.DraftBytes())))
 	}
 	return sized, nil

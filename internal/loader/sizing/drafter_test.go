@@ -23,9 +23,9 @@ func (d tightDevice) Measure(p *graph.Program, limits backend.Limits, demand *ca
 	demand.Page = 1
 	switch {
 	case limits.SpecRows == 0:
-	case p.Drafter == nil:
+	case len(p.Drafters) == 0:
 		demand.Working = d.suffix
-	case p.Drafter.Lead() > 0:
+	case p.HasDrafter(graph.MTPHead):
 		demand.Working = d.mtp
 	default:
 		demand.Working = d.self

@@ -32,8 +32,11 @@ func QuantizeDrafter(p *graph.Program) {
 		}
 		return copies[matrix]
 	}
+	embeddings := map[*graph.Weight]bool{} // a draft model's may be tied to its LM head
 	for _, op := range p.AllOps()[len(p.Ops):] {
 		switch op := op.(type) {
+		case *graph.Embed:
+			embeddings[op.Table] = true
 		case *graph.Linear:
 			// Matrices with few outputs are routers and gates. They are cheap to read and sensitive to error, so they
 			// stay exact.
@@ -44,8 +47,8 @@ func QuantizeDrafter(p *graph.Program) {
 			op.Matrix = copyOf(op.Matrix)
 		}
 	}
-	// The target model does not use an MTP head's own matrices, so only their copies are loaded.
-	replaced := func(w *graph.Weight) bool { return w.Draft && copies[w] != nil }
+	// The target model does not use a drafter's own matrices, so only their copies are loaded.
+	replaced := func(w *graph.Weight) bool { return w.Draft && copies[w] != nil && !embeddings[w] }
 	p.Weights = slices.DeleteFunc(slices.Clone(p.Weights), replaced)
 }
 

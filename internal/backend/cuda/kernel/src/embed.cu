@@ -1,12 +1,12 @@
 // Looks up each row's token in an embedding table of type WEIGHT. This rank holds `entries` rows of the table, from
 // `first` on.
 //
-// An MTP head has a lead of one, and so embeds the token after the row's. When it extends its cache after the target
-// model's pass, `extends` is set: the table of rows is then still the target's, and the drafts in it are ignored.
+// An MTP head has a lead of one, and so embeds the token after the row's. When a drafter extends its cache after the
+// target model's pass, `extends` is set: the table of rows is still the target's, and the drafts in it are ignored.
 #include "step.cuh"
 
 KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, int first, int entries, int lead,
-                                int extends, int zero_first_token, Rows<OUT> out, int width) {
+                                int extends, int zero_first_token, int tokens_only, Rows<OUT> out, int width) {
   release_next();
   await_inputs();
   if (blockIdx.x >= step->rows) return;
@@ -19,7 +19,7 @@ KERNEL(embed, THREADS, Nothing)(const Step* step, Rows<const WEIGHT> table, int 
   // The penalties of later rows count this draft. It lies past the slot's length until it is accepted.
   if (column == 0 && drafted) *known = token;
   if (column >= width) return;
-  const float* given = lead ? row.embedding[1] : row.embedding[0];
+  const float* given = tokens_only ? nullptr : lead ? row.embedding[1] : row.embedding[0];
   const bool held = given ? first == 0 : token >= first && token - first < entries;
   store(out[blockIdx.x][column], !held || (zero_first_token && index == 0) ? 0
                                  : given                                   ? given[column]
