@@ -100,10 +100,18 @@ func (c *planCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	var drafterConfig []byte
+	if asked := c.SpeculativeConfig; asked.Model != "" {
+		source.Model, source.Revision = asked.Model, asked.Revision
+		if drafterConfig, err = source.ReadConfig(ctx); err != nil {
+			return fmt.Errorf("the drafter %s: %w", asked.Model, err)
+		}
+	}
 	options := c.sizingOptions()
 	options.Layout.Ranks = int(c.TensorParallelSize) // without the flag, every number of ranks is tried
 	config := plan.Config{
 		ModelConfig:     modelConfig,
+		DrafterConfig:   drafterConfig,
 		GPU:             c.gpu(),
 		GPUs:            c.GPUs,
 		Calibration:     calibration,

@@ -15,11 +15,14 @@ import (
 // speculation is the value of --speculative-config. It maps vLLM's methods to Lathe's.
 type speculation sizing.Speculation
 
+// separateMethods are those whose drafter has a checkpoint of its own. That checkpoint's config decides which is used.
+var separateMethods = []string{"draft_model"}
+
 func (s *speculation) UnmarshalText(text []byte) error {
 	var keys map[string]json.RawMessage
 	var given struct {
-		Method, Model string
-		Depth         json.RawMessage `json:"num_speculative_tokens"`
+		Method, Model, Revision string
+		Depth                   json.RawMessage `json:"num_speculative_tokens"`
 	}
 	if errors.Join(json.Unmarshal(text, &keys), json.Unmarshal(text, &given)) != nil {
 		return fmt.Errorf(`%q is not a JSON object such as {"method": "mtp", "num_speculative_tokens": 3}`, text)
@@ -30,9 +33,12 @@ func (s *speculation) UnmarshalText(text []byte) error {
 		method = name
 		given.Model = ""
 	}
+	separate := given.Model != "" && (method == "" || method == "auto" || slices.Contains(separateMethods, method))
 	switch {
-	case (method == "" || method == "auto") && given.Model != "":
-		*s = speculation{Unavailable: "a separate draft model is not supported"}
+	case separate:
+		method = "auto"
+	case slices.Contains(separateMethods, method):
+		*s = speculation{Unavailable: fmt.Sprintf("the method %q needs a model", given.Method)}
 		return nil
 	case method == "":
 		method = "auto"
@@ -41,15 +47,20 @@ func (s *speculation) UnmarshalText(text []byte) error {
 	case strings.HasSuffix(method, "_mtp"):
 		method = "mtp"
 	case !slices.Contains([]string{"auto", "mtp", "self", "suffix", "none"}, method):
-		*s = speculation{Unavailable: fmt.Sprintf("the method %q is not one of auto, mtp, self, suffix and none",
-			given.Method)}
+		*s = speculation{Unavailable: fmt.Sprintf("the method %q is not one of auto, mtp, self, suffix, %s and none",
+			given.Method, strings.Join(separateMethods, ", "))}
 		return nil
 	}
 
 	*s = speculation{Method: method}
+	if separate {
+		s.Model = given.Model
+		s.Revision = given.Revision
+	}
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		name := strings.ToLower(key)
-		used := name == "method" || name == "num_speculative_tokens" || name == "model" && given.Model == ""
+		used := name == "method" || name == "num_speculative_tokens" || name == "model" && given.Model == "" ||
+			separate && (name == "model" || name == "revision")
 		if !used {
 			s.Ignored = append(s.Ignored, key)
 		}

@@ -30,7 +30,8 @@ type benchedServer struct {
 }
 
 // BenchmarkSpeculation has a plain server and one that drafts take turns at each prompt. Any servers
-// that LATHE_BENCH_PEERS lists, as NAME=URL, take turns too. docs/performance.md gives the method.
+// that LATHE_BENCH_PEERS lists, as NAME=URL, take turns too, and so does one with the draft model in
+// LATHE_BENCH_DRAFT_MODEL. docs/performance.md gives the method.
 func BenchmarkSpeculation(b *testing.B) {
 	dir := testenv.Model(b, cmp.Or(os.Getenv("LATHE_BENCH_MODEL"), testenv.ChatModelName))
 	var prompts struct{ Fresh, Rewrite []string }
@@ -68,6 +69,9 @@ func BenchmarkSpeculation(b *testing.B) {
 					start("unrounded", `{"method": "self", "num_speculative_tokens": 3}`, copies...))
 			} else {
 				all = append(all, start("drafts", fmt.Sprintf(`{"method": %q}`, c.method)))
+			}
+			if small := os.Getenv("LATHE_BENCH_DRAFT_MODEL"); small != "" {
+				all = append(all, start("cascade", fmt.Sprintf(`{"model": %q}`, small)))
 			}
 			ours := len(all)
 			for peer := range strings.FieldsSeq(os.Getenv("LATHE_BENCH_PEERS")) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -79,7 +80,8 @@ func TestEveryMethodGivesARealModelsOwnReplies(t *testing.T) {
 	for config, named := range map[string]string{
 		`{"method": "self", "num_speculative_tokens": 4}`:                          `drafts="self \(\d+ MiB\)"`,
 		`{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}`: `(?s)ignored=prompt_lookup_max.*drafts=suffix`,
-		`{}`: `drafts="self .* and suffix"`,
+		`{}`:                              `drafts="self .* and suffix"`,
+		fmt.Sprintf(`{"model": %q}`, dir): `drafts="draft_model, self .* and suffix"`,
 	} {
 		p := serve(t, dir, speculative, config)
 		if got := ask(p); !slices.Equal(got, want) || !regexp.MustCompile(named).MatchString(p.log) {
@@ -123,6 +125,11 @@ func TestTheDrafterIsChosenByWhatThereIsAndWhatFits(t *testing.T) {
 		t.Errorf("simulated: %v tokens/s plain, %v with a good drafter and %v with one that is always wrong",
 			plain, good, bad)
 	}
+	small := t.TempDir()
+	must(t, os.WriteFile(filepath.Join(small, "config.json"), shapes.Slice("qwen3.8-27b", `"vocab_size": 248320`), 0o600))
+	if separate := rate(speculative, fmt.Sprintf(`{"model": %q}`, small)); separate < 1.5*plain || separate == good {
+		t.Errorf("simulated: %v tokens/s plain, and %v with a draft model", plain, separate)
+	}
 }
 
 func TestADrafterThatLatheLacksGivesWayToTheDefault(t *testing.T) {
@@ -131,8 +138,10 @@ func TestADrafterThatLatheLacksGivesWayToTheDefault(t *testing.T) {
 	want, _ := usual.ask(t, "a", nil)
 	for config, cause := range map[string]string{
 		`{"method": "mtp", "num_speculative_tokens": 3}`:                            "no MTP head",
-		`{"method": "eagle3", "model": "some/draft", "num_speculative_tokens": 64}`: "eagle3",
-		`{"model": "some/draft"}`:                                                   "separate draft model",
+		`{"method": "medusa", "model": "some/draft", "num_speculative_tokens": 64}`: "medusa",
+		`{"method": "draft_model", "num_speculative_tokens": 3}`:                    "needs a model",
+		`{"model": "./no/such/folder"}`:                                             "no/such/folder",
+		fmt.Sprintf(`{"model": %q}`, testenv.ChatModel(t)):                          "vocabulary has 49152 tokens",
 	} {
 		p := serve(t, dir, speculative, config)
 		got, _ := p.ask(t, "a", nil)

@@ -60,7 +60,9 @@ type Model struct {
 	device  device
 	events  *events.Publisher // may be nil
 	workers workers
-	log     *slog.Logger
+	// drafterWeights are those of a separate drafter, if every wake must read them again.
+	drafterWeights *checkpoint.Weights
+	log            *slog.Logger
 }
 
 // Load prepares a model for serving. Ending ctx stops a download or the reading of weights. It also tells
@@ -95,6 +97,9 @@ func (m *Model) Close() {
 		m.Control.Close()
 	}
 	m.workers.close()
+	if m.drafterWeights != nil {
+		m.drafterWeights.Close()
+	}
 	if m.events != nil {
 		m.events.Close()
 	}
@@ -151,6 +156,20 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 		}
 		return m, c.bind(m, weights)
 	}}
+	if c.Sizing.Speculation.Model != "" {
+		target.Drafter, err = c.openDrafter(ctx, files.Config, log)
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case err != nil:
+			c.Sizing.Speculation = sizing.Speculation{Unavailable: err.Error()}
+		case target.Drafter.Weights == nil:
+		case c.Controllable:
+			loaded.drafterWeights = target.Drafter.Weights
+		default:
+			defer target.Drafter.Weights.Close()
+		}
+	}
 	sized, err := c.size(target, d, loaded.Vision, log)
 	if err != nil {
 		return err

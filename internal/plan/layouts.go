@@ -21,6 +21,8 @@ import (
 type Config struct {
 	// ModelConfig is the text of the model's config.json.
 	ModelConfig []byte
+	// DrafterConfig is the config.json of a separate drafter, or nil.
+	DrafterConfig []byte
 	// GPU is a key of sim.GPUs, or cpu for this machine. GPUs is how many the node has.
 	GPU  string
 	GPUs int
@@ -199,7 +201,12 @@ func (c Config) deploy(options sizing.Options, log *slog.Logger) (deployment, er
 	}
 	device := c.device(d.node)
 	options.Layout = options.DefaultLayout(m, device)
-	sized, err := options.SizeWithDrafter(sizing.Target{Model: m, Rebuild: c.buildModel}, device, log)
+	target := sizing.Target{Model: m, Rebuild: c.buildModel}
+	if c.DrafterConfig != nil {
+		target.Drafter = &model.SeparateDrafter{Config: c.DrafterConfig}
+		options.WithoutFallback = true
+	}
+	sized, err := options.SizeWithDrafter(target, device, log)
 	if err != nil {
 		return d, err
 	}
@@ -219,7 +226,7 @@ func (c Config) deploy(options sizing.Options, log *slog.Logger) (deployment, er
 	p := sized.Program
 	d.Model.Target = sim.NewPass(p, graph.TargetPass)
 	d.Model.Cache = sized.Limits.Cache
-	if len(p.Drafters) > 0 { // only the first is simulated
+	if len(p.Drafters) > 0 {
 		d.Model.Drafter = sim.Drafter{
 			Drafter:    p.Drafters[0],
 			DraftPass:  sim.NewPass(p, graph.DraftPass(0)),

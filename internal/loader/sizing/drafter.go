@@ -3,6 +3,7 @@ package sizing
 import (
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -19,6 +20,8 @@ type Speculation struct {
 	// Method is auto, mtp, self, suffix or none. Empty means auto, or none if the weights are random, because drafts
 	// of random output are never accepted.
 	Method string
+	// Model is the folder or Hub name of a separate drafter, or empty. Method is then auto. Revision may be empty.
+	Model, Revision string
 	// Depth is the number of draft tokens in a step. Zero lets each step choose.
 	Depth int
 
@@ -44,11 +47,15 @@ func (s Speculation) Resolve(m *model.Model, weights *checkpoint.Weights, log *s
 	if s.Method == "mtp" && !m.HasMTP(weights) {
 		s = Speculation{Unavailable: model.ErrNoMTP.Error()}
 	}
+	s.warnIfUnavailable(log)
+	return Speculation{Method: s.Method, Depth: s.Depth}
+}
+
+func (s Speculation) warnIfUnavailable(log *slog.Logger) {
 	if s.Unavailable != "" {
 		log.Warn("using the default in place of --speculative-config, which changes speed but no reply",
 			"cause", s.Unavailable)
 	}
-	return Speculation{Method: s.Method, Depth: s.Depth}
 }
 
 // Target is the model that a drafter is chosen for.
@@ -57,14 +64,20 @@ type Target struct {
 	Model *model.Model
 	// Weights are what Model is bound to, or nil if its weights are random.
 	Weights *checkpoint.Weights
+	// Drafter is the checkpoint of Speculation.Model, or nil.
+	Drafter *model.SeparateDrafter
 	// Rebuild returns a new model that is as Model was at first. A drafter is recorded into its target's program, so
 	// when a drafter is rejected, that model is discarded with it.
 	Rebuild func() (*model.Model, error)
 }
 
-// SizeWithDrafter is Size with the drafter that o.Speculation names, which must have been resolved. The method auto
-// takes the first of mtp, self and suffix that leaves the KV cache three quarters of its size without a drafter, and
-// always adds suffix drafts. It skips self if the model's weights already have 4 bits.
+// separate stands for Target.Drafter in a list of methods.
+const separate = "separate"
+
+// SizeWithDrafter is Size with the drafters that o.Speculation names, which must have been resolved. The method auto
+// takes the first of mtp, self and suffix that leaves the KV cache three quarters of its size without that drafter, and
+// always adds suffix drafts. It skips self if the model's weights already have 4 bits. A separate drafter comes on top
+// of that, if it fits at all.
 func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, error) {
 	method := o.Speculation.Method
 	plain, err := o.Size(t.Model, d)
@@ -72,18 +85,46 @@ func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, 
 		return plain, err
 	}
 	if method != "" && method != "auto" {
-		return o.sizeWithMethod(method, t, d)
+		return o.sizeWithMethods([]string{method}, t, d)
+	}
+	if t.Drafter == nil {
+		return o.addBestDrafter(nil, plain, t, d, log)
 	}
 
+	alone, err := o.sizeWithMethods([]string{separate}, t, d)
+	if err == nil && (o.Speculation.Depth > 0 || o.WithoutFallback) {
+		return alone, nil // a fixed depth uses one drafter
+	}
+	chosen := []string{separate}
+	if err != nil {
+		Speculation{Unavailable: err.Error()}.warnIfUnavailable(log)
+		o.Speculation.Depth = 0
+		chosen, alone = nil, plain
+	}
+	if t.Model, err = t.Rebuild(); err != nil {
+		return Result{}, err
+	}
+	return o.addBestDrafter(chosen, alone, t, d, log)
+}
+
+// addBestDrafter adds auto's choice to the methods already chosen. without is the size with only those.
+func (o Options) addBestDrafter(chosen []string, without Result, t Target, d Device, log *slog.Logger) (Result, error) {
+	// Beside another drafter, a self-drafter is worth its memory only in a cascade, which runs on the CPU.
+	cascades := without.Program.HasDrafter(graph.DraftModel) && d.Defaults().GPUMemory == 0
+	suits := map[string]bool{
+		"mtp":    t.Model.HasMTP(t.Weights) && !without.Program.HasDrafter(graph.MTPHead),
+		"self":   selfdraft.Shrinks(t.Model.Program) && (len(chosen) == 0 || cascades),
+		"suffix": true,
+	}
 	for _, method := range []string{"mtp", "self", "suffix"} {
-		if method == "mtp" && !t.Model.HasMTP(t.Weights) || method == "self" && !selfdraft.Shrinks(t.Model.Program) {
+		if !suits[method] {
 			continue
 		}
-		sized, err := o.sizeWithMethod(method, t, d)
+		sized, err := o.sizeWithMethods(append(slices.Clip(chosen), method), t, d)
 		switch {
 		case err != nil:
 			log.Warn("leaving a drafter out", "method", method, "cause", err)
-		case 4*sized.cacheBytes() < 3*plain.cacheBytes():
+		case 4*sized.cacheBytes() < 3*without.cacheBytes():
 			log.Info("leaving a drafter out, to keep the memory for the KV cache", "method", method)
 		default:
 			sized.Speculation.Suffix = true
@@ -97,41 +138,53 @@ func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, 
 	return o.Size(t.Model, d)
 }
 
-// sizeWithMethod records a drafter into t.Model, whether or not it then fits.
-func (o Options) sizeWithMethod(method string, t Target, d Device) (Result, error) {
+// sizeWithMethods records drafters into t.Model, whether or not they then fit.
+func (o Options) sizeWithMethods(methods []string, t Target, d Device) (Result, error) {
 	m := t.Model
-	if err := o.recordDrafter(method, t); err != nil {
+	drafters, err := o.recordDrafters(methods, t)
+	if err != nil {
 		return Result{}, err
 	}
 	sized, err := o.size(m, d, true)
 	if err != nil {
-		return Result{}, fmt.Errorf("with the drafter %s: %w", method, err)
+		return Result{}, fmt.Errorf("with the drafter %s: %w", drafters, err)
 	}
 	sized.Speculation = &spec.Config{
 		Program:      sized.Program,
-		Suffix:       method == "suffix",
+		Suffix:       slices.Contains(methods, "suffix"),
 		Depth:        o.Speculation.Depth,
 		FlopsPerByte: d.Defaults().FlopsPerByte,
 	}
-	sized.Method = method
-	sized.Drafter = method
+	sized.Methods = methods
+	sized.separate = t.Drafter
+	sized.Drafter = drafters
 	if len(m.Program.Drafters) > 0 {
 		sized.Drafter += fmt.Sprintf(" (%s)", humanize.IBytes(uint64(m.Program.DraftBytes())))
 	}
 	return sized, nil
 }
 
-func (o Options) recordDrafter(method string, t Target) error {
-	switch method {
-	case "mtp":
-		if err := t.Model.AddMTP(t.Weights); err != nil {
-			return err
+// recordDrafters adds the methods' drafters to t.Model, and returns their names for the log.
+func (o Options) recordDrafters(methods []string, t Target) (_ string, err error) {
+	var names []string
+	for _, method := range methods {
+		switch method {
+		case separate:
+			method, err = t.Model.AddDrafter(*t.Drafter)
+		case "mtp":
+			err = t.Model.AddMTP(t.Weights)
+		case "self":
+			t.Model.Program.RecordSelfDrafter()
 		}
-	case "self":
-		t.Model.Program.RecordSelfDrafter()
+		if err != nil {
+			return "", err
+		}
+		if method != "suffix" || len(methods) == 1 {
+			names = append(names, method)
+		}
 	}
 	if !o.UnroundedDrafts {
 		selfdraft.QuantizeDrafter(t.Model.Program)
 	}
-	return nil
+	return strings.Join(names, ", "), nil
 }

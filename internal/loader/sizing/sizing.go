@@ -36,6 +36,8 @@ type Options struct {
 	Speculation Speculation
 	// UnroundedDrafts keeps the drafter's weights as released, where they would be quantized to 4 bits.
 	UnroundedDrafts bool
+	// WithoutFallback makes a separate drafter the only one, as a simulation needs.
+	WithoutFallback bool
 	// Without lists the scheduling mechanisms to turn off.
 	Without sched.Mechanisms
 }
@@ -47,8 +49,9 @@ type Result struct {
 	// Model has the whole program, before it is split among ranks, with any drafter recorded in it.
 	Model  *model.Model
 	Demand capacity.Demand
-	// Method is mtp, self or suffix, or empty if there is no drafter.
-	Method string
+	// Methods names the drafters, and separate is the Target's Drafter. They are for Repeat.
+	Methods  []string
+	separate *model.SeparateDrafter
 	// Drafter describes the drafter for people, as in "mtp (1.2 GiB)" or "none".
 	Drafter string
 }
