@@ -155,6 +155,10 @@ func List(gpu, quick bool) (checks []Check) {
 				MTP: c.shape.Family != conformance.Gated && i%3 != 2})
 		}})
 	}
+	checks = append(checks, Check{"conformance/draft-model", func(g *cuda.GPU, _ *Result) error {
+		return Target(g).Check(conformance.Case{Shape: hybrid(conformance.Gated, arith.BF16, 16, 16, 14), Seed: 1,
+			MTP: true, DraftModel: true})
+	}})
 	for _, c := range conformance.WindowCases() {
 		checks = append(checks, Check{fmt.Sprint("conformance/window-", c.Shape.Window),
 			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})

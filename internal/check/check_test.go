@@ -18,7 +18,8 @@ import (
 var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "conformance/fp8-cache-streams",
 	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized",
 	"conformance/sandwich", "conformance/sandwich-float32", "tensor-cores/widest-attention",
-	"tensor-cores/geglu-experts", "conformance/sinks-10", "conformance/sinks-16", "conformance/sinks-144"}
+	"tensor-cores/geglu-experts", "conformance/sinks-10", "conformance/sinks-16", "conformance/sinks-144",
+	"conformance/draft-model"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
 

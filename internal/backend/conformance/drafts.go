@@ -71,6 +71,9 @@ func (s *suite) runWithDrafter(compile Compile, p *graph.Program, guided bool, t
 	}
 	for slices.ContainsFunc(cursors, func(c *cursor) bool { return !c.done() }) {
 		b := &graph.Batch{SeedMTP: true, SkipVocab: graph.VocabMask(rng.IntN(2) * rng.IntN(4) << 1)}
+		if len(p.Drafters) > 1 {
+			b.Drafter = rng.IntN(len(p.Drafters))
+		}
 		guides := maskSource{}
 		for i, c := range cursors {
 			room := min(c.open.Limit-2-c.at, maxDrafts)
@@ -130,7 +133,7 @@ func (s maskSource) Mask(seq int, drafts []int32) (sample.Mask, bool) {
 
 // deviceDrafts checks that a drafter changes no result, and that it samples with the target model's noise.
 func (s *suite) deviceDrafts() {
-	got, _, accepted := s.runWithDrafter(s.Compile, s.Shape.WithDrafter(s.MTP), true, s.tasks, s.plain)
+	got, _, accepted := s.runWithDrafter(s.Compile, s.withDrafters(), true, s.tasks, s.plain)
 	for i := range got {
 		same(got[i], s.plain[i])
 	}
@@ -162,7 +165,7 @@ func (s *suite) drafter() {
 		tasks = append(tasks, k)
 		replies = append(replies, reply)
 	}
-	p := s.Shape.WithDrafter(s.MTP)
+	p := s.withDrafters()
 	for _, w := range p.Weights {
 		w.QuantizedFrom = nil // or else a back end could correct its drafts with the original matrices
 	}

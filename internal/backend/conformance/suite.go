@@ -14,6 +14,7 @@ import (
 	"lathe/internal/arith"
 	"lathe/internal/backend"
 	"lathe/internal/graph"
+	"lathe/internal/spec/selfdraft"
 )
 
 // Compile is a back end's constructor.
@@ -40,6 +41,22 @@ type Case struct {
 	Seed  uint64
 	// MTP makes the drafter an MTP head instead of a copy of the target model.
 	MTP bool
+	// DraftModel adds a second drafter: a separate model of the same shape. Each step uses either one.
+	DraftModel bool
+}
+
+// withDrafters returns the case's program with its drafters.
+func (c Case) withDrafters() *graph.Program {
+	if !c.DraftModel {
+		return c.Shape.WithDrafter(c.MTP)
+	}
+	p := c.Shape.record(c.MTP)
+	if !c.MTP {
+		p.RecordSelfDrafter()
+	}
+	p.RecordDraftModel(c.Shape.Program())
+	selfdraft.QuantizeDrafter(p)
+	return p
 }
 
 // RandomCase returns a small case. Neighbouring seeds differ in the cache's type, and pairs of seeds differ in their
@@ -48,10 +65,11 @@ func RandomCase(seed uint64) Case {
 	family := seed / 2 % uint64(Families)
 	round := seed / 2 / uint64(Families)
 	return Case{
-		Shape: RandomShape(rand.New(rand.NewPCG(seed, 0)), Family(family)),
-		Cache: []arith.DType{arith.BF16, arith.F32}[seed%2],
-		Seed:  seed,
-		MTP:   (seed+family+round)%2 == 0,
+		Shape:      RandomShape(rand.New(rand.NewPCG(seed, 0)), Family(family)),
+		Cache:      []arith.DType{arith.BF16, arith.F32}[seed%2],
+		Seed:       seed,
+		MTP:        (seed+family+round)%2 == 0,
+		DraftModel: seed%5 == 2,
 	}
 }
 
@@ -72,7 +90,7 @@ func (t Target) Check(c Case) error {
 	s := &suite{Target: t, Case: c, rng: newRand(c.Seed),
 		limits: backend.Limits{Rows: 4 * maxChunk, Outputs: 4 * maxChunk, SpecRows: 4 * (1 + maxDrafts), Slots: 4,
 			Pages: 100, HostPages: 40, Cache: c.Cache}}
-	cells := c.Shape.WithDrafter(c.MTP).Cells().Count // a page holds at least one cell
+	cells := c.withDrafters().Cells().Count // a page holds at least one cell
 	s.limits.Pages += s.limits.Slots * cells
 	s.limits.HostPages += 2 * cells
 	if c.Shape.Window > 0 {

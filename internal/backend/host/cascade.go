@@ -8,7 +8,7 @@ import "lathe/internal/graph"
 
 // minGuessChance is how likely the self-drafter must be to keep another guess, for the guess to be worth making. It is
 // about the time of a guess and its row, as a share of the self-drafter's pass.
-var MinGuessChance float32 = 0.3
+const minGuessChance = 0.3
 
 // A cascade is what the Slots know of the draft model.
 type cascade struct {
@@ -85,12 +85,12 @@ func (s *Slots) guess(c Computer) {
 	}
 }
 
-func (s *Slots) layOutGuesses() (any bool) {
+func (s *Slots) layOutGuesses() (hasRows bool) {
 	s.clearPass()
 	for i := range s.seqs {
 		q := &s.seqs[i]
 		hasRoom := q.drafted+q.guesses+1 < q.DeviceDrafts // the check adds a draft of its own
-		unlikely := q.guesses > 0 && q.guessChance*s.cascade.kept < MinGuessChance
+		unlikely := q.guesses > 0 && q.guessChance*s.cascade.kept < minGuessChance
 		if q.doneGuessing || !hasRoom || unlikely {
 			continue
 		}
