@@ -39,7 +39,7 @@ func sleepOnGPUs(t *testing.T, name string, ranks int) {
 	count := cudatest.Counter(t)
 	cudatest.EmulateQuickly(t)
 	t.Setenv("EMULATOR_GPUS", "2")
-	t.Setenv("EMULATOR_MEGABYTES", "1500")
+	t.Setenv("EMULATOR_MEGABYTES", "500")
 	c, next, ctx := controllable(trainedCopy(t, name, 0)), trainedCopy(t, name, 7), t.Context()
 	c.Device = "cuda"
 	c.FastKernels.Disabled = true

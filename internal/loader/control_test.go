@@ -2,6 +2,7 @@ package loader
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -74,6 +75,29 @@ func TestAFolderWithoutMTPHeadOrTokenizerIsTaken(t *testing.T) {
 	m, _ := startModel(t, c)
 	mustSucceed(t, m.Control.Reload(t.Context(), next))
 	expectSame(t, "after the reload", generate(t, m, request), want)
+}
+
+func TestATokenizerWithOtherRulesForTheSameTokensIsNotAdopted(t *testing.T) {
+	c, next := controllable(trainedCopy(t, "llama", 0)), trainedCopy(t, "llama", 5)
+	path := filepath.Join(next, checkpoint.TokenizerFile)
+	text, err := os.ReadFile(path)
+	mustSucceed(t, err)
+	var file map[string]any
+	mustSucceed(t, json.Unmarshal(text, &file))
+	digits := map[string]any{"type": "Digits", "individual_digits": true}
+	file["pre_tokenizer"] = map[string]any{"type": "Sequence", "pretokenizers": []any{digits, file["pre_tokenizer"]}}
+	text, err = json.Marshal(file)
+	mustSucceed(t, errors.Join(err, os.WriteFile(path, text, 0o600)))
+
+	m, _ := startModel(t, c)
+	mustSucceed(t, m.Control.Reload(t.Context(), next))
+	request := numberedRequest(0, 4)
+	got := generate(t, m, request)
+	if got.Fingerprint == fromFreshStart(t, c, next, request)[0].Fingerprint {
+		t.Error("the fingerprint claims a tokenizer that is not in use")
+	}
+	c.Text.Tokenizer = c.Source.Model
+	expectSame(t, "with --tokenizer", got, fromFreshStart(t, c, next, request)[0])
 }
 
 func TestABadFolderLeavesTheOldWeightsServing(t *testing.T) {

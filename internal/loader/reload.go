@@ -170,6 +170,13 @@ func (w *weightSet) checkSameText(ctx context.Context, files checkpointFiles) er
 
 	a, b := m.replySettings(), c.collectReplySettings(offered)()
 	differ := func(x, y any) bool { return fingerprint.Of(x) != fingerprint.Of(y) }
+	// transformers 5 rebuilds a tokenizer from its class, so it may save other rules for splitting text than it read.
+	// SmolLM2 loses its rule for digits in that way. The weights depend only on the tokens.
+	if a.Tokenizer != b.Tokenizer && m.Tokenizer.SameTokens(offered.Tokenizer) {
+		m.log.Warn("the folder's tokenizer has the server's tokens but other rules, so the server keeps its own; " +
+			"a fresh start has the same fingerprint only if --tokenizer names the server's")
+		b.Tokenizer = a.Tokenizer
+	}
 	switch {
 	case a.Tokenizer != b.Tokenizer:
 		return errDiffers("tokenizer differs")

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
@@ -51,6 +52,16 @@ func (t *Tokenizer) Hash() [sha256.Size]byte {
 		fmt.Fprintln(hash)
 	}
 	return [sha256.Size]byte(hash.Sum(nil))
+}
+
+// SameTokens reports whether two tokenizers have the same tokens, with the same ids and merges. They may still prepare
+// or split a text differently.
+func (t *Tokenizer) SameTokens(other *Tokenizer) bool {
+	same := t.vocab.size() == other.vocab.size() && maps.Equal(t.bpe.merges, other.bpe.merges)
+	for id := int32(0); same && int(id) < t.vocab.size(); id++ {
+		same = bytes.Equal(t.vocab.bytes(id), other.vocab.bytes(id))
+	}
+	return same
 }
 
 // describeSplitting returns the value of Tokenizer.splitting.
