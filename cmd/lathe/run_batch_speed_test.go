@@ -1,11 +1,9 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -19,26 +17,36 @@ import (
 // several concurrencies. Every run has a new process, and is timed from its start, so none finds a warm cache.
 // batch/best-http is the ratio of the speeds, and should be at least 1.
 func BenchmarkRunBatch(b *testing.B) {
-	model := testenv.Model(b, cmp.Or(os.Getenv("LATHE_BENCH_MODEL"), testenv.ChatModelName))
+	model := testenv.Model(b, testenv.ChatModelName) // the small cache below is sized for this model
 	lines := questionsOnDocuments(b)
-	for b.Loop() {
-		var best float64
-		for _, concurrency := range []int{4, 16, len(lines)} {
-			rate := rateOverHTTP(b, model, lines, concurrency)
-			b.ReportMetric(rate, fmt.Sprintf("http%d-req/s", concurrency))
-			best = max(best, rate)
+	race := func(flags ...string) func(*testing.B) {
+		return func(b *testing.B) {
+			testenv.ReportMedians(b, func() map[string]float64 { return raceBatch(b, model, lines, flags) })
 		}
-
-		file := newBatch(b, model, lines)
-		started := time.Now()
-		log := file.run(b)
-		rate := float64(len(lines)) / time.Since(started).Seconds()
-		if !strings.Contains(log, "failed=0 resumed=0") {
-			b.Fatal(log)
-		}
-		b.ReportMetric(rate, "batch-req/s")
-		b.ReportMetric(rate/best, "batch/best-http")
 	}
+	b.Run("cache-holds-all", race())
+	b.Run("cache-holds-half", race("--kv-cache-memory-bytes", "16M", "--max-model-len", "512"))
+}
+
+func raceBatch(b *testing.B, model string, lines, flags []string) map[string]float64 {
+	figures := map[string]float64{}
+	var best float64
+	for _, concurrency := range []int{4, 16, len(lines)} {
+		rate := rateOverHTTP(b, model, lines, flags, concurrency)
+		figures[fmt.Sprintf("http%d-req/s", concurrency)] = rate
+		best = max(best, rate)
+	}
+
+	file := newBatch(b, model, lines, flags...)
+	started := time.Now()
+	log := file.run(b)
+	rate := float64(len(lines)) / time.Since(started).Seconds()
+	if !strings.Contains(log, "failed=0 resumed=0") {
+		b.Fatal(log)
+	}
+	figures["batch-req/s"] = rate
+	figures["batch/best-http"] = rate / best
+	return figures
 }
 
 // questionsOnDocuments returns 48 requests on 6 documents, in an order that separates those on one document.
@@ -58,9 +66,9 @@ func questionsOnDocuments(b *testing.B) (lines []string) {
 	return lines
 }
 
-func rateOverHTTP(b *testing.B, model string, lines []string, concurrency int) float64 {
+func rateOverHTTP(b *testing.B, model string, lines, flags []string, concurrency int) float64 {
 	started := time.Now()
-	p := serve(b, model, "--no-access-log")
+	p := serve(b, model, append(flags, "--no-access-log")...)
 	var clients errgroup.Group
 	clients.SetLimit(concurrency)
 	for _, line := range lines {

@@ -298,6 +298,17 @@ func TestTwoRunsCannotWriteOneOutput(t *testing.T) {
 	}
 }
 
+func TestALongTornLineLeavesNoTrace(t *testing.T) {
+	f := newFixture(t, numbered(1)...)
+	must(t, f.run(t.Context()))
+	want := f.output()
+	f.write(f.Output, want[:len(want)-20]+strings.Repeat("x", 500))
+	must(t, f.run(t.Context()))
+	if f.output() != want {
+		t.Errorf("got %s", f.output())
+	}
+}
+
 func TestDeletedLinesRunAgain(t *testing.T) {
 	f := newFixture(t, numbered(3)...)
 	must(t, f.run(t.Context()))
