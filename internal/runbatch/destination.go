@@ -23,7 +23,7 @@ type destination struct {
 }
 
 func findDestination(name, tempDir string, input *source) (d destination, err error) {
-	info, missing := os.Stat(name)
+	info, _ := os.Stat(name) // any reason other than a missing file is reported when the file is opened
 	switch {
 	case isURL(name):
 		if _, err := url.Parse(name); err != nil {
@@ -32,7 +32,7 @@ func findDestination(name, tempDir string, input *source) (d destination, err er
 		d.url = name
 	case name == "-":
 		d.stream = name
-	case missing != nil:
+	case info == nil:
 		return destination{file: name}, nil
 	case info.IsDir():
 		return d, fmt.Errorf("--output-file: %s is a folder", name)

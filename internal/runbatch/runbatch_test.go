@@ -3,6 +3,7 @@ package runbatch
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -328,7 +329,8 @@ func TestFilesAsUsersSaveThemGiveTheSameOutput(t *testing.T) {
 	want := f.output()
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(strings.Join(lines, "\r\n"))
 	must(t, err)
-	for _, text := range []string{"\uFEFF" + strings.Join(lines, "\r\n"), "\n" + strings.Join(lines, " \n\n\t"), utf16} {
+	withMark, withBlanks := "\uFEFF"+strings.Join(lines, "\r\n"), "\n"+strings.Join(lines, " \n\n\t")
+	for _, text := range []string{withMark, withBlanks, utf16} {
 		f.write(f.Input, text)
 		f.write(f.Output, "")
 		must(t, f.run(t.Context()))
@@ -374,7 +376,7 @@ func TestNeitherLoadNorAFailedEngineBecomesAResult(t *testing.T) {
 	f.write(f.Output, "")
 	f.sick.Store(true)
 	f.before = func(w http.ResponseWriter, _ string) bool { return fail(w, http.StatusServiceUnavailable) }
-	if err := f.run(t.Context()); err == nil || !strings.Contains(err.Error(), "engine has failed") || f.output() != "" {
+	if err := f.run(t.Context()); !errors.Is(err, errEngine) || f.output() != "" {
 		t.Errorf("a failed engine gave %v and %s", err, f.output())
 	}
 }
