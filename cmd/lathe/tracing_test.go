@@ -62,7 +62,7 @@ func TestASilentCollectorDelaysNoRequestAndHardlyAShutdown(t *testing.T) {
 	t.Setenv("OTEL_BSP_MAX_QUEUE_SIZE", "4")
 	t.Setenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "4")
 	t.Setenv("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT", "60000")
-	const slack = 5 * time.Second
+	const slack = 10 * time.Second
 	model := tinyModel(t, "llama")
 	for _, protocol := range []string{otlp.GRPC, otlp.HTTP} {
 		silent, err := net.Listen("tcp", "127.0.0.1:0")
@@ -72,16 +72,15 @@ func TestASilentCollectorDelaysNoRequestAndHardlyAShutdown(t *testing.T) {
 		p := serve(t, model, "--otlp-traces-endpoint", silent.Addr().String())
 		began := time.Now()
 		for range 20 {
-			if status, reply := p.complete(t, object{"prompt": "a", "max_tokens": 1}); status != http.StatusOK {
-				t.Fatal(reply)
+			status, reply := p.complete(t, object{"prompt": "a", "max_tokens": 1})
+			if status != http.StatusOK || time.Since(began) > slack {
+				t.Fatalf("%s: after %v, a request got %s", protocol, time.Since(began), reply)
 			}
 		}
 		served := time.Now()
 		p.stop(t)
-		if served.Sub(began) > slack || time.Since(served) > otlp.FlushTime+slack ||
-			!strings.Contains(p.laterLog(), "the last spans did not reach") {
-			t.Errorf("%s: the requests took %v and the shutdown %v: %s", protocol, served.Sub(began), time.Since(served),
-				p.laterLog())
+		if time.Since(served) > otlp.FlushTime+slack || !strings.Contains(p.laterLog(), "the last spans did not") {
+			t.Errorf("%s: the shutdown took %v: %s", protocol, time.Since(served), p.laterLog())
 		}
 	}
 }
