@@ -42,7 +42,8 @@ groups:
           description: The queue (--max-num-queued-reqs) or the memory budget for requests is full. Add replicas.
 
       - alert: LatheLongWait
-        expr: lathe_longest_wait_seconds > 60
+        # A server that has been paused keeps its queue on purpose.
+        expr: lathe_longest_wait_seconds * ignoring (sleep_state) vllm:engine_sleep_state{sleep_state="awake"} > 60
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -43,6 +43,10 @@ const vllmDashboardSeries = `
 	vllm:request_prefill_kv_computed_tokens_sum vllm:request_max_num_generation_tokens_sum
 	vllm:spec_decode_num_drafts_total vllm:spec_decode_num_draft_tokens_total vllm:spec_decode_num_accepted_tokens_total
 	vllm:spec_decode_num_accepted_tokens_per_pos_total{position="0"}
+	vllm:engine_sleep_state{sleep_state="awake"} vllm:engine_sleep_state{sleep_state="discard_all"}
+	vllm:sleep_mode_operation_duration_seconds_count{operation="sleep"}
+	vllm:sleep_mode_operation_duration_seconds_count{operation="wake"}
+	vllm:rl_weight_update_operation_duration_seconds_count{operation="update"}
 	http_requests_total{handler="/v1/completions",status="2xx"} http_request_duration_seconds_sum{handler!=""}
 	process_start_time_seconds process_cpu_seconds_total process_resident_memory_bytes process_open_fds process_max_fds`
 
@@ -92,17 +96,21 @@ func askPrometheus(prometheus, path string) gjson.Result {
 
 func TestEveryQueryHasDataInARealPrometheus(t *testing.T) {
 	t.Parallel() // most of the time is spent waiting for Prometheus's first scrape
-	p := serve(t, tinyModel(t, "llama"), "--kv-disk-cache", t.TempDir())
+	p := serveControlled(t, tinyModel(t, "llama"), "--kv-disk-cache", t.TempDir())
 	prometheus := testenv.Prometheus(t, strings.TrimPrefix(p.url, "http://"), alertsFile)
 	query := func(expr string) gjson.Result { return askPrometheus(prometheus, "query?query="+url.QueryEscape(expr)) }
 	holds := func(expr string) func() bool {
 		return func() bool { return query(expr).Get("data.result.0").Exists() }
 	}
 	await(t, "Lathe is scraped", holds("up == 1"))
+	p.expect(t, "POST /sleep", nil, http.StatusOK, "")
+	p.expect(t, "POST /wake_up", nil, http.StatusOK, "")
+	p.expect(t, "POST /collective_rpc", reloadCall(nil), http.StatusOK, "")
 	for turn := range 3 {
-		p.complete(t, object{"prompt": strings.Repeat("ab", 20+turn), "max_tokens": 8, "ignore_eos": true})
+		request := object{"prompt": strings.Repeat("ab", 20+turn), "max_tokens": 8, "ignore_eos": true}
+		p.expect(t, "POST /v1/completions", request, http.StatusOK, "")
 	}
-	await(t, "the requests are scraped", holds(`lathe_http_responses_total{status="200"} == 3`))
+	await(t, "the requests are scraped", holds(`lathe_http_responses_total{status="200"} == 6`))
 
 	queries := append(dashboardQueries(t), strings.Fields(vllmDashboardSeries)...)
 	// On a healthy server an alert's expression is empty, as it would be with a wrong name. Its left side is not.
@@ -125,7 +133,6 @@ func TestEveryQueryHasDataInARealPrometheus(t *testing.T) {
 }
 
 func TestEachAlertFiresInItsOwnCase(t *testing.T) {
-	t.Parallel()
 	file := filepath.Join("testdata", "alerts_test.yaml")
 	if out, err := testenv.Promtool(t, "test", "rules", file).CombinedOutput(); err != nil {
 		t.Errorf("%v: %s", err, out)

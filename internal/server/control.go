@@ -50,9 +50,9 @@ func (s *Server) withController(handle controlHandler) func(*httpcall.Call) erro
 		reply, err := handle(hc, s.controlled.Controller)
 		switch {
 		case errors.Is(err, control.ErrRefused):
-			return apierror.Malformed("%v", err)
+			return apierror.Wrap(http.StatusBadRequest, control.ErrRefused, err)
 		case errors.Is(err, control.ErrAsleep):
-			return &apierror.Error{Status: http.StatusConflict, Message: err.Error()}
+			return apierror.Wrap(http.StatusConflict, control.ErrAsleep, err)
 		case err != nil:
 			return err
 		}

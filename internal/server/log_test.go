@@ -141,7 +141,7 @@ var quotingRefusals = []struct{ path, body, cause string }{
 		"messages[0].role must be user, assistant or system, not _"},
 	{"/v1/responses", `{"input":"x","previous_response_id":"secret"}`, "previous_response_not_found"},
 	{"/v1/responses", `{"input":[{"type":"item_reference","id":"secret"}]}`, "Item with id '_' not found."},
-	{textPath, `{"prompt":"the engine refuses this"}`, "invalid request: _"},
+	{textPath, `{"prompt":"the engine refuses this"}`, "invalid request"},
 }
 
 func refusingEngine() *scriptedEngine {

@@ -82,6 +82,11 @@ func TestMetricsOfTheTiersAndTheQueue(t *testing.T) {
 		`vllm:prompt_tokens_by_source_total{source="local_compute"} 6`, "vllm:request_prefill_kv_computed_tokens_sum 6",
 		"vllm:request_max_num_generation_tokens_sum 4", "vllm:request_params_n_sum 2",
 		"vllm:request_params_max_tokens_sum 11", "vllm:request_inference_time_seconds_count 2")
+
+	paused := start(t, &scriptedEngine{stats: engine.Stats{Waiting: 3, Paused: true}})
+	paused.expectMetrics(`vllm:num_requests_waiting_by_reason{reason="capacity"} 0`,
+		`vllm:num_requests_waiting_by_reason{reason="deferred"} 3`)
+
 	e.failure.Store(&engine.ErrHung)
 	r.expectMetrics("lathe_engine_healthy 0")
 }

@@ -21,6 +21,8 @@ tests:
         values: 0+40x40
       - series: lathe_longest_wait_seconds{job="lathe", instance="a"}
         values: 59+0x40
+      - series: vllm:engine_sleep_state{job="lathe", instance="a", sleep_state="awake"}
+        values: 1+0x40
       - series: vllm:time_to_first_token_seconds_bucket{job="lathe", instance="a", le="20.0"}
         values: 0+96x40
       - series: vllm:time_to_first_token_seconds_bucket{job="lathe", instance="a", le="40.0"}
@@ -105,14 +107,17 @@ tests:
       - {expr: *firing, eval_time: 4m, exp_samples: []}
       - {expr: *firing, eval_time: 10m, exp_samples: [{labels: '{alertname="LatheRefusingRequests"}', value: 1}]}
 
-  - name: a growing queue
+  - name: a growing queue, and then a pause
     interval: 1m
     input_series:
       - series: lathe_longest_wait_seconds{job="lathe", instance="a"}
         values: 0+30x15
+      - series: vllm:engine_sleep_state{job="lathe", instance="a", sleep_state="awake"}
+        values: 1+0x11 0+0x3
     promql_expr_test:
       - {expr: *firing, eval_time: 6m, exp_samples: []}
       - {expr: *firing, eval_time: 10m, exp_samples: [{labels: '{alertname="LatheLongWait"}', value: 1}]}
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
 
   - name: slow first tokens
     interval: 1m

@@ -47,12 +47,20 @@ var formatVerb = regexp.MustCompile(`%[-+# \d.]*[a-zA-Z]`)
 // Cause describes the error for logs and traces. It is the message with "_" in place of each value, because any of the
 // values may quote the request.
 func (e *Error) Cause() string {
-	return cmp.Or(formatVerb.ReplaceAllString(e.format, "_"), e.Code, fmt.Sprint("status ", e.Status))
+	if cause := formatVerb.ReplaceAllString(e.format, "_"); cause != "" && cause != "_" {
+		return cause
+	}
+	return cmp.Or(e.Code, fmt.Sprint("status ", e.Status))
 }
 
 // New returns an error with any status. The client's text may only be in args.
 func New(status int, format string, args ...any) *Error {
 	return &Error{Status: status, Message: fmt.Sprintf(format, args...), format: format}
+}
+
+// Wrap reports err, which wraps kind. The client is told all of err, and the log only kind.
+func Wrap(status int, kind, err error) *Error {
+	return &Error{Status: status, Message: err.Error(), format: kind.Error()}
 }
 
 // Unavailable returns a 503. The message must not quote the request.
@@ -95,7 +103,7 @@ func Classify(err error) (apiErr *Error, unexpected bool) {
 	case errors.As(err, &apiErr):
 		return apiErr, false
 	case errors.Is(err, engine.ErrInvalid):
-		return &Error{Status: statusBadRequest, Message: err.Error(), format: engine.ErrInvalid.Error() + ": %v"}, false
+		return Wrap(statusBadRequest, engine.ErrInvalid, err), false
 	case errors.Is(err, engine.ErrBusy):
 		return TooManyRequests(err.Error()), false
 	case errors.Is(err, engine.ErrAborted), errors.Is(err, engine.ErrPaused):

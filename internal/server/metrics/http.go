@@ -14,11 +14,21 @@ import (
 type HTTP struct {
 	byClass, byStatus *prometheus.CounterVec
 	duration          *prometheus.HistogramVec
+	// These time the control calls that have succeeded.
+	sleepCalls, weightUpdates *prometheus.HistogramVec
 }
 
 // NewHTTP returns metrics that New will export.
 func NewHTTP() *HTTP {
+	operations := func(name, help string) *prometheus.HistogramVec {
+		return prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: name, Help: help, Buckets: []float64{.01, .1, 1, 10, 30, 60, 120, 300, 600},
+		}, []string{"operation"})
+	}
 	h := &HTTP{
+		sleepCalls:    operations("vllm:sleep_mode_operation_duration_seconds", "Time to fall asleep or to wake."),
+		weightUpdates: operations("vllm:rl_weight_update_operation_duration_seconds", "Time to reload the weights."),
+
 		byClass: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "http_requests_total", Help: "HTTP requests that have ended, by route, method and class of status.",
 		}, []string{"handler", "method", "status"}),
@@ -49,4 +59,15 @@ func (h *HTTP) Observe(route, method string, status int, took time.Duration) {
 	h.byClass.WithLabelValues(route, method, code[:1]+"xx").Inc()
 	h.byStatus.WithLabelValues(code).Inc()
 	h.duration.WithLabelValues(route, method).Observe(took.Seconds())
+	if status != http.StatusOK {
+		return
+	}
+	switch route {
+	case "/sleep":
+		h.sleepCalls.WithLabelValues("sleep").Observe(took.Seconds())
+	case "/wake_up":
+		h.sleepCalls.WithLabelValues("wake").Observe(took.Seconds())
+	case "/collective_rpc":
+		h.weightUpdates.WithLabelValues("update").Observe(took.Seconds())
+	}
 }

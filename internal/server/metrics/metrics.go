@@ -47,7 +47,8 @@ func New(m *frontend.Frontend, requests *HTTP) *Metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	registry.MustRegister(requests.byClass, requests.byStatus, requests.duration)
+	registry.MustRegister(requests.byClass, requests.byStatus, requests.duration, requests.sleepCalls,
+		requests.weightUpdates)
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"model_name": m.Names[0], "engine": "0"}, registry)
 	labelled.MustRegister(engineCollector{m})
 
