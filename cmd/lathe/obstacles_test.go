@@ -123,11 +123,16 @@ func TestDataParallelCommandsAreToldOfTheLayoutsThatFit(t *testing.T) {
 
 	cudatest.Emulate(t)
 	t.Setenv("EMULATOR_GPUS", "8")
-	serve := "serve " + glm + " --port 0 --load-format dummy -dp 8 --enable-expert-parallel"
+	serve := "serve " + glm + " --port 0 --load-format dummy -dp 8"
 	t.Setenv("EMULATOR_MEGABYTES", "140000")
 	expectFailure(t, serve, `does not fit[^;]*; each[^;]* in place of -tp 1 -dp 8 use -tp 8, which would fit\n$`)
 	t.Setenv("EMULATOR_MEGABYTES", "280000")
 	expectFailure(t, serve, `use -tp 8 or -tp 4 -dp 2, which would fit`)
+	// The tokenizer is read after the model has been sized, and stops the start before the weights are made.
+	out, _ := exec.Command(binary, strings.Fields(serve+" --enable-expert-parallel --tokenizer ./missing")...).CombinedOutput()
+	if !regexp.MustCompile(`(?s)asked="-tp 1 -dp 8" layout="-tp 8".*error: .*missing`).Match(out) {
+		t.Errorf("with expert parallelism: %s", out)
+	}
 	t.Setenv("EMULATOR_MEGABYTES", "80000")
 	expectFailure(t, serve, `use a smaller model\n$`)
 }

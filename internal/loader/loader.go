@@ -8,6 +8,7 @@ package loader
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"os"
 	"runtime/debug"
@@ -68,6 +69,21 @@ type Model struct {
 // Load prepares a model for serving. Ending ctx stops a download or the reading of weights. It also tells
 // Model.Control that the server is shutting down.
 func Load(ctx context.Context, c Config, log *slog.Logger) (*Model, error) {
+	loaded, err := loadInLayout(ctx, c, log)
+	// In vLLM, -dp with --enable-expert-parallel spreads the experts over all the devices, so the usual commands for
+	// the largest models have no -tp. Lathe spreads them only over the ranks of one engine.
+	narrow, tooFewRanks := errors.AsType[sizing.TooFewRanksError](err)
+	if !tooFewRanks || !c.Sizing.Layout.WholeExperts || c.Engines == 1 {
+		return loaded, err
+	}
+	log.Info("the model does not fit in each data-parallel engine, so the same devices share its experts as ranks",
+		"asked", c.node().Flags(), "layout", narrow.Widest.Flags())
+	c.Engines = narrow.Widest.Engines
+	c.Sizing.Layout.Ranks = narrow.Widest.Ranks
+	return loadInLayout(ctx, c, log)
+}
+
+func loadInLayout(ctx context.Context, c Config, log *slog.Logger) (*Model, error) {
 	c.progress = progress.NewReporter(log)
 	d, err := c.openDevice()
 	if err != nil {

@@ -1,6 +1,7 @@
 package sizing
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -52,13 +53,18 @@ func CheckLayout(l parallel.Layout) error {
 	return nil
 }
 
-// SuggestLayouts takes the error from sizing m on the node n, and adds the layouts of the same devices in which m
-// would fit. deviceIn returns one of those devices as it would be in another layout.
-//
-// In vLLM, -dp with --enable-expert-parallel spreads the experts over the devices, so the usual commands for the
-// largest models often have no -tp. In Lathe they need it.
+// A TooFewRanksError says that a model does not fit on one engine's devices, but would if the engines were larger.
+type TooFewRanksError struct {
+	error
+	// Widest is the layout of the same devices that has the most ranks, and fits.
+	Widest Node
+}
+
+// SuggestLayouts takes the error from sizing m on the node n. If m would fit in other layouts of the same devices, it
+// returns a TooFewRanksError that names them. deviceIn returns one of those devices as it would be in another layout.
 func (o Options) SuggestLayouts(cause error, m *model.Model, n Node, deviceIn func(Node) Device) error {
 	var layouts []string
+	var widest Node
 	for _, ranks := range slices.Backward(parallel.Counts) {
 		wider := Node{Engines: n.Devices() / ranks, Ranks: ranks}
 		if ranks <= n.Ranks || wider.Engines == 0 {
@@ -67,6 +73,7 @@ func (o Options) SuggestLayouts(cause error, m *model.Model, n Node, deviceIn fu
 		o.Layout.Ranks = ranks
 		if _, err := o.Size(m, deviceIn(wider)); err == nil {
 			layouts = append(layouts, wider.Flags())
+			widest = cmp.Or(widest, wider)
 		}
 	}
 	if len(layouts) == 0 {
@@ -76,6 +83,7 @@ func (o Options) SuggestLayouts(cause error, m *model.Model, n Node, deviceIn fu
 	if errors.Is(cause, capacity.ErrNoRoom) {
 		reason, _, _ = strings.Cut(reason, ";") // the rest suggests a smaller model
 	}
-	return fmt.Errorf("%s; each data-parallel engine holds the whole model, even with --enable-expert-parallel, "+
-		"so in place of %s use %s, which would fit", reason, n.Flags(), strings.Join(layouts, " or "))
+	err := fmt.Errorf("%s; each data-parallel engine holds the whole model, so in place of %s use %s, which would fit",
+		reason, n.Flags(), strings.Join(layouts, " or "))
+	return TooFewRanksError{err, widest}
 }
