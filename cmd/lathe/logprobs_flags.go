@@ -8,9 +8,10 @@ import (
 )
 
 type logprobsFlags struct {
-	LogprobsMode           string `default:"raw_logprobs" enum:"raw_logprobs,processed_logprobs,raw_logits,processed_logits" help:"One of ${enum}; processed means after penalties, temperature, top-k and top-p."`
-	MaxLogprobs            int    `default:"20" help:"Max alternatives that a request may ask for at each token; -1, or more than 1024, means 1024."`
-	ReturnTokensAsTokenIDs bool   `name:"return-tokens-as-token-ids" help:"Name the tokens in logprobs as token_id:N, unless a request says otherwise."`
+	LogprobsMode              string `default:"raw_logprobs" enum:"raw_logprobs,processed_logprobs,raw_logits,processed_logits" help:"One of ${enum}; processed means after penalties, temperature, top-k and top-p."`
+	MaxLogprobs               int    `default:"20" help:"Max alternatives that a request may ask for at each token; -1, or more than 1024, means 1024."`
+	ReturnTokensAsTokenIDs    bool   `name:"return-tokens-as-token-ids" help:"Name the tokens in logprobs as token_id:N, unless a request says otherwise."`
+	EnableReturnRoutedExperts bool   `help:"Return the experts that an MoE model chose for each token, in unstreamed replies."`
 }
 
 var logprobsModes = map[string]sample.LogprobsMode{

@@ -121,6 +121,7 @@ func (c *serveCommand) servedModel(m *loader.Model) frontend.Model {
 		NoVision:          m.NoVision,
 		Defaults:          m.Sampling,
 		Logprobs:          c.logprobsConfig(),
+		Routing:           m.Routing,
 		MaxNewTokens:      m.MaxNewTokens,
 		MemoryBudget:      m.RequestBudget,
 	}

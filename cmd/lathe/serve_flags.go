@@ -120,6 +120,7 @@ func (c *serveCommand) loaderConfig() *loader.Config {
 		Engines:          int(c.DataParallelSize),
 		Threads:          int(c.Threads),
 		PrefixCaching:    c.EnablePrefixCaching,
+		RoutedExperts:    c.EnableReturnRoutedExperts,
 		MaxRequests:      int(c.MaxNumQueuedReqs),
 		IgnorePriorities: c.SchedulingPolicy == "fcfs",
 		StepTimeout:      time.Duration(c.StepTimeout),

@@ -19,6 +19,10 @@ func (r *Request) check(c *Config) error {
 		return fmt.Errorf("%d top logprobs were asked for; the limit is %d", r.TopLogprobs, sample.MaxTopLogprobs)
 	case len(r.LogprobTokens) > r.TopLogprobs:
 		return fmt.Errorf("%d logprob tokens do not fit in %d top logprobs", len(r.LogprobTokens), r.TopLogprobs)
+	case r.Experts && c.Experts == nil:
+		return errors.New("the engine does not report routed experts")
+	case r.ExpertsStart < 0:
+		return errors.New("the routed experts cannot start before the prompt")
 	case r.ScoreStart < 0 || r.ScoreStart >= len(r.Prompt):
 		return fmt.Errorf("scoring cannot start at token %d of a prompt of %d", r.ScoreStart, len(r.Prompt))
 	}

@@ -25,6 +25,8 @@ type Config struct {
 	StepTimeout time.Duration
 	// Vision is nil if the model takes no images.
 	Vision *Vision
+	// Experts must be set if the program reports its routing.
+	Experts *ExpertCache
 	// Speculation, if set, turns on speculative decoding. The engine fills in its Program and UsesDraftBudget.
 	Speculation *spec.Config
 

@@ -93,6 +93,9 @@ func (e *Engine) finishStep() error {
 	e.steps[len(e.steps)-1] = step
 	e.inFlight--
 
+	if e.config.Experts != nil {
+		e.config.Experts.follow(&step.Batch, &step.Result)
+	}
 	e.sched.Commit(step, e.now())
 	e.lastStepHadPrefill = step.HasPrefill()
 	e.countStep(&step.Batch, &step.Result)
@@ -130,6 +133,9 @@ func (e *Engine) submitStep(step *sched.Step) {
 // emit sends a sequence's new results to its stream, and ends the stream if the sequence has ended.
 func (e *Engine) emit(p sched.Progress) {
 	s := e.streams[p.Seq]
+	if s.wantsExperts {
+		e.config.Experts.send(s, p)
+	}
 	switch p.Seq.End {
 	case sched.Unfinished:
 		s.send(p.Results, Unfinished, nil)

@@ -31,6 +31,9 @@ type Request struct {
 	// Logprobs. The tokens before that one may come from the prefix cache.
 	ScorePrompt bool
 	ScoreStart  int
+	// Experts asks for the routed experts of every token from Prompt[ExpertsStart] on. It needs Config.Experts.
+	Experts      bool
+	ExpertsStart int
 	// Salt is the cache salt. Only requests with the same salt share cached prefixes, images and suffix drafts.
 	Salt string
 	// Priority orders the queue, lowest first.
@@ -106,7 +109,9 @@ type Update struct {
 	// the reply's first token, or with it.
 	Prompt []Token
 	Tokens []Token
-	Finish Finish
+	// Experts continues the routed experts, at least to the token before the update's last. See Routing.
+	Experts []byte
+	Finish  Finish
 	// Cached counts the prompt tokens that came from the prefix cache.
 	Cached int
 	// Started is when the request left the queue.

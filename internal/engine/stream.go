@@ -16,16 +16,18 @@ import (
 // never waits, so a slow reader costs only the memory of its own reply.
 type stream struct {
 	// These fields do not change once the request is in the inbox.
-	guide       Guide // may be nil
-	images      []PromptImage
-	topLogprobs int
-	arrived     time.Time
-	backlog     func(bytes int) // Request.Backlog; never nil
-	ready       chan struct{}   // has a value when there may be something new to read
-	hung        <-chan struct{} // is closed if the engine hangs
+	guide        Guide // may be nil
+	images       []PromptImage
+	topLogprobs  int
+	wantsExperts bool
+	arrived      time.Time
+	backlog      func(bytes int) // Request.Backlog; never nil
+	ready        chan struct{}   // has a value when there may be something new to read
+	hung         <-chan struct{} // is closed if the engine hangs
 
 	// These fields belong to the loop.
 	seq         *sched.Seq // nil once the request has ended
+	nextExperts int        // the index of the first token whose routed experts have not been sent
 	imageDelays int        // how often one of the request's images has given way to another request's
 
 	// These fields belong to the reader.
@@ -36,8 +38,9 @@ type stream struct {
 	// status is the next update, without its Prompt and Tokens.
 	status Update
 	// unread has 1+topLogprobs entries for each position: the token, and then the likeliest tokens there.
-	unread []sample.Scored
-	err    error
+	unread        []sample.Scored
+	unreadExperts []byte
+	err           error
 }
 
 // TokenBytes returns the memory that one Token of an Update takes, with its top logprobs.
@@ -55,12 +58,14 @@ const (
 func newStream(r Request, vocab int) *stream {
 	seq := newSeq(&r, vocab)
 	s := &stream{
-		guide:       r.Guide,
-		images:      r.Images,
-		topLogprobs: seq.TopLogprobs,
-		backlog:     r.Backlog,
-		ready:       make(chan struct{}, 1),
-		seq:         seq,
+		guide:        r.Guide,
+		images:       r.Images,
+		topLogprobs:  seq.TopLogprobs,
+		wantsExperts: r.Experts,
+		nextExperts:  r.ExpertsStart,
+		backlog:      r.Backlog,
+		ready:        make(chan struct{}, 1),
+		seq:          seq,
 	}
 	if s.backlog == nil {
 		s.backlog = func(int) {}
@@ -154,6 +159,19 @@ func (s *stream) progress() Update {
 	return Update{Cached: s.status.Cached, Started: s.status.Started}
 }
 
+// takeExperts returns the unread routed experts. The caller holds the lock. A small buffer is kept, so that a decode
+// step does not allocate.
+func (s *stream) takeExperts() []byte {
+	const largeBuffer = 8 << 10
+	experts := s.unreadExperts
+	if cap(experts) > largeBuffer {
+		s.unreadExperts = make([]byte, 0, largeBuffer)
+		return experts
+	}
+	s.unreadExperts = experts[:0]
+	return slices.Clone(experts)
+}
+
 // take returns everything that is unread, without waiting. It returns the stream's error only after the last results.
 func (s *stream) take() (Update, error) {
 	s.mu.Lock()
@@ -161,6 +179,9 @@ func (s *stream) take() (Update, error) {
 	u := s.status
 	err := s.err
 	s.unread = s.unread[:0]
+	if len(entries) > 0 { // the experts are sent just before their results
+		u.Experts = s.takeExperts()
+	}
 	if cap(s.unread) > largeBacklog*s.entriesPerToken() {
 		s.unread = s.newBuffer()
 	}
@@ -169,7 +190,7 @@ func (s *stream) take() (Update, error) {
 	// A reader that asks for an update has finished with the previous update.
 	count := len(entries) / s.entriesPerToken()
 	s.backlog(-s.lastUpdateBytes)
-	s.lastUpdateBytes = count * TokenBytes(s.topLogprobs)
+	s.lastUpdateBytes = count*TokenBytes(s.topLogprobs) + len(u.Experts)
 	if count == 0 && err != nil {
 		return s.progress(), err
 	}

@@ -54,6 +54,10 @@ func (c *choice) noteStart(u engine.Update) {
 // advance returns the delta for an update, or nil if the reply has not begun. The delta is valid until the next call.
 func (c *choice) advance(u engine.Update) *Delta {
 	d := &c.delta
+	if c.hasDelta {
+		d.Experts = nil // otherwise it has those that came with earlier prompt scores
+	}
+	d.Experts = append(d.Experts, u.Experts...)
 	if len(u.Prompt) > 0 {
 		c.scores.tokens = append(c.scores.tokens, u.Prompt...)
 	}

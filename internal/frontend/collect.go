@@ -21,7 +21,8 @@ func (req *Request) NewCollector() *Collector {
 
 // Add keeps a delta, and charges the memory budget for it. Pass it to Generation.Stream.
 func (c *Collector) Add(d *Delta) error {
-	if err := c.request.memory.Use(len(d.Tokens)*c.request.replyTokenBytes() + d.textBytes()); err != nil {
+	size := len(d.Tokens)*c.request.replyTokenBytes() + d.textBytes() + expertCopies*len(d.Experts)
+	if err := c.request.memory.Use(size); err != nil {
 		return err
 	}
 	joined := &c.Choices[d.Choice]
@@ -32,6 +33,7 @@ func (c *Collector) Add(d *Delta) error {
 	c.texts[d.Choice].WriteString(d.Text)
 	joined.Text = c.texts[d.Choice].String()
 	joined.Tokens = append(joined.Tokens, d.Tokens...)
+	joined.Experts = append(joined.Experts, d.Experts...)
 	joined.Offsets = append(joined.Offsets, d.Offsets...)
 	joined.Events = append(joined.Events, d.Events...)
 	joined.Finish = d.Finish

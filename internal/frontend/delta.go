@@ -20,6 +20,9 @@ type Delta struct {
 	// prompt_logprob_start, and is shared by the prompt's choices.
 	PromptScores []engine.Token
 
+	// Experts continues the choice's routed experts, if the request wants them.
+	Experts []byte
+
 	// Text is the new text of the answer. In a chat, Events has the same text in order with the reasoning and the tool
 	// calls.
 	Text    string

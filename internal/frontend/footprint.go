@@ -50,7 +50,10 @@ func (req *Request) footprint(optionBytes int) []membudget.Share {
 	}
 	replies := membudget.Share{Param: "n", FillsLater: true,
 		What: "its replies; lower n, max_tokens or the number of logprobs"}
+	experts := membudget.Share{Param: "routed_experts_prompt_start", FillsLater: true,
+		What: "its routed experts; raise routed_experts_prompt_start, or lower n"}
 	for _, p := range req.Prompts {
+		experts.Bytes += req.N * req.expertBytes(len(p.IDs)-req.EngineRequest.ExpertsStart+min(p.maxTokens, shortReply))
 		replies.Bytes += req.N * min(p.maxTokens, shortReply) * req.replyTokenBytes()
 		if req.EngineRequest.ScorePrompt {
 			scores.Bytes += (len(p.IDs) - req.EngineRequest.ScoreStart) * engine.TokenBytes(req.EngineRequest.TopLogprobs)
@@ -68,7 +71,7 @@ func (req *Request) footprint(optionBytes int) []membudget.Share {
 		// Each choice has a logit mask, with one bit for each token of the vocabulary.
 		choices.Bytes += req.NumChoices() * req.Frontend.Vocab / 8
 	}
-	return []membudget.Share{options, prompts, images, choices, scores, replies}
+	return []membudget.Share{options, prompts, images, choices, scores, replies, experts}
 }
 
 // replyTokenBytes returns what a Collector keeps for each token of a reply, apart from the token's text.

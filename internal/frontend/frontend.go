@@ -79,6 +79,8 @@ type Model struct {
 	Defaults sample.Params
 	// Logprobs is how log-probabilities are reported.
 	Logprobs LogprobsConfig
+	// Routing is zero unless replies have their routed experts.
+	Routing engine.Routing
 	// MaxNewTokens is the checkpoint's default reply limit. Zero means none.
 	MaxNewTokens int
 	// MemoryBudget bounds the bytes of queued requests and unsent replies. Zero means 1 GiB. Stored responses may take

@@ -49,6 +49,7 @@ type RequestOptions struct {
 	PromptLogprobs  *wire.Int     `json:"prompt_logprobs"`
 	ScoreStart      *wire.Int     `json:"prompt_logprob_start"`
 	LogprobTokenIDs wire.TokenIDs `json:"logprob_token_ids"`
+	ExpertsStart    wire.Int      `json:"routed_experts_prompt_start"`
 	ReturnTokenIDs  bool          `json:"return_token_ids"`
 	TokensAsIDs     *bool         `json:"return_tokens_as_token_ids"`
 	CacheSalt       string        `json:"cache_salt"`

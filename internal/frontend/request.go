@@ -123,6 +123,8 @@ func (req *Request) AddPrompt(param string, ids []int32, limit ReplyLimit) error
 		return apierror.Invalid("min_tokens", "exceeds the reply's limit of %d tokens", p.maxTokens)
 	case req.PromptTokens > maxRequestTokens:
 		return apierror.Invalid(param, "is too long: its tokens times n may be at most %d", maxRequestTokens)
+	case r.ExpertsStart > len(p.IDs):
+		return apierror.Invalid("routed_experts_prompt_start", "exceeds the prompt's %d tokens", len(p.IDs))
 	case r.ScoreStart > 0 && !r.ScorePrompt:
 		return apierror.Invalid("prompt_logprob_start", "needs prompt_logprobs, or echo and logprobs in a completion")
 	case r.ScoreStart > 0 && r.ScoreStart >= len(p.IDs)-1:

@@ -45,7 +45,11 @@ func (c *copier) copy(op Op) {
 	if _, out := op.Operands(); out != nil {
 		c.values[out] = c.Program.value(out.Width, out.OutputRowsOnly || c.selects)
 	}
-	c.record(CloneOp(op, c.value, c.ops), true)
+	clone := CloneOp(op, c.value, c.ops)
+	if router, ok := clone.(*TopKRouter); ok {
+		router.ReportLayers = 0 // the copies are a drafter's, and only the target model's choices are reported
+	}
+	c.record(clone, true)
 }
 
 // value returns the copy of an original value.

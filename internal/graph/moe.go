@@ -27,7 +27,10 @@ type TopKRouter struct {
 	Softmax, Normalize        bool
 	Scale                     float32
 	ExpertScales              *Weight
-	Out                       *Value
+	// If ReportLayers is not zero, the router writes its experts to entry Layer of a token's routed experts, which have
+	// that many layers. Those are the model's own numbers, on every rank. See Routing.
+	Layer, ReportLayers int
+	Out                 *Value
 }
 
 // TopKRouter records a TopKRouter, and sets its Out.
@@ -59,6 +62,12 @@ func (op *TopKRouter) RowFunc(env RowEnv) func(r int) {
 		}
 		selectExperts(weights, experts, scores, rowBias, op.Groups)
 		op.finishWeights(weights, scores)
+		if op.ReportLayers > 0 {
+			reported := env.Experts(r)[op.Layer*op.TopK:]
+			for i, expert := range experts {
+				reported[i] = uint16(expert)
+			}
+		}
 		for i := range experts {
 			if expertScales != nil {
 				weights[i] *= expertScales[int(experts[i])]

@@ -59,6 +59,8 @@ type RowEnv interface {
 	Images(r int) ImageSpans
 	// Embedding returns the entry of Seq.Embeddings for row r, or nil.
 	Embedding(r int) []float32
+	// Experts returns the entry of SeqResult.Experts for row r of the target pass.
+	Experts(r int) []uint16
 	VectorMath
 }
 

@@ -18,6 +18,7 @@ type BatchResult struct {
 	outputs []Result
 	drafts  []DraftToken
 	tops    []sample.Scored
+	experts []uint16
 }
 
 // SeqResult is what one step produced for one sequence.
@@ -27,6 +28,9 @@ type SeqResult struct {
 	Accepted []Result
 	// DeviceDrafts are the drafts that the device made and verified, whether or not they were accepted.
 	DeviceDrafts []DraftToken
+	// Experts has the routed experts of each of the sequence's rows, if the program has a Routing. The entries after
+	// those of the accepted rows are undefined.
+	Experts []uint16
 }
 
 // Result is the token after an output row. Token is sample.None if no logit of that row is finite.
@@ -67,6 +71,7 @@ func (r *BatchResult) Reset(b *Batch) {
 	}
 	r.Reserve(len(b.Seqs), outputRows, deviceDrafts)
 	r.DraftSeconds = 0
+	r.experts = r.experts[:0]
 	for i := range b.Seqs {
 		r.Seqs = append(r.Seqs, SeqResult{
 			Accepted:     extend(&r.outputs, b.Seqs[i].OutputRows()),
@@ -83,6 +88,13 @@ func (r *BatchResult) SizeTop(seq, alternatives int) {
 	for i := range results {
 		results[i].Top = extend(&r.tops, alternatives)
 	}
+}
+
+// SizeExperts gives the batch's sequence seq an Experts of some length, with zeros. It follows Reset.
+func (r *BatchResult) SizeExperts(seq, length int) {
+	r.experts = slices.Grow(r.experts, length)
+	r.Seqs[seq].Experts = extend(&r.experts, length)
+	clear(r.Seqs[seq].Experts)
 }
 
 // extend lengthens a buffer by n elements of its spare capacity, and returns them.

@@ -28,6 +28,8 @@ type Config struct {
 	Threads int
 
 	PrefixCaching bool
+	// RoutedExperts makes the engines report the experts to which each token was routed.
+	RoutedExperts bool
 	// MaxRequests bounds the requests that wait or run, in all engines together.
 	MaxRequests int
 	// IgnorePriorities serves requests first come, first served.

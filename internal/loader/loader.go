@@ -45,6 +45,8 @@ type Model struct {
 	// WantsStablePrefix says that the prefix cache holds recurrent state or sliding windows, so it keeps a prefix for
 	// the next turn only if it was told where the prefix would end.
 	WantsStablePrefix bool
+	// Routing is zero unless the engines report routed experts.
+	Routing engine.Routing
 	// RequestBudget is the host memory, in bytes, that queued requests and unsent replies may hold.
 	RequestBudget int
 
@@ -167,6 +169,9 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	c.chooseLayout(m, d, log)
 	target := sizing.Target{Model: m, Weights: weights, Rebuild: func() (*model.Model, error) {
 		m, err := model.Build(files.Config)
+		if err == nil {
+			err = c.reportRouting(m)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -352,6 +357,7 @@ func (c *Config) setLimits(loaded *Model, sized sizing.Result) error {
 	limits := sized.Limits
 	loaded.MaxLen = sized.MaxLen
 	loaded.Vocab = sized.Model.Program.Vocab()
+	loaded.Routing = engine.Routing(sized.Model.Program.Routing())
 	loaded.FP8Cache = limits.Cache == arith.FP8
 	recurrent := sized.Model.Program.Cells().Count > 0
 	loaded.WantsStablePrefix = c.PrefixCaching && (recurrent || sized.Demand.Groups.Window > 0)

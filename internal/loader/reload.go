@@ -56,6 +56,9 @@ func (w *weightSet) Close() {
 // record returns the programs, bound to the weights. The Vision is nil if the server takes no images.
 func (w *weightSet) record() (sizing.Result, *Vision, error) {
 	m, err := model.Build(w.files.Config)
+	if err == nil {
+		err = w.config.reportRouting(m)
+	}
 	if err != nil {
 		return sizing.Result{}, nil, err
 	}

@@ -62,7 +62,21 @@ func (c *Config) openCheckpoint(dir string) (checkpointFiles, *model.Model, erro
 		m, err = model.Build(files.Config)
 		err = blameOverrides(err, withoutOverrides)
 	}
+	if err == nil {
+		err = c.reportRouting(m)
+	}
 	return files, m, ListObstacles(err, c.Source.checkPrecision(files.Config))
+}
+
+// reportRouting makes a model that has just been built report its routed experts, if they are wanted.
+func (c *Config) reportRouting(m *model.Model) error {
+	if !c.RoutedExperts {
+		return nil
+	}
+	if err := m.ReportRouting(); err != nil {
+		return fmt.Errorf("--enable-return-routed-experts cannot be used: %w", err)
+	}
+	return nil
 }
 
 // override applies the overrides to a config, and refuses those that nothing reads. textOnly says that the vision

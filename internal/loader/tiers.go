@@ -60,11 +60,15 @@ func (c *Config) openDiskTier(engineIndex int, e backend.Executor, config engine
 	if c.Engines > 1 {
 		dir = filepath.Join(dir, fmt.Sprint("engine-", engineIndex))
 	}
+	hostPage := e.HostPage
+	if config.Experts != nil {
+		hostPage = func(n int32) [][]byte { return append(slices.Clip(e.HostPage(n)), config.Experts.HostPage(n)) }
+	}
 	return disk.Open(disk.Options{
 		Dir:       dir,
 		Bytes:     c.DiskBytes / c.Engines,
 		Identity:  identity,
-		HostPage:  e.HostPage,
+		HostPage:  hostPage,
 		HostPages: config.Limits.HostPages,
 		Log:       log,
 	})

@@ -88,6 +88,7 @@ func (c *Config) startWorkers(ctx context.Context, d device, sized sizing.Result
 		config := sized.Config
 		config.Limits.HostPages = hostPages
 		config.Vision = w.vision
+		config.Experts = engine.NewExpertCache(config.Program, config.Limits)
 		if c.DiskDir != "" {
 			w.disk, err = c.openDiskTier(n, w.executor, config, identity, log)
 			if err != nil {

@@ -65,7 +65,7 @@ func (s *Scheduler) commitSeq(step *Step, q *Seq, seq *graph.Seq, result *graph.
 	q.computed += seq.Rows - seq.Outputs
 	if len(accepted) > 0 {
 		n := q.accept(accepted)
-		step.Progress = append(step.Progress, Progress{q, accepted[:n]})
+		step.Progress = append(step.Progress, Progress{q, accepted[:n], seq.Slot, q.computed})
 		s.learnDrafts(q, step.Batch.Drafter, seq, result)
 	}
 	if q.End != Unfinished {

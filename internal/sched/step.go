@@ -41,6 +41,8 @@ type Step struct {
 type Progress struct {
 	Seq     *Seq
 	Results []graph.Result
+	// Slot is the slot in which the step ran the sequence. Computed is how many of its tokens have been computed.
+	Slot, Computed int
 }
 
 // NewStep returns a step with room for a full batch.

@@ -160,6 +160,7 @@ func (e *executor) allocate(p *graph.Program) error {
 	}
 	e.pageLayout = planPage(p, e.limits)
 	e.slots.UseCacheGroups(e.groups)
+	e.slots.UseRouting(p.Routing())
 	e.cache, err = e.reserve((e.limits.Pages + e.limits.HostPages) * e.pageBytes)
 	if err != nil {
 		return err

@@ -67,6 +67,8 @@ func (env *rowEnv) Images(r int) graph.ImageSpans { return env.e.slots.Rows[r].I
 
 func (env *rowEnv) Embedding(r int) []float32 { return env.e.slots.Rows[r].Embedding }
 
+func (env *rowEnv) Experts(r int) []uint16 { return env.e.slots.Experts(r) }
+
 // rowStep returns the function that computes one row of op.
 func (e *executor) rowStep(op graph.Op) func(r int) {
 	switch op := op.(type) {

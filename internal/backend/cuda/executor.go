@@ -48,6 +48,9 @@ type Executor struct {
 	shuffle *rand.Rand
 	cudaGraphs
 
+	// expertsPerRow is the Width of the program's Routing.
+	expertsPerRow int
+
 	running     []*slot
 	pageTables  [][]int32 // a copy of each slot's main page table
 	pendingRows pendingRows
@@ -107,7 +110,8 @@ func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) 
 	}
 	e := &Executor{plan: p, queue: g.newQueue(), side: g.newQueue(), host: o.host,
 		vocab: program.Vocab(), shuffle: o.Shuffle, running: make([]*slot, limits.Slots),
-		pageTables: make([][]int32, limits.Slots), pendingRows: newPendingRows(p)}
+		pageTables: make([][]int32, limits.Slots), pendingRows: newPendingRows(p),
+		expertsPerRow: program.Routing().Width()}
 	if err := e.prepare(o); err != nil {
 		e.Close()
 		if driver.OutOfMemory(err) {
@@ -159,6 +163,7 @@ func (e *Executor) prepare(o Options) error {
 	// Frames are sized for the largest step now, because pinning memory later could deadlock: pinning may wait for
 	// every GPU to be idle, while another GPU waits in a collective for this rank.
 	room := chunkBytes + (e.limits.Rows+e.limits.Slots)*ceilDiv(e.limits.Embedding, 4)*16
+	room += e.limits.Rows * e.expertsPerRow * sizeOf[uint16]()
 	if q.gpu.link != nil {
 		room += min(maxFrameBytes, e.limits.Slots*4*(e.limits.Longest()+2*e.vocab)) + e.gather.uploadBytes()
 		room += (e.limits.Outputs*sizeOf[sample.Scored]() + e.limits.Slots*4) * sample.MaxTopLogprobs
@@ -294,7 +299,7 @@ func (e *Executor) Wait(result *graph.BatchResult) error {
 	if err := e.Err(); err != nil {
 		return err
 	}
-	collect(f, result)
+	e.collect(f, result)
 	result.DraftSeconds = drafting.Seconds()
 	if e.last != nil {
 		e.spare = append(e.spare, e.last)

@@ -20,6 +20,7 @@ type frame struct {
 	seqs     []stagedSeq // parallel to batch.Seqs
 	patches  []kernel.Patch
 	results  []sample.Scored
+	experts  []uint16           // the routed experts of each row of the target pass
 	accepted []int32            // the accepted rows of each sequence
 	drafts   []graph.DraftToken // the drafter's tokens, one sequence after another
 
@@ -62,6 +63,7 @@ func (f *frame) reset(b *graph.Batch) {
 	f.batch = b
 	f.seqs = f.seqs[:0]
 	f.hasDraftPass = false
+	f.experts = nil
 	f.rewind()
 }
 

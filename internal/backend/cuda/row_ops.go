@@ -94,7 +94,11 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 		if op.RowBias != nil {
 			bias = op.RowBias
 		}
-		c = call("topk_router", scratch(width), op.In, bias, op.FirstExpert, op.Scale, op.ExpertScales).
+		var reported any = verbatim("nullptr")
+		if op.ReportLayers > 0 {
+			reported = call("reported_experts", workArg).with(op.ReportLayers*op.TopK, op.Layer*op.TopK)
+		}
+		c = call("topk_router", scratch(width), op.In, bias, op.FirstExpert, op.Scale, op.ExpertScales, reported).
 			with(op.TopK, cmp.Or(op.LocalExperts, op.In.Width), op.Softmax, op.Normalize,
 				op.Groups.Count, op.Groups.TopK)
 		c.rereads = true

@@ -193,6 +193,8 @@ func (e *Executor) stageTargetPass(f *frame) {
 	t.unfinished = extends && len(b.Seqs) > 0 || t.specRows > 0 && len(e.ending.commits) > 0
 	e.pendingRows.add(t.seqs)
 	f.results = place[sample.Scored](f, len(t.outputs))
+	f.experts = place[uint16](f, len(t.rows)*e.expertsPerRow)
+	clear(f.experts) // layers without a router write nothing
 	f.accepted = place[int32](f, len(t.seqs))
 	e.gather.stage(e.plan, t, func(i int) (int, []int32) { return f.seqs[i].slot.reach, e.pageTables[f.seqs[i].Slot] })
 	if e.gather.active() {
@@ -230,6 +232,7 @@ func (e *Executor) upload(f *frame) {
 		Sampled: pointer[int32](e.sampled), Results: addressOf(f.results),
 		Slot: pointer[kernel.Slot](e.slots), Tokens: pointer[int32](e.tokens), Pages: pointer[int32](e.pages),
 		SlotTokens: int32(e.slotTokens), SlotPages: int32(e.slotPages), Cells: e.cache.table(),
+		Experts: addressOf(f.experts),
 	}
 	for _, g := range e.attention.groups {
 		how := g.tiling(e.plan, len(t.rows))
@@ -328,10 +331,11 @@ func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
 }
 
 // collect copies out a finished frame's results, up to each sequence's first rejected draft.
-func collect(f *frame, result *graph.BatchResult) {
+func (e *Executor) collect(f *frame, result *graph.BatchResult) {
 	result.Reset(f.batch)
 	outputs := f.results
 	drafts := f.drafts
+	experts := f.experts
 	for i := range f.seqs {
 		seq, out := &f.seqs[i], &result.Seqs[i]
 		accepted := seq.Outputs
@@ -346,6 +350,9 @@ func collect(f *frame, result *graph.BatchResult) {
 		}
 		out.DeviceDrafts = out.DeviceDrafts[:seq.deviceDrafts]
 		copy(out.DeviceDrafts, drafts)
+		rows := seq.Rows + len(seq.HostDrafts) + seq.deviceDrafts
+		result.SizeExperts(i, rows*e.expertsPerRow)
+		experts = experts[copy(out.Experts, experts):]
 
 		seq.slot.reach -= seq.outputs() - accepted
 		seq.slot.certain += accepted - seq.Outputs

@@ -57,6 +57,12 @@ func (s *Slots) Token(r, back int) int32 {
 	return s.seqs[row.seq].Tokens[row.Index-back]
 }
 
+// Experts returns where the routers report the experts of row r of the target pass.
+func (s *Slots) Experts(r int) []uint16 {
+	row := &s.Rows[r]
+	return s.seqs[row.seq].result.Experts[row.Before*s.expertsPerRow:][:s.expertsPerRow]
+}
+
 func (s *Slots) clearPass() {
 	s.Rows = s.Rows[:0]
 	s.Runs = s.Runs[:0]

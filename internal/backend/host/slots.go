@@ -25,6 +25,8 @@ type Slots struct {
 	drafters []*graph.Drafter
 	cascade  cascade
 	slots    []slot
+	// expertsPerRow is the Width of the program's Routing.
+	expertsPerRow int
 
 	// The rest describes the current step.
 	job    Job
@@ -80,6 +82,9 @@ func (s *Slots) UseCacheGroups(groups graph.CacheGroups) {
 		s.slots[i].windowTables = make([][]int32, groups.WindowTables)
 	}
 }
+
+// UseRouting makes room for each row's routed experts. It must be called before the first step.
+func (s *Slots) UseRouting(routing graph.Routing) { s.expertsPerRow = routing.Width() }
 
 // update applies what a batch says about the slot: a new sequence, changes to the page tables, and host drafts.
 func (s *slot) update(seq *graph.Seq) {

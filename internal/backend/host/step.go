@@ -92,6 +92,7 @@ func (s *Slots) begin(job Job, result *graph.BatchResult) (specRows int) {
 		slot := &s.slots[seq.Slot]
 		slot.update(seq)
 		result.SizeTop(i, slot.Alternatives())
+		result.SizeExperts(i, (seq.Rows+seq.SpecRows())*s.expertsPerRow)
 		q := seqStep{
 			Seq:          seq,
 			slot:         slot,

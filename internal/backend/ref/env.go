@@ -18,6 +18,8 @@ func (env rowEnv) Images(r int) graph.ImageSpans { return env.e.slots.Rows[r].Im
 
 func (env rowEnv) Embedding(r int) []float32 { return env.e.slots.Rows[r].Embedding }
 
+func (env rowEnv) Experts(r int) []uint16 { return env.e.slots.Experts(r) }
+
 func (rowEnv) Add(dst, a, b []float32) {
 	for i := range dst {
 		dst[i] = a[i] + b[i]

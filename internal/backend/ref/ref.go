@@ -74,6 +74,7 @@ func CompileRank(p *graph.Program, limits backend.Limits, link *host.Link) (back
 	groups, tableOf := p.CacheGroups()
 	e.tableOf = tableOf
 	e.slots.UseCacheGroups(groups)
+	e.slots.UseRouting(p.Routing())
 	used := make([]int, 1+groups.WindowTables) // the bytes in a page of each table
 	for _, s := range p.States {
 		e.stateAt = append(e.stateAt, used[tableOf[s.ID]])

@@ -122,7 +122,7 @@ var table = []struct{ refusal, remark, flags string }{
 		reasoning-effort-map{} anthropic-disabled-thinking-effort=auto`},
 	{refusal: "it changes replies in a way that is not implemented", flags: `
 		masked-token-ids... watermark-config{} response-role=assistant
-		enable-force-include-usage return-sampling-mask enable-return-routed-experts
+		enable-force-include-usage return-sampling-mask
 		aux-output-config{} enable-trace-replay tool-strict-level=auto reasoning-config.reasoning_start_str=<think>
 		reasoning-config.reasoning_end_str=</think> structured-outputs-config.disable_any_whitespace
 		structured-outputs-config.disable_additional_properties structured-outputs-config.enable_in_reasoning`},

@@ -11,6 +11,7 @@ import (
 
 // Start runs an engine on the executor. When the test ends, the engine is stopped and the executor is closed.
 func Start(t testing.TB, executor backend.Executor, c engine.Config) *engine.Engine {
+	c.Experts = engine.NewExpertCache(c.Program, c.Limits)
 	e := engine.New(executor, c)
 	done := make(chan error)
 	go func() { done <- e.Run(t.Context()) }()
@@ -43,6 +44,7 @@ func Generate(t testing.TB, e *engine.Engine, requests ...engine.Request) []engi
 			}
 			u.Prompt = append(replies[i].Prompt, u.Prompt...)
 			u.Tokens = append(replies[i].Tokens, u.Tokens...)
+			u.Experts = append(replies[i].Experts, u.Experts...)
 			replies[i] = u
 		}
 	}

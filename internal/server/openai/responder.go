@@ -32,6 +32,9 @@ type baseResponder struct {
 
 func newBaseResponder(hc *httpcall.Call, o *frontend.RequestOptions) (*baseResponder, error) {
 	req, err := o.NewRequest(hc.Frontend, nil)
+	if err == nil && !o.Stream { // as in vLLM, a stream has no routed experts
+		err = req.WantRoutedExperts(int(o.ExpertsStart))
+	}
 	return &baseResponder{
 		hc:             hc,
 		Request:        req,
@@ -84,14 +87,15 @@ func (c *baseResponder) reportPrompt(d *frontend.Delta) (r promptReport) {
 
 // choiceReport holds the fields that every kind of choice has.
 type choiceReport struct {
-	Index        int     `json:"index"`
-	FinishReason *string `json:"finish_reason"`
-	StopReason   any     `json:"stop_reason"`
-	TokenIDs     []int32 `json:"token_ids,omitzero"`
+	Index         int     `json:"index"`
+	FinishReason  *string `json:"finish_reason"`
+	StopReason    any     `json:"stop_reason"`
+	TokenIDs      []int32 `json:"token_ids,omitzero"`
+	RoutedExperts []byte  `json:"routed_experts,omitempty"`
 }
 
 func (c *baseResponder) reportChoice(d *frontend.Delta) choiceReport {
-	r := choiceReport{Index: d.Choice}
+	r := choiceReport{Index: d.Choice, RoutedExperts: npyFile(c.RoutedExperts(d))}
 	if d.EndedWithToolCall() {
 		r.FinishReason = new("tool_calls")
 	} else if d.Finish != engine.Unfinished {

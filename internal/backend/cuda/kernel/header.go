@@ -79,7 +79,7 @@ func (Pointer[T]) target() reflect.Type { return reflect.TypeFor[T]() }
 
 var (
 	scalars = map[reflect.Kind]string{reflect.Int32: "int", reflect.Uint32: "u32", reflect.Uint64: "u64",
-		reflect.Float32: "float", reflect.Float64: "double"}
+		reflect.Float32: "float", reflect.Float64: "double", reflect.Uint16: "u16"}
 	wordEdge = regexp.MustCompile(`([a-z])([A-Z])`)
 )
 

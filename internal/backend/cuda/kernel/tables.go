@@ -39,6 +39,9 @@ type Step struct {
 	Tokens, Pages         Pointer[int32]
 	SlotTokens, SlotPages int32
 	Cells                 Cells
+
+	// Experts is in pinned memory, and receives the routed experts of each row of the target pass. It may be null.
+	Experts Pointer[uint16]
 }
 
 // Cells says where recurrent state lies. Pool is laid out as [plane][page], and each page has PlaneFloats in each

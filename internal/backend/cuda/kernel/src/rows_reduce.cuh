@@ -105,13 +105,20 @@ DEVICE u32 best_groups(int lane, Score biased_score) {
   return warp_reduce(better < TOP_K && lane % RUN == 0 ? 1u << group : 0u, Sum());
 }
 
+// Returns where a router reports the row's experts: at column FIRST of the WIDTH that a row has.
+template <int WIDTH, int FIRST, class W>
+DEVICE u16* reported_experts(const W& work) {
+  return work.step->experts ? work.step->experts + i64(blockIdx.x) * WIDTH + FIRST : nullptr;
+}
+
 // The MoE router. This rank holds the LOCAL_EXPERTS experts from first_expert on. GROUPS is zero if the experts have no
-// groups.
+// groups. `reported` is null unless the experts are reported.
 //
 // One warp does the work. For each selection, every lane finds the best of its own columns that are still unselected.
 template <int TOP_K, int LOCAL_EXPERTS, bool SOFTMAX, bool NORMALIZE, int GROUPS, int TOP_K_GROUPS, class X, class Bias,
           class ExpertScales>
-DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scale, ExpertScales expert_scales) {
+DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scale, ExpertScales expert_scales,
+                        u16* reported) {
   const int lane = threadIdx.x;
   if (lane < 32) {
     constexpr int EACH = (X::WIDTH + 31) / 32;
@@ -158,6 +165,7 @@ DEVICE auto topk_router(float* out, X x, Bias bias, int first_expert, float scal
     }
     for (int i = lane; i < TOP_K; i += 32) {
       const int expert = int(out[TOP_K + i]) - first_expert;
+      if (reported) reported[i] = u16(first_expert + expert);
       const bool local = expert >= 0 && expert < LOCAL_EXPERTS;
       const float expert_scale = ExpertScales::WIDTH ? expert_scales(first_expert + expert) : 1;
       out[i] = local ? out[i] / total * scale * expert_scale : 0;
