@@ -36,6 +36,9 @@ var changesReplies = map[string]string{
 	"tensor-parallel-size":         "llama -tp 2",
 	"enable-expert-parallel":       "qwen3_moe -tp 2 | --enable-expert-parallel",
 	"decode-context-parallel-size": "glm_moe_dsa -tp 2 | --decode-context-parallel-size 1",
+	"enable-return-routed-experts": "qwen3_moe --enable-return-routed-experts",
+	"logprobs-mode":                "llama --logprobs-mode raw_logits",
+	"return-tokens-as-token-ids":   "llama --return-tokens-as-token-ids",
 	"language-model-only":          "qwen3_5-images --language-model-only",
 	"limit-mm-per-prompt":          `qwen3_5-images --limit-mm-per-prompt {"image":0}`,
 	"mm-processor-kwargs":          `qwen3_5-images --mm-processor-kwargs {"do_normalize":false}`,
@@ -65,6 +68,7 @@ var keepsReplies = map[string]string{
 	"unrounded-drafts":         `llama --speculative-config {"method":"self"} --unrounded-drafts`,
 	"mm-processor-cache-gb":    "qwen3_5-images --mm-processor-cache-gb 0",
 	"enable-custom-all-reduce": "llama -tp 2 | --enable-custom-all-reduce",
+	"max-logprobs":             "llama --max-logprobs 5",
 	"fast-kernels":             "llama --no-fast-kernels",
 }
 

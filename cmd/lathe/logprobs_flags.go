@@ -36,3 +36,14 @@ func (f *logprobsFlags) logprobsConfig() frontend.LogprobsConfig {
 	return frontend.LogprobsConfig{Mode: logprobsModes[f.LogprobsMode], Max: &limit,
 		TokensAsIDs: f.ReturnTokensAsTokenIDs}
 }
+
+// replySettings returns the settings that enter the fingerprint. --max-logprobs only refuses requests, so it is left
+// out. The routed experts enter it as part of the model's program.
+func (f *logprobsFlags) replySettings() any {
+	settings := f.logprobsConfig()
+	settings.Max = nil
+	if settings == (frontend.LogprobsConfig{}) {
+		return nil // so that the defaults add nothing to the fingerprint
+	}
+	return settings
+}

@@ -121,6 +121,7 @@ func (c *serveCommand) loaderConfig() *loader.Config {
 		Threads:          int(c.Threads),
 		PrefixCaching:    c.EnablePrefixCaching,
 		RoutedExperts:    c.EnableReturnRoutedExperts,
+		ReplySettings:    c.replySettings(),
 		MaxRequests:      int(c.MaxNumQueuedReqs),
 		IgnorePriorities: c.SchedulingPolicy == "fcfs",
 		StepTimeout:      time.Duration(c.StepTimeout),
