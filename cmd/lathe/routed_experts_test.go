@@ -95,3 +95,25 @@ func TestMoreThan256RoutedExpertsTakeTwoBytesEach(t *testing.T) {
 		t.Errorf("got %q, with %d bytes and experts up to %d", header, len(data), largest)
 	}
 }
+
+func TestRoutedExpertsFollowTheWeightsThatAreLoaded(t *testing.T) {
+	const flag, complete = "--enable-return-routed-experts", "POST /v1/completions"
+	dir := tinyModel(t, "qwen3_moe")
+	flags := []string{flag, "--kv-disk-cache", t.TempDir()}
+	request := object{"prompt": strings.Repeat("to be or not ", 9), "temperature": 0}
+	p := serveControlled(t, dir, flags...)
+	before := p.expect(t, complete, request, 200, "routed_experts").Get("choices.0.routed_experts").Raw
+	nudgeWeights(t, dir)
+	p.expect(t, "POST /collective_rpc", reloadCall(dir), 200, "")
+
+	want := serve(t, dir, flag).completeOK(t, request).Get("choices.0.routed_experts").Raw
+	if want == before {
+		t.Error("the new weights choose the same experts")
+	}
+	p.expect(t, complete, request, 200, want)
+	p.stop(t)
+	p = serveControlled(t, dir, flags...)
+	if got := p.expect(t, complete, request, 200, want); got.Get("usage.prompt_tokens_details.cached_tokens").Int() == 0 {
+		t.Errorf("nothing came from the disk: %s", got)
+	}
+}

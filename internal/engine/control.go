@@ -149,6 +149,7 @@ func (e *Engine) Load(executor backend.Executor, c Config) error {
 		e.config.Vision = c.Vision
 		e.config.Limits = c.Limits
 		e.config.Disk = c.Disk
+		e.config.Experts = c.Experts
 		e.reattach(executor)
 		e.readmit(kept)
 		return nil

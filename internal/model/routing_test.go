@@ -126,7 +126,7 @@ func TestRoutedExpertsAreTheSameHoweverTheyAreRun(t *testing.T) {
 				m = withMTP(t, m.Type)
 			}
 			must(0, m.ReportRouting())
-			if m.Program.Drafter == nil {
+			if len(m.Program.Drafters) == 0 {
 				m.Program.RecordSelfDrafter()
 			}
 			checkRoutingUnderLoad(t, setup{threads: 1, rows: 64, pages: 20},
