@@ -161,6 +161,24 @@ func TestAPauseEndsOpenRepliesInEachDialectsWay(t *testing.T) {
 	must(t, p.Wait())
 }
 
+func TestAStructuredReplyIsTheSameAcrossSleep(t *testing.T) {
+	p := serveControlled(t, tinyModel(t, "gemma4"))
+	request := object{"prompt": "hello", "seed": 3, "max_tokens": 450, "n": 2, "logprobs": 1, "echo": true,
+		"structured_outputs": object{"regex": "([a-f][0-9]){220}"}}
+	want := p.expect(t, "POST /v1/completions", request, 200, "").Get("choices").Raw
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		p.expect(t, "POST /v1/completions", request, 200, want)
+	}()
+	for range 4 {
+		time.Sleep(10 * time.Millisecond)
+		p.expect(t, "POST /sleep?mode=keep", nil, 200, "")
+		p.expect(t, "POST /wake_up", nil, 200, "")
+	}
+	<-done
+}
+
 func TestImagesAreEncodedAgainAfterAReload(t *testing.T) {
 	dir, conversation := visionModel(t, "qwen3_5")
 	p := serveControlled(t, dir)

@@ -35,6 +35,7 @@ func TestAReloadEqualsAFreshStartEvenIfTheFolderIsOverwritten(t *testing.T) {
 		"qwen3_5-images":      func(*Config) {},
 		"gpt_oss-mxfp4":       func(*Config) {},
 		"quantized/gptq-int4": func(*Config) {},
+		"mistral":             func(c *Config) { c.Sizing.Speculation.Model = c.Source.Model },
 		"qwen4_exp":           func(*Config) {},
 		"glm_moe_dsa":         func(c *Config) { c.Sizing.Layout.Ranks = 2 },
 		"gemma4":              func(c *Config) { c.Engines = 2 },
