@@ -18,7 +18,7 @@ type Outcome struct {
 	// Unfinished counts the other choices.
 	Unfinished int
 	// Queued is when the request was submitted, Started when a choice first left the queue, FirstToken when the first
-	// delta was ready, and Ended when Stream returned. Started and FirstToken are zero if the request ended before then.
+	// delta was ready, and Ended when Stream returned. Started and FirstToken are zero if the request ended sooner.
 	Queued, Started, FirstToken, Ended time.Time
 }
 

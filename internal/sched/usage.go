@@ -49,8 +49,8 @@ func (s *Scheduler) countRestored(q *Seq, tokens int) {
 	q.diskTokens += min(tokens, q.restoring.diskPages*graph.PageTokens)
 }
 
-// countHits counts the lookup of a sequence that has opened for the first time. The sequence may reuse fewer tokens than
-// it has restored, because pages can be taken away again before it opens.
+// countHits counts the lookup of a sequence that has opened for the first time. The sequence may reuse fewer tokens
+// than it has restored, because pages can be taken away again before it opens.
 func (s *Scheduler) countHits(q *Seq) {
 	s.Queried += int64(q.PromptLen)
 	s.Hits += int64(q.CachedTokens)

@@ -33,11 +33,11 @@ func (b *syncBuffer) records(message string) (found []string) {
 	return found
 }
 
-// awaitRecord returns the nth record, from 0, that has a message.
-func (b *syncBuffer) awaitRecord(t testing.TB, message string, n int) string {
+// awaitRequest returns the line of the nth request, counting from 0.
+func (b *syncBuffer) awaitRequest(t testing.TB, n int) string {
 	t.Helper()
-	eventually(t, "it is logged", func() bool { return len(b.records(message)) > n })
-	return b.records(message)[n]
+	eventually(t, "it is logged", func() bool { return len(b.records("request")) > n })
+	return b.records("request")[n]
 }
 
 // dialects has, for each route that generates, a request whose prompt is the word "secret". It lacks the last brace.
@@ -74,8 +74,9 @@ func TestARequestsLineHasItsTimesOnEveryDialect(t *testing.T) {
 	for path, request := range dialects {
 		logs := new(syncBuffer)
 		start(t, new(phasedEngine), withJSONLog(logs)).postOK(path, request+"}")
-		line := logs.awaitRecord(t, "request", 0)
-		expect(t, line, "status", "200", "cached_tokens", "2", "reply_tokens", "3", "finish_reason", `"stop"`, "error", "")
+		line := logs.awaitRequest(t, 0)
+		expect(t, line, "status", "200", "cached_tokens", "2", "reply_tokens", "3", "finish_reason", `"stop"`,
+			"error", "")
 		previous := 0.0
 		for _, field := range []string{"queue_seconds", "ttft_seconds", "seconds"} {
 			const rounding = 0.0011
@@ -94,7 +95,7 @@ func TestALineSumsUpAllChoices(t *testing.T) {
 		return byteTokens([]string{"a", "abcd", "b"}[r.Sampling.Choice], eos)
 	}}
 	start(t, e, withJSONLog(logs)).postOK(textPath, `{"prompt":["abc","x"],"n":3,"max_tokens":3}`)
-	expect(t, logs.awaitRecord(t, "request", 0),
+	expect(t, logs.awaitRequest(t, 0),
 		"prompt_tokens", "6", "cached_tokens", "3", "reply_tokens", "14", "finish_reason", `"length,stop"`)
 }
 
@@ -111,7 +112,7 @@ func TestACancelledRequestsLineHasItsTokens(t *testing.T) {
 		conn := start(t, e, withJSONLog(logs)).dial(rawPost(textPath, `{"prompt":"12345"}`))
 		<-waiting
 		conn.Close()
-		line := logs.awaitRecord(t, "request", 0)
+		line := logs.awaitRequest(t, 0)
 		expect(t, line, "status", "499", "prompt_tokens", "6", "reply_tokens", fmt.Sprint(len(said)),
 			"finish_reason", `"abort"`, "error", `"the client has disconnected"`)
 		neverStarted := said == ""
@@ -127,7 +128,7 @@ func TestAFailedStreamsLineHasTheCause(t *testing.T) {
 	e := engineSaying("ab")
 	e.afterScript = func(context.Context) error { return errors.New("device lost") }
 	start(t, e, withJSONLog(logs)).postOK(textPath, `{"prompt":"x","stream":true}`)
-	expect(t, logs.awaitRecord(t, "request", 0),
+	expect(t, logs.awaitRequest(t, 0),
 		"status", "503", "reply_tokens", "2", "finish_reason", `"error"`, "error", `"device lost"`)
 }
 
@@ -153,7 +154,7 @@ func TestARefusalsLineHasTheCauseWithoutTheClientsText(t *testing.T) {
 	r := start(t, refusingEngine(), withJSONLog(logs), withFormat(reply.NoCalls))
 	for i, c := range quotingRefusals {
 		_, message := r.post(c.path, c.body)
-		line := logs.awaitRecord(t, "request", i)
+		line := logs.awaitRequest(t, i)
 		if !strings.Contains(message, "secret") || !strings.HasPrefix(gjson.Get(line, "error").Str, c.cause) {
 			t.Errorf("%s got %s, and logged %s", c.body, message, line)
 		}
@@ -162,7 +163,7 @@ func TestARefusalsLineHasTheCauseWithoutTheClientsText(t *testing.T) {
 	for _, field := range []string{"logit_bias", "chat_template_kwargs", "metadata", "structured_outputs"} {
 		r.post(chatPath, `{`+hello+`,"`+field+`":{"secret":["secret"]}}`)
 	}
-	logs.awaitRecord(t, "request", len(quotingRefusals)+3)
+	logs.awaitRequest(t, len(quotingRefusals)+3)
 	if strings.Contains(logs.String(), "secret") {
 		t.Error(logs)
 	}

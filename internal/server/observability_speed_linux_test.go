@@ -25,7 +25,9 @@ import (
 func BenchmarkObservabilityCPU(b *testing.B) {
 	b.Setenv("OTEL_BSP_MAX_QUEUE_SIZE", "100000") // a span that was dropped would cost too little
 	testenv.ReportMedians(b, func() map[string]float64 {
-		quiet, logged, both := cpuPerRequest(b, false, false), cpuPerRequest(b, true, false), cpuPerRequest(b, true, true)
+		quiet := cpuPerRequest(b, false, false)
+		logged := cpuPerRequest(b, true, false)
+		both := cpuPerRequest(b, true, true)
 		return map[string]float64{
 			"quiet-µs/request": quiet, "logging-µs/request": logged - quiet, "logging+tracing-µs/request": both - quiet,
 		}

@@ -45,7 +45,7 @@ func startTraced(t *testing.T, e frontend.Engine) *tracedServer {
 // next waits for the next request to end, and returns its log line and its spans. The request's own span is the last.
 func (r *tracedServer) next() (line string, spans tracetest.SpanStubs) {
 	r.Helper()
-	line = r.logs.awaitRecord(r, "request", r.requests)
+	line = r.logs.awaitRequest(r, r.requests)
 	r.requests++
 	spans = r.exporter.GetSpans()
 	r.exporter.Reset()
@@ -91,8 +91,8 @@ func TestEveryDialectJoinsTheCallersTrace(t *testing.T) {
 			expect(t, line, "trace_id", toJSON(callerTrace))
 			attributes := attributesOf(root)
 			expect(t, attributes, "gen_ai_request_id", `"mine"`, "http_route", toJSON(path),
-				"gen_ai_response_model", `"org/tiny"`, "gen_ai_request_temperature", "0.7", "gen_ai_request_top_p", "0.75",
-				"gen_ai_request_n", "1", "gen_ai_usage_completion_tokens", "3",
+				"gen_ai_response_model", `"org/tiny"`, "gen_ai_request_temperature", "0.7",
+				"gen_ai_request_top_p", "0.75", "gen_ai_request_n", "1", "gen_ai_usage_completion_tokens", "3",
 				"gen_ai_response_finish_reasons", `["stop"]`, "error_type", "",
 				"gen_ai_latency_time_to_first_token", toJSON(spans[1].EndTime.Sub(root.StartTime).Seconds()),
 				"gen_ai_latency_time_in_model_inference", toJSON(spans[2].EndTime.Sub(spans[1].StartTime).Seconds()),
@@ -113,7 +113,8 @@ func TestEveryDialectJoinsTheCallersTrace(t *testing.T) {
 
 func TestTheCallerDecidesWhatIsSampled(t *testing.T) {
 	r := startTraced(t, engineSaying("a", eos))
-	r.sendWithHeaders(http.MethodPost, textPath, `{"prompt":"x"}`, "traceparent", "00-"+callerTrace+"-"+callerSpan+"-00")
+	r.sendWithHeaders(http.MethodPost, textPath, `{"prompt":"x"}`,
+		"traceparent", "00-"+callerTrace+"-"+callerSpan+"-00")
 	line, spans := r.next()
 	if len(spans) > 0 || strings.Contains(line, "trace_id") {
 		t.Errorf("an unsampled request has the spans %s and the line %s", spanNames(spans), line)
@@ -137,7 +138,8 @@ func TestARefusalsSpanHasTheCauseWithoutTheClientsText(t *testing.T) {
 	for _, c := range quotingRefusals {
 		r.post(c.path, c.body)
 		_, spans := r.next()
-		if len(spans) != 1 || spans[0].Status.Code != codes.Unset || !strings.Contains(attributesOf(spans[0]), c.cause) {
+		if len(spans) != 1 || spans[0].Status.Code != codes.Unset ||
+			!strings.Contains(attributesOf(spans[0]), c.cause) {
 			t.Errorf("%s has the spans %s", c.body, toJSON(spans))
 		}
 	}

@@ -36,6 +36,7 @@ func reportCaches(out chan<- prometheus.Metric, s *engine.Stats) {
 	report(counter, "vllm:external_prefix_cache_queries_total", "Zero, since there is no KV connector.", 0)
 	report(counter, "vllm:external_prefix_cache_hits_total", "Zero, since there is no KV connector.", 0)
 
-	report(counter, "vllm:mm_cache_queries_total", "Images whose embeddings were needed.", float64(s.ImageHits+s.Encoded))
+	report(counter, "vllm:mm_cache_queries_total", "Images whose embeddings were needed.",
+		float64(s.ImageHits+s.Encoded))
 	report(counter, "vllm:mm_cache_hits_total", "Images found in the encoder cache.", float64(s.ImageHits))
 }

@@ -98,8 +98,8 @@ func New(m *frontend.Frontend, requests *HTTP) *Metrics {
 	}, []string{"source"})
 	bySource.WithLabelValues("external_kv_transfer")
 
-	// Only OpenMetrics writes the bound 1 as le="1.0", as vLLM does. Prometheus 2 stores the label as it is written, and
-	// vLLM's dashboards select buckets by it.
+	// Only OpenMetrics writes the bound 1 as le="1.0", as vLLM does. Prometheus 2 stores the label as it is written,
+	// and vLLM's dashboards select buckets by it.
 	handler := promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true})
 
 	metrics := &Metrics{
@@ -123,14 +123,17 @@ func New(m *frontend.Frontend, requests *HTTP) *Metrics {
 		queue: histogram("vllm:request_queue_time_seconds", "Time in the engine's queue.", phase),
 		prefill: histogram("vllm:request_prefill_time_seconds",
 			"Time from leaving the queue to the first token.", phase),
-		decode:       histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
-		promptSize:   histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
-		replySize:    histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
-		inference:    histogram("vllm:request_inference_time_seconds", "Time from leaving the queue to the last token.", phase),
-		computedSize: histogram("vllm:request_prefill_kv_computed_tokens", "Tokens of a prompt that were not cached.", sizes),
-		longestReply: histogram("vllm:request_max_num_generation_tokens", "Tokens in a request's longest choice.", sizes),
-		maxTokens:    histogram("vllm:request_params_max_tokens", "The limit on a reply's tokens.", sizes),
-		choices:      histogram("vllm:request_params_n", "Choices for each prompt.", []float64{1, 2, 5, 10, 20}),
+		decode:     histogram("vllm:request_decode_time_seconds", "Time from the first token to the last.", phase),
+		promptSize: histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", sizes),
+		replySize:  histogram("vllm:request_generation_tokens", "Tokens in a reply.", sizes),
+		inference: histogram("vllm:request_inference_time_seconds",
+			"Time from leaving the queue to the last token.", phase),
+		computedSize: histogram("vllm:request_prefill_kv_computed_tokens",
+			"Tokens of a prompt that were not cached.", sizes),
+		longestReply: histogram("vllm:request_max_num_generation_tokens",
+			"Tokens in a request's longest choice.", sizes),
+		maxTokens: histogram("vllm:request_params_max_tokens", "The limit on a reply's tokens.", sizes),
+		choices:   histogram("vllm:request_params_n", "Choices for each prompt.", []float64{1, 2, 5, 10, 20}),
 	}
 	countFrom("vllm:prompt_tokens_total", "Prompt tokens, computed or reused.", &metrics.promptTokens)
 	countFrom("vllm:prompt_tokens_cached_total", "Prompt tokens that were reused.", &metrics.cachedTokens)

@@ -40,7 +40,7 @@ func Record(tracer trace.Tracer, r *Request) (traceID string) {
 		return ""
 	}
 	span.SetAttributes(r.attributes()...)
-	// By OpenTelemetry's conventions, a 4xx status is the client's error, and does not mark the server's span as failed.
+	// By OpenTelemetry's conventions, a 4xx status is the client's error, so the server's span has not failed.
 	if r.Status >= http.StatusInternalServerError {
 		span.SetStatus(codes.Error, r.Cause)
 	}
@@ -66,7 +66,8 @@ func (r *Request) attributes() []attribute.KeyValue {
 		attribute.String("http.route", r.Route),
 		attribute.Int("http.response.status_code", r.Status))
 	if r.Cause != "" {
-		all = append(all, attribute.String("error.type", strconv.Itoa(r.Status)), attribute.String("lathe.error", r.Cause))
+		all = append(all, attribute.String("error.type", strconv.Itoa(r.Status)),
+			attribute.String("lathe.error", r.Cause))
 	}
 	o := r.Outcome
 	if o == nil {

@@ -106,7 +106,8 @@ func Start(ctx context.Context, c Config, log *slog.Logger) (*Exporter, error) {
 	}
 	// OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES come last, so that they override the defaults.
 	service, err := resource.New(ctx,
-		resource.WithAttributes(attribute.String("service.name", "lathe"), attribute.String("service.version", c.Version)),
+		resource.WithAttributes(attribute.String("service.name", "lathe"),
+			attribute.String("service.version", c.Version)),
 		resource.WithTelemetrySDK(), resource.WithHost(), resource.WithProcessPID(), resource.WithFromEnv())
 	if err != nil {
 		log.Warn("the traces lack some resource attributes", "error", err)

@@ -42,7 +42,8 @@ func TestAnOutageIsLoggedOnce(t *testing.T) {
 	defer collector.Close()
 	t.Setenv("OTEL_EXPORTER_OTLP_TRACES_HEADERS", "x-key=secret")
 	var log strings.Builder
-	e, err := Start(t.Context(), Config{Endpoint: collector.URL, Protocol: HTTP}, slog.New(slog.NewTextHandler(&log, nil)))
+	e, err := Start(t.Context(), Config{Endpoint: collector.URL, Protocol: HTTP},
+		slog.New(slog.NewTextHandler(&log, nil)))
 	if err != nil {
 		t.Fatal(err)
 	}
