@@ -10,6 +10,9 @@ import (
 	"testing"
 
 	"github.com/tidwall/gjson"
+
+	"lathe/internal/backend/cuda/cudatest"
+	"lathe/internal/testenv"
 )
 
 // expertsOf returns the numbers in a choice's routed_experts, which must be a NumPy file of bytes with some shape.
@@ -115,5 +118,25 @@ func TestRoutedExpertsFollowTheWeightsThatAreLoaded(t *testing.T) {
 	p = serveControlled(t, dir, flags...)
 	if got := p.expect(t, complete, request, 200, want); got.Get("usage.prompt_tokens_details.cached_tokens").Int() == 0 {
 		t.Errorf("nothing came from the disk: %s", got)
+	}
+}
+
+func TestRoutedExpertsAndProcessedLogprobsOnTwoGPUsAreTheCPUs(t *testing.T) {
+	if !testenv.Long() {
+		t.Skip("only the long tests compile these kernels")
+	}
+	cudatest.Emulate(t)
+	t.Setenv("EMULATOR_GPUS", "2")
+	dir := tinyModel(t, "qwen3_moe")
+	flags := slices.Concat(smallSteps, []string{"-tp", "2", "-ep", "--dtype", "float32", "--max-logprobs", "50",
+		"--enable-return-routed-experts", "--logprobs-mode", "processed_logprobs"})
+	request := object{"prompt": strings.Repeat("to be or not ", 3), "seed": 7, "logprobs": 50, "ignore_eos": true,
+		"n": 2, "top_p": 0.9, "max_tokens": 6, "prompt_logprobs": 1, "prompt_logprob_start": 20}
+	want := serve(t, dir, append(flags, "--device", "cpu")...).completeOK(t, request).Get("choices")
+	p := serve(t, dir, append(flags, "--device", "cuda")...)
+	for range 2 { // the second finds a prefix in the cache
+		if got := p.completeOK(t, request).Get("choices"); got.Raw != want.Raw || !got.Get("1.routed_experts").Exists() {
+			t.Errorf("got  %s\nwant %s", got, want)
+		}
 	}
 }
