@@ -15,9 +15,13 @@ import (
 	"lathe/internal/testenv"
 )
 
-// expertsOf returns the numbers in a choice's routed_experts, which must be a NumPy file of bytes with some shape.
-func expertsOf(t *testing.T, choice gjson.Result, tokens, layers, topK int) []byte {
+// These describe the tiny qwen3_moe.
+const tinyMoELayers, tinyMoETopK = 3, 2
+
+// expertsOf returns the numbers in a choice's routed_experts, which must be a NumPy file of bytes for some tokens.
+func expertsOf(t *testing.T, choice gjson.Result, tokens int) []byte {
 	t.Helper()
+	const layers, topK = tinyMoELayers, tinyMoETopK
 	file, err := base64.StdEncoding.DecodeString(choice.Get("routed_experts").Str)
 	if err != nil || !bytes.HasPrefix(file, []byte("\x93NUMPY\x01\x00")) {
 		t.Fatalf("%s has no NumPy file (%v)", choice, err)
@@ -31,8 +35,7 @@ func expertsOf(t *testing.T, choice gjson.Result, tokens, layers, topK int) []by
 }
 
 func TestRoutedExpertsComeWithEveryTierOfThePrefixCache(t *testing.T) {
-	const layers, topK, reply = 3, 2, 6
-	const width = layers * topK
+	const reply, width = 6, tinyMoELayers * tinyMoETopK
 	dir, prompt := tinyModel(t, "qwen3_moe"), strings.Repeat("to be or not ", 9)
 	flags := []string{"--kv-disk-cache", t.TempDir(), "--chat-template", "{{ messages[0].content }}",
 		"--enable-return-routed-experts"}
@@ -47,10 +50,10 @@ func TestRoutedExpertsComeWithEveryTierOfThePrefixCache(t *testing.T) {
 	p.stop(t)
 	p = serve(t, dir, flags...)
 	first := p.completeOK(t, request).Get("choices.0")
-	want := expertsOf(t, first, tokens, layers, topK)
+	want := expertsOf(t, first, tokens)
 	again := func(where string) {
 		got := p.completeOK(t, request)
-		if !bytes.Equal(expertsOf(t, got.Get("choices.0"), tokens, layers, topK), want) ||
+		if !bytes.Equal(expertsOf(t, got.Get("choices.0"), tokens), want) ||
 			got.Get("usage.prompt_tokens_details.cached_tokens").Int() < 100 {
 			t.Errorf("from the %s: got %s, want %s", where, got, first)
 		}
@@ -64,15 +67,15 @@ func TestRoutedExpertsComeWithEveryTierOfThePrefixCache(t *testing.T) {
 	for _, choice := range p.chatOK(t, object{"messages": []object{{"role": "user", "content": prompt}}, "n": 2,
 		"max_tokens": reply, "temperature": 0, "ignore_eos": true, "routed_experts_prompt_start": start,
 	}).Get("choices").Array() {
-		if !bytes.Equal(expertsOf(t, choice, tokens-start, layers, topK), want[start*width:]) {
+		if !bytes.Equal(expertsOf(t, choice, tokens-start), want[start*width:]) {
 			t.Errorf("from token %d on, a chat has %s", start, choice)
 		}
 	}
 
 	request["stop"] = first.Get("text").Str[:1]
 	request["prompt_logprobs"] = 0 // the experts then start to arrive before the reply does
-	if got := expertsOf(t, p.completeOK(t, request).Get("choices.0"), len(prompt), layers, topK); !bytes.Equal(got,
-		want[:len(prompt)*width]) {
+	got := expertsOf(t, p.completeOK(t, request).Get("choices.0"), len(prompt))
+	if !bytes.Equal(got, want[:len(prompt)*width]) {
 		t.Errorf("after a stop string, the experts are %v", got)
 	}
 	request["routed_experts_prompt_start"] = len(prompt) + 1
@@ -116,7 +119,8 @@ func TestRoutedExpertsFollowTheWeightsThatAreLoaded(t *testing.T) {
 	p.expect(t, complete, request, 200, want)
 	p.stop(t)
 	p = serveControlled(t, dir, flags...)
-	if got := p.expect(t, complete, request, 200, want); got.Get("usage.prompt_tokens_details.cached_tokens").Int() == 0 {
+	got := p.expect(t, complete, request, 200, want)
+	if got.Get("usage.prompt_tokens_details.cached_tokens").Int() == 0 {
 		t.Errorf("nothing came from the disk: %s", got)
 	}
 }
@@ -135,7 +139,8 @@ func TestRoutedExpertsAndProcessedLogprobsOnTwoGPUsAreTheCPUs(t *testing.T) {
 	want := serve(t, dir, append(flags, "--device", "cpu")...).completeOK(t, request).Get("choices")
 	p := serve(t, dir, append(flags, "--device", "cuda")...)
 	for range 2 { // the second finds a prefix in the cache
-		if got := p.completeOK(t, request).Get("choices"); got.Raw != want.Raw || !got.Get("1.routed_experts").Exists() {
+		got := p.completeOK(t, request).Get("choices")
+		if got.Raw != want.Raw || !got.Get("1.routed_experts").Exists() {
 			t.Errorf("got  %s\nwant %s", got, want)
 		}
 	}

@@ -37,7 +37,8 @@ func spellExperts(experts []byte, r graph.Routing) (tokens []string) {
 	for token := range slices.Chunk(experts, r.Width()) {
 		var layers []string
 		for layer := range slices.Chunk(token, r.TopK) {
-			spelled := strings.ReplaceAll(strings.Trim(fmt.Sprint(slices.Sorted(slices.Values(layer))), "[]"), " ", ",")
+			list := fmt.Sprintf("%d", slices.Sorted(slices.Values(layer)))
+			spelled := strings.ReplaceAll(strings.Trim(list, "[]"), " ", ",")
 			if slices.Max(layer) == 0 {
 				spelled = "-"
 			}
@@ -150,7 +151,7 @@ func TestRoutedExpertsOnTheEmulatedGPU(t *testing.T) {
 		if testenv.Long() {
 			m.Program.RecordSelfDrafter()
 			s.cache = arith.BF16
-			checkRoutingUnderLoad(t, s, setup{gpu: gpu, rows: 23, pages: 8, states: 3}, m, text.Tokens, 6, 40)
+			checkRoutingUnderLoad(t, s, setup{gpu: gpu, rows: 23, pages: 8, states: 3}, m, text.Tokens, 6, 80)
 		}
 	})
 }
