@@ -14,9 +14,13 @@ func (f *controlFlags) development() bool {
 	return f.EnableSleepMode || os.Getenv("VLLM_SERVER_DEV_MODE") == "1"
 }
 
+// controllable reports whether those routes may stop the server or replace its weights. Without a key, they can only
+// reset the prefix cache.
+func (c *serveCommand) controllable() bool { return c.development() && len(c.keys()) > 0 }
+
 func (c *serveCommand) checkControl() error {
-	if c.development() && len(c.keys()) == 0 {
-		return errors.New("--enable-sleep-mode and VLLM_SERVER_DEV_MODE=1 add routes that can stop the server or " +
+	if c.EnableSleepMode && len(c.keys()) == 0 {
+		return errors.New("--enable-sleep-mode adds routes that can stop the server or " +
 			"replace its weights, so they need a key; set --api-key or VLLM_API_KEY")
 	}
 	return nil

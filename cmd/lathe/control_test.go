@@ -73,7 +73,9 @@ func TestControlRoutesAreOffByDefaultAndNeedTheKey(t *testing.T) {
 	off := serve(t, dir, "--api-key", controlKey)
 	expectStartRefused(t, []string{dir, "--enable-sleep-mode"}, "--api-key")
 	t.Setenv("VLLM_SERVER_DEV_MODE", "1")
-	expectStartRefused(t, []string{dir}, "--api-key")
+	keyless := serve(t, dir)
+	keyless.expect(t, "POST /reset_prefix_cache", nil, http.StatusOK, "")
+	keyless.expect(t, "POST /sleep", nil, http.StatusNotFound, "--api-key")
 	on := serve(t, dir, "--api-key", "another")
 	for _, route := range []string{"POST /pause", "POST /resume", "GET /is_paused", "POST /sleep", "POST /wake_up",
 		"GET /is_sleeping", "POST /collective_rpc", "POST /reset_prefix_cache"} {

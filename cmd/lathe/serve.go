@@ -47,7 +47,7 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	options.Development = c.development()
 	httpServer := server.New(log, options)
 	config := c.loaderConfig()
-	config.Controllable = c.development()
+	config.Controllable = c.controllable()
 	config.Source.Progress = c.progress(log)
 
 	serving, stopServing := context.WithCancel(ctx)
