@@ -35,6 +35,8 @@ type copier struct {
 	ops    map[Op]Op
 	// selects makes the copies work on the output rows only.
 	selects bool
+	// allRows makes the copies work on every row.
+	allRows bool
 }
 
 func (c *copier) copy(op Op) {
@@ -43,7 +45,7 @@ func (c *copier) copy(op Op) {
 		return
 	}
 	if _, out := op.Operands(); out != nil {
-		c.values[out] = c.Program.value(out.Width, out.OutputRowsOnly || c.selects)
+		c.values[out] = c.Program.value(out.Width, out.OutputRowsOnly && !c.allRows || c.selects)
 	}
 	clone := CloneOp(op, c.value, c.ops)
 	if router, ok := clone.(*TopKRouter); ok {
@@ -58,4 +60,24 @@ func (c *copier) value(old *Value) *Value {
 		c.values[old] = c.GatherOutputRows(c.values[old])
 	}
 	return c.values[old]
+}
+
+// AllRows returns a value of the pass ops for every row. If the pass computes the value only for its output rows,
+// AllRows records the operations between the GatherOutputRows and the value again.
+func (p *Program) AllRows(ops []Op, v *Value) *Value {
+	if !v.OutputRowsOnly {
+		return v
+	}
+	c := copier{Program: p, values: map[*Value]*Value{}, ops: map[Op]Op{}, allRows: true}
+	for _, op := range ops {
+		if gather, ok := op.(*GatherOutputRows); ok {
+			c.values[gather.Out] = gather.In
+		} else if Rows(op).OutputRowsOnly {
+			c.copy(op)
+		}
+		if c.values[v] != nil {
+			break
+		}
+	}
+	return c.values[v]
 }

@@ -23,6 +23,7 @@ func buildGemma4(config []byte) (*Model, error) {
 	}
 
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i, attention := range c.attention {
 		s := layerScope(s, i)
 		attended := attention.Forward(s.In("self_attn"), norm.Of(s.In("input_layernorm"), x))
@@ -39,10 +40,11 @@ func buildGemma4(config []byte) (*Model, error) {
 		}
 		x = s.Add(x, norm.Of(s.In("post_feedforward_layernorm"), y))
 		x = s.LearnedScale(x, s.Param("layer_scalar", graph.Replicated, 1))
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), x))
 
-	m := &Model{Program: s.Program, MaxLen: c.MaxLen}
+	m := &Model{Program: s.Program, MaxLen: c.MaxLen, trunk: trunk}
 	if c.Type == "gemma4" { // and not gemma4_text
 		m.UnimplementedTower = true
 		m.nesting = insideModel

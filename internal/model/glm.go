@@ -93,12 +93,14 @@ func (v mlaVariant) build(config []byte) (*Model, error) {
 	norm := nn.Norm{Eps: c.Eps}
 	vocabulary := c.vocabulary()
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		x = decoderLayer(layerScope(s, i), x, norm, "self_attn", blocks.attention(i), blocks.mlps[i])
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.GatherOutputRows(x)))
 	mtp := c.mtpHead(s, vocabulary, blocks, func() *graph.Value { return norm.Of(s.In("model.norm"), x) })
-	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: c.mtpPrefixes(), mtp: mtp}, nil
+	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: c.mtpPrefixes(), mtp: mtp, trunk: trunk}, nil
 }
 
 // mtpHead returns the first MTP layer, or nil if there is none. That layer has a plain residual and shares no indexer.

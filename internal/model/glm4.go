@@ -44,16 +44,19 @@ func buildGLM4(config []byte) (*Model, error) {
 	s := nn.Root()
 	vocabulary := c.vocabulary()
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		var mlp nn.Block = moe
 		if i < c.DenseLayers {
 			mlp = nn.MLP{Width: c.MLPWidth}
 		}
 		x = decoderLayer(layerScope(s, i), x, norm, "self_attn", attention, mlp)
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.GatherOutputRows(x)))
 
-	m := &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: appendedLayers(c.Layers, c.MTPLayers)}
+	m := &Model{Program: s.Program, MaxLen: rope.maxLen, trunk: trunk}
+	m.skippedPrefixes = appendedLayers(c.Layers, c.MTPLayers)
 	if c.MTPLayers > 0 {
 		m.mtp = c.appendedMTP(s, vocabulary, attention, moe)
 		m.mtp.targetHidden = func() *graph.Value { return norm.Of(s.In("model.norm"), x) }

@@ -54,6 +54,7 @@ func buildGLMNext(config []byte) (*Model, error) {
 	norm := nn.Norm{Eps: c.Eps}
 	vocabulary := c.vocabulary()
 	x := residual.Spread(s, vocabulary.Embed(s)) // [tokens, streams, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		layer := layerScope(s, i)
 		attention := blocks.attention(i)
@@ -66,6 +67,7 @@ func buildGLMNext(config []byte) (*Model, error) {
 		x = residual.Around(layer, "hc_ffn", x, func(x *graph.Value) *graph.Value {
 			return blocks.mlps[i].Forward(layer.In("mlp"), norm.Of(layer.In("post_attention_layernorm"), x))
 		})
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), residual.Mean(s, s.GatherOutputRows(x))))
 	targetHidden := func() *graph.Value { return norm.Of(s.In("model.norm"), residual.Mean(s, x)) }
@@ -74,6 +76,7 @@ func buildGLMNext(config []byte) (*Model, error) {
 		MaxLen:          c.MaxLen,
 		skippedPrefixes: append(c.mtpPrefixes(), towerPrefix),
 		mtp:             c.mtpHead(s, vocabulary, blocks, targetHidden),
+		trunk:           trunk,
 		tower:           glmTower,
 	}, nil
 }

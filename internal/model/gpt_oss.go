@@ -47,6 +47,7 @@ func buildGPTOSS(config []byte) (*Model, error) {
 	s := nn.Root()
 	vocabulary := c.vocabulary()
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		attention := nn.Attention{
 			Heads: c.Heads, KVHeads: c.KVHeads, HeadDim: c.HeadDim, Rope: c.rope.Rope,
@@ -56,9 +57,10 @@ func buildGPTOSS(config []byte) (*Model, error) {
 			attention.Window = *c.Window
 		}
 		x = decoderLayer(layerScope(s, i), x, norm, "self_attn", attention, moe)
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.GatherOutputRows(x)))
-	return &Model{Program: s.Program, MaxLen: c.rope.maxLen}, nil
+	return &Model{Program: s.Program, MaxLen: c.rope.maxLen, trunk: trunk}, nil
 }
 
 func readGPTOSS(config []byte) (*gptOSSConfig, error) {

@@ -99,6 +99,7 @@ func (c *llamaConfig) record() *Model {
 	vocabulary.LogitScale = c.scales.logits
 
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		layer := layerScope(s, i)
 		addBranch := func(x, branch *graph.Value) *graph.Value { return s.Add(x, s.Scale(branch, c.scales.residual)) }
@@ -115,9 +116,10 @@ func (c *llamaConfig) record() *Model {
 		if i < c.deepStack {
 			x = s.AddImageFeatures(x, (i+1)*c.Hidden)
 		}
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), x))
-	return &Model{Program: s.Program, MaxLen: c.rope.maxLen}
+	return &Model{Program: s.Program, MaxLen: c.rope.maxLen, trunk: trunk}
 }
 
 // attention returns the attention block of a layer.

@@ -47,13 +47,16 @@ func buildMiniMax(config []byte) (*Model, error) {
 	s := nn.Root()
 	vocabulary := c.vocabulary()
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		s := layerScope(s, i)
 		x = s.Add(x, attention.Forward(s.In("self_attn"), norm.Of(s.In("input_layernorm"), x)))
 		x = s.Add(x, moe.Forward(s.In("block_sparse_moe"), norm.Of(s.In("post_attention_layernorm"), x)))
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.GatherOutputRows(x)))
-	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: appendedLayers(c.Layers, c.MTPModules)}, nil
+	skipped := appendedLayers(c.Layers, c.MTPModules)
+	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: skipped, trunk: trunk}, nil
 }
 
 func readMiniMax(config []byte) (*miniMaxConfig, error) {

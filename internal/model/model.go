@@ -41,6 +41,7 @@ type Model struct {
 	formats       map[string]bool // the names of the quantized weights' formats
 	// skippedPrefixes start the names of the tensors that the target model does not use.
 	skippedPrefixes []string
+	trunk           *trunk
 	mtp             *mtpHead // nil if the architecture has no MTP head
 	tower           tower    // nil if the architecture has no vision tower
 	nesting         nesting  // that of the released multimodal checkpoints

@@ -105,9 +105,11 @@ func (c *qwen35Config) record(blocks *qwen35Blocks, mlp nn.Block) *Model {
 	norm := blocks.norm
 	vocabulary := c.vocabulary()
 	x := vocabulary.Embed(s) // [tokens, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		name, attention := blocks.attentionOf(i)
 		x = decoderLayer(layerScope(s, i), x, norm, name, attention, mlp)
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.GatherOutputRows(x)))
 
@@ -121,7 +123,7 @@ func (c *qwen35Config) record(blocks *qwen35Blocks, mlp nn.Block) *Model {
 		next = norm.Of(s.In("norm"), s.GatherOutputRows(y))
 		return vocabulary.Logits(s, next), next
 	}
-	return &Model{Program: s.Program, MaxLen: c.MaxLen, mtp: mtp}
+	return &Model{Program: s.Program, MaxLen: c.MaxLen, mtp: mtp, trunk: trunk}
 }
 
 func defaultQwen35() qwen35Config {

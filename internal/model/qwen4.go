@@ -70,12 +70,14 @@ func buildQwen4(config []byte) (*Model, error) {
 	s := nn.Root()
 	vocabulary := c.vocabulary()
 	x := residual.Spread(s, vocabulary.Embed(s)) // [tokens, streams, hidden]
+	trunk := newTrunk(vocabulary, x)
 	for i := range c.Layers {
 		if block, ok := ngrams[i]; ok {
 			x = block.Forward(layerScope(s, i).In("ple"), x)
 		}
 		name, attention := blocks.attentionOf(i)
 		x = layer(layerScope(s, i), x, name, attention)
+		trunk.addLayer(x)
 	}
 	vocabulary.Sample(s, residual.Read(s.In("model.hyper_connection_mixer"), s.GatherOutputRows(x)))
 
@@ -92,7 +94,7 @@ func buildQwen4(config []byte) (*Model, error) {
 		return vocabulary.Logits(s, residual.Read(s.In("hyper_connection_mixer"), next)), next
 	}
 	return &Model{Program: s.Program, MaxLen: c.MaxLen, skippedPrefixes: qwenSkippedPrefixes, mtp: mtp,
-		tower: qwenTower}, nil
+		trunk: trunk, tower: qwenTower}, nil
 }
 
 func defaultQwen4() qwen4Config {
