@@ -1,7 +1,6 @@
 package runbatch
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"io"
@@ -11,8 +10,6 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
-
-	"golang.org/x/sync/semaphore"
 
 	"lathe/internal/frontend/apierror"
 	"lathe/internal/server/httpcall"
@@ -24,24 +21,33 @@ type call struct {
 	customID   json.RawMessage
 	lineNumber int64
 
-	header http.Header
-	status int
-	body   []byte
+	statusRecorder
+	body spool
 	// problem, unless it is nil, takes the place of the handler's reply.
 	problem *apierror.Error
-
-	// The call holds a unit of buffering from its first write until it is closed.
-	buffering *semaphore.Weighted
-	buffers   bool
 }
 
-func newCall(ctx context.Context, r request, lineNumber int64, buffering *semaphore.Weighted, queued func()) *call {
+// A statusRecorder is an http.ResponseWriter that drops the body.
+type statusRecorder struct {
+	header http.Header
+	status int
+}
+
+func newStatusRecorder() statusRecorder {
+	return statusRecorder{header: http.Header{}, status: http.StatusOK}
+}
+
+func (r *statusRecorder) Header() http.Header         { return r.header }
+func (r *statusRecorder) WriteHeader(status int)      { r.status = status }
+func (r *statusRecorder) Write(p []byte) (int, error) { return len(p), nil }
+
+func newCall(ctx context.Context, r request, lineNumber int64, spools spoolPool, queued func()) *call {
 	post := newRequest(httpcall.WithQueuedHook(ctx, queued), http.MethodPost, r.url)
 	post.Header.Set("Content-Type", "application/json")
 	post.ContentLength = int64(len(r.body))
 	post.Body = &requestBody{rest: r.body}
-	return &call{request: post, customID: slices.Clone(r.customID), lineNumber: lineNumber, header: http.Header{},
-		status: http.StatusOK, buffering: buffering}
+	return &call{request: post, customID: slices.Clone(r.customID), lineNumber: lineNumber,
+		statusRecorder: newStatusRecorder(), body: spool{pool: spools}}
 }
 
 func newRequest(ctx context.Context, method, path string) *http.Request {
@@ -78,28 +84,19 @@ func (c *call) run(handler http.Handler) {
 	handler.ServeHTTP(c, c.request)
 }
 
-func (c *call) Header() http.Header    { return c.header }
-func (c *call) WriteHeader(status int) { c.status = status }
-
 func (c *call) Write(p []byte) (int, error) {
 	// The server reads more spellings of stream than parseRequest does.
 	if strings.HasPrefix(c.header.Get("Content-Type"), "text/event-stream") {
 		c.problem = errStream
 		return 0, errStream
 	}
-	if !c.buffers {
-		if err := c.buffering.Acquire(c.request.Context(), 1); err != nil {
-			return 0, err
-		}
-		c.buffers = true
-	}
-	c.body = append(c.body, p...)
-	return len(p), nil
+	return c.body.write(c.request.Context(), p)
 }
 
+// result is valid until the call's body is closed.
 func (c *call) result() result {
-	body := bytes.TrimSpace(c.body)
-	if c.problem == nil && (!json.Valid(body) || bytes.ContainsRune(body, '\n')) {
+	body := c.body.reply()
+	if c.problem == nil && body == nil {
 		c.problem = errNoReply
 	}
 	if c.problem != nil {
@@ -108,16 +105,9 @@ func (c *call) result() result {
 	return result{customID: c.customID, status: c.status, requestID: c.header.Get(httpcall.RequestIDHeader), body: body}
 }
 
-func (c *call) close() {
-	if c.buffers {
-		c.buffering.Release(1)
-	}
-}
-
 // healthy tells an engine that has failed, which fails every request, from a failure of one request.
 func healthy(ctx context.Context, handler http.Handler) bool {
-	probe := &call{request: newRequest(ctx, http.MethodGet, "/health"), header: http.Header{}, status: http.StatusOK,
-		buffering: semaphore.NewWeighted(1)}
-	probe.run(handler)
-	return probe.status == http.StatusOK && probe.problem == nil
+	probe := newStatusRecorder()
+	handler.ServeHTTP(&probe, newRequest(ctx, http.MethodGet, "/health"))
+	return probe.status == http.StatusOK
 }

@@ -20,9 +20,6 @@ const (
 	retryPause = 250 * time.Millisecond
 	// maxFailures is how often a request may fail for no fault of its own before its line reports that.
 	maxFailures = 3
-	// maxBuffered bounds the encoded replies in memory. A reply with logprobs is far larger as JSON than the memory
-	// budget has counted it.
-	maxBuffered = 4
 )
 
 // A dispatcher runs the requests that have no result yet, in the order of their prefixes.
@@ -34,7 +31,7 @@ type dispatcher struct {
 	// preparing has a unit for each request that is on its way to an engine's queue. Having few keeps the requests in
 	// order, and keeps few bodies in memory.
 	preparing *semaphore.Weighted
-	buffering *semaphore.Weighted
+	spools    spoolPool
 	// finished wakes one request that waits for room in the server.
 	finished chan struct{}
 
@@ -43,10 +40,10 @@ type dispatcher struct {
 	active, begun int64
 }
 
-func newDispatcher(in *input, out *output, s Server) *dispatcher {
+func newDispatcher(in *input, out *output, spools spoolPool, s Server) *dispatcher {
 	preparers := min(max(runtime.NumCPU(), intake.MaxFetchers), intake.MaxParsers)
 	return &dispatcher{input: in, output: out, server: s, preparing: semaphore.NewWeighted(int64(preparers)),
-		buffering: semaphore.NewWeighted(maxBuffered), finished: make(chan struct{}, 1)}
+		spools: spools, finished: make(chan struct{}, 1)}
 }
 
 func (d *dispatcher) run(outer context.Context) error {
@@ -116,11 +113,14 @@ func (d *dispatcher) attempt(ctx context.Context, n int64, queued func(), lastTr
 		return true, r.problem.Status, d.output.add(n, refusal(r, lineNumber, r.problem))
 	}
 
-	c := newCall(ctx, r, lineNumber, d.buffering, queued)
-	defer c.close()
+	c := newCall(ctx, r, lineNumber, d.spools, queued)
+	defer c.body.close()
 	alone := d.serve(c)
 	if ctx.Err() != nil {
 		return false, 0, context.Cause(ctx) // the reply may be partial, or an error that says only this
+	}
+	if c.body.err != nil {
+		return false, 0, c.body.err
 	}
 	answer := c.result()
 	switch {

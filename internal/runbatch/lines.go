@@ -15,6 +15,7 @@ type line struct {
 	// text has no spaces or byte-order mark at its ends. It is valid until the next line is read.
 	text   []byte
 	offset int64 // of text in the file
+	size   int64 // from offset to the next line
 	number int64 // from 1, as an editor counts
 	// tooLong says that text is only the line's start.
 	tooLong bool
@@ -38,6 +39,11 @@ func eachLine(ctx context.Context, file io.ReaderAt, limit int, visit func(line)
 		for errors.Is(err, bufio.ErrBufferFull) {
 			var piece []byte
 			piece, err = reader.ReadSlice('\n')
+			if size == 0 {
+				text := bytes.TrimLeftFunc(piece, isPadding)
+				start += int64(len(piece) - len(text))
+				piece = text
+			}
 			size += int64(len(piece))
 			kept = append(kept, piece[:min(len(piece), limit-len(kept))]...)
 		}
@@ -45,10 +51,9 @@ func eachLine(ctx context.Context, file io.ReaderAt, limit int, visit func(line)
 			return err
 		}
 
-		rest := bytes.TrimLeftFunc(kept, isPadding)
-		l := line{text: bytes.TrimRightFunc(rest, isPadding), offset: start + int64(len(kept)-len(rest)),
-			number: number, tooLong: size > int64(limit), ended: err == nil}
-		if len(l.text) > 0 || l.tooLong {
+		l := line{text: bytes.TrimRightFunc(kept, isPadding), offset: start, size: size, number: number,
+			tooLong: size > int64(limit), ended: err == nil}
+		if len(l.text) > 0 {
 			if err := visit(l); err != nil {
 				return err
 			}

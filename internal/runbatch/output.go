@@ -4,15 +4,13 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"math"
+	"net/http"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -22,6 +20,9 @@ import (
 
 // syncInterval is the least time between two syncs of the output. A line that a power failure loses is computed again.
 const syncInterval = time.Second
+
+// scannedLineBytes is how much of a line of output is read into memory.
+const scannedLineBytes = 1 << 20
 
 // An output is the locked file of results. Its methods are used in this order: scan, resume, add, putInOrder.
 type output struct {
@@ -40,6 +41,7 @@ type output struct {
 	// end is where the next line goes. After scan, it is the end of the last whole line's text.
 	end    int64
 	counts tally
+	writer *bufio.Writer // is empty between two lines
 	synced time.Time
 	broken error // the first failed write, after which nothing more is written
 }
@@ -52,7 +54,7 @@ type tally struct{ lines, failed int64 }
 func openOutput(name string) (*output, error) {
 	// The file is created before it is locked, since only then can a symbolic link be followed to the one true name.
 	_, err := os.Stat(name)
-	o := &output{unused: errors.Is(err, fs.ErrNotExist)}
+	o := &output{unused: errors.Is(err, fs.ErrNotExist), writer: bufio.NewWriterSize(nil, 256<<10)}
 	created, err := os.OpenFile(name, os.O_RDWR|os.O_CREATE, 0o666)
 	if err != nil {
 		return nil, fmt.Errorf("--output-file: %w", err)
@@ -80,10 +82,14 @@ func (o *output) scan(ctx context.Context, inputDigest string, requests int64, s
 		return err
 	}
 	var tornLine int64
-	err = eachLine(ctx, o.file, math.MaxInt32, func(l line) error {
+	err = eachLine(ctx, o.file, scannedLineBytes, func(l line) error {
 		if tornLine != 0 {
 			return fmt.Errorf("line %d of %s is damaged; delete that line, and its request will run again",
 				tornLine, o.path)
+		}
+		object, err := o.scanObject(l)
+		if err != nil {
+			return err
 		}
 		id, hasID := parseID(l.text)
 		switch {
@@ -93,7 +99,7 @@ func (o *output) scan(ctx context.Context, inputDigest string, requests int64, s
 			return o.refuse("it holds the results of another input")
 		case hasID && o.owner.fingerprint != "" && id.fingerprint != o.owner.fingerprint:
 			return o.refuse("it mixes the results of two fingerprints")
-		case !hasID || !json.Valid(l.text):
+		case !hasID || !object.whole():
 			tornLine = l.number
 			return nil
 		}
@@ -103,13 +109,22 @@ func (o *output) scan(ctx context.Context, inputDigest string, requests int64, s
 			return o.refuse("line %d repeats an earlier line's request", l.number)
 		}
 		o.owner.fingerprint = id.fingerprint
-		o.end = l.offset + int64(len(l.text))
-		return o.record(id.request, l.offset, l.text)
+		o.end = l.offset + object.size
+		return o.record(id.request, span{Offset: l.offset, Size: object.size}, hasFailed(l.text))
 	})
 	if err == nil && o.counts.lines == 0 && tornLine == 0 {
 		return o.checkBlank()
 	}
 	return err
+}
+
+func (o *output) scanObject(l line) (object objectScanner, err error) {
+	if l.tooLong {
+		_, err = io.Copy(&object, io.NewSectionReader(o.file, l.offset, l.size))
+	} else {
+		_, err = object.Write(l.text)
+	}
+	return object, err
 }
 
 // checkBlank refuses a file without lines that has more than a few bytes, such as a disk image that is all zeros.
@@ -157,12 +172,12 @@ func (o *output) has(request int64) (bool, error) {
 	return s.Size > 0, err
 }
 
-func (o *output) record(request, offset int64, text []byte) error {
+func (o *output) record(request int64, s span, failed bool) error {
 	o.counts.lines++
-	if !bytes.HasSuffix(text, []byte(successSuffix)) {
+	if failed {
 		o.counts.failed++
 	}
-	return o.spans.set(request, span{Offset: offset, Size: int64(len(text))})
+	return o.spans.set(request, s)
 }
 
 func (o *output) tally() tally {
@@ -173,31 +188,35 @@ func (o *output) tally() tally {
 
 // add appends a request's line. It is safe for concurrent use.
 func (o *output) add(request int64, r result) error {
-	id := o.owner
-	id.request = request
-	text := r.encode(id)
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.broken == nil {
-		o.broken = o.write(request, text)
+		o.broken = o.write(request, r)
 	}
 	return o.broken
 }
 
-func (o *output) write(request int64, text []byte) error {
+func (o *output) write(request int64, r result) error {
+	id := o.owner
+	id.request = request
 	start := o.end
-	if _, err := o.file.WriteAt(text, start); err != nil {
+	o.writer.Reset(io.NewOffsetWriter(o.file, start))
+	size, err := o.writer.ReadFrom(r.encode(id))
+	if err == nil {
+		err = o.writer.Flush()
+	}
+	if err != nil {
 		_ = o.file.Truncate(start) // if this fails too, the next run cuts the torn line off
 		return err
 	}
-	o.end += int64(len(text))
-	if err := o.record(request, start, text[:len(text)-1]); err != nil {
+	o.end += size
+	if err := o.record(request, span{Offset: start, Size: size - 1}, r.status != http.StatusOK); err != nil {
 		return err
 	}
 	if time.Since(o.synced) < syncInterval {
 		return nil
 	}
-	err := o.file.Sync()
+	err = o.file.Sync()
 	o.synced = time.Now()
 	return err
 }
@@ -240,8 +259,7 @@ func (o *output) inOrder() (bool, error) {
 }
 
 func (o *output) copyInOrder(ctx context.Context, to io.Writer) error {
-	w := bufio.NewWriterSize(to, 256<<10)
-	var text []byte
+	o.writer.Reset(to)
 	for request := range o.requests {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -250,16 +268,14 @@ func (o *output) copyInOrder(ctx context.Context, to io.Writer) error {
 		if err != nil {
 			return err
 		}
-		text = slices.Grow(text[:0], int(s.Size)+1)[:s.Size]
-		if _, err := o.file.ReadAt(text, s.Offset); err != nil {
+		if _, err := io.CopyN(o.writer, io.NewSectionReader(o.file, s.Offset, s.Size), s.Size); err != nil {
 			return err
 		}
-		text = append(text, '\n')
-		if _, err := w.Write(text); err != nil {
+		if err := o.writer.WriteByte('\n'); err != nil {
 			return err
 		}
 	}
-	return w.Flush()
+	return o.writer.Flush()
 }
 
 func (o *output) close() {

@@ -1,14 +1,19 @@
 package runbatch
 
 import (
+	"bytes"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"regexp"
 	"strconv"
+	"strings"
+
+	"github.com/tidwall/gjson"
 
 	"lathe/internal/frontend/apierror"
 	"lathe/internal/frontend/wire"
@@ -20,7 +25,7 @@ type result struct {
 	status    int
 	requestID string
 	// body is the reply or, unless the status is 200, the error. It is JSON on one line.
-	body []byte
+	body io.Reader
 }
 
 // refusal is the result for a request that the server gave no answer to. Its error has the server's form.
@@ -33,7 +38,7 @@ func refusal(r request, lineNumber int64, problem *apierror.Error) result {
 		"message": fmt.Sprintf("line %d: %s", lineNumber, problem.Message), "type": kind,
 		"param": wire.StringOrNull(problem.Param), "code": wire.StringOrNull(problem.Code),
 	}})
-	return result{customID: r.customID, status: problem.Status, requestID: rand.Text(), body: body}
+	return result{customID: r.customID, status: problem.Status, requestID: rand.Text(), body: bytes.NewReader(body)}
 }
 
 // A resultID is the id of a line of output. It holds all that resuming needs to know of the line.
@@ -49,13 +54,16 @@ func fingerprintDigest(fingerprint string) string {
 	return hex.EncodeToString(sum[:digestBytes])
 }
 
-// Every line of output starts with linePrefix, and a line that has no error ends with successSuffix.
-const (
-	linePrefix    = `{"id":"batch_req_`
-	successSuffix = `},"error":null}`
-)
+// linePrefix starts every line that a run writes.
+const linePrefix = `{"id":"batch_req_`
 
-var idPattern = regexp.MustCompile(`^\{"id":"batch_req_([0-9a-f]{16})_([0-9a-f]{16})_(\d{1,18})",`)
+// idPattern allows spaces, which a script that drops the failed lines adds if it writes the others with json.dumps.
+var idPattern = regexp.MustCompile(`^\{\s*"id"\s*:\s*"batch_req_([0-9a-f]{16})_([0-9a-f]{16})_(\d{1,18})"\s*,`)
+
+// hasFailed reads the status from the start of a line of output.
+func hasFailed(text []byte) bool {
+	return gjson.GetBytes(text, "response.status_code").Int() != http.StatusOK
+}
 
 // parseID reads the id at the start of a line of output.
 func parseID(text []byte) (id resultID, ok bool) {
@@ -68,15 +76,17 @@ func parseID(text []byte) (id resultID, ok bool) {
 }
 
 // encode returns the line of output, with its newline. As in vLLM, an error is in error, and the body is then null.
-func (r result) encode(id resultID) []byte {
+func (r result) encode(id resultID) io.Reader {
 	customID := r.customID
 	if customID == nil {
 		customID = json.RawMessage("null")
 	}
-	text := fmt.Appendf(nil, `%s%s_%s_%d","custom_id":%s,"response":{"status_code":%d,"request_id":%s,"body":`,
+	head := fmt.Sprintf(`%s%s_%s_%d","custom_id":%s,"response":{"status_code":%d,"request_id":%s,"body":`,
 		linePrefix, id.input, id.fingerprint, id.request, customID, r.status, wire.MarshalPlain(r.requestID))
-	if r.status == http.StatusOK {
-		return append(append(text, r.body...), successSuffix+"\n"...)
+	tail := `},"error":null}`
+	if r.status != http.StatusOK {
+		head += `null},"error":`
+		tail = "}"
 	}
-	return fmt.Appendf(text, "null},\"error\":%s}\n", r.body)
+	return io.MultiReader(strings.NewReader(head), r.body, strings.NewReader(tail+"\n"))
 }

@@ -7,7 +7,8 @@
 //     the fingerprint and the request. So a run that was stopped in any way resumes from the output alone.
 //   - A file with any line that this input and fingerprint did not produce is never changed.
 //   - A finished output is in the input's order.
-//   - Whatever is kept for each request is kept in scratch files, so memory does not grow with the files.
+//   - Replies, and whatever is kept for each request, are kept in scratch files, so memory does not grow with
+//     the files or with the output's lines.
 package runbatch
 
 import (
@@ -18,6 +19,7 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"os"
 	"path/filepath"
 	"time"
 )
@@ -48,6 +50,7 @@ type Job struct {
 	config      Config
 	scratch     *scratchFiles
 	destination destination
+	spools      spoolPool
 	input       *input
 	output      *output
 }
@@ -64,6 +67,11 @@ func Open(ctx context.Context, c Config) (*Job, error) {
 
 func (j *Job) open(ctx context.Context) error {
 	c := j.config
+	if c.TempDir != "" {
+		if err := os.MkdirAll(c.TempDir, 0o700); err != nil {
+			return fmt.Errorf("--output-tmp-dir: %w", err)
+		}
+	}
 	source, err := openSource(c.Input)
 	if err != nil {
 		return err
@@ -80,6 +88,9 @@ func (j *Job) open(ctx context.Context) error {
 		}
 	}
 	j.scratch = &scratchFiles{dir: cmp.Or(c.TempDir, j.destination.stagingDir, filepath.Dir(j.destination.file))}
+	if j.spools, err = newSpoolPool(j.scratch); err != nil {
+		return err
+	}
 	if err := j.input.index(ctx, j.scratch, c.Log); err != nil {
 		return fmt.Errorf("reading the input: %w", err)
 	}
@@ -106,7 +117,7 @@ func (j *Job) Run(ctx context.Context, s Server) error {
 	}
 
 	stopProgress := j.showProgress()
-	err := newDispatcher(j.input, j.output, s).run(ctx)
+	err := newDispatcher(j.input, j.output, j.spools, s).run(ctx)
 	stopProgress()
 	err = errors.Join(err, j.output.file.Sync())
 	if err == nil {
@@ -119,7 +130,7 @@ func (j *Job) Run(ctx context.Context, s Server) error {
 	}
 
 	log.Info("the batch is done", "requests", after.lines, "failed", after.failed, "resumed", before.lines,
-		"seconds", time.Since(started).Round(time.Millisecond).Seconds())
+		"seconds", float64(time.Since(started).Milliseconds())/1000)
 	if after.failed > 0 {
 		log.Warn("some requests failed, and their lines of the output say why; "+
 			"to run them again, delete those lines and repeat the command", "failed", after.failed)

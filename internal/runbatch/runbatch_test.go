@@ -152,6 +152,7 @@ func TestABadLineGetsAnErrorAndHarmsNoOther(t *testing.T) {
 		{strings.Repeat("[", 1e6), "", "not valid JSON", 400},
 		{requestLine("h", "refuse"), "h", "refused", 404},
 		{requestLine("i", "panic"), "i", "no valid reply", 500},
+		{requestLine("m", "cut short"), "m", "no valid reply", 500},
 		{requestLine("j", "stream"), "j", "stream must be false", 400},
 		{requestLine("k", "never room"), "k", "refused", 429},
 		{requestLine("l", "last"), "l", "", 200},
@@ -171,6 +172,9 @@ func TestABadLineGetsAnErrorAndHarmsNoOther(t *testing.T) {
 			return fail(w, 404)
 		case "never room":
 			return fail(w, 429)
+		case "cut short":
+			fmt.Fprint(w, `{"a":["\"]}"]`)
+			return true
 		case "panic":
 			panic("on purpose")
 		case "stream":
@@ -259,13 +263,14 @@ func TestAFileThatIsNotThisRunsIsLeftAlone(t *testing.T) {
 	own := f.output()
 	lines := slices.Collect(strings.Lines(own))
 	for text, words := range map[string]string{
-		"my thesis":                         "line 1 was not written",
-		"{\n}\n":                            "line 1 was not written",
-		`{"id":"batch_req_123","error":1}`:  "line 1 was not written",
-		own + "a note":                      "line 4 was not written",
-		own + lines[0]:                      "line 4 repeats",
-		lines[0][:90] + "\n" + lines[1]:     "line 1 of",
-		strings.Repeat("\x00", 2<<20) + " ": "not written",
+		"my thesis":                             "line 1 was not written",
+		"{\n}\n":                                "line 1 was not written",
+		`{"id":"batch_req_123","error":1}`:      "line 1 was not written",
+		own + "a note":                          "line 4 was not written",
+		own + lines[0]:                          "line 4 repeats",
+		strings.Replace(own, "echo", "\x00", 1): "line 1 of",
+		lines[0][:90] + "\n" + lines[1]:         "line 1 of",
+		strings.Repeat("\x00", 2<<20) + " ":     "not written",
 	} {
 		f.write(f.Output, text)
 		f.expectRefused(words)
@@ -315,10 +320,16 @@ func TestDeletedLinesRunAgain(t *testing.T) {
 	must(t, f.run(t.Context()))
 	want := f.output()
 	_, rest, _ := strings.Cut(want, "\n")
-	f.write(f.Output, strings.ReplaceAll(rest, "\n", "\r\n"))
-	must(t, f.run(t.Context()))
-	if len(f.prompts) != 1 || f.output() != want {
-		t.Errorf("ran %q, and wrote %s", f.prompts, f.output())
+	spaced := strings.NewReplacer(`":`, `": `, `,"`, `, "`).Replace // as Python's json.dumps writes
+	for _, saved := range []string{strings.ReplaceAll(rest, "\n", "\r\n"), "\uFEFF" + rest, spaced(rest)} {
+		var log bytes.Buffer
+		f.Log = slog.New(slog.NewTextHandler(&log, nil))
+		f.write(f.Output, saved)
+		must(t, f.run(t.Context()))
+		if len(f.prompts) != 1 || strings.ReplaceAll(f.output(), " ", "") != strings.ReplaceAll(want, " ", "") ||
+			!strings.Contains(log.String(), "failed=0 resumed=2") {
+			t.Errorf("after %q, ran %q, wrote %s and logged %s", saved, f.prompts, f.output(), &log)
+		}
 	}
 }
 
@@ -449,6 +460,46 @@ func TestMemoryDoesNotGrowWithTheFiles(t *testing.T) {
 	const more = 25000
 	if few, many := heapAtTheEnd(100), heapAtTheEnd(100+more); many-few > 6*more {
 		t.Errorf("the heap grew from %d to %d bytes", few, many)
+	}
+}
+
+// Logprobs make a reply far longer than the memory that the server has reserved for it.
+func TestALongReplyIsNeverHeldInMemory(t *testing.T) {
+	const pieces = 256
+	piece := bytes.Repeat([]byte(`{"}\"":[0]},   `), 4<<10)
+	f := newFixture(t, numbered(2)...)
+	f.TempDir = filepath.Join(t.TempDir(), "new")
+	f.before = func(w http.ResponseWriter, _ string) bool {
+		fmt.Fprint(w, `{"logprobs":[`)
+		for range pieces {
+			w.Write(piece)
+		}
+		fmt.Fprintln(w, `null]}`)
+		return true
+	}
+	runLightly := func(wantRequests int) {
+		t.Helper()
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		must(t, f.run(t.Context()))
+		runtime.ReadMemStats(&after)
+		allocated := int(after.TotalAlloc - before.TotalAlloc)
+		if allocated > pieces*len(piece) || len(f.prompts) != wantRequests {
+			t.Errorf("%d requests allocated %d bytes", len(f.prompts), allocated)
+		}
+	}
+	runLightly(2)
+	want := f.output()
+	first, second, _ := strings.Cut(want, "\n")
+	if !gjson.Valid(second) || gjson.Get(second, "response.body.logprobs.#").Int() != pieces*4<<10+1 {
+		t.Fatalf("the second line has %d bytes", len(second))
+	}
+
+	// Resuming reads a whole line and a torn one, and then sorts.
+	f.write(f.Output, second+first[:len(first)-1])
+	runLightly(1)
+	if f.output() != want {
+		t.Error("the resumed output differs")
 	}
 }
 
