@@ -32,7 +32,7 @@ func (c *runBatchCommand) Run(ctx context.Context) error {
 	}
 	defer job.Close()
 
-	options := server.Options{AccessLog: c.AccessLog, Version: version()}
+	options := server.Options{AccessLog: c.AccessLog, ForgetResponses: true, Version: version()}
 	stopTracing, err := c.startTracing(ctx, &options, log)
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -12,7 +13,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tidwall/gjson"
+
 	"lathe/internal/engine"
+	"lathe/internal/frontend"
 	"lathe/internal/runbatch"
 )
 
@@ -58,6 +62,15 @@ func TestABatchFillsTheEnginesQueue(t *testing.T) {
 	start(t, e).runBatch(requests)
 	if errors.Is(full.Err(), context.DeadlineExceeded) {
 		t.Error("the requests never were in the engine all at once")
+	}
+}
+
+func TestABatchKeepsNoResponses(t *testing.T) {
+	r := start(t, delayedEngine(0, "ab"), func(s *Server, _ *frontend.Model) { s.options.ForgetResponses = true })
+	reply := gjson.Parse(r.postOK(responsesPath, `{"input": "x"}`))
+	status, _ := r.get(responsesPath + "/" + reply.Get("id").Str)
+	if !reply.Get("store").Bool() || status != http.StatusNotFound {
+		t.Errorf("fetching %s gave the status %d", reply, status)
 	}
 }
 

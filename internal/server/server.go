@@ -60,7 +60,9 @@ type Options struct {
 	Tracer trace.Tracer
 	// Development adds the routes that reset the prefix cache, pause, sleep and reload weights.
 	Development bool
-	Version     string
+	// ForgetResponses keeps no stored response, for a caller that cannot ask for one later. The replies do not change.
+	ForgetResponses bool
+	Version         string
 }
 
 // Server is an http.Handler for one model.
@@ -101,8 +103,9 @@ type readyModel struct {
 // Ready starts serving a model.
 func (s *Server) Ready(model frontend.Model) {
 	fe := frontend.New(model)
-	s.model.Store(&readyModel{Frontend: fe, metrics: metrics.New(fe, s.httpMetrics),
-		responses: responses.NewStore(fe.Memory)})
+	store := responses.NewStore(fe.Memory)
+	store.Forgets = s.options.ForgetResponses
+	s.model.Store(&readyModel{Frontend: fe, metrics: metrics.New(fe, s.httpMetrics), responses: store})
 }
 
 // ServeHTTP implements http.Handler.

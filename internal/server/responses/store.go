@@ -93,7 +93,9 @@ func (r *storedResponse) bytes() int { return storedResponseBytes + cap(r.fields
 // memory in proportion to its length, whether the client chains its turns by id or sends the whole history in each
 // request. A node stays for as long as any stored response's conversation includes it.
 type Store struct {
-	limit int
+	// Forgets drops each response as soon as it has been added. It must be set before the store is used.
+	Forgets bool
+	limit   int
 
 	mu        sync.Mutex
 	bytes     int
@@ -130,6 +132,9 @@ func newStore(limit int) *Store {
 func (s *Store) add(r storedResponse) bool {
 	if r.bytes()+r.settings.totalBytes()+r.last.totalBytes() > s.limit {
 		return false
+	}
+	if s.Forgets {
+		return true
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
