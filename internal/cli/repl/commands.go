@@ -22,7 +22,8 @@ const commandHelp = `/clear           Start a new conversation, with the same se
 /help            Show this list
 /exit            Leave, as /bye, /quit and Ctrl-D do
 
-Put """ before and after a message of several lines. To send a message that starts with /, type //.
+Put """ before and after a message or a system message of several lines.
+To send a message that starts with /, type //.
 Settings: `
 
 // isCommand reports whether a line starts with a slash that is neither doubled nor the start of a path. A text of
@@ -41,7 +42,7 @@ func cutWord(text string) (word, rest string) {
 }
 
 // command runs a line that starts with a slash. It returns errLeave if the user wants to leave.
-func (c *conversation) command(ctx context.Context, line string) error {
+func (c *conversation) command(ctx context.Context, line string, read lineReader) error {
 	switch name, rest := cutWord(line); strings.ToLower(name) {
 	case "/help", "/?", "/":
 		c.screen.note(commandHelp + settingNames())
@@ -63,9 +64,9 @@ func (c *conversation) command(ctx context.Context, line string) error {
 		last := len(c.turns) - 2
 		return c.sayAfter(ctx, c.turns[:last], c.turns[last].Content)
 	case "/system":
-		c.setSystem(rest)
+		return c.setSystem(rest, read)
 	case "/set":
-		return c.set(rest)
+		return c.set(rest, read)
 	case "/unset":
 		return c.unset(rest)
 	case "/show":
@@ -81,25 +82,30 @@ var (
 	errNoTurn = errors.New("there has been no reply yet")
 )
 
-func (c *conversation) setSystem(text string) {
+func (c *conversation) setSystem(text string, read lineReader) (err error) {
+	if strings.HasPrefix(text, tripleQuote) {
+		if text, err = readQuoted(text, read); err != nil {
+			return errLeave // the input has ended
+		}
+	}
 	c.system = text
 	if text == "" {
 		c.screen.note("[there is no system message now]")
 	} else {
 		c.screen.note("[the system message is set]")
 	}
+	return nil
 }
 
 // set also takes Ollama's forms, /set parameter NAME VALUE and /set system TEXT.
-func (c *conversation) set(arguments string) error {
+func (c *conversation) set(arguments string, read lineReader) error {
 	name, value := cutWord(arguments)
 	if name == "parameter" {
 		name, value = cutWord(value)
 	}
 	switch {
 	case name == "system":
-		c.setSystem(value)
-		return nil
+		return c.setSystem(value, read)
 	case value == "":
 		return fmt.Errorf("use /set NAME VALUE, where NAME is one of %s", settingNames())
 	}

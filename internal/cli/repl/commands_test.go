@@ -52,14 +52,15 @@ func typing(t *testing.T, o Options, lines ...string) (requests []gjson.Result, 
 func TestCommandsEditTheConversation(t *testing.T) {
 	requests, _ := typing(t, Options{System: "s"}, "/undo", "/retry", "a", "b", "/retry", "/undo", "/system t", "c",
 		"/clear", "/typo", "//x", "/clear", "/system", "/etc/hosts is?", "/set temperature 3", "/retry",
-		"/unset temperature", `"""one`, "", "/exit", `two"""`, "/clear", `""" x """`, "/BYE", "never")
+		"/unset temperature", `"""one`, "", "/exit", `two"""`, "/clear", `""" x """`, "/clear",
+		`/system """u`, `v"""`, "d", "/clear", `/set system """w"""`, "e", "/BYE", "never")
 	var got []string
 	for _, r := range requests {
 		got = append(got, r.Get("messages.#.content").Raw)
 	}
 	want := []string{`["s","a"]`, `["s","a","1","b"]`, `["s","a","1","b"]`, `["t","a","1","c"]`, `["t","/x"]`,
 		`["/etc/hosts is?"]`, `["/etc/hosts is?"]`, // the refused retry keeps the earlier reply
-		`["/etc/hosts is?","6","one\n\n/exit\ntwo"]`, `[" x "]`}
+		`["/etc/hosts is?","6","one\n\n/exit\ntwo"]`, `[" x "]`, `["u\nv","d"]`, `["w","e"]`}
 	if !slices.Equal(got, want) {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}

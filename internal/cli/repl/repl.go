@@ -96,7 +96,7 @@ func (c *conversation) converse(ctx context.Context, read lineReader) error {
 		case strings.TrimSpace(text) == "":
 			continue
 		case !quoted && isCommand(text):
-			err = c.command(ctx, text)
+			err = c.command(ctx, text, read)
 			if errors.Is(err, errLeave) {
 				return nil
 			}
