@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"lathe/internal/engine"
 )
@@ -117,8 +118,16 @@ func TestHeldRequestsAreBoundedAndEndAtShutdown(t *testing.T) {
 		held := make(chan error, 1)
 		go func() { held <- enter(t.Context(), c) }()
 		synctest.Wait()
-		if err := enter(t.Context(), c); !errors.Is(err, engine.ErrBusy) || c.Held() != 1 {
-			t.Errorf("a third request got %v, with %d held", err, c.Held())
+		if err := enter(t.Context(), c); !errors.Is(err, engine.ErrBusy) {
+			t.Errorf("a third request got %v", err)
+		}
+		time.Sleep(time.Minute)
+		if err := c.Sleep(t.Context(), 1, Keep); err != nil {
+			t.Fatal(err)
+		}
+		synctest.Wait()
+		if requests, longestWait := c.Held(); requests != 1 || longestWait != time.Minute {
+			t.Errorf("%d requests are held, for up to %v", requests, longestWait)
 		}
 		shutDown()
 		synctest.Wait()

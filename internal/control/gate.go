@@ -1,9 +1,10 @@
 package control
 
 import (
+	"container/list"
 	"context"
 	"sync"
-	"sync/atomic"
+	"time"
 
 	"lathe/internal/engine"
 )
@@ -12,7 +13,9 @@ import (
 type gate struct {
 	// isOverfull reports whether it would be too many to hold some number of requests.
 	isOverfull func(held int) bool
-	held       atomic.Int64
+
+	heldMu sync.Mutex
+	held   list.List // the time at which each held request arrived, oldest first
 
 	// A request has mu read-locked while it submits its choices, so the gate shuts only between requests.
 	mu      sync.RWMutex
@@ -41,6 +44,8 @@ func (g *gate) set(shut bool, refusal error) {
 // Enter waits until a request may be submitted. The caller then submits all the request's choices, and calls leave.
 func (c *Controller) Enter(ctx context.Context) (leave func(), _ error) {
 	g := c.gate
+	var place *list.Element // the request keeps it from one control call to the next
+	defer func() { g.release(place) }()
 	for {
 		g.mu.RLock()
 		if !g.shut {
@@ -48,28 +53,46 @@ func (c *Controller) Enter(ctx context.Context) (leave func(), _ error) {
 		}
 		err, changed := g.refusal, g.changed
 		g.mu.RUnlock()
-		if err == nil {
-			err = g.await(ctx, changed)
+		if err == nil && place == nil {
+			place, err = g.takePlace()
 		}
 		if err != nil {
 			return nil, err
 		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
 	}
 }
 
-func (g *gate) await(ctx context.Context, changed <-chan struct{}) error {
-	held := g.held.Add(1)
-	defer g.held.Add(-1)
-	if g.isOverfull(int(held)) {
-		return engine.ErrBusy
+func (g *gate) takePlace() (*list.Element, error) {
+	g.heldMu.Lock()
+	defer g.heldMu.Unlock()
+	if g.isOverfull(g.held.Len() + 1) {
+		return nil, engine.ErrBusy
 	}
-	select {
-	case <-changed:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return g.held.PushBack(time.Now()), nil
 }
 
-// Held returns the number of requests that wait in Enter.
-func (c *Controller) Held() int { return int(c.gate.held.Load()) }
+// release gives up a place, which may be nil.
+func (g *gate) release(place *list.Element) {
+	if place == nil {
+		return
+	}
+	g.heldMu.Lock()
+	defer g.heldMu.Unlock()
+	g.held.Remove(place)
+}
+
+// Held returns the number of requests that wait in Enter, and how long the first of them has waited.
+func (c *Controller) Held() (requests int, longestWait time.Duration) {
+	g := c.gate
+	g.heldMu.Lock()
+	defer g.heldMu.Unlock()
+	if first := g.held.Front(); first != nil {
+		longestWait = time.Since(first.Value.(time.Time))
+	}
+	return g.held.Len(), longestWait
+}

@@ -38,6 +38,8 @@ type Stats struct {
 	// Paused and SleepLevel are the state of a controller over all engines. An engine leaves them zero.
 	Paused     bool
 	SleepLevel int
+	// Deferred is the part of Waiting that waits for the controller and not for capacity. An engine leaves it zero too.
+	Deferred int
 }
 
 // Add adds another engine's statistics to s.

@@ -25,13 +25,13 @@ type choice struct {
 	parsed   []reply.Event // scratch for the parser's events
 }
 
-func newChoice(req *Request, index int, scores *promptScores) choice {
+func newChoice(req *Request, index int, scores *promptScores, queued time.Time) choice {
 	c := choice{
 		request: req,
 		scores:  scores,
 		decoder: req.Frontend.Tokenizer.NewStream(req.skipSpecial, req.markerIDs...),
 		filter:  newStopFilter(req.stops, req.includeStop),
-		delta:   Delta{Choice: index, Queued: time.Now(), Usage: Usage{Prompt: len(req.PromptOf(index).IDs)}},
+		delta:   Delta{Choice: index, Queued: queued, Usage: Usage{Prompt: len(req.PromptOf(index).IDs)}},
 	}
 	if req.plan != nil {
 		c.parser = req.plan.NewParser()

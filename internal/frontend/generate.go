@@ -25,7 +25,7 @@ type Generation struct {
 	ctx   context.Context
 	abort context.CancelCauseFunc
 
-	firstToken, ended time.Time // see Outcome
+	queued, firstToken, ended time.Time // see Outcome
 }
 
 // Submit compiles an admitted request's grammar and queues all its choices in the engine. After an error nothing is
@@ -40,6 +40,7 @@ func (req *Request) Submit(ctx context.Context) (*Generation, error) {
 			return nil, err
 		}
 	}
+	queued := time.Now() // a wait for the end of a pause or a reload counts as time in the queue
 	if enter := req.Frontend.Enter; enter != nil {
 		leave, err := enter(ctx)
 		if err != nil {
@@ -47,7 +48,7 @@ func (req *Request) Submit(ctx context.Context) (*Generation, error) {
 		}
 		defer leave()
 	}
-	g := &Generation{request: req, clientCtx: ctx, choices: make([]choice, 0, req.NumChoices())}
+	g := &Generation{request: req, clientCtx: ctx, queued: queued, choices: make([]choice, 0, req.NumChoices())}
 	g.ctx, g.abort = context.WithCancelCause(ctx)
 	// Tokens pile up in the engine while a client is slow to read them.
 	req.EngineRequest.Backlog = func(bytes int) {
@@ -79,7 +80,7 @@ func (g *Generation) submitChoice(index int, guided bool, scores *promptScores) 
 	}
 	ctx, cancel := context.WithCancel(g.ctx)
 	g.cancels = append(g.cancels, cancel)
-	g.choices = append(g.choices, newChoice(req, index, scores))
+	g.choices = append(g.choices, newChoice(req, index, scores, g.queued))
 	updates, err := fe.Engine.Submit(ctx, r)
 	if err != nil {
 		return err

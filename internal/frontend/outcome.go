@@ -31,13 +31,9 @@ type Settings struct {
 
 // Outcome sums up a generation whose Stream has returned, with or without an error.
 func (g *Generation) Outcome() Outcome {
-	req := g.request
-	sampling := &req.EngineRequest.Sampling
 	o := Outcome{
-		Settings: Settings{
-			N: req.N, MaxTokens: req.Prompts[0].maxTokens, Temperature: sampling.Temperature, TopP: sampling.TopP,
-		},
-		Usage: g.usage(), Queued: g.choices[0].delta.Queued, FirstToken: g.firstToken, Ended: g.ended,
+		Settings: g.request.mainSettings(), Usage: g.usage(),
+		Queued: g.queued, FirstToken: g.firstToken, Ended: g.ended,
 	}
 	for i := range g.choices {
 		d := &g.choices[i].delta
@@ -53,6 +49,22 @@ func (g *Generation) Outcome() Outcome {
 	}
 	slices.Sort(o.FinishReasons)
 	return o
+}
+
+// AbandonedOutcome sums up a request whose client has left during Submit, which was called at the time queued.
+func (req *Request) AbandonedOutcome(queued time.Time) Outcome {
+	o := Outcome{Settings: req.mainSettings(), Unfinished: req.NumChoices(), Queued: queued, Ended: time.Now()}
+	for _, prompt := range req.Prompts {
+		o.Usage.Prompt += len(prompt.IDs)
+	}
+	return o
+}
+
+func (req *Request) mainSettings() Settings {
+	sampling := &req.EngineRequest.Sampling
+	return Settings{
+		N: req.N, MaxTokens: req.Prompts[0].maxTokens, Temperature: sampling.Temperature, TopP: sampling.TopP,
+	}
 }
 
 func (g *Generation) usage() (total Usage) {

@@ -116,9 +116,15 @@ type withController struct {
 
 func (e withController) Stats() engine.Stats {
 	stats := e.Engine.Stats()
-	stats.Waiting += e.controller.Held()
+	held, longestHold := e.controller.Held()
+	stats.Waiting += held
+	stats.Deferred = held
+	stats.LongestWait = max(stats.LongestWait, longestHold)
 	state := e.controller.State()
 	stats.Paused = state.Paused()
 	stats.SleepLevel = state.Level
+	if stats.Paused {
+		stats.Deferred = stats.Waiting
+	}
 	return stats
 }

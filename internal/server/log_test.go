@@ -213,3 +213,32 @@ func TestASummaryCoversTheTimeSinceTheLastOne(t *testing.T) {
 		t.Errorf("an idle server logged %s", got[2:])
 	}
 }
+
+func TestAWaitForTheEndOfAPauseIsTimeInTheQueue(t *testing.T) {
+	logs, held, resumed := new(syncBuffer), make(chan struct{}, 2), make(chan struct{})
+	r := start(t, engineSaying("a"), withJSONLog(logs), func(_ *Server, m *frontend.Model) {
+		m.Enter = func(ctx context.Context) (func(), error) {
+			time.Sleep(phaseTime)
+			held <- struct{}{}
+			select {
+			case <-resumed:
+			case <-ctx.Done():
+			}
+			return func() {}, ctx.Err()
+		}
+	})
+	const request = `{"prompt":["abc","x"],"n":2,"max_tokens":1}`
+	conn := r.dial(rawPost(textPath, request))
+	<-held
+	conn.Close()
+	expect(t, logs.awaitRequest(t, 0), "status", "499", "prompt_tokens", "6", "reply_tokens", "0",
+		"finish_reason", `"abort"`)
+
+	close(resumed)
+	r.postOK(textPath, request)
+	for n := range 2 {
+		if line := logs.awaitRequest(t, n); gjson.Get(line, "queue_seconds").Num < phaseTime.Seconds() {
+			t.Errorf("the wait is missing from %s", line)
+		}
+	}
+}

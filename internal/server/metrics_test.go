@@ -83,8 +83,8 @@ func TestMetricsOfTheTiersAndTheQueue(t *testing.T) {
 		"vllm:request_max_num_generation_tokens_sum 4", "vllm:request_params_n_sum 2",
 		"vllm:request_params_max_tokens_sum 11", "vllm:request_inference_time_seconds_count 2")
 
-	paused := start(t, &scriptedEngine{stats: engine.Stats{Waiting: 3, Paused: true}})
-	paused.expectMetrics(`vllm:num_requests_waiting_by_reason{reason="capacity"} 0`,
+	reloading := start(t, &scriptedEngine{stats: engine.Stats{Waiting: 5, Deferred: 3}})
+	reloading.expectMetrics(`vllm:num_requests_waiting_by_reason{reason="capacity"} 2`,
 		`vllm:num_requests_waiting_by_reason{reason="deferred"} 3`)
 
 	e.failure.Store(&engine.ErrHung)

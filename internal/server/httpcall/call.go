@@ -60,7 +60,7 @@ type Call struct {
 	generates bool // it is a request to generate
 	status    int
 	cause     string            // why the call failed, if it did
-	outcome   *frontend.Outcome // nil unless the request reached the engine
+	outcome   *frontend.Outcome // nil if the request was refused
 	traceID   string            // empty unless the call was traced
 
 	silentSince time.Time // the last flush, or else the request's arrival

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"slices"
+	"time"
 
 	"lathe/internal/engine"
 	"lathe/internal/frontend"
@@ -51,8 +52,12 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 	recorder := hc.config.Metrics
 	recorder.Load.Add(1)
 	defer recorder.Load.Add(-1)
+	submitted := time.Now()
 	generation, err := req.Submit(hc.Context())
 	if err != nil {
+		if hc.Context().Err() != nil {
+			hc.recordOutcome(req.AbandonedOutcome(submitted), err)
+		}
 		return frontend.Usage{}, err
 	}
 	hc.callQueuedHook()
@@ -64,7 +69,13 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 		watches[d.Choice].Observe(d)
 		return emit(d)
 	})
-	outcome := generation.Outcome()
+	hc.recordOutcome(generation.Outcome(), err)
+	return usage, err
+}
+
+// recordOutcome counts a request that has ended with err, which may be nil, and keeps its outcome for the log.
+func (hc *Call) recordOutcome(outcome frontend.Outcome, err error) {
+	recorder := hc.config.Metrics
 	if outcome.Unfinished > 0 {
 		reason := "error"
 		if hc.Context().Err() != nil || errors.Is(err, ErrDisconnected) {
@@ -76,7 +87,6 @@ func (hc *Call) Generate(req *frontend.Request, emit func(*frontend.Delta) error
 		recorder.ObserveRequest(&outcome)
 	}
 	hc.outcome = &outcome
-	return usage, err
 }
 
 // WriteBlocks runs a request with one choice, passes its reply to w, and returns the last delta. After each delta it

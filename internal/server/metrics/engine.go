@@ -37,12 +37,9 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 		map[string]int{c.model.Identity().Fingerprint: 1})
 	report(gauge, "vllm:num_requests_running", "Requests in the running batch.", float64(s.Running))
 	report(gauge, "vllm:num_requests_waiting", "Requests in the queue.", float64(s.Waiting))
-	waiting := map[string]int{"capacity": s.Waiting, "deferred": 0}
-	if s.Paused {
-		waiting = map[string]int{"capacity": 0, "deferred": s.Waiting}
-	}
+	waiting := map[string]int{"capacity": s.Waiting - s.Deferred, "deferred": s.Deferred}
 	reportByLabel(out, gauge, "vllm:num_requests_waiting_by_reason",
-		"Requests in the queue that wait for capacity, or that a pause has deferred.", "reason", waiting)
+		"Requests in the queue that wait for capacity, or that a pause or a reload has deferred.", "reason", waiting)
 	report(gauge, "lathe_longest_wait_seconds", "How long the oldest request in the queue has waited.",
 		s.LongestWait.Seconds())
 	reportCaches(out, &s)

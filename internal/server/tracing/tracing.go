@@ -26,7 +26,7 @@ type Request struct {
 	Arrived          time.Time
 	Status           int
 	Cause            string            // why the request failed, if it did
-	Outcome          *frontend.Outcome // nil unless the request reached the engine
+	Outcome          *frontend.Outcome // nil if the request was refused
 }
 
 // Record makes a span llm_request, with a child for each phase that the request reached. It returns the id of the
