@@ -61,7 +61,7 @@ var mayImport = map[string]string{
 	"cli/repl":     "",
 
 	"fingerprint":    "graph",
-	"checkpoint":     "",
+	"checkpoint":     "progress",
 	"checkpoint/hub": "checkpoint",
 	"model":          "nn graph checkpoint arith quant quant/packing",
 	"model/golden":   "",

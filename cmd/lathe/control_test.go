@@ -125,6 +125,10 @@ func TestATrainersCallsHaveVLLMsForms(t *testing.T) {
 		got.Get("choices").Raw == first.Get("choices").Raw {
 		t.Errorf("got  %s\nwant %s", got, fresh)
 	}
+	p.stop(t)
+	if log := p.laterLog(); !strings.Contains(log, "has no config.json") {
+		t.Errorf("the log does not say why a folder was refused: %s", log)
+	}
 }
 
 func TestAPauseEndsOpenRepliesInEachDialectsWay(t *testing.T) {

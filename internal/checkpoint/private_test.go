@@ -26,7 +26,7 @@ func TestAFileThatChangesWhileItIsCopiedIsRefused(t *testing.T) {
 		if err := change(c.path(WeightsFile)); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := w.copy(t.Context()); err == nil || !strings.Contains(err.Error(), "changed while") {
+		if _, err := w.copy(t.Context(), nil); err == nil || !strings.Contains(err.Error(), "changed while") {
 			t.Errorf("%s: got %v", name, err)
 		}
 		w.Close()

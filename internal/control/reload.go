@@ -10,6 +10,9 @@ import (
 // ErrRefused marks a folder that has failed its checks.
 var ErrRefused = errors.New("the folder was refused, and the old weights are kept")
 
+// ErrNotRead marks an error of ReadNext for which the folder is not to blame.
+var ErrNotRead = errors.New("the folder could not be read, and the old weights are kept")
+
 // Reload replaces the weights by those in a folder. An empty name means the folder of the current weights. The server
 // goes on serving while the folder is read and checked, and is afterwards as paused or as asleep as it was before.
 //
@@ -19,9 +22,14 @@ func (c *Controller) Reload(ctx context.Context, folder string) error {
 	return c.run(ctx, "", func(ctx context.Context) error {
 		began := time.Now()
 		next, err := c.weights.ReadNext(ctx, folder)
-		if err != nil && ctx.Err() != nil {
+		switch {
+		case err == nil:
+		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		} else if err != nil {
+		case errors.Is(err, ErrNotRead):
+			return err
+		default:
+			c.log.Warn("refused a folder of weights", "cause", err)
 			return fmt.Errorf("%w: %w", ErrRefused, err)
 		}
 

@@ -70,6 +70,8 @@ func (w *weightSet) Load(ctx context.Context) error {
 	defer cancel() // which stops any rank that is still reading after another has failed
 	// Compiling for the CPU asks for more Go processors, which the first start has already got.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	stopReports := w.config.progress.Start()
+	defer stopReports()
 
 	sized, vision, err := w.record()
 	if err != nil {
@@ -99,7 +101,7 @@ func (w *weightSet) Load(ctx context.Context) error {
 	return nil
 }
 
-// warningsOnly leaves out what a load says about its progress and its choices, which a trainer would get at each step.
+// warningsOnly leaves out what a load says about its choices, which a trainer would get at each step.
 func warningsOnly(log *slog.Logger) *slog.Logger { return slog.New(warningHandler{log.Handler()}) }
 
 type warningHandler struct{ slog.Handler }

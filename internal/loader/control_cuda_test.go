@@ -80,6 +80,10 @@ func sleepOnGPUs(t *testing.T, name string, ranks int) {
 	}
 
 	defer holdMemory(t, 0, 4096)() // so that two copies of the weights could not fit
+	if testenv.Long() {
+		expectFailedReload(t, m, next, 1, "the old weights are back")
+		expectSame(t, "after a failed load", generate(t, m, request), want)
+	}
 	mustSucceed(t, m.Control.Reload(ctx, next))
 	expectSame(t, "after the reload", generate(t, m, request), wantNext)
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -313,4 +314,14 @@ func randomCall(ctx context.Context, c *control.Controller, random *rand.Rand, f
 		return nil
 	}
 	return err
+}
+
+func TestAModelThatDoesNotFitIsRefusedBeforeItIsCopied(t *testing.T) {
+	c := controllable(trainedCopy(t, "llama", 0))
+	c.Sizing.CacheBytes = 1
+	t.Setenv("TMPDIR", filepath.Join(t.TempDir(), "missing"))
+	_, err := Load(t.Context(), c, slog.New(slog.DiscardHandler))
+	if err == nil || !strings.Contains(err.Error(), "KV cache") {
+		t.Errorf("got %v", err)
+	}
 }

@@ -143,6 +143,9 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 	}
 	var weights *checkpoint.Weights
 	if !c.Source.RandomWeights {
+		if err := c.checkBeforeCopy(dir, d); err != nil {
+			return err
+		}
 		weights, err = c.openWeights(ctx, files, log)
 		if err != nil {
 			return err
@@ -241,7 +244,7 @@ func (c *Config) openWeights(ctx context.Context, files checkpointFiles,
 		return files.Weights()
 	}
 	log.Info("copying the weights, so that sleep and reloads do not depend on their folder", "to", os.TempDir())
-	return files.PrivateWeights(ctx)
+	return files.PrivateWeights(ctx, c.progress)
 }
 
 // logFormats says which quantized formats the weights have, if any.
@@ -278,7 +281,32 @@ func (c *Config) checkBeforeDownload(dir string, d device) error {
 	if _, _, err := c.openVision(files, m, nil, slog.New(slog.DiscardHandler)); err != nil {
 		return err
 	}
-	assumed := *c // the layout is chosen again once the formats of the weights are known
+	return c.checkFit(m, d)
+}
+
+// checkBeforeCopy refuses a model that could not be served, before minutes are spent on copying its weights.
+func (c *Config) checkBeforeCopy(dir string, d device) error {
+	if !c.Controllable {
+		return nil // there will be no copy
+	}
+	files, m, err := c.openCheckpoint(dir)
+	if err != nil {
+		return err
+	}
+	weights, err := files.Weights()
+	if err != nil {
+		return err
+	}
+	defer weights.Close()
+	if err := c.bind(m, weights); err != nil {
+		return err
+	}
+	return c.checkFit(m, d)
+}
+
+// checkFit sizes a model without its tower and its drafter.
+func (c *Config) checkFit(m *model.Model, d device) error {
+	assumed := *c // the load chooses the layout again
 	assumed.Sizing.Layout = c.Sizing.DefaultLayout(m, d)
 	sized, err := assumed.sizeWithoutDrafter(m, d, nil)
 	if err != nil {

@@ -79,6 +79,8 @@ func (w *weightSet) record() (sizing.Result, *Vision, error) {
 
 // ReadNext implements control.Weights.
 func (w *weightSet) ReadNext(ctx context.Context, folder string) (control.Weights, error) {
+	stopReports := w.config.progress.Start()
+	defer stopReports()
 	config := *w.config
 	config.Source.RandomWeights = false
 	next := &weightSet{model: w.model, config: &config, first: w.first}
@@ -95,7 +97,10 @@ func (w *weightSet) ReadNext(ctx context.Context, folder string) (control.Weight
 		return nil, err
 	}
 	next.commit = hub.Commit(folder)
-	next.tensors, err = next.files.PrivateWeights(ctx)
+	next.tensors, err = next.files.PrivateWeights(ctx, config.progress)
+	if errors.Is(err, checkpoint.ErrNoCopy) {
+		return nil, fmt.Errorf("%w: %w", control.ErrNotRead, err)
+	}
 	if err != nil {
 		return nil, err
 	}

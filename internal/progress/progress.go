@@ -25,16 +25,16 @@ type Phase struct {
 
 // The phases.
 var (
+	Copying   = Phase{message: "copying the weights", bytes: true}
 	Weights   = Phase{message: "loading the weights", bytes: true}
 	Compiling = Phase{message: "compiling kernels"}
 	Tuning    = Phase{message: "tuning kernels"}
 	Capturing = Phase{message: "capturing CUDA graphs"}
 )
 
-// A Reporter follows one start-up.
+// A Reporter follows a start-up, and then each wake and each reload.
 type Reporter struct {
-	log   *slog.Logger
-	began time.Time
+	log *slog.Logger
 
 	mu     sync.Mutex
 	active []*tally // oldest first
@@ -49,13 +49,14 @@ type tally struct {
 }
 
 // NewReporter returns a reporter that makes no reports until it is started.
-func NewReporter(log *slog.Logger) *Reporter { return &Reporter{log: log, began: time.Now()} }
+func NewReporter(log *slog.Logger) *Reporter { return &Reporter{log: log} }
 
 // Start makes a report at every Interval. None follows the return of stop.
 func (r *Reporter) Start() (stop func()) {
 	if r == nil {
 		return func() {}
 	}
+	began := time.Now()
 	stopped := make(chan struct{})
 	var reporting sync.WaitGroup
 	reporting.Go(func() {
@@ -64,7 +65,7 @@ func (r *Reporter) Start() (stop func()) {
 		for {
 			select {
 			case <-ticker.C:
-				r.report()
+				r.report(began)
 			case <-stopped:
 				return
 			}
@@ -76,11 +77,11 @@ func (r *Reporter) Start() (stop func()) {
 	}
 }
 
-func (r *Reporter) report() {
+func (r *Reporter) report(began time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.active) == 0 {
-		r.log.Info("still starting", "seconds", time.Since(r.began).Round(time.Second).Seconds())
+		r.log.Info("still loading", "seconds", time.Since(began).Round(time.Second).Seconds())
 	}
 	for _, t := range r.active {
 		r.log.Info(t.message, t.fields(time.Second)...)

@@ -41,7 +41,7 @@ func TestASlowStartIsReportedAtEachInterval(t *testing.T) {
 		const want = `msg="loading the weights" done="1.0 GiB" of="4.0 GiB" progress=25% seconds=4
 msg="loading the weights" done="3.0 GiB" of="4.0 GiB" progress=75% seconds=9
 msg="capturing CUDA graphs" done=7 seconds=4
-msg="still starting" seconds=15
+msg="still loading" seconds=15
 `
 		if log.String() != want {
 			t.Errorf("got\n%swant\n%s", &log, want)
