@@ -55,6 +55,9 @@ const (
 	largeBacklog = 64
 )
 
+// BufferBytes returns the memory of a request's empty buffer, which it holds from the moment that it is queued.
+func BufferBytes(topLogprobs int) int { return usualBacklog * TokenBytes(topLogprobs) }
+
 func newStream(r Request, vocab int) *stream {
 	seq := newSeq(&r, vocab)
 	s := &stream{

@@ -42,7 +42,8 @@ func (req *Request) footprint(optionBytes int) []membudget.Share {
 	prompts := membudget.Share{Bytes: req.PromptIDBytes() + req.RetainedBytes,
 		What: "its prompts and their echoes; shorten them"}
 	images := membudget.Share{Bytes: req.imageBytes, What: "its images; send fewer or smaller ones"}
-	choices := membudget.Share{Bytes: req.NumChoices() * choiceBytes, Param: "n",
+	eachChoice := choiceBytes + engine.BufferBytes(req.EngineRequest.TopLogprobs)
+	choices := membudget.Share{Bytes: req.NumChoices() * eachChoice, Param: "n",
 		What: "its choices; lower n, or send fewer prompts"}
 	scores := membudget.Share{
 		Param: "prompt_logprobs", FillsLater: true,

@@ -186,6 +186,18 @@ func TestQueuedRequestsHoldNoMoreThanTheyReserve(t *testing.T) {
 	}
 }
 
+// With many alternatives, the engine's empty buffer is larger than all else that a short reply holds.
+func TestQueuedChoicesReserveTheEnginesBuffers(t *testing.T) {
+	const choices, alternatives = 64, 1024
+	e := new(stalledEngine)
+	r := start(t, e, func(_ *Server, m *frontend.Model) { m.Logprobs.Max = new(alternatives) })
+	r.dial(rawPost(textPath, toJSON(object{"prompt": "x", "max_tokens": 1, "n": choices, "logprobs": alternatives})))
+	eventually(t, "all are queued", func() bool { return e.live.Load() == choices })
+	if held := choices * (engine.BufferBytes(alternatives) + engine.TokenBytes(alternatives)); r.reserved() < held {
+		t.Errorf("the choices will hold %s, and have reserved %s", sizeText(held), sizeText(r.reserved()))
+	}
+}
+
 func TestBodiesCountAgainstTheBudgetAsTheyArrive(t *testing.T) {
 	const sent = 100_000
 	r := start(t, engineSaying("", eos), withMemoryBudget(4<<20))
