@@ -57,7 +57,8 @@ func (req *Request) footprint(optionBytes int) []membudget.Share {
 		experts.Bytes += req.N * req.expertBytes(len(p.IDs)-req.EngineRequest.ExpertsStart+min(p.maxTokens, shortReply))
 		replies.Bytes += req.N * min(p.maxTokens, shortReply) * req.replyTokenBytes()
 		if req.EngineRequest.ScorePrompt {
-			scores.Bytes += (len(p.IDs) - req.EngineRequest.ScoreStart) * engine.TokenBytes(req.EngineRequest.TopLogprobs)
+			scored := len(p.IDs) - req.EngineRequest.ScoreStart
+			scores.Bytes += scored * engine.TokenBytes(req.EngineRequest.TopLogprobs)
 		}
 	}
 	if len(req.EngineRequest.Images) > 0 {

@@ -472,7 +472,7 @@ func TestALongReplyIsNeverHeldInMemory(t *testing.T) {
 	f.before = func(w http.ResponseWriter, _ string) bool {
 		fmt.Fprint(w, `{"logprobs":[`)
 		for range pieces {
-			w.Write(piece)
+			_, _ = w.Write(piece) // a failure shows in the output
 		}
 		fmt.Fprintln(w, `null]}`)
 		return true
