@@ -75,15 +75,15 @@ func sleepOnGPUs(t *testing.T, name string, ranks int) {
 	_, err := m.Control.Wake(ctx, control.AllTags)
 	mustSucceed(t, err)
 	expectSame(t, "after sleep", generate(t, m, request), want)
-	if now := int(count("device bytes")); now != awake {
-		t.Errorf("the failed wakes have left %d bytes", now-awake)
-	}
-
-	defer holdMemory(t, 0, 4096)() // so that two copies of the weights could not fit
 	if testenv.Long() {
 		expectFailedReload(t, m, next, 1, "the old weights are back")
 		expectSame(t, "after a failed load", generate(t, m, request), want)
 	}
+	if now := int(count("device bytes")); now != awake {
+		t.Errorf("the failed loads have left %d bytes", now-awake)
+	}
+
+	defer holdMemory(t, 0, 4096)() // so that two copies of the weights could not fit
 	mustSucceed(t, m.Control.Reload(ctx, next))
 	expectSame(t, "after the reload", generate(t, m, request), wantNext)
 }
