@@ -1,8 +1,13 @@
 package main
 
 import (
+	"context"
 	"errors"
+	"log/slog"
 	"os"
+
+	"lathe/internal/checkpoint"
+	"lathe/internal/loader"
 )
 
 type controlFlags struct {
@@ -24,4 +29,16 @@ func (c *serveCommand) checkControl() error {
 			"replace its weights, so they need a key; set --api-key or VLLM_API_KEY")
 	}
 	return nil
+}
+
+// load loads the model. VLLM_SERVER_DEV_MODE is often set only for /reset_prefix_cache, which needs no copy of the
+// weights. So a lack of room for that copy stops the start only under --enable-sleep-mode.
+func (f *controlFlags) load(ctx context.Context, config loader.Config, log *slog.Logger) (*loader.Model, error) {
+	m, err := loader.Load(ctx, config, log)
+	if f.EnableSleepMode || !errors.Is(err, checkpoint.ErrNoCopy) {
+		return m, err
+	}
+	log.Warn("serving without the routes that pause, sleep and reload weights", "cause", err)
+	config.Controllable = false
+	return loader.Load(ctx, config, log)
 }

@@ -245,3 +245,14 @@ func TestSleepGivesTheCPUsMemoryBack(t *testing.T) {
 		p.expect(t, "POST /wake_up", nil, 200, `{"status":"awake","tags":null}`)
 	}
 }
+
+func TestOnlyTheFlagDemandsRoomForACopy(t *testing.T) {
+	dir := tinyModel(t, "llama")
+	t.Setenv("TMPDIR", filepath.Join(dir, "missing"))
+	expectStartRefused(t, []string{dir, "--enable-sleep-mode", "--api-key", controlKey, "--log-level", "error"},
+		"TMPDIR")
+	t.Setenv("VLLM_SERVER_DEV_MODE", "1")
+	p := serve(t, dir, "--api-key", controlKey)
+	p.expect(t, "POST /reset_prefix_cache", nil, http.StatusOK, "")
+	p.expect(t, "POST /sleep", nil, http.StatusNotFound, "--enable-sleep-mode")
+}

@@ -57,7 +57,7 @@ func (c *serveCommand) serve(ctx context.Context, failed func(error)) error {
 	// The engines outlast the HTTP server, so that open requests can finish while it shuts down.
 	running, stopEngines := context.WithCancel(context.WithoutCancel(ctx))
 	loadAndRun := func() error {
-		m, err := loader.Load(serving, *config, log)
+		m, err := c.load(serving, *config, log)
 		if err != nil {
 			return err
 		}
