@@ -129,7 +129,8 @@ func TestDataParallelCommandsAreToldOfTheLayoutsThatFit(t *testing.T) {
 	t.Setenv("EMULATOR_MEGABYTES", "280000")
 	expectFailure(t, serve, `use -tp 8 or -tp 4 -dp 2, which would fit`)
 	// The tokenizer is read after the model has been sized, and stops the start before the weights are made.
-	out, _ := exec.Command(binary, strings.Fields(serve+" --enable-expert-parallel --tokenizer ./missing")...).CombinedOutput()
+	args := strings.Fields(serve + " --enable-expert-parallel --tokenizer ./missing")
+	out, _ := exec.Command(binary, args...).CombinedOutput()
 	if !regexp.MustCompile(`(?s)asked="-tp 1 -dp 8" layout="-tp 8".*error: .*missing`).Match(out) {
 		t.Errorf("with expert parallelism: %s", out)
 	}

@@ -106,7 +106,7 @@ func (in *ChatInput) loadImages(ctx context.Context, images []*image) error {
 		}
 		file, err := fetch.Inline(im.source)
 		if err != nil {
-			return apierror.Invalid(im.param, "%v", err)
+			return apierror.InvalidBecause(im.param, "has a URL that cannot be decoded", err)
 		}
 		if err := im.load(in.frontend, file); err != nil {
 			return err
@@ -117,7 +117,7 @@ func (in *ChatInput) loadImages(ctx context.Context, images []*image) error {
 	}
 	files, err := in.fetchImages(ctx, remote)
 	if bad, ok := errors.AsType[*fetch.Error](err); ok {
-		return apierror.Invalid(remote[bad.Index].param, "%v", bad)
+		return apierror.InvalidBecause(remote[bad.Index].param, "could not be fetched", bad)
 	}
 	for i := 0; i < len(remote) && err == nil; i++ {
 		err = remote[i].load(in.frontend, files[i])

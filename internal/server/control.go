@@ -45,7 +45,7 @@ type controlHandler func(*httpcall.Call, *control.Controller) (reply object, _ e
 func (s *Server) withController(handle controlHandler) func(*httpcall.Call) error {
 	return func(hc *httpcall.Call) error {
 		if s.controlled.Controller == nil {
-			return apierror.NotFound("this route needs a server that was started with --enable-sleep-mode and --api-key")
+			return apierror.NotFound("this route needs the flags --enable-sleep-mode and --api-key")
 		}
 		reply, err := handle(hc, s.controlled.Controller)
 		switch {

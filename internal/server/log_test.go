@@ -169,6 +169,20 @@ func TestARefusalsLineHasTheCauseWithoutTheClientsText(t *testing.T) {
 	}
 }
 
+func TestABadImagesLineHasTheCauseWithoutItsURL(t *testing.T) {
+	for url, cause := range map[string]string{
+		"data:secret":              "has a URL that cannot be decoded",
+		"http://127.0.0.1/secret":  "could not be fetched", // the host is not allowed, so nothing is sent
+		"data:image/png,Xa secret": "is not an image that can be read: _",
+	} {
+		logs := new(syncBuffer)
+		r := start(t, engineSaying("a"), withJSONLog(logs), withVision(t, new(atomic.Int32), "images.example"))
+		part := `{"type":"image_url","image_url":{"url":"` + url + `"}}`
+		r.post(chatPath, `{"messages":[{"role":"user","content":[`+part+`]}]}`)
+		expect(t, logs.awaitRequest(t, 0), "error", `"messages[0].content[0] `+cause+`"`)
+	}
+}
+
 // A loadedEngine reports whatever statistics the test stores.
 type loadedEngine struct {
 	*scriptedEngine

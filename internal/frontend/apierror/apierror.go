@@ -78,6 +78,13 @@ func Invalid(param, format string, args ...any) *Error {
 	}
 }
 
+// InvalidBecause is Invalid for a message that is all in err. The log gets summary in its place.
+func InvalidBecause(param, summary string, err error) *Error {
+	apiErr := Invalid(param, "%v", err)
+	apiErr.format = param + " " + summary
+	return apiErr
+}
+
 // Unsupported is Invalid for a value that other servers accept and this server does not implement.
 func Unsupported(param, format string, args ...any) *Error {
 	apiErr := Invalid(param, format, args...)
