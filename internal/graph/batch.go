@@ -27,9 +27,14 @@ type Batch struct {
 	// SeedMTP makes an MTP head end the step by drafting one token for each sequence that has outputs. That token is
 	// the sequence's first device draft in its next step.
 	SeedMTP bool
+	// SeedDrafter is that head's index in Program.Drafters. A slot holds only one head's first draft and hidden state.
+	SeedDrafter int
 	// SkipVocab lists the bands of the vocabulary that the drafter neither scores nor drafts from.
 	SkipVocab VocabMask
 }
+
+// Seeds reports whether the step seeds a drafter, given its index in Program.Drafters.
+func (b *Batch) Seeds(drafter int) bool { return b.SeedMTP && b.SeedDrafter == drafter }
 
 // Copy duplicates the contents of one page.
 type Copy struct{ From, To int32 }
@@ -61,7 +66,7 @@ type Seq struct {
 	// inputs instead, and the accepted rows are replayed into the state before anything else reads or copies it.
 	HostDrafts []int32
 	// DeviceDrafts is the most drafts that the batch's Drafter may add after HostDrafts. They are verified in the
-	// same way. An MTP head can make them only if the sequence's previous step had SeedMTP.
+	// same way. An MTP head can make them only if the sequence's previous step seeded it.
 	DeviceDrafts int
 
 	// Masks, if not empty, has an entry for each output row: the tokens that the row may sample, or nil for all.

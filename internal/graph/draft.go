@@ -8,13 +8,14 @@ const MaxDrafts = 31
 // MaxDrafters is the most drafters that a program can have. Each step uses one of them.
 const MaxDrafters = 2
 
-// DrafterKind says how a drafter works. A program has at most one drafter of each kind.
+// DrafterKind says how a drafter works. A program has at most one drafter of each kind, except MTP heads.
 type DrafterKind uint8
 
 const (
 	// SelfDrafter is a copy of the target model, which shares the target model's KV cache.
 	SelfDrafter DrafterKind = iota
-	// MTPHead drafts from the target model's hidden state for a row, and the token after that row.
+	// MTPHead drafts from the target model's hidden state for a row, and the token after that row. An EAGLE-3
+	// drafter is of this kind too.
 	MTPHead
 	// DraftModel is a smaller model with the same vocabulary.
 	DraftModel
@@ -32,7 +33,7 @@ type Drafter struct {
 	Extend []Op
 }
 
-// FindDrafter returns the index of the drafter of a kind, or -1 if there is none.
+// FindDrafter returns the index of the first drafter of a kind, or -1 if there is none.
 func FindDrafter(drafters []*Drafter, kind DrafterKind) int {
 	return slices.IndexFunc(drafters, func(d *Drafter) bool { return d.Kind == kind })
 }
@@ -40,8 +41,18 @@ func FindDrafter(drafters []*Drafter, kind DrafterKind) int {
 // HasDrafter reports whether the program has a drafter of a kind.
 func (p *Program) HasDrafter(kind DrafterKind) bool { return FindDrafter(p.Drafters, kind) >= 0 }
 
+// SavedHiddenWidth returns the width of the hidden state that a slot keeps for whichever MTP head was last seeded.
+func SavedHiddenWidth(drafters []*Drafter) (width int) {
+	for _, d := range drafters {
+		if d.Kind == MTPHead {
+			width = max(width, Rows(d.Ops[0]).Width)
+		}
+	}
+	return width
+}
+
 func (p *Program) addDrafter(d *Drafter) {
-	if len(p.Drafters) == MaxDrafters || p.HasDrafter(d.Kind) {
+	if len(p.Drafters) == MaxDrafters || d.Kind != MTPHead && p.HasDrafter(d.Kind) {
 		panic("graph: the program has no room for this drafter")
 	}
 	d.trimLMHeads()

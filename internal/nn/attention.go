@@ -10,6 +10,8 @@ import (
 // Attention is self-attention with grouped queries (GQA).
 type Attention struct {
 	Heads, KVHeads, HeadDim int
+	// OutWidth is the width of the output. Zero means that of the input.
+	OutWidth int
 	// Rope is nil in a layer without RoPE.
 	Rope *graph.Rope
 	// Scale multiplies the scores. Zero means 1/√HeadDim.
@@ -71,7 +73,7 @@ func (a Attention) Forward(s Scope, x *graph.Value) *graph.Value {
 	if a.Gated {
 		out = s.SigmoidGate(gate, 1, 1, out)
 	}
-	return Linear(s.In("o_proj"), out, x.Width, graph.RowParallel, a.OutBias)
+	return Linear(s.In("o_proj"), out, cmp.Or(a.OutWidth, x.Width), graph.RowParallel, a.OutBias)
 }
 
 func (a Attention) spec() graph.AttentionSpec {

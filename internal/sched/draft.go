@@ -44,7 +44,7 @@ func (q *Seq) askForDrafts() spec.Ask {
 		Sequence:  q.Speculation,
 		MaxDrafts: q.limit() - q.planned - 1,
 		InFlight:  q.planned > len(q.Tokens),
-		MTPSeeded: q.seededMTPBefore,
+		Seed:      q.seedBefore,
 	}
 	if len(q.snapshotPoints) > 0 {
 		ask.MaxDrafts = 0 // accepted drafts could take the recurrent state past the next snapshot point

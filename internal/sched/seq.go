@@ -79,9 +79,9 @@ type residency struct {
 	computed, planned int
 	lastStep          int // the number of the latest step that involves the sequence
 	stepsInFlight     int
-	// seededMTP says that the sequence's latest step has the MTP head make a first draft, and seededMTPBefore says the
-	// same of the step before.
-	seededMTP, seededMTPBefore bool
+	// seed is the first draft that an MTP head makes in the sequence's latest step, and seedBefore is that of the step
+	// before.
+	seed, seedBefore spec.Seed
 	// snapshotPoints lists, in order, where the recurrent state is still to be saved.
 	snapshotPoints []snapshotPoint
 	lease          kvcache.Lease       // the main page table

@@ -3,6 +3,7 @@ package sched
 import (
 	"lathe/internal/graph"
 	"lathe/internal/sample"
+	"lathe/internal/spec"
 )
 
 // Step is a batch, and the scheduler's record of which sequences are in it. Its memory is reused from one Plan to the
@@ -75,7 +76,6 @@ func (s *Scheduler) reset(step *Step) {
 			Saves:     b.Saves[:0],
 			Loads:     b.Loads[:0],
 			Seqs:      b.Seqs[:0],
-			SeedMTP:   s.config.Chooser != nil && s.config.Chooser.SeedMTP(),
 		},
 		Result:       step.Result,
 		Started:      step.Started[:0],
@@ -90,6 +90,9 @@ func (s *Scheduler) reset(step *Step) {
 		pages:        step.pages[:0],
 		masks:        step.masks[:0],
 		hostDrafts:   step.hostDrafts[:0],
+	}
+	if s.config.Chooser != nil {
+		s.config.Chooser.SetSeed(b)
 	}
 }
 
@@ -121,8 +124,8 @@ func (step *Step) add(q *Seq, rows, outputs int) *graph.Seq {
 	q.open = nil
 	q.planned += rows
 	q.stepsInFlight++
-	q.seededMTPBefore = q.seededMTP
-	q.seededMTP = step.Batch.SeedMTP && outputs > 0
+	q.seedBefore = q.seed
+	q.seed = spec.Seed{Made: step.Batch.SeedMTP && outputs > 0, Drafter: step.Batch.SeedDrafter}
 
 	step.rowsLeft -= rows
 	step.outputsLeft -= outputs

@@ -23,6 +23,13 @@ type Config struct {
 	UsesDraftBudget bool
 }
 
+// A Seed says whether a step had an MTP head make a sequence's first draft of the next step, and which head. No other
+// head can draft in that next step.
+type Seed struct {
+	Made    bool
+	Drafter int
+}
+
 // Ask is one decoding sequence's request for drafts in the step being planned.
 type Ask struct {
 	*Sequence
@@ -30,8 +37,8 @@ type Ask struct {
 	MaxDrafts int
 	// InFlight says that a step in flight will add to Tokens. Proposals from the text would then be out of date.
 	InFlight bool
-	// MTPSeeded says that the sequence's previous step had graph.Batch.SeedMTP set. An MTP head cannot draft otherwise.
-	MTPSeeded bool
+	// Seed is that of the sequence's previous step.
+	Seed Seed
 	// Forced is a tokenization of the text that a grammar forces next. The model may spell that text with other tokens.
 	Forced []int32
 
@@ -57,7 +64,9 @@ type Chooser struct {
 	vocab   *vocabTrimmer // nil if the program has no drafter
 	costs   costModel
 
+	// wantsMTPSeed says that the next step should seed the MTP head whose index is head.
 	wantsMTPSeed   bool
+	head           int
 	waitsForTokens bool
 	hasPrefill     bool // the step being planned also has prefills
 	// probeCredit is the time saved up for a probe, as a fraction of a step.
@@ -88,6 +97,7 @@ func NewChooser(config Config) *Chooser {
 		config:       config,
 		host:         config.HostDrafter,
 		wantsMTPSeed: true,
+		head:         graph.FindDrafter(config.Program.Drafters, graph.MTPHead),
 		costs:        costModel{target: config.Program.Work(), flopsPerByte: config.FlopsPerByte},
 	}
 	if config.Suffix && config.HostDrafter == nil {
@@ -104,16 +114,31 @@ func NewChooser(config Config) *Chooser {
 	return c
 }
 
-func (c *Chooser) hasMTP() bool { return c.config.Program.HasDrafter(graph.MTPHead) }
-
 // canUse reports whether the step being planned may use a drafter. A step that has prefills is compute-bound, and a
 // self-drafter has as many flops as the target model.
 func (c *Chooser) canUse(d *deviceDrafter) bool {
 	return d.Kind != graph.SelfDrafter || !c.DrafterLoading && (!c.hasPrefill || c.config.Depth > 0)
 }
 
-// SeedMTP reports whether the next step should set graph.Batch.SeedMTP, so that the step after it can have MTP drafts.
-func (c *Chooser) SeedMTP() bool { return c.wantsMTPSeed && c.hasMTP() }
+// SetSeed sets a new batch's SeedMTP and SeedDrafter, so that the step after it can have an MTP head's drafts.
+func (c *Chooser) SetSeed(b *graph.Batch) {
+	b.SeedMTP = c.wantsMTPSeed && c.head >= 0
+	b.SeedDrafter = max(c.head, 0)
+}
+
+// wantSeedFor makes the next step seed a drafter, if that drafter needs it, and otherwise none.
+func (c *Chooser) wantSeedFor(d *deviceDrafter) {
+	c.wantsMTPSeed = d.needsSeed()
+	if d.needsSeed() {
+		c.head = d.index
+	}
+}
+
+// gainsBySkipping reports whether a step runs an LM head that would be faster with a SkipVocab.
+func (c *Chooser) gainsBySkipping(b *graph.Batch, p policy) bool {
+	drafts := p.passes > 0 && len(c.devices) > 0 && !c.devices[p.drafter].hasReducedVocab
+	return drafts || b.SeedMTP && !c.devices[b.SeedDrafter].hasReducedVocab
+}
 
 // WaitsForTokens reports whether the next step should be planned only after all steps in flight have finished. Host
 // drafts need each sequence's latest token, so they are not possible while steps overlap.
@@ -141,7 +166,7 @@ func (c *Chooser) BeginStep(decodes, spareRows int, hasPrefill bool) bool {
 // one's own decode row.
 func (c *Chooser) Choose(b *graph.Batch, asks []Ask, spareRows, specRows int) *graph.DraftBudget {
 	c.collectProposals(asks)
-	r := round{Chooser: c, asks: asks, spareRows: spareRows, specRows: specRows, load: loadOf(asks)}
+	r := round{Chooser: c, batch: b, asks: asks, spareRows: spareRows, specRows: specRows, load: loadOf(asks)}
 	var chosen policy
 	if c.config.Depth > 0 {
 		chosen = r.fixedDepthPolicy()
@@ -152,7 +177,7 @@ func (c *Chooser) Choose(b *graph.Batch, asks []Ask, spareRows, specRows int) *g
 
 	b.Drafter = chosen.drafter
 	b.SkipVocab = 0
-	if c.vocab != nil && (chosen.passes > 0 || c.SeedMTP()) {
+	if c.gainsBySkipping(b, chosen) {
 		// The sequences share one matmul, so it skips only the bands that are rare for all of them.
 		b.SkipVocab = math.MaxUint64
 		for i := range asks {
@@ -254,7 +279,7 @@ func (c *Chooser) Observe(b *graph.Batch, result *graph.BatchResult, contextToke
 	drafter := b.Drafter
 	twoDraftersRan := false
 	if b.SeedMTP {
-		drafter = graph.FindDrafter(c.config.Program.Drafters, graph.MTPHead)
+		drafter = b.SeedDrafter
 		twoDraftersRan = passes > 0 && drafter != b.Drafter
 		draftingSeqs = l.seqs
 		passes++

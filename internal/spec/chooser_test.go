@@ -78,14 +78,15 @@ func (m machine) run(c *Chooser, seqs, steps int) float64 {
 	plainSeconds := m.targetSeconds(seqs)
 	totalTokens := 0
 	totalSeconds := 0.
-	seeded := false
+	var seed Seed
 	for step := range steps {
-		b := &graph.Batch{SeedMTP: c.SeedMTP()}
+		b := &graph.Batch{}
+		c.SetSeed(b)
 		for i := range asks {
 			if step%100 == 0 {
 				asks[i].Sequence = c.NewSequence([]int32{1}, 1000, "")
 			}
-			asks[i] = Ask{Sequence: asks[i].Sequence, MaxDrafts: 100, MTPSeeded: seeded}
+			asks[i] = Ask{Sequence: asks[i].Sequence, MaxDrafts: 100, Seed: seed}
 		}
 		if c.BeginStep(seqs, maxRows-seqs, false) {
 			c.Choose(b, asks, maxRows-seqs, maxRows)
@@ -95,6 +96,9 @@ func (m machine) run(c *Chooser, seqs, steps int) float64 {
 		var rows, passes int
 		for i := range asks {
 			a := &asks[i]
+			if a.DeviceDrafts > 0 && c.devices[b.Drafter].lacksSeed(a) {
+				panic("a head drafts without its seed")
+			}
 			b.Seqs = append(b.Seqs, graph.Seq{DeviceDrafts: a.DeviceDrafts})
 			result.Seqs = append(result.Seqs, m.of(b.Drafter).verify(a, rng))
 			c.Learn(a.Sequence, b.Drafter, &b.Seqs[i], &result.Seqs[i])
@@ -103,9 +107,9 @@ func (m machine) run(c *Chooser, seqs, steps int) float64 {
 			passes = max(passes, a.DeviceDrafts-c.devices[b.Drafter].Lead())
 		}
 		result.DraftSeconds = float64(passes) * m.of(b.Drafter).passCost * plainSeconds
-		seeded = b.SeedMTP
-		if seeded {
-			result.DraftSeconds += m.of(len(c.devices)-1).passCost * plainSeconds
+		seed = Seed{Made: b.SeedMTP, Drafter: b.SeedDrafter}
+		if b.SeedMTP {
+			result.DraftSeconds += m.of(b.SeedDrafter).passCost * plainSeconds
 		}
 		seconds := m.targetSeconds(rows) + result.DraftSeconds
 		clockNoise := math.Exp(rng.NormFloat64() / 20)
@@ -151,11 +155,22 @@ func TestDraftingResumesWhenTheAcceptanceRateRecovers(t *testing.T) {
 }
 
 func TestTheMTPHeadTakesOverWhileAnotherDraftersAcceptanceIsLow(t *testing.T) {
-	program := shape.WithDrafter(mtpDrafter)
-	small := shape
-	small.MLP = 512
-	program.RecordDraftModel(small.Program())
-	slices.Reverse(program.Drafters)
+	t.Run("draft model", func(t *testing.T) {
+		program := shape.WithDrafter(mtpDrafter)
+		small := shape
+		small.MLP = 512
+		program.RecordDraftModel(small.Program())
+		slices.Reverse(program.Drafters)
+		checkTakeOver(t, program)
+	})
+	t.Run("another head", func(t *testing.T) {
+		program := shape.WithDrafter(mtpDrafter)
+		program.Drafters = append(program.Drafters, program.Drafters[0])
+		checkTakeOver(t, program)
+	})
+}
+
+func checkTakeOver(t *testing.T, program *graph.Program) {
 	c := NewChooser(Config{Program: program, FlopsPerByte: 4})
 	head := machine{knee: 10, passCost: 0.05, acceptRate: 0.7}
 	for _, acceptRate := range []float64{0.9, 0.3, 0.9} {
@@ -205,7 +220,7 @@ func TestAStepWithPrefillsGetsOnlyMTPDraftsAndFewerOfThem(t *testing.T) {
 		}
 		asks := make([]Ask, seqs)
 		for i := range asks {
-			asks[i] = Ask{Sequence: c.NewSequence([]int32{1}, 99, ""), MaxDrafts: 20, MTPSeeded: true}
+			asks[i] = Ask{Sequence: c.NewSequence([]int32{1}, 99, ""), MaxDrafts: 20, Seed: Seed{Made: true}}
 		}
 		if c.BeginStep(seqs, 999, hasPrefill) {
 			c.Choose(&graph.Batch{}, asks, 999, 999)

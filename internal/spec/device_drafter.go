@@ -5,7 +5,8 @@ import "lathe/internal/graph"
 // deviceDrafter is the host's view of one of the program's drafters. It tracks the acceptance rates of its drafts.
 type deviceDrafter struct {
 	*graph.Drafter
-	index int // in Program.Drafters
+	index           int // in Program.Drafters
+	hasReducedVocab bool
 	// byDepth is indexed by the number of device drafts before a draft, and byMargin by graph.MarginBucket.
 	byDepth  [graph.MaxDrafts]acceptRate
 	byMargin [graph.MarginBuckets]acceptRate
@@ -20,7 +21,7 @@ const (
 )
 
 func newDeviceDrafter(drafter *graph.Drafter, index int) *deviceDrafter {
-	d := &deviceDrafter{Drafter: drafter, index: index}
+	d := &deviceDrafter{Drafter: drafter, index: index, hasReducedVocab: drafter.HasReducedVocab()}
 	for depth := range d.byDepth {
 		d.byDepth[depth] = acceptRate{mean: 0.8, trials: depthPriorTrials}
 	}
@@ -30,8 +31,13 @@ func newDeviceDrafter(drafter *graph.Drafter, index int) *deviceDrafter {
 	return d
 }
 
-// needsSeed reports whether the drafter can draft for a sequence only if its previous step had graph.Batch.SeedMTP.
+// needsSeed reports whether the drafter can draft for a sequence only if its previous step seeded it.
 func (d *deviceDrafter) needsSeed() bool { return d.Kind == graph.MTPHead }
+
+// lacksSeed reports whether the drafter needs a seed that a sequence does not have.
+func (d *deviceDrafter) lacksSeed(a *Ask) bool {
+	return d.needsSeed() && a.Seed != Seed{Made: true, Drafter: d.index}
+}
 
 // passes returns how many passes the drafter takes to add some drafts to some host drafts. An MTP head spends a pass
 // on each host draft before it can continue from there.

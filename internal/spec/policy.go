@@ -46,7 +46,9 @@ func (r *round) fixedDepthPolicy() policy {
 			r.waitsForTokens = true
 		}
 	}
-	r.wantsMTPSeed = len(r.devices) > 0 && r.devices[0].needsSeed()
+	if len(r.devices) > 0 {
+		r.wantSeedFor(r.devices[0])
+	}
 	return policy{threshold: takeAll, passes: r.config.Depth}
 }
 
@@ -57,12 +59,15 @@ func (r *round) adaptivePolicy() policy {
 	plain := policy{threshold: takeNone, throughput: float64(len(r.asks)) / r.costs.targetPass(r.load, len(r.asks))}
 	ideal := r.search(plain, true)
 	best := ideal
-	if !r.isIdeal() {
+	if !r.isIdeal(ideal) {
 		best = r.search(plain, false)
 	}
 	r.waitsForTokens = ideal.takesDrafts() && r.takesHostDrafts(ideal)
 	// The MTP head stays seeded during host drafts too, so that it can take over when they run out.
-	r.wantsMTPSeed = ideal.passes > 0 && r.devices[ideal.drafter].needsSeed() || ideal.passes == 0 && r.waitsForTokens
+	r.wantsMTPSeed = r.waitsForTokens
+	if ideal.passes > 0 {
+		r.wantSeedFor(r.devices[ideal.drafter])
+	}
 	best.budgeted = r.config.UsesDraftBudget && best.passes > 0
 
 	switch {
@@ -72,10 +77,10 @@ func (r *round) adaptivePolicy() policy {
 		best.threshold = max(best.threshold, float32(best.throughput*r.costs.computeBoundRow()))
 		best.budgeted = false
 		r.waitsForTokens = false
+	case ideal.passes > 0 && len(r.devices) > 1 && r.rounds >= r.nextTrial:
+		return r.trial(best, r.devices[1-ideal.drafter])
 	case !best.takesDrafts() && len(r.devices) > 0:
 		return r.probe(plain)
-	case best.passes > 0 && len(r.devices) > 1 && r.rounds >= r.nextTrial:
-		return r.trial(best)
 	case best.passes > 0 && !best.budgeted && r.rounds%ditherRounds == 0:
 		// Steps that all have one size would never show what another size costs.
 		if r.rounds/ditherRounds%2 == 0 {
@@ -88,10 +93,9 @@ func (r *round) adaptivePolicy() policy {
 	return best
 }
 
-// trial returns the best policy for the drafter that the given policy does not use, with at least two drafts. It
-// returns the given policy if that drafter cannot run yet.
-func (r *round) trial(best policy) policy {
-	other := r.devices[1-best.drafter]
+// trial returns the best policy for the drafter that is not the best, with at least two drafts. It returns the given
+// policy if that drafter cannot run yet.
+func (r *round) trial(best policy, other *deviceDrafter) policy {
 	if !r.prepare(other) {
 		return best
 	}
@@ -104,20 +108,22 @@ func (r *round) trial(best policy) policy {
 	return p
 }
 
-// prepare reports whether a drafter can run in this step. If it lacks only a seed, the next step will have one.
+// prepare reports whether a drafter can run in this step. If it lacks only a seed, this step or the next makes one.
 func (r *round) prepare(d *deviceDrafter) (ready bool) {
-	if d.needsSeed() && !r.asks[0].MTPSeeded {
-		r.wantsMTPSeed = true
-		return false
+	if !d.lacksSeed(&r.asks[0]) {
+		return r.canUse(d)
 	}
-	return r.canUse(d)
+	if !r.batch.Seeds(d.index) {
+		r.wantSeedFor(d)
+	}
+	return false
 }
 
-// isIdeal reports whether every sequence can use all its proposals in this step.
-func (r *round) isIdeal() bool {
+// isIdeal reports whether every sequence can use all the proposals that a policy takes in this step.
+func (r *round) isIdeal(p policy) bool {
 	for i := range r.asks {
 		a := &r.asks[i]
-		if a.InFlight && len(a.hostProposals) > 0 || r.hasMTP() && !a.MTPSeeded {
+		if a.InFlight && len(a.hostProposals) > 0 || p.passes > 0 && r.devices[p.drafter].lacksSeed(a) {
 			return false
 		}
 	}

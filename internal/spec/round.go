@@ -6,6 +6,7 @@ import "lathe/internal/graph"
 // policy.
 type round struct {
 	*Chooser
+	batch     *graph.Batch
 	asks      []Ask
 	spareRows int // the most drafts in the step
 	specRows  int // the most rows of sequences that have drafts
@@ -59,7 +60,7 @@ func (r *round) chainFor(a *Ask, p policy, maxDrafts int) chain {
 		return hostOnly
 	}
 	drafter := r.devices[p.drafter]
-	if drafter.needsSeed() && !a.MTPSeeded && !p.ideal {
+	if drafter.lacksSeed(a) && !p.ideal {
 		return hostOnly
 	}
 

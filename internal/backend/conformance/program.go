@@ -128,6 +128,9 @@ func (s Shape) record(mtp bool) *graph.Program {
 				y := residual(root, nn.Linear(root, both, s.Hidden, graph.Replicated, false), attention,
 					nn.MLP{Width: s.MLP})
 				next = norm.Of(root, nn.Linear(root, y, x.Width, graph.Replicated, false))
+				if s.Family == Gated {
+					return s.reducedLogits(root, y), next
+				}
 				return vocabulary.Logits(root, y), next
 			})
 	}
@@ -159,6 +162,19 @@ func (s Shape) record(mtp bool) *graph.Program {
 		}
 	}
 	return root.Program
+}
+
+// reducedLogits applies an LM head that lacks every fifth token, and has the others in reverse order.
+func (s Shape) reducedLogits(root nn.Scope, x *graph.Value) *graph.Value {
+	columns := slices.Repeat([]int32{-1}, s.Vocab)
+	size := 0
+	for token := range slices.Backward(columns) {
+		if token%5 != 0 {
+			columns[token] = int32(size)
+			size++
+		}
+	}
+	return root.ExpandVocab(nn.Linear(root, x, size, graph.ColumnParallel, false), columns)
 }
 
 // residual applies blocks in turn, and returns the output rows.

@@ -13,17 +13,17 @@ import (
 func addLoadDraftHidden(p *plan, op *graph.LoadDraftHidden) {
 	const threads = 256
 	out := p.value(op.Out)
-	saved := draftHidden(p, op.Out.Width)
+	saved := draftHidden(p)
 	spec := p.kernel("load_draft_hidden", "THREADS=%d OUT=%s", threads, out.cType())
 	p.add(op.Out, &task{name: "load draft hidden", issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, saved, out, out.width)
 	}})
 }
 
-// draftHidden returns the matrix that has the MTP head's last hidden state for each slot.
-func draftHidden(p *plan, width int) view {
+// draftHidden returns the matrix that has the seeded MTP head's last hidden state for each slot.
+func draftHidden(p *plan) view {
 	if p.savedHidden.buffer == nil {
-		p.savedHidden = newMatrix(p.limits.Slots, width, arith.F32)
+		p.savedHidden = newMatrix(p.limits.Slots, graph.SavedHiddenWidth(p.drafters), arith.F32)
 		p.savedHidden.padded = true // so that it starts as zeros
 		p.working = append(p.working, p.savedHidden.buffer)
 	}

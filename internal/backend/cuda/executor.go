@@ -258,7 +258,7 @@ func (e *Executor) end(f *frame) {
 	for i, d := range e.drafters {
 		switch {
 		case d.Extend == nil || len(t.seqs) == 0:
-		case d.Kind == graph.MTPHead:
+		case f.batch.Seeds(i):
 			e.replay(graph.ExtendPass(i), t.seeds)
 		default:
 			e.replay(graph.ExtendPass(i), 0)

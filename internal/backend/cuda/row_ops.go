@@ -63,6 +63,11 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 	case *graph.DivideByRMS:
 		c = call("divide_by_rms", op.In, op.Squares, op.Weight, op.Eps).with(op.Column)
 		c.readsAnyColumn = true
+	case *graph.ExpandVocab:
+		columns := constant(&p.memory, width, func() []int32 { return op.Columns })
+		c = call("expand_vocab", op.In, table("int", columns)).with(width)
+		c.readsAnyColumn = true
+		c.rereads = true
 	case *graph.Concat:
 		c = call("concat", op.A, op.B).with(op.Heads)
 		maxParts = op.Heads

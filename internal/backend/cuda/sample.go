@@ -68,13 +68,13 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	lead := p.lead()
 	var saved view
 	if op.Hidden != nil {
-		saved = draftHidden(p, op.Hidden.Width)
+		saved = draftHidden(p)
 	}
 	spec := p.kernel("draft_sample", "THREADS=%d PART_KEYS=%d", sp.threads, partKeys)
 	t := &task{name: "draft sample", kind: backend.SamplerKernel, cost: bytesPerRow(logits.rowBytes())}
 	t.issue = func(q *queue, rows int) {
 		sp.launch(q, spec, rows, p.step, p.live(op.Logits), outputs, lead,
-			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, saved.width)
+			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, hidden.width)
 	}
 	p.add(op.Logits, t)
 }

@@ -170,7 +170,7 @@ func (e *Executor) stageTargetPass(f *frame) {
 	t.reset()
 	f.drafts = place[graph.DraftToken](f, drafted)
 	drafts := f.drafts
-	hasMTP := graph.FindDrafter(e.drafters, graph.MTPHead) >= 0
+	seeds := b.SeedMTP && len(e.drafters) > 0 && e.drafters[b.SeedDrafter].Kind == graph.MTPHead
 	for i := range b.Seqs {
 		seq := &f.seqs[i]
 		rows := seq.Rows + len(seq.HostDrafts) + seq.deviceDrafts
@@ -184,7 +184,7 @@ func (e *Executor) stageTargetPass(f *frame) {
 		added.DeviceDrafts = int32(seq.deviceDrafts)
 		added.Drafted = addressOf(drafts)
 		drafts = drafts[seq.deviceDrafts:]
-		if hasMTP && b.SeedMTP && seq.Outputs > 0 {
+		if seeds && seq.Outputs > 0 {
 			added.Seed = int32(t.seeds)
 			t.seeds++
 		}

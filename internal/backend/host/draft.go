@@ -108,7 +108,7 @@ func (q *seqStep) nextDraftGain(budget *graph.DraftBudget) float32 {
 }
 
 // extend fills a drafter's KV cache from the rows of the target pass. An MTP head pairs each row with the token that
-// follows it. If the batch has SeedMTP, each sequence's last accepted row also makes the head's first draft of the next
+// follows it. If the batch seeds the head, each sequence's last accepted row also makes its first draft of the next
 // step.
 func (s *Slots) extend(c Computer, index int) {
 	began := time.Now()
@@ -124,7 +124,7 @@ func (s *Slots) extend(c Computer, index int) {
 	}
 	s.Outputs = s.Outputs[:0]
 	for i, run := range s.Runs {
-		if drafter.Kind == graph.MTPHead && s.job.Batch.SeedMTP && s.seqs[i].Outputs > 0 {
+		if drafter.Kind == graph.MTPHead && s.job.Batch.Seeds(index) && s.seqs[i].Outputs > 0 {
 			s.Outputs = append(s.Outputs, run.First+run.Accepted-1)
 		}
 	}
@@ -134,7 +134,7 @@ func (s *Slots) extend(c Computer, index int) {
 	}
 }
 
-// Hidden returns the output of the graph.LoadDraftHidden operation for row r.
+// Hidden returns the output of the graph.LoadDraftHidden operation for row r. It may have further columns.
 func (s *Slots) Hidden(r int) []float32 { return s.seqs[s.Rows[r].seq].hidden }
 
 // DraftSample computes the graph.DraftSample operation for output row o. It overwrites the logits.

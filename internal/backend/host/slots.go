@@ -67,11 +67,8 @@ func NewSlots(limits backend.Limits, drafters []*graph.Drafter) *Slots {
 		seqs:     make([]seqStep, 0, limits.Slots),
 		masks:    make([]sample.Mask, 0, limits.Outputs),
 	}
-	if mtp := graph.FindDrafter(drafters, graph.MTPHead); mtp >= 0 {
-		hiddenWidth := graph.Rows(drafters[mtp].Ops[0]).Width
-		for i := range s.slots {
-			s.slots[i].hidden = make([]float32, hiddenWidth)
-		}
+	for i := range s.slots {
+		s.slots[i].hidden = make([]float32, graph.SavedHiddenWidth(drafters))
 	}
 	return s
 }

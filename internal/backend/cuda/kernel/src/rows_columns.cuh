@@ -61,6 +61,11 @@ DEVICE auto divide_by_rms(X x, Squares squares, Weight weight, float eps) {
   return value<X::WIDTH>([=](int c) { return x(c) * factor * weight(c); });
 }
 
+template <int WIDTH, class X>
+DEVICE auto expand_vocab(X x, const int* columns) {
+  return value<WIDTH>([=](int c) { return columns[c] < 0 ? NEG_INF : x(columns[c]); });
+}
+
 template <int HEADS, class A, class B>
 DEVICE auto concat(A a, B b) {
   constexpr int A_DIM = A::WIDTH / HEADS;
