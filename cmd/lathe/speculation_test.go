@@ -60,6 +60,57 @@ func TestATrainedMTPHeadIsMostlyRight(t *testing.T) {
 	}
 }
 
+// The drafter has a reduced vocabulary. Suffix drafts are off at a fixed depth, so only it can be right.
+func TestATrainedEAGLE3DrafterIsMostlyRight(t *testing.T) {
+	dir := tinyModel(t, "trained")
+	drafter := filepath.Join("..", "..", "internal", "model", "testdata", "eagle3", "trained")
+	ask := func(p *process) (replies []string) {
+		for i, prompt := range []string{"Subject to the terms and conditions of this",
+			"You may add Your own copyright statement", "Unless required by applicable law"} {
+			request := object{"prompt": prompt, "max_tokens": 80, "temperature": float64(i) / 2, "seed": 1, "logprobs": 2}
+			_, reply := p.complete(t, request)
+			replies = append(replies, reply.Get("choices").Raw)
+		}
+		return replies
+	}
+	fixed := fmt.Sprintf(`{"model": %q, "num_speculative_tokens": 3, "method": "eagle3", `+
+		`"draft_tensor_parallel_size": 1}`, drafter)
+	for name, c := range map[string]struct {
+		flags            []string
+		config, drafters string
+	}{
+		"cpu":          {nil, fixed, `drafts="eagle3 \(`},
+		"two ranks":    {[]string{"-tp", "2"}, fixed, `drafts="eagle3 \(`},
+		"cuda":         {smallSteps, fixed, `drafts="eagle3 \(`},
+		"chosen depth": {nil, fmt.Sprintf(`{"model": %q}`, drafter), `drafts="eagle3, mtp .* and suffix"`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if name == "cuda" {
+				if !testenv.Long() {
+					t.Skip("set LATHE_TEST_LONG=1")
+				}
+				cudatest.Emulate(t)
+			}
+			p := serve(t, dir, slices.Concat(c.flags, []string{speculative, c.config})...)
+			plain := serve(t, dir, slices.Concat(c.flags, []string{speculative, noDrafts})...)
+			if got, want := ask(p), ask(plain); !slices.Equal(got, want) {
+				t.Errorf("got  %s\nwant %s", got, want)
+			}
+			if !regexp.MustCompile(c.drafters).MatchString(p.log) {
+				t.Errorf("the log lacks %s", c.drafters)
+			}
+			if c.config != fixed {
+				return
+			}
+			drafted, accepted, steps := p.draftCounters(t)
+			t.Logf("%v of %v drafts were accepted: %.2f tokens a step", accepted, drafted, 1+accepted/steps)
+			if !(accepted > 0.6*drafted && drafted > 2.5*steps) {
+				t.Error("too few")
+			}
+		})
+	}
+}
+
 func TestEveryMethodGivesARealModelsOwnReplies(t *testing.T) {
 	dir := testenv.ChatModel(t)
 	ask := func(p *process) (replies []string) {

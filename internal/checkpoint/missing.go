@@ -36,7 +36,8 @@ func ExplainNoWeights(place string, files []string) error {
 		why = fmt.Sprintf("has %s but no %s: use the model's release in transformers format", f, WeightsFile)
 	} else if f := firstMatch(files, "*model*.bin", "*.pt", "*.pth"); f != "" {
 		why = fmt.Sprintf("has only PyTorch weights (%s), and Lathe reads safetensors: "+
-			"convert them by loading the model with transformers and calling save_pretrained", f)
+			"convert them by loading the model with transformers and calling save_pretrained, or a "+
+			"drafter's with torch.load and safetensors' save_file", f)
 	} else if f := firstMatch(files, "*.gguf"); f != "" {
 		why = fmt.Sprintf("has only GGUF weights (%s), and Lathe reads safetensors: "+
 			"use the original model that they were made from", f)

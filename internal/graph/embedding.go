@@ -25,6 +25,11 @@ func (p *Program) Embed(table *Weight, zeroFirstToken bool) *Value {
 	return p.record(&Embed{Table: table, ZeroFirstToken: zeroFirstToken, Out: p.value(table.Shape[1], false)}, true)
 }
 
+// EmbedTokens records an Embed that has TokensOnly set.
+func (p *Program) EmbedTokens(table *Weight) *Value {
+	return p.record(&Embed{Table: table, TokensOnly: true, Out: p.value(table.Shape[1], false)}, true)
+}
+
 // Operands implements Op.
 func (op *Embed) Operands() ([]*Value, *Value) { return nil, op.Out }
 

@@ -47,6 +47,9 @@ func (op *LoadDraftHidden) Operands() ([]*Value, *Value) { return nil, op.Out }
 // Traits implements Op.
 func (op *LoadDraftHidden) Traits() Traits { return Traits{Rowwise: true} }
 
+// LMHeadInput returns the hidden state from which the target model's operations compute their logits.
+func LMHeadInput(targetOps []Op) *Value { return lmHead(targetOps).In }
+
 // lmHead returns the Linear whose outputs become the logits of a pass, directly or through elementwise operations such
 // as a scale. It returns nil if the logits are computed in some other way.
 func lmHead(pass []Op) *Linear {

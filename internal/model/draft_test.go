@@ -38,9 +38,10 @@ func withMTP(t *testing.T, name string) *model.Model {
 	return m
 }
 
-// draftsAfter returns the MTP head's drafts after some tokens, which masks dictate. The tokens arrive first as a prompt
-// and then among partly wrong drafts, so that its own KV cache is filled in every possible way.
-func draftsAfter(e backend.Executor, rng *rand.Rand, vocab int, tokens []int32) []graph.DraftToken {
+// draftsAfter returns the drafts of a program's last MTP head after some tokens, which masks dictate. The tokens arrive
+// first as a prompt and then among partly wrong drafts, so that its KV cache is filled in every possible way.
+func draftsAfter(e backend.Executor, rng *rand.Rand, p *graph.Program, tokens []int32) []graph.DraftToken {
+	head := len(p.Drafters) - 1
 	open := graph.Open{Tokens: tokens[:max(1, len(tokens)-1-rng.IntN(12))], Limit: len(tokens) + 9}
 	seq := graph.Seq{Open: open, Rows: len(open.Tokens), Outputs: 1}
 	for page := range int32(20 + e.StatePages()) {
@@ -50,18 +51,22 @@ func draftsAfter(e backend.Executor, rng *rand.Rand, vocab int, tokens []int32) 
 			seq.Pages = seq.Pages[:20]
 		}
 	}
+	groups, _ := p.CacheGroups()
+	for page := range int32(20 * groups.WindowTables) {
+		seq.WindowPages = append(seq.WindowPages, 20+page)
+	}
 	for known := len(open.Tokens); ; {
 		for i := range seq.OutputRows() {
-			seq.Masks = append(seq.Masks, sample.NewMask(vocab, tokens[min(known+i, len(tokens)-1):][:1]))
+			seq.Masks = append(seq.Masks, sample.NewMask(p.Vocab(), tokens[min(known+i, len(tokens)-1):][:1]))
 		}
 		var result graph.BatchResult
-		e.Submit(&graph.Batch{Seqs: []graph.Seq{seq}, SeedMTP: true}, nil)
+		e.Submit(&graph.Batch{Seqs: []graph.Seq{seq}, Drafter: head, SeedMTP: true, SeedDrafter: head}, nil)
 		must(0, e.Wait(&result))
 		if known == len(tokens) {
 			return result.Seqs[0].DeviceDrafts
 		}
 		known += len(result.Seqs[0].Accepted)
-		seq = graph.Seq{Rows: 1, Outputs: 1, PagesFrom: 20}
+		seq = graph.Seq{Rows: 1, Outputs: 1, PagesFrom: 20, WindowFrom: 20}
 		if known == len(tokens) {
 			seq.DeviceDrafts = 4
 			continue
@@ -78,12 +83,13 @@ func checkDrafts(t *testing.T, s setup, m *model.Model, tokens []int32, want map
 	worst := 0.
 	s.rows = 300
 	s.pages = 20
+	s.states = 10 // which also makes room for whole window tables
 	s.cache = arith.F32
 	s.drafts = &spec.Config{}
 	e, _ := s.compile(t, m)
 	defer e.Close()
 	for length, drafts := range want {
-		for depth, got := range draftsAfter(e, rng, m.Program.Vocab(), tokens[:length+1]) {
+		for depth, got := range draftsAfter(e, rng, m.Program, tokens[:length+1]) {
 			off := math.Abs(float64(got.Margin - drafts[depth].Margin))
 			worst = max(worst, off)
 			if got.Token != drafts[depth].Token || !(off <= 1e-3) {
@@ -94,11 +100,15 @@ func checkDrafts(t *testing.T, s setup, m *model.Model, tokens []int32, want map
 	t.Logf("%d contexts, margins within %.1e", len(want), worst)
 }
 
+func referenceDrafts(file string) (byLength map[int][]graph.DraftToken) {
+	must(0, json.Unmarshal(must(os.ReadFile(filepath.Join("testdata", file))), &byLength))
+	return byLength
+}
+
 func TestMTPHeadsMatchTheirReferences(t *testing.T) {
 	eachOf(t, withMTPHeads, func(t *testing.T, _ *model.Model, text reference, _ bool) {
 		name := filepath.Base(t.Name())
-		var want map[int][]graph.DraftToken
-		must(0, json.Unmarshal(must(os.ReadFile(filepath.Join("testdata", name+"-head.json"))), &want))
+		want := referenceDrafts(name + "-head.json")
 		run := func(t *testing.T, s setup) { checkDrafts(t, s, withMTP(t, name), text.Tokens, want) }
 		t.Run("cpu", func(t *testing.T) { run(t, setup{threads: 2}) })
 		if name != "qwen4_exp" && name != "glm_moe_dsa" && !testenv.Long() {

@@ -23,6 +23,8 @@ type llamaVariant struct {
 	window      windowRule
 	// ropeTheta is transformers' default for rope_theta, unless it is zero.
 	ropeTheta float64
+	// partialRope is the default of partial_rotary_factor, or zero if that setting does not apply.
+	partialRope float64
 	// sections is transformers' default for mrope_section, if the architecture uses M-RoPE.
 	sections []int
 	// defaults are the members of a config.json whose defaults in transformers differ from Llama's.

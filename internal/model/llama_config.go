@@ -80,7 +80,8 @@ func (v llamaVariant) read(config []byte) (*llamaConfig, error) {
 			return nil, err
 		}
 	}
-	c.rope, err = readRope(config, *c.HeadDim, c.MaxLen, ropeDefaults{theta: v.ropeTheta, sections: v.sections})
+	rope := ropeDefaults{theta: v.ropeTheta, partial: v.partialRope, sections: v.sections}
+	c.rope, err = readRope(config, *c.HeadDim, c.MaxLen, rope)
 	if err != nil {
 		return nil, err
 	}

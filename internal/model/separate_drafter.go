@@ -19,6 +19,9 @@ type SeparateDrafter struct {
 // AddDrafter records a separate drafter into the program, and returns vLLM's name for its method, which follows from
 // its config. After an error, the program must not be used.
 func (m *Model) AddDrafter(d SeparateDrafter) (method string, err error) {
+	if isEAGLE3(d.Config) {
+		return "eagle3", m.addEAGLE3(d)
+	}
 	return "draft_model", m.addDraftModel(d)
 }
 

@@ -18,13 +18,15 @@ const (
 	// windowInLaterLayers starts at layer max_window_layers.
 	windowInLaterLayers
 	windowWithoutRope
+	// windowWhereListed applies to no layer, and ignores use_sliding_window.
+	windowWhereListed
 )
 
 // readWindows returns the sliding window of each layer, or zero for a layer with full attention.
 func (c *llamaConfig) readWindows() ([]int, error) {
 	rule := c.variant.window
 	window := 0
-	if c.Window != nil && (c.Sliding || rule == mistralWindow) {
+	if c.Window != nil && (c.Sliding || rule == mistralWindow || rule == windowWhereListed) {
 		window = *c.Window
 	}
 	if window < 0 {
@@ -36,6 +38,8 @@ func (c *llamaConfig) readWindows() ([]int, error) {
 			return window > 0 && layer >= c.FullLayers
 		case windowWithoutRope:
 			return window > 0 && !c.hasRope(layer)
+		case windowWhereListed:
+			return false
 		default:
 			return window > 0
 		}

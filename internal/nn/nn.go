@@ -2,7 +2,11 @@
 // checkpoint, and records its operations into a graph.Program. It knows nothing of devices, pages or requests.
 package nn
 
-import "lathe/internal/graph"
+import (
+	"strconv"
+
+	"lathe/internal/graph"
+)
 
 // Scope records into a program, and puts a module's prefix before the names of weights.
 type Scope struct {
@@ -70,6 +74,17 @@ func (n Norm) Heads(s Scope, x *graph.Value, dim int) *graph.Value { return n.re
 // Streams normalises each residual stream of the given width. Each stream has its own weight.
 func (n Norm) Streams(s Scope, x *graph.Value, width int) *graph.Value {
 	return n.record(s, x, width, x.Width)
+}
+
+// Parts is Streams for a checkpoint that has a numbered module for each part of the given width.
+func (n Norm) Parts(s Scope, x *graph.Value, width int) *graph.Value {
+	var pieces []graph.Piece
+	for i := range x.Width / width {
+		pieces = append(pieces, s.In(strconv.Itoa(i)).tensor("weight", width))
+	}
+	weight := s.assemble(pieces, graph.Replicated, x.Width)
+	weight.Offset = n.WeightOffset
+	return s.Norm(graph.Norm{In: x, GroupSize: width, Weight: weight, Eps: n.Eps})
 }
 
 func (n Norm) record(s Scope, x *graph.Value, groupSize, weightLen int) *graph.Value {

@@ -30,6 +30,12 @@ func (v *Vocabulary) EmbedNext(s Scope, zeroFirstToken bool) *graph.Value {
 	return v.lookUp(s, zeroFirstToken)
 }
 
+// Table returns the embedding table, which Embed has declared.
+func (v *Vocabulary) Table() *graph.Weight { return v.table }
+
+// LMHead returns the LM head's matrix, which Sample has declared.
+func (v *Vocabulary) LMHead() *graph.Weight { return v.lmHead }
+
 func (v *Vocabulary) lookUp(s Scope, zeroFirstToken bool) *graph.Value {
 	return s.Scale(s.Embed(v.table, zeroFirstToken), cmp.Or(v.EmbeddingScale, 1))
 }

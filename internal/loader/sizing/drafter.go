@@ -112,7 +112,7 @@ func (o Options) addBestDrafter(chosen []string, without Result, t Target, d Dev
 	// Beside another drafter, a self-drafter is worth its memory only in a cascade, which runs on the CPU.
 	cascades := without.Program.HasDrafter(graph.DraftModel) && d.Defaults().GPUMemory == 0
 	suits := map[string]bool{
-		"mtp":    t.Model.HasMTP(t.Weights) && !without.Program.HasDrafter(graph.MTPHead),
+		"mtp":    t.Model.HasMTP(t.Weights),
 		"self":   selfdraft.Shrinks(t.Model.Program) && (len(chosen) == 0 || cascades),
 		"suffix": true,
 	}
