@@ -16,7 +16,8 @@ import (
 // Executor replays a compiled program. Only one goroutine uses it.
 type Executor interface {
 	// Depth returns how many batches the engine should keep submitted. That is one where planning and computing share
-	// processors, and two where the host can plan while the device computes. Any number gives the same results.
+	// processors, and two where the host can plan while the device computes. Any number gives the same results,
+	// but a batch that needs its MaskSource may be followed by another only once all earlier ones have been waited for.
 	Depth() int
 	// StatePages returns how many pages a sequence's PerSequence state takes.
 	StatePages() int
@@ -33,13 +34,16 @@ type Executor interface {
 	Close()
 }
 
-// A MaskSource lets a back end draft for the guided sequences of one batch. Such a sequence's masks depend on the
-// device's drafts, so they cannot be in the batch. The back end calls the source during Submit or Wait, one call at a
-// time. A batch gives the same tokens without a source, but its guided sequences then get no device drafts.
+// A MaskSource gives the masks that cannot be in a batch, because they depend on the device's drafts or on a step that
+// is still in flight. Unless a sequence defers its masks, a batch gives the same tokens without a source, but its
+// guided sequences then get no device drafts.
+//
+// The back end calls the source during a Submit or a Wait, one call at a time, and only after Wait has returned for
+// every earlier batch. It asks for a sequence's masks in the order of the rows, and stops at the first refusal.
 type MaskSource interface {
 	// Mask returns the tokens that may follow the batch's sequence seq and some drafts after it, or nil for all tokens.
 	// It reports false if the drafts are not allowed, or if the mask would take long to find. The back end then drops
-	// the last of the drafts, and makes no more for that sequence.
+	// the last of the drafts and all later ones. If there are no drafts, it withholds the sequence's row.
 	Mask(seq int, drafts []int32) (mask sample.Mask, ok bool)
 }
 
@@ -55,8 +59,8 @@ type Encoder interface {
 type Limits struct {
 	// Rows is the most rows in a batch, drafts included, and Outputs is the most output rows.
 	Rows, Outputs int
-	// SpecRows is the most speculative rows in a batch, which are all the rows of the sequences that have drafts. It is
-	// at most Outputs.
+	// SpecRows is the most speculative rows in a batch, which are all the rows of the sequences that are
+	// Speculative. It is at most Outputs.
 	SpecRows int
 	// Slots is the most sequences that run at once.
 	Slots int

@@ -77,6 +77,7 @@ func (e *Engine) attach(executor backend.Executor) {
 	e.chooser = newChooser(executor, c)
 	policy := c.Policy(executor.StatePages())
 	policy.Chooser = e.chooser
+	policy.DefersMasks = executor.Depth() > 1
 	e.sched = sched.New(policy)
 
 	if loader, ok := executor.(backend.DrafterLoader); ok && e.chooser != nil && !loader.DrafterReady() {

@@ -81,13 +81,32 @@ func TestDecodeStepAllocatesNothing(t *testing.T) {
 		"MTP head":       shape.WithDrafter(true),
 		"sliding window": windowed.Program(),
 	} {
-		t.Run(name, func(t *testing.T) { decodeAllocatesNothing(t, program) })
+		t.Run(name, func(t *testing.T) { decodeAllocatesNothing(t, program, false) })
 	}
+	t.Run("deferred masks", func(t *testing.T) { decodeAllocatesNothing(t, shape.WithDrafter(true), true) })
 }
 
-func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
+// A pipelined executor keeps two steps in flight, as a GPU does.
+type pipelined struct{ backend.Executor }
+
+func (pipelined) Depth() int { return 2 }
+
+// A fixedGuide has the same mask for every token.
+type fixedGuide struct{ mask sample.Mask }
+
+func (g fixedGuide) Mask([]int32) (sample.Mask, bool) { return g.mask, true }
+func (fixedGuide) Validate(drafts []int32) int        { return len(drafts) }
+func (fixedGuide) Accept(int32)                       {}
+func (fixedGuide) Forced() []int32                    { return nil }
+func (fixedGuide) Start(context.Context, func())      {}
+func (fixedGuide) Err() error                         { return nil }
+
+func decodeAllocatesNothing(t *testing.T, program *graph.Program, defersMasks bool) {
 	executor, c := compileProgram(t, program, 4, 2)
 	defer executor.Close()
+	if defersMasks {
+		executor = pipelined{executor}
+	}
 	if len(program.Drafters) > 0 {
 		c.Speculation = &spec.Config{Suffix: true, FlopsPerByte: 100}
 	}
@@ -105,6 +124,10 @@ func decodeAllocatesNothing(t *testing.T, program *graph.Program) {
 			Logprobs:    i > 1,
 			TopLogprobs: 5,
 			Allowed:     []int32{1, 2, 3}[:i],
+		}
+		if defersMasks && i > 1 {
+			r.Guide = fixedGuide{sample.NewMask(vocab, r.Allowed)}
+			r.Allowed = nil
 		}
 		if _, err := e.Submit(t.Context(), r); err != nil {
 			t.Fatal(err)

@@ -73,7 +73,11 @@ type Seq struct {
 	Masks []sample.Mask
 	// Guided says that each row's mask depends on the tokens before it, as under a grammar. Masks then has no entries
 	// for the rows of device drafts. The back end gets those masks from its backend.MaskSource, and without one it
-	// makes no device drafts for this sequence. A guided sequence must have no other step in flight.
+	// makes no device drafts for this sequence.
+	//
+	// A guided sequence that decodes may have no Masks at all, so that it can be planned before its latest token is
+	// known. The batch must then have a MaskSource, which gives every row's mask. If the source refuses the first, the
+	// row is withheld: the sequence gets no result, and its slot and its PerSequence state stay as they were.
 	Guided bool
 
 	// Embeddings, if not empty, has an entry for each of Rows: a vector that replaces the token's embedding, or nil.
@@ -87,6 +91,13 @@ func (s *Seq) Opens() bool { return len(s.Open.Tokens) > 0 }
 
 // SpecRows returns the most rows that drafts add to the sequence's Rows.
 func (s *Seq) SpecRows() int { return len(s.HostDrafts) + s.DeviceDrafts }
+
+// DefersMasks reports whether the masks of all the sequence's rows come from the backend.MaskSource.
+func (s *Seq) DefersMasks() bool { return s.Guided && s.Outputs > 0 && len(s.Masks) == 0 }
+
+// Speculative reports whether the sequence's rows take room in the logs. hasState says that the program has PerSequence
+// state, which must not take a row that may yet be withheld.
+func (s *Seq) Speculative(hasState bool) bool { return s.SpecRows() > 0 || hasState && s.DefersMasks() }
 
 // OutputRows returns the most results that the sequence can get in the step.
 func (s *Seq) OutputRows() int { return s.Outputs + s.SpecRows() }

@@ -24,7 +24,8 @@ type BatchResult struct {
 // SeqResult is what one step produced for one sequence.
 type SeqResult struct {
 	// Accepted has a result for each of the sequence's Outputs, and one more for each draft that was accepted. With
-	// drafts, the last result is therefore the bonus token, or the token that replaces the first rejected draft.
+	// drafts, the last result is therefore the bonus token, or the token that replaces the first rejected draft. It
+	// is empty if the sequence's row was withheld.
 	Accepted []Result
 	// DeviceDrafts are the drafts that the device made and verified, whether or not they were accepted.
 	DeviceDrafts []DraftToken

@@ -11,7 +11,7 @@ import (
 func (s *Scheduler) Commit(step *Step, now float64) {
 	s.now = now
 	s.stepsInFlight--
-	if step.guided {
+	if step.guided && !step.defersMasks {
 		s.guidedInFlight = false
 	}
 	if step.borrows {
@@ -64,6 +64,7 @@ func (s *Scheduler) commitSeq(step *Step, q *Seq, seq *graph.Seq, result *graph.
 	q.stepsInFlight--
 	q.computed += seq.Rows - seq.Outputs
 	if len(accepted) > 0 {
+		q.maskLate = false
 		n := q.accept(accepted)
 		step.Progress = append(step.Progress, Progress{q, accepted[:n], seq.Slot, q.computed})
 		s.learnDrafts(q, step.Batch.Drafter, seq, result)

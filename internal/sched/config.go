@@ -34,6 +34,8 @@ type Config struct {
 	AttentionBreakEven float64
 	// PageCopySeconds is how long it takes to copy a page between the host and the device.
 	PageCopySeconds float64
+	// DefersMasks leaves a grammar's masks out of the batches, for the back end to ask for while it computes them.
+	DefersMasks bool
 	// Disk, if set, is the tier behind the host pages.
 	Disk kvcache.Disk
 	// Watcher, if set, is told which pages are in the prefix cache.

@@ -19,14 +19,28 @@ func (s *Scheduler) draft(step *Step) {
 		return
 	}
 	s.asks = s.asks[:0]
-	for _, ref := range step.seqs {
-		s.asks = append(s.asks, ref.seq.askForDrafts())
+	specRows := s.config.Limits.SpecRows
+	for i, ref := range step.seqs {
+		ask := ref.seq.askForDrafts()
+		if step.Batch.Seqs[i].Speculative(s.recurrent()) {
+			ask.HasSpecRow = true
+			specRows--
+		}
+		s.asks = append(s.asks, ask)
 	}
-	step.DraftBudget = chooser.Choose(&step.Batch, s.asks, spareRows, s.config.Limits.SpecRows)
+	step.DraftBudget = chooser.Choose(&step.Batch, s.asks, spareRows, specRows)
 	for i := range s.asks {
 		s.addDrafts(step, i, &s.asks[i])
+		if len(s.asks[i].Forced) > 0 && chooser.WaitsForTokens() {
+			s.forcedUntil = s.steps + forcedSteps
+		}
 	}
 }
+
+// Forced text comes in runs, such as the keys of one JSON object. A step that is planned ahead sees a run too late to
+// draft its start, which loses far more time than planning ahead saves. So once forced text has been worth drafting,
+// the next forcedSteps steps are not planned ahead.
+const forcedSteps = 16
 
 func (s *Scheduler) prefillsReady() (n int) {
 	for _, q := range s.prefills {
@@ -60,7 +74,7 @@ func (s *Scheduler) addDrafts(step *Step, i int, ask *spec.Ask) {
 	q := step.seqs[i].seq
 	seq := &step.Batch.Seqs[i]
 	onHost, onDevice := ask.HostDrafts, ask.DeviceDrafts
-	if allowed := q.allowedDrafts(onHost); allowed < len(onHost) {
+	if allowed := q.allowedDrafts(seq, onHost); allowed < len(onHost) {
 		onHost, onDevice = onHost[:allowed], 0
 	}
 	rows := len(onHost) + onDevice
@@ -82,17 +96,10 @@ func (s *Scheduler) addDrafts(step *Step, i int, ask *spec.Ask) {
 	// The entry's pages are about to be replaced, so they must be listed again.
 	q.lease.Synced -= len(seq.Pages)
 	q.window.Synced -= len(seq.WindowPages)
-	step.setPagesAndMasks(q, seq)
-}
-
-// allowedDrafts returns how many of some drafts, from the first, the sequence's Guide has masks for.
-func (q *Seq) allowedDrafts(drafts []int32) int {
-	for n := 0; q.Guide != nil && n < len(drafts); n++ {
-		if _, ok := q.Guide.Mask(drafts[:n+1]); !ok {
-			return n
-		}
+	step.setPages(q, seq)
+	if !seq.DefersMasks() {
+		step.setMasks(q, seq)
 	}
-	return len(drafts)
 }
 
 // learnDrafts tells the chooser which tokens a sequence has generated, and so which drafts were accepted.

@@ -35,15 +35,16 @@ func (s *Scheduler) Plan(step *Step, now float64) bool {
 		return false
 	}
 	s.stepsInFlight++
-	s.guidedInFlight = step.guided
+	s.guidedInFlight = step.guided && !step.defersMasks
 	return true
 }
 
-// awaitsResults reports whether the next step depends on tokens that a step in flight has yet to sample. Masks for
-// structured output do, and so do drafts that the host makes.
+// awaitsResults reports whether the next step depends on tokens that a step in flight has yet to sample. Masks that
+// cannot be deferred do, and so do drafts that the host makes.
 func (s *Scheduler) awaitsResults() bool {
 	chooser := s.config.Chooser
-	return s.guidedInFlight || s.stepsInFlight > 0 && chooser != nil && chooser.WaitsForTokens()
+	wantsHostDrafts := chooser != nil && chooser.WaitsForTokens() || s.steps < s.forcedUntil
+	return s.guidedInFlight || s.stepsInFlight > 0 && wantsHostDrafts
 }
 
 // planDecodes gives a row to each sequence that is decoding, and lists the sequences that need prefill.
@@ -56,7 +57,7 @@ func (s *Scheduler) planDecodes(step *Step) {
 		s.replies.longest = max(s.replies.longest, q.replyLen())
 		if q.prefilling() {
 			s.prefills = append(s.prefills, q)
-		} else if q.decoding() && step.hasRoom() && q.maskReady() {
+		} else if q.decoding() && step.hasRoom() && step.canDecode(q) {
 			s.decode(step, q)
 		}
 	}
@@ -73,12 +74,16 @@ func (s *Scheduler) decode(step *Step, q *Seq) {
 			return
 		}
 	}
+	defers := step.defers(q)
 	if len(q.snapshotPoints) > 0 {
 		s.saveState(step, q)
 	}
 	q.lastStep = s.steps
 	step.decodeUnits += s.units(q.planned, 1)
-	step.add(q, 1, 1)
+	seq := step.add(q, 1, 1)
+	if !defers {
+		step.setMasks(q, seq)
+	}
 }
 
 // One prefill is guaranteed 1/guaranteedDivisor of each step, so that short prompts cannot starve a long one.
@@ -157,7 +162,9 @@ func (s *Scheduler) prefill(step *Step, q *Seq, maxRows int, maxUnits float64) {
 	step.prefillUnits += s.units(q.planned, rows)
 	embeddings := q.takeEmbeddings(rows)
 	outputs := max(0, rows-q.rowsBeforeOutput())
-	step.add(q, rows, outputs).Embeddings = embeddings
+	seq := step.add(q, rows, outputs)
+	seq.Embeddings = embeddings
+	step.setMasks(q, seq)
 }
 
 // chunkRows returns the length of a sequence's next prefill chunk, if there are enough pages. A chunk ends early at a

@@ -199,6 +199,13 @@ type rig struct {
 	encodings int
 	speed     float64 // of the device; one is usual
 	longest   int     // the most tokens sampled for one sequence in one step
+	// prompt makes the device run each step as soon as the one before is committed. ran is then the step that has run.
+	prompt bool
+	ran    *Step
+	// maskPending says that a guide has reported a mask as not ready since the last tick.
+	maskPending bool
+	planning    bool
+	withheld    int // rows, so far
 }
 
 func newRig(t *testing.T, c Config, depth int) *rig {
@@ -250,19 +257,24 @@ func (r *rig) encode() bool {
 }
 
 func (r *rig) tick() bool {
+	r.planning = true
 	for step := r.NewStep(); len(r.inFlight) < r.depth && r.Plan(step, r.clock); step = r.NewStep() {
 		r.inFlight = append(r.inFlight, step)
 	}
+	r.planning = false
 	wanted := r.encode()
 	if len(r.inFlight) == 0 {
+		wanted = wanted || r.maskPending
+		r.maskPending = false
 		return wanted
 	}
 	step := r.inFlight[0]
 	r.inFlight = r.inFlight[1:]
-	before := r.device.rows
-	r.device.run(step)
-	r.clock += (stepSeconds + rowSeconds*float64(r.device.rows-before)) / r.speed
+	r.run(step)
 	r.Commit(step, r.clock)
+	if r.prompt && len(r.inFlight) > 0 {
+		r.run(r.inFlight[0])
+	}
 	for _, p := range step.Progress {
 		for _, result := range p.Results {
 			r.results[p.Seq] = append(r.results[p.Seq], result.Token)
@@ -272,6 +284,22 @@ func (r *rig) tick() bool {
 		}
 	}
 	return true
+}
+
+// run has the device compute a step, unless it has already.
+func (r *rig) run(step *Step) {
+	if step == r.ran {
+		return
+	}
+	r.ran = step
+	before := r.device.rows
+	r.device.run(step)
+	r.clock += (stepSeconds + rowSeconds*float64(r.device.rows-before)) / r.speed
+	for i, seq := range step.Batch.Seqs {
+		if seq.Outputs > 0 && len(step.Result.Seqs[i].Accepted) == 0 {
+			r.withheld++
+		}
+	}
 }
 
 // drain sleeps as the engine does: only until the scheduler or the disk says that there may be work.
@@ -301,7 +329,11 @@ func plain(q *Seq) ([]int32, End) {
 		}
 	}
 	for len(tokens) < q.limit() && end == ReachedLimit {
-		tokens = append(tokens, successor(tokens))
+		token := successor(tokens)
+		if forced, ok := forcedAfter(tokens[q.PromptLen:]); ok && q.Guide != nil {
+			token = forced
+		}
+		tokens = append(tokens, token)
 		if slices.Contains(q.Sampling.StopTokens, tokens[len(tokens)-1]) {
 			end = Stopped
 		}

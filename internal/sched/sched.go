@@ -41,9 +41,12 @@ type Scheduler struct {
 	steps  int // the number of the step being planned
 
 	stepsInFlight     int  // planned and not yet committed
-	guidedInFlight    bool // a step in flight samples a token on which a structured-output mask depends
+	guidedInFlight    bool // a step in flight samples a token on which a mask that cannot be deferred depends
 	snapshotsInFlight int  // being saved by the steps in flight
 	borrowingInFlight int  // steps, the one being planned included, whose prefill chunks have borrowed window pages
+
+	// forcedUntil is the step up to which more text that a grammar forces is expected.
+	forcedUntil int
 
 	// unfit is the front of the queue if it did not fit the KV cache. It is not tried again until something that
 	// could help it, such as freed memory, sets unfit to nil.

@@ -20,6 +20,7 @@ func TestEverySequenceGetsThePlainResults(t *testing.T) {
 
 func everySequence(t *testing.T, maxStatePages int, windows bool) {
 	var total Counts
+	withheld := 0
 	longest, programs := 0, []*graph.Program{drafting(0), drafting(1), drafting(2)}
 	for seed := range uint64(1500) {
 		rng := rand.New(rand.NewPCG(seed, 0))
@@ -44,6 +45,7 @@ func everySequence(t *testing.T, maxStatePages int, windows bool) {
 			addWindows(rng, &c, context-1)
 		}
 		c.Limits.SpecRows = rng.IntN(c.Limits.Outputs + 1)
+		c.DefersMasks = seed%8 > 0
 		r := newRig(t, c, 1+rng.IntN(3))
 		if rng.IntN(3) > 0 {
 			drafts := spec.Config{Program: programs[rng.IntN(3)], Depth: rng.IntN(2) * rng.IntN(6), FlopsPerByte: 10,
@@ -54,6 +56,7 @@ func everySequence(t *testing.T, maxStatePages int, windows bool) {
 			r = newDraftingRig(t, c, r.depth, drafts, oracle{rng})
 		}
 		disk.device = r.device
+		r.prompt = rng.IntN(2) == 0
 		var all []*Seq
 		for len(all) < 25 {
 			switch action := rng.IntN(20); {
@@ -61,6 +64,9 @@ func everySequence(t *testing.T, maxStatePages int, windows bool) {
 				all = append(all, randomSeq(rng, all, context))
 				if seed%3 == 0 {
 					illustrate(rng, all[len(all)-1])
+				}
+				if seed%2 == 0 && rng.IntN(2) == 0 {
+					all[len(all)-1].Guide = &fakeGuide{rig: r, rng: rng}
 				}
 				r.add(all[len(all)-1])
 			case action == 4 && len(all) > 0:
@@ -116,9 +122,10 @@ func everySequence(t *testing.T, maxStatePages int, windows bool) {
 		total.Hits += r.Hits
 		total.Preemptions += r.Preemptions
 		longest = max(longest, r.longest)
+		withheld += r.withheld
 	}
-	if total.Hits == 0 || total.Restored == 0 || total.Preemptions == 0 || longest < 5 {
-		t.Errorf("the runs missed a case: %+v, at most %d tokens in a step", total, longest)
+	if total.Hits == 0 || total.Restored == 0 || total.Preemptions == 0 || longest < 5 || withheld == 0 {
+		t.Errorf("the runs missed a case: %+v, at most %d tokens in a step, %d rows withheld", total, longest, withheld)
 	}
 }
 

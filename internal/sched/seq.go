@@ -82,6 +82,9 @@ type residency struct {
 	// seed is the first draft that an MTP head makes in the sequence's latest step, and seedBefore is that of the step
 	// before.
 	seed, seedBefore spec.Seed
+	// maskLate says that the Guide has reported the mask for the next token as not ready, though it may be ready by now.
+	// A step in flight may then have withheld the sequence's row.
+	maskLate bool
 	// snapshotPoints lists, in order, where the recurrent state is still to be saved.
 	snapshotPoints []snapshotPoint
 	lease          kvcache.Lease       // the main page table
@@ -116,18 +119,6 @@ func (q *Seq) ref() seqRef { return seqRef{q, q.epoch} }
 // valid reports whether the sequence is still in the slot that it had when the reference was made.
 func (r seqRef) valid() bool { return r.seq != nil && r.seq.epoch == r.epoch }
 
-// A Guide constrains one reply, for structured output. If the mask for the next token is not ready, the sequence is
-// left out of the step.
-type Guide interface {
-	// Mask returns the tokens that may follow the reply so far and some drafts, or nil for all tokens. It reports false
-	// if the drafts are not allowed, or if the mask would take long to find.
-	Mask(drafts []int32) (mask sample.Mask, ok bool)
-	// Accept takes the reply's next token. It invalidates the masks that were returned earlier.
-	Accept(token int32)
-	// Forced returns tokens that spell the text which must come next.
-	Forced() []int32
-}
-
 // End says whether a sequence has ended, and why.
 type End uint8
 
@@ -139,15 +130,6 @@ const (
 	Failed           // no token could be chosen
 	Cancelled
 )
-
-// maskReady fetches the mask for the sequence's next token, and reports whether that token can be sampled yet.
-func (q *Seq) maskReady() (ok bool) {
-	if q.Guide == nil {
-		return true
-	}
-	q.Mask, ok = q.Guide.Mask(nil)
-	return ok
-}
 
 // limit returns the maximum number of tokens in the sequence. The last token is sampled but never computed.
 func (q *Seq) limit() int { return q.PromptLen + q.MaxNew }

@@ -147,9 +147,14 @@ func (s *Scheduler) storeState(pending *pendingSnapshot) {
 }
 
 // leaveState turns the recurrent state of a sequence that leaves its slot into a snapshot. The steps in flight will
-// take the state through every planned row, so it is useless if the token of any such row is still unknown.
+// take the state through every planned row, so it is useless if the token of any such row is still unknown, or if
+// such a row may have been withheld.
 func (s *Scheduler) leaveState(q *Seq) {
 	if len(q.state.Pages) == 0 {
+		return
+	}
+	if q.maskLate && q.planned >= len(q.Tokens) {
+		q.computed = len(q.Tokens) - 1
 		return
 	}
 	if q.End == Stopped && q.stepsInFlight == 1 {

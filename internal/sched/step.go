@@ -24,6 +24,8 @@ type Step struct {
 	snapshots []pendingSnapshot
 	// guided says that the step samples a token on which a structured-output mask will depend.
 	guided bool
+	// defersMasks says that the step's decodes may defer their masks.
+	defersMasks bool
 	// borrows says that a prefill chunk has more than a window of pages until the step is committed.
 	borrows bool
 
@@ -61,11 +63,6 @@ func (s *Scheduler) NewStep() *Step {
 	return step
 }
 
-// Mask implements backend.MaskSource for the step's batch, by asking the sequence's Guide.
-func (step *Step) Mask(seq int, drafts []int32) (sample.Mask, bool) {
-	return step.seqs[seq].seq.Guide.Mask(drafts)
-}
-
 // reset empties a step, and keeps its buffers.
 func (s *Scheduler) reset(step *Step) {
 	b := &step.Batch
@@ -83,6 +80,7 @@ func (s *Scheduler) reset(step *Step) {
 		seqs:         step.seqs[:0],
 		restoring:    step.restoring[:0],
 		snapshots:    step.snapshots[:0],
+		defersMasks:  s.canDeferMasks(),
 		windowTables: s.config.Groups.WindowTables,
 		rowsLeft:     s.config.Limits.Rows,
 		outputsLeft:  s.config.Limits.Outputs,
@@ -108,7 +106,7 @@ func (step *Step) empty() bool {
 }
 
 // add puts a sequence's next rows in the batch, and returns its entry there. outputs is how many of the rows, counting
-// from the last, give results.
+// from the last, give results. The entry has no masks yet.
 func (step *Step) add(q *Seq, rows, outputs int) *graph.Seq {
 	step.seqs = append(step.seqs, q.ref())
 	step.Batch.Seqs = append(step.Batch.Seqs, graph.Seq{})
@@ -119,7 +117,8 @@ func (step *Step) add(q *Seq, rows, outputs int) *graph.Seq {
 	}
 	seq.Rows = rows
 	seq.Outputs = outputs
-	step.setPagesAndMasks(q, seq)
+	seq.Guided = q.Guide != nil
+	step.setPages(q, seq)
 
 	q.open = nil
 	q.planned += rows
@@ -135,9 +134,8 @@ func (step *Step) add(q *Seq, rows, outputs int) *graph.Seq {
 	return seq
 }
 
-// setPagesAndMasks gives a sequence's entry in the batch the changes to its page tables, and the masks of its output
-// rows.
-func (step *Step) setPagesAndMasks(q *Seq, seq *graph.Seq) {
+// setPages gives a sequence's entry in the batch the changes to its page tables.
+func (step *Step) setPages(q *Seq, seq *graph.Seq) {
 	from := len(step.pages)
 	step.pages = append(step.pages, q.lease.Pages[q.lease.Synced:]...)
 	seq.PagesFrom = q.lease.Synced
@@ -152,22 +150,5 @@ func (step *Step) setPagesAndMasks(q *Seq, seq *graph.Seq) {
 		seq.WindowFrom = w.First + syncedBlocks
 		seq.WindowPages = step.pages[from:]
 		w.Synced = len(w.Pages)
-	}
-
-	if q.Mask == nil && q.Guide == nil {
-		return
-	}
-	seq.Guided = q.Guide != nil
-	rows := seq.OutputRows()
-	if seq.Guided {
-		rows -= seq.DeviceDrafts // the back end asks for these rows' masks once it has made the drafts
-	}
-	from = len(step.masks)
-	for range rows {
-		step.masks = append(step.masks, q.Mask)
-	}
-	seq.Masks = step.masks[from:]
-	for n := 1; seq.Guided && n <= len(seq.HostDrafts); n++ {
-		seq.Masks[n], _ = q.Guide.Mask(seq.HostDrafts[:n]) // allowedDrafts has checked that there is a mask
 	}
 }

@@ -39,6 +39,8 @@ type Ask struct {
 	InFlight bool
 	// Seed is that of the sequence's previous step.
 	Seed Seed
+	// HasSpecRow says that the sequence's decode row is speculative even without drafts, and has been counted already.
+	HasSpecRow bool
 	// Forced is a tokenization of the text that a grammar forces next. The model may spell that text with other tokens.
 	Forced []int32
 
@@ -163,7 +165,7 @@ func (c *Chooser) BeginStep(decodes, spareRows int, hasPrefill bool) bool {
 // or nil. The drafts and the budget are valid until the next call.
 //
 // The drafts number at most spareRows. The sequences that get drafts have at most specRows rows in all, counting each
-// one's own decode row.
+// one's own decode row unless it HasSpecRow.
 func (c *Chooser) Choose(b *graph.Batch, asks []Ask, spareRows, specRows int) *graph.DraftBudget {
 	c.collectProposals(asks)
 	r := round{Chooser: c, batch: b, asks: asks, spareRows: spareRows, specRows: specRows, load: loadOf(asks)}

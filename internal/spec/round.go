@@ -80,15 +80,19 @@ func (r *round) chainFor(a *Ask, p policy, maxDrafts int) chain {
 func (r *round) eachChain(p policy, visit func(a *Ask, c chain)) {
 	spareRows, specRows := r.spareRows, r.specRows
 	for i := range r.asks {
-		rowsLeft := min(spareRows, specRows-1) // the sequence's own decode row counts against specRows
+		a := &r.asks[i]
+		ownRow := 1 // the sequence's own decode row counts against specRows
+		if a.HasSpecRow {
+			ownRow = 0
+		}
+		rowsLeft := min(spareRows, specRows-ownRow)
 		if rowsLeft <= 0 {
 			return
 		}
-		a := &r.asks[i]
 		if c := r.chainFor(a, p, min(a.MaxDrafts, rowsLeft)); c.len() > 0 {
 			visit(a, c)
 			spareRows -= c.len()
-			specRows -= c.len() + 1
+			specRows -= c.len() + ownRow
 		}
 	}
 }

@@ -61,9 +61,8 @@ func (s *suite) draftsFor(results []graph.Result, wrong int) (drafts []int32) {
 // runWithDrafter runs the tasks together on a program with a drafter. Each step has random numbers of host drafts and
 // device drafts. If guided is set, about half of the sequences in a step are guided, and a quarter of the steps have no
 // MaskSource. It also returns the device drafts of each sequence in each step, and how many of them were accepted.
-func (s *suite) runWithDrafter(compile Compile, p *graph.Program, guided bool, tasks []*task,
+func (s *suite) runWithDrafter(d *device, p *graph.Program, guided bool, tasks []*task,
 	replies [][]graph.Result) (results [][]graph.Result, deviceDrafts [][]graph.DraftToken, accepted int) {
-	d := s.deviceFor(compile, p)
 	rng := newRand(s.Seed)
 	var cursors []*cursor
 	for _, k := range tasks {
@@ -133,7 +132,9 @@ func (s maskSource) Mask(seq int, drafts []int32) (sample.Mask, bool) {
 
 // deviceDrafts checks that a drafter changes no result, and that it samples with the target model's noise.
 func (s *suite) deviceDrafts() {
-	got, _, accepted := s.runWithDrafter(s.Compile, s.withDrafters(), true, s.tasks, s.plain)
+	p := s.withDrafters()
+	d := s.deviceFor(s.Compile, p)
+	got, _, accepted := s.runWithDrafter(d, p, true, s.tasks, s.plain)
 	for i := range got {
 		same(got[i], s.plain[i])
 	}
@@ -142,6 +143,7 @@ func (s *suite) deviceDrafts() {
 	if accepted == 0 && (!s.MTP || s.Shape.Vocab <= smallVocab) {
 		fail("no device draft was accepted")
 	}
+	s.deferredMasks(d, len(p.Drafters))
 }
 
 // drafter compares the drafts themselves with those of the reference back end. Masks dictate the replies, and a logit
@@ -169,8 +171,8 @@ func (s *suite) drafter() {
 	for _, w := range p.Weights {
 		w.QuantizedFrom = nil // or else a back end could correct its drafts with the original matrices
 	}
-	_, got, _ := s.runWithDrafter(s.Compile, p, false, tasks, replies)
-	_, want, _ := s.runWithDrafter(s.Reference, p, false, tasks, replies)
+	_, got, _ := s.runWithDrafter(s.deviceFor(s.Compile, p), p, false, tasks, replies)
+	_, want, _ := s.runWithDrafter(s.deviceFor(s.Reference, p), p, false, tasks, replies)
 
 	var diffs []float64
 	var mean float64

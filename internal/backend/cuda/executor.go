@@ -56,15 +56,13 @@ type Executor struct {
 	pendingRows pendingRows
 	tables      tables
 	inFlight    []*frame // oldest first
-	held        *frame   // the newest frame, if it gathers keys and only its beginning has been queued
+	held        *frame   // the newest frame, if it gathers keys or lacks masks, until all of it is queued
 	last        *frame   // the last finished frame, whose end event is still needed
 	spare       []*frame
 	usage       Usage
 
 	host       hostShare
 	transfers  []kernel.Transfer // scratch
-	checked    []checkedSeq      // scratch
-	masks      []sample.Mask     // scratch
 	imagePages []int32           // a tower's page table
 }
 
@@ -111,7 +109,7 @@ func (g *GPU) Compile(program *graph.Program, limits backend.Limits, o Options) 
 	e := &Executor{plan: p, queue: g.newQueue(), side: g.newQueue(), host: o.host,
 		vocab: program.Vocab(), shuffle: o.Shuffle, running: make([]*slot, limits.Slots),
 		pageTables: make([][]int32, limits.Slots), pendingRows: newPendingRows(p),
-		expertsPerRow: program.Routing().Width()}
+		expertsPerRow: program.Routing().Width(), tables: tables{hasState: p.cache.statePages > 0}}
 	if err := e.prepare(o); err != nil {
 		e.Close()
 		if driver.OutOfMemory(err) {
@@ -185,18 +183,19 @@ func (e *Executor) Submit(b *graph.Batch, masks backend.MaskSource) {
 	e.host.pinOnDemand()
 	e.issueHeld()
 	f := e.begin(b, masks)
-	if e.gather.active() {
-		// Issuing this step takes most of its duration. Until then, the caller can collect the step ahead of it.
-		e.held = f
-		if !f.queued {
-			e.issueHeld()
-		}
-		return
+	if f.lacksMasks {
+		e.queue.Record(f.downloaded)
 	}
-	if len(b.Seqs) > 0 {
+	if len(b.Seqs) > 0 && !e.gather.active() {
 		e.queue.Replay(smallest(e.graphs[graph.TargetPass].body, len(e.tables.rows)).graph)
 	}
-	e.end(f)
+	// The caller must first collect the step ahead if this step's masks depend on that one's tokens. It should also do
+	// so if this step gathers keys, because issuing such a step takes most of its duration.
+	e.held = f
+	mustWait := f.queued && (f.lacksMasks || e.gather.active())
+	if !mustWait {
+		e.issueHeld()
+	}
 }
 
 // issueHeld queues the rest of the held step, if there is one.
@@ -204,10 +203,15 @@ func (e *Executor) issueHeld() {
 	if e.held == nil {
 		return
 	}
-	// NCCL takes no collective outside a CUDA graph while a graph is unfinished. The queue keeps any error.
-	_ = e.queue.Finish()
-	bucket := smallest(e.graphs[graph.TargetPass].body, len(e.tables.rows))
-	issueGathering(e.queue, e.passes[graph.TargetPass].body, bucket.rows)
+	if e.gather.active() {
+		// NCCL takes no collective outside a CUDA graph while a graph is unfinished. The queue keeps any error.
+		_ = e.queue.Finish()
+		bucket := smallest(e.graphs[graph.TargetPass].body, len(e.tables.rows))
+		issueGathering(e.queue, e.passes[graph.TargetPass].body, bucket.rows)
+	}
+	if e.held.lacksMasks {
+		e.supplyMasks(e.held)
+	}
 	e.end(e.held)
 	e.held = nil
 }
@@ -218,7 +222,7 @@ func (e *Executor) begin(b *graph.Batch, masks backend.MaskSource) *frame {
 		e.spare = append(e.spare, newFrame(e.queue.Stream, chunkBytes))
 	}
 	f := e.spare[len(e.spare)-1]
-	f.reset(b)
+	f.reset(b, masks)
 	f.queued = len(e.inFlight) > 0
 	e.spare = e.spare[:len(e.spare)-1]
 	e.inFlight = append(e.inFlight, f)
@@ -227,7 +231,7 @@ func (e *Executor) begin(b *graph.Batch, masks backend.MaskSource) *frame {
 	e.copyFirst(f)
 	e.queue.Record(f.begin)
 	e.copyBeside(f)
-	e.admit(f, masks != nil)
+	e.admit(f)
 	for n := 0; len(e.drafters) > 0 && e.stageDraftPass(f, n); n++ {
 		e.replay(graph.DraftPass(b.Drafter), len(e.tables.outputs))
 		f.hasDraftPass = true
@@ -235,7 +239,6 @@ func (e *Executor) begin(b *graph.Batch, masks backend.MaskSource) *frame {
 	if f.hasDraftPass {
 		e.queue.Record(f.drafted)
 	}
-	e.checkDrafts(f, masks)
 	e.stageTargetPass(f)
 	return f
 }

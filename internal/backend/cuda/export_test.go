@@ -25,6 +25,18 @@ func (e *Executor) StopGatheringKeys() { e.gather.maxPages = 0 }
 // GatheredRows returns the common rows of the last step, and the rows in a rank's share.
 func (e *Executor) GatheredRows() (common, share int) { return e.gather.counts() }
 
+// MarkQueue returns a function that reports whether the device has finished the work that has been queued so far.
+func (e *Executor) MarkQueue() (reached func() bool) {
+	mark := e.queue.NewEvent()
+	e.queue.Record(mark)
+	return func() bool {
+		probe := e.queue.gpu.NewStream()
+		defer probe.Close()
+		probe.Elapsed(mark, mark) // fails with CUDA_ERROR_NOT_READY until the event has been reached
+		return probe.Err() == nil
+	}
+}
+
 // ReplaceInKernel makes GPUs that are opened later in the test use an edited copy of a source file.
 func ReplaceInKernel(t *testing.T, file, right, wrong string) {
 	t.Helper()

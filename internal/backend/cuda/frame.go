@@ -3,6 +3,7 @@ package cuda
 import (
 	"unsafe"
 
+	"lathe/internal/backend"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
@@ -17,7 +18,8 @@ type frame struct {
 	used   int
 
 	batch    *graph.Batch
-	seqs     []stagedSeq // parallel to batch.Seqs
+	masks    backend.MaskSource // may be nil
+	seqs     []stagedSeq        // parallel to batch.Seqs
 	patches  []kernel.Patch
 	results  []sample.Scored
 	experts  []uint16           // the routed experts of each row of the target pass
@@ -29,6 +31,10 @@ type frame struct {
 	// If hasDraftPass, the draft passes end at drafted. If hasSeeds, the MTP head starts at sampled.
 	drafted, sampled       driver.Event
 	hasDraftPass, hasSeeds bool
+	// lacksMasks says that some masks are to come from the MaskSource. The drafts that they depend on are in pinned
+	// memory at downloaded.
+	lacksMasks bool
+	downloaded driver.Event
 	// queued says that the previous step was still in flight when this one was submitted.
 	queued bool
 }
@@ -37,17 +43,27 @@ type frame struct {
 type stagedSeq struct {
 	*graph.Seq
 	slot *slot
-	// deviceDrafts is how many of the device's drafts the target pass verifies. A grammar may allow fewer than
-	// Seq.DeviceDrafts.
+	// deviceDrafts is how many of the device's drafts the target pass computes.
 	deviceDrafts int
-	// masks has the masks of all output rows, or none. It is valid only until the target pass is staged.
-	masks []sample.Mask
+	// usedOutputs is how many of the output rows may be accepted. The others have no mask.
+	usedOutputs int
+	// tail receives the slot's tokens from index tailStart on, if the masks depend on device drafts.
+	tail      []int32
+	tailStart int
 	// top receives the alternatives of each output row of the target pass, one row after another.
 	top []sample.Scored
 }
 
 // outputs returns the number of the sequence's output rows in the target pass.
 func (s *stagedSeq) outputs() int { return s.Outputs + len(s.HostDrafts) + s.deviceDrafts }
+
+// certainRows returns how many of the sequence's rows will be accepted, whatever is sampled and whatever the masks are.
+func (s *stagedSeq) certainRows() int {
+	if s.DefersMasks() {
+		return 0
+	}
+	return s.Rows
+}
 
 // A chunk of chunkBytes holds any ordinary step. A step with millions of new tokens or hundreds of masks adds chunks,
 // which the frame keeps. With several ranks, a frame starts with up to maxFrameBytes more.
@@ -56,11 +72,13 @@ const chunkBytes, maxFrameBytes = 4 << 20, 128 << 20
 func newFrame(s *driver.Stream, room int) *frame {
 	return &frame{stream: s, chunks: []driver.Pinned{s.Pin(room)}, begin: s.NewEvent(), copied: s.NewEvent(),
 		end:     s.NewEvent(),
-		drafted: s.NewEvent(), sampled: s.NewEvent()}
+		drafted: s.NewEvent(), sampled: s.NewEvent(), downloaded: s.NewEvent()}
 }
 
-func (f *frame) reset(b *graph.Batch) {
+func (f *frame) reset(b *graph.Batch, masks backend.MaskSource) {
 	f.batch = b
+	f.masks = masks
+	f.lacksMasks = false
 	f.seqs = f.seqs[:0]
 	f.hasDraftPass = false
 	f.experts = nil
@@ -106,12 +124,17 @@ func pin[T any](f *frame, values []T) kernel.Pointer[T] {
 func patch[T any](f *frame, table *buffer, index int, values ...T) kernel.Pointer[T] {
 	from := kernel.Pointer[uint32](pin(f, values))
 	to := pointer[uint32](table) + kernel.Pointer[uint32](index*sizeOf[T]())
-	for words := len(values) * sizeOf[T]() / 4; words > 0; words -= kernel.PatchWords {
+	f.copyWords(to, from, len(values)*sizeOf[T]()/4)
+	return pointer[T](table)
+}
+
+// copyWords schedules a copy as part of the next patches. Either side may be in pinned memory.
+func (f *frame) copyWords(to, from kernel.Pointer[uint32], words int) {
+	for ; words > 0; words -= kernel.PatchWords {
 		f.patches = append(f.patches, kernel.Patch{To: to, From: from, Words: int32(min(words, kernel.PatchWords))})
 		from += 4 * kernel.PatchWords
 		to += 4 * kernel.PatchWords
 	}
-	return pointer[T](table)
 }
 
 // applyPatches queues the kernel that carries out the patches so far.

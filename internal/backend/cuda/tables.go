@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	"lathe/internal/backend"
-	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/graph"
 	"lathe/internal/sample"
@@ -20,17 +18,19 @@ type tables struct {
 	specRows, seeds int
 	unfinished      bool
 
+	hasState    bool    // the program has PerSequence state
 	windowPages []int32 // scratch
 }
 
 func (t *tables) reset() {
-	*t = tables{rows: t.rows[:0], outputs: t.outputs[:0], seqs: t.seqs[:0], windowPages: t.windowPages}
+	*t = tables{rows: t.rows[:0], outputs: t.outputs[:0], seqs: t.seqs[:0], hasState: t.hasState,
+		windowPages: t.windowPages}
 }
 
 // log reserves a sequence's rows in the logs and returns the first, or -1 if it has no speculative rows. Every pass
 // calls log for each sequence in order, so all passes agree.
 func (t *tables) log(seq *graph.Seq) int {
-	if seq.SpecRows() == 0 {
+	if !seq.Speculative(t.hasState) {
 		return -1
 	}
 	t.specRows += 1 + seq.SpecRows()
@@ -40,7 +40,7 @@ func (t *tables) log(seq *graph.Seq) int {
 // A slot is what the host remembers of a running sequence.
 type slot struct {
 	// reach is the number of computed tokens if every draft in flight is accepted, and certain is that number if none
-	// is.
+	// is, and every row that defers its mask is withheld.
 	reach, certain int
 	images         graph.ImageSpans
 	alternatives   int // the length of each result's Top
@@ -60,7 +60,7 @@ func (s *slot) nearbyImages(rows int) graph.ImageSpans {
 }
 
 // admit gives the slots their new sequences and pages. Without a MaskSource, guided sequences get no device drafts.
-func (e *Executor) admit(f *frame, hasMaskSource bool) {
+func (e *Executor) admit(f *frame) {
 	for i := range f.batch.Seqs {
 		seq := &f.batch.Seqs[i]
 		if seq.Opens() {
@@ -77,8 +77,8 @@ func (e *Executor) admit(f *frame, hasMaskSource bool) {
 		if len(seq.WindowPages) > 0 {
 			e.patchWindowTables(f, seq)
 		}
-		staged := stagedSeq{Seq: seq, slot: e.running[seq.Slot], masks: seq.Masks}
-		if !seq.Guided || hasMaskSource {
+		staged := stagedSeq{Seq: seq, slot: e.running[seq.Slot]}
+		if !seq.Guided || f.masks != nil {
 			staged.deviceDrafts = seq.DeviceDrafts
 		}
 		f.seqs = append(f.seqs, staged)
@@ -116,50 +116,6 @@ func (e *Executor) stageDraftPass(f *frame, n int) bool {
 	return len(e.tables.rows) > 0
 }
 
-// checkDrafts cuts each guided sequence's device drafts at the first that the source refuses, and gets the masks of the
-// rest. Only for guided sequences does the host wait to see the drafts.
-func (e *Executor) checkDrafts(f *frame, source backend.MaskSource) {
-	e.checked = e.checked[:0]
-	clear(e.masks)
-	e.masks = e.masks[:0]
-	for i := range f.seqs {
-		seq := &f.seqs[i]
-		if !seq.Guided || seq.deviceDrafts == 0 {
-			continue
-		}
-		room := place[byte](f, 4*seq.SpecRows())
-		tokens := driver.View[int32](room)
-		hostDrafts := copy(tokens, seq.HostDrafts)
-		first := seq.Slot*e.slotTokens + seq.slot.reach + seq.Rows + hostDrafts
-		e.queue.Download(room[4*hostDrafts:], e.tokens.address()+driver.Address(4*first))
-		e.checked = append(e.checked, checkedSeq{i, tokens})
-		seq.deviceDrafts = 0 // until the source has allowed some
-	}
-	if len(e.checked) == 0 || e.queue.Finish() != nil { // Wait reports the error
-		return
-	}
-	for _, c := range e.checked {
-		seq := &f.seqs[c.index]
-		from := len(e.masks)
-		e.masks = append(e.masks, seq.Masks...)
-		for seq.deviceDrafts < seq.DeviceDrafts {
-			mask, ok := source.Mask(c.index, c.drafts[:len(seq.HostDrafts)+seq.deviceDrafts+1])
-			if !ok {
-				break
-			}
-			e.masks = append(e.masks, mask)
-			seq.deviceDrafts++
-		}
-		seq.masks = e.masks[from:]
-	}
-}
-
-// A checkedSeq is a guided sequence whose device drafts are being downloaded.
-type checkedSeq struct {
-	index  int     // in the batch
-	drafts []int32 // the host drafts and then the device drafts
-}
-
 func (e *Executor) stageTargetPass(f *frame) {
 	t := &e.tables
 	b := f.batch
@@ -174,10 +130,14 @@ func (e *Executor) stageTargetPass(f *frame) {
 	for i := range b.Seqs {
 		seq := &f.seqs[i]
 		rows := seq.Rows + len(seq.HostDrafts) + seq.deviceDrafts
-		e.addRows(f, i, run{rows: rows, outputs: seq.outputs(), log: t.log(seq.Seq)}, seq.masks)
+		e.addRows(f, i, run{rows: rows, outputs: seq.outputs(), log: t.log(seq.Seq)}, seq.Masks)
 		seq.stageAlternatives(f, t.outputs[len(t.outputs)-seq.outputs():])
+		seq.usedOutputs = seq.outputs()
+		if seq.lacksMasks() {
+			e.downloadDrafts(f, seq)
+		}
 		seq.slot.reach += rows
-		seq.slot.certain += seq.Rows
+		seq.slot.certain += seq.certainRows()
 
 		added := &t.seqs[i]
 		added.HostDrafts = int32(len(seq.HostDrafts))
@@ -309,7 +269,7 @@ func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
 	for n := range r.rows {
 		if n >= silent {
 			output := kernel.Output{Row: int32(len(t.rows)), Bias: bias, StopTokens: stopTokens}
-			if len(masks) > 0 {
+			if n-silent < len(masks) {
 				output.Mask = pin(f, masks[n-silent])
 			}
 			t.outputs = append(t.outputs, output)
@@ -339,7 +299,7 @@ func (e *Executor) collect(f *frame, result *graph.BatchResult) {
 	for i := range f.seqs {
 		seq, out := &f.seqs[i], &result.Seqs[i]
 		accepted := seq.Outputs
-		if seq.SpecRows() > 0 {
+		if seq.SpecRows() > 0 || seq.DefersMasks() {
 			accepted = int(f.accepted[i])
 		}
 		out.Accepted = out.Accepted[:accepted]
@@ -348,14 +308,14 @@ func (e *Executor) collect(f *frame, result *graph.BatchResult) {
 			out.Accepted[o].Scored = outputs[o]
 			copy(out.Accepted[o].Top, seq.top[o*seq.slot.alternatives:])
 		}
-		out.DeviceDrafts = out.DeviceDrafts[:seq.deviceDrafts]
+		out.DeviceDrafts = out.DeviceDrafts[:max(0, seq.usedOutputs-seq.Outputs-len(seq.HostDrafts))]
 		copy(out.DeviceDrafts, drafts)
 		rows := seq.Rows + len(seq.HostDrafts) + seq.deviceDrafts
 		result.SizeExperts(i, rows*e.expertsPerRow)
 		experts = experts[copy(out.Experts, experts):]
 
 		seq.slot.reach -= seq.outputs() - accepted
-		seq.slot.certain += accepted - seq.Outputs
+		seq.slot.certain += seq.Rows - seq.Outputs + accepted - seq.certainRows()
 		outputs = outputs[seq.outputs():]
 		drafts = drafts[seq.deviceDrafts:]
 	}

@@ -30,7 +30,7 @@ func (e *Executor) Encode(s *graph.Slice) error {
 	f := e.spare[0]
 	t := &e.tables
 	patches := s.Image.Len()
-	f.reset(&graph.Batch{})
+	f.reset(&graph.Batch{}, nil)
 	t.reset()
 	patch(f, e.slots, 0, kernel.Slot{Computed: int32(s.First), Length: int32(patches)})
 	for len(e.imagePages)*graph.PageTokens < patches {

@@ -73,7 +73,7 @@ func (s *Slots) findMask(q *seqStep, position int) (allowed bool) {
 	if !q.Guided {
 		return true
 	}
-	q.masks[position+1], allowed = s.job.Masks.Mask(q.index, q.Tokens[q.length:][:position+1])
+	q.masks[position+1], allowed = s.job.Masks.Mask(q.inBatch, q.Tokens[q.length:][:position+1])
 	return allowed
 }
 

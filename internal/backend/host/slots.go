@@ -32,7 +32,7 @@ type Slots struct {
 	job    Job
 	pass   graph.Pass
 	result *graph.BatchResult
-	seqs   []seqStep     // parallel to the batch's sequences
+	seqs   []seqStep     // the batch's sequences, without those whose row is withheld
 	masks  []sample.Mask // the guided sequences' masks point into this buffer
 }
 

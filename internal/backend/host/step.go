@@ -19,9 +19,12 @@ type Computer interface {
 type seqStep struct {
 	*graph.Seq
 	*slot
-	index  int // in the batch
-	result *graph.SeqResult
-	// masks is the sequence's Masks. For a guided sequence that drafts, it is a copy with room for the drafts' masks.
+	// HostDrafts hides the batch's, of which the MaskSource may allow only the first few.
+	HostDrafts []int32
+	index      int // in Slots.seqs
+	inBatch    int // the index in the batch
+	result     *graph.SeqResult
+	// masks is the sequence's Masks, or a copy with room for the masks that the MaskSource gives.
 	masks []sample.Mask
 	// firstLog is the index in the logs of the sequence's first row, or -1 if its rows are not speculative.
 	firstLog int
@@ -47,6 +50,9 @@ func (s *Slots) compute(c Computer, pass graph.Pass) {
 // batch's page copies.
 func (s *Slots) Step(job Job, result *graph.BatchResult, c Computer) {
 	specRows := s.begin(job, result)
+	if len(s.seqs) == 0 {
+		return
+	}
 	if len(s.drafters) > 0 {
 		s.draft(c)
 	}
@@ -96,17 +102,23 @@ func (s *Slots) begin(job Job, result *graph.BatchResult) (specRows int) {
 		q := seqStep{
 			Seq:          seq,
 			slot:         slot,
-			index:        i,
+			HostDrafts:   seq.HostDrafts,
+			index:        len(s.seqs),
+			inBatch:      i,
 			result:       &result.Seqs[i],
 			masks:        seq.Masks,
 			firstLog:     -1,
 			doneDrafting: seq.DeviceDrafts == 0 || seq.Guided && job.Masks == nil,
 			acceptChance: 1,
 		}
-		if seq.Guided && !q.doneDrafting {
+		if seq.Guided && !q.doneDrafting || seq.DefersMasks() {
 			q.masks = s.copyMasks(seq)
 		}
-		if seq.SpecRows() > 0 {
+		if seq.DefersMasks() && !s.findDeferredMasks(&q) {
+			*q.result = graph.SeqResult{}
+			continue
+		}
+		if seq.Speculative(len(slot.State) > 0) {
 			q.firstLog = specRows
 			specRows += 1 + seq.SpecRows()
 		}
@@ -115,12 +127,27 @@ func (s *Slots) begin(job Job, result *graph.BatchResult) (specRows int) {
 	return specRows
 }
 
-// copyMasks returns a copy of a guided sequence's masks, with room for the masks of its device drafts.
+// copyMasks returns a copy of a guided sequence's masks, with room for those of all its output rows.
 func (s *Slots) copyMasks(seq *graph.Seq) []sample.Mask {
 	from := len(s.masks)
 	s.masks = slices.Grow(s.masks, seq.OutputRows())[:from+seq.OutputRows()]
 	copy(s.masks[from:], seq.Masks)
 	return s.masks[from:]
+}
+
+// findDeferredMasks gets the masks of a sequence's latest token and of its host drafts, and drops the drafts that the
+// MaskSource refuses. It reports false if the sequence's row is withheld.
+func (s *Slots) findDeferredMasks(q *seqStep) bool {
+	for n := range 1 + len(q.HostDrafts) {
+		mask, allowed := s.job.Masks.Mask(q.inBatch, q.HostDrafts[:n])
+		if !allowed {
+			q.HostDrafts = q.HostDrafts[:max(0, n-1)]
+			q.doneDrafting = true
+			return n > 0
+		}
+		q.masks[n] = mask
+	}
+	return true
 }
 
 // Sample computes the graph.Sample operation for output row o. A row after a draft assumes that the draft is accepted,

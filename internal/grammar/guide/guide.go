@@ -98,6 +98,18 @@ func (g *Guide) Mask(drafts []int32) (sample.Mask, bool) {
 	return p.mask, true
 }
 
+// Validate implements sched.Guide. Bad words and the thinking budget show only in masks, so it may pass a draft that
+// breaks them.
+func (g *Guide) Validate(drafts []int32) int {
+	if g.slow {
+		return 0
+	}
+	if g.extendPath(drafts) {
+		return len(drafts)
+	}
+	return len(g.path) - 1
+}
+
 // extendPath makes the path start with some drafts, and reports whether the rules allow all of them.
 // It keeps the positions that the path already has for those drafts.
 func (g *Guide) extendPath(drafts []int32) bool {
