@@ -108,9 +108,25 @@ func TestACalibrationRecoversTheCardsPrices(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, want := range []string{`1 × NVIDIA H100 80GB HBM3`, `\n  matmul +7\.0 µs.* measured, error 0% .* fit, error`,
-		`\n  rows .* estimate .* estimate\n`} {
+		`\n  rows .* timed on an H100 .* timed on an H100\n`} {
 		if !regexp.MustCompile(want).MatchString(out.String()) {
 			t.Errorf("no %s in %s", want, &out)
+		}
+	}
+}
+
+func TestTheDefaultPricesAreThoseOfTheTimedH100(t *testing.T) {
+	c, err := ReadCalibration("testdata/h100-check.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defaults := sim.EstimatedKernels(sim.GPUs["h100"], 1)
+	for kind, fitted := range defaults.Calibrated(c.Hardware, c.Timings).Quotes {
+		got, want := defaults.Quotes[kind].Price, fitted.Price
+		near := func(a, b float64) bool { return math.Abs(a-b) <= 0.03*b }
+		if len(c.Timings[kind]) == 0 || !near(got.LaunchMicroseconds, want.LaunchMicroseconds) ||
+			!near(got.Terabytes, want.Terabytes) || !near(got.Teraflops, want.Teraflops) {
+			t.Errorf("%s has the price %v, and the report gives %v", kind, got, want)
 		}
 	}
 }

@@ -2,37 +2,33 @@ package sim
 
 import "lathe/internal/backend"
 
-// h200Estimates are the prices on an H200 of Lathe's CUDA kernels that run on every card, which use mma.sync. They come
-// from reading the kernels, not from timings. docs/reference/planning.md repeats them, and compares them with an H100.
-var h200Estimates = map[backend.KernelKind]Price{
-	// The columns are µs a launch, TB/s, TFLOPS, and µs a serial token. 4.08 TB/s is 85% of the H200's bandwidth.
-	backend.MatmulKernel:          {2.5, 4.08, 520, 0},
-	backend.FP8MatmulKernel:       {3, 3.5, 340, 0},
-	backend.ExpertsKernel:         {4, 3.4, 270, 0}, // an expert's last tile is partly empty
-	backend.FP8ExpertsKernel:      {4, 3.4, 270, 0},
-	backend.AttentionKernel:       {10, 3.6, 300, 0},
-	backend.WideAttentionKernel:   {10, 3.5, 220, 0},
-	backend.SparseAttentionKernel: {10, 3.6, 130, 0},
-	backend.IndexerKernel:         {15, 3.6, 250, 0},    // 300 TFLOPS, less for reading the keys again every 4 rows
-	backend.DeltaRuleKernel:       {2.5, 4.08, 27, 0.2}, // 27 TFLOPS is 0.2 µs for a token of 48 heads
-	backend.RowKernel:             {2.5, 4.08, 0, 0},
-	backend.SamplerKernel:         {60, 1.7, 0, 0}, // 150 µs for 256 rows of 150,000 logits
+// h100Prices are Lathe's CUDA kernels on an H100, fitted to the report in plan/testdata/h100-check.json as any
+// calibration is. docs/reference/planning.md repeats them.
+var h100Prices = map[backend.KernelKind]Price{
+	// The columns are µs a launch, TB/s, TFLOPS, and µs a serial token.
+	backend.MatmulKernel:          {4.37, 3.23, 752, 0},
+	backend.FP8MatmulKernel:       {1.37, 1.86, 508, 0},
+	backend.ExpertsKernel:         {3.93, 3.35, 402, 0},
+	backend.FP8ExpertsKernel:      {10.4, 3.2, 490, 0},
+	backend.AttentionKernel:       {10.1, 2.86, 370, 0},
+	backend.WideAttentionKernel:   {11, 2.44, 348, 0},
+	backend.SparseAttentionKernel: {26.5, 0.774, 411, 0},
+	backend.IndexerKernel:         {1.76, 3.35, 76.4, 0},
+	backend.DeltaRuleKernel:       {1.3, 2.25, 15.5, 0.349},
+	backend.RowKernel:             {2.47, 2.53, 0, 0},
+	backend.SamplerKernel:         {19.9, 1.58, 0, 0},
 }
 
-// wgmmaTeraflops are the estimated rates of the wgmma kernels on an H200. The L2 cache bounds the GEMMs and sparse
-// attention, which load a byte from it for about every 100 flops. An expert's tile is taken to be 70% full.
-var wgmmaTeraflops = map[backend.KernelKind]float64{
-	backend.FP8MatmulKernel:       500,
-	backend.ExpertsKernel:         380,
-	backend.FP8ExpertsKernel:      350,
-	backend.AttentionKernel:       500,
-	backend.WideAttentionKernel:   520,
-	backend.SparseAttentionKernel: 350,
+// twinTeraflops are the rates that the mma.sync twins of the fast kernels would have on an H100. They come from reading
+// the kernels, not from timings. Cards without a fast kernel run the twins.
+var twinTeraflops = map[backend.KernelKind]float64{
+	backend.FP8MatmulKernel:       340,
+	backend.ExpertsKernel:         270, // an expert's last tile is partly empty
+	backend.FP8ExpertsKernel:      270,
+	backend.AttentionKernel:       300,
+	backend.WideAttentionKernel:   220,
+	backend.SparseAttentionKernel: 130,
 }
-
-// cuBLASShare is the estimated speed of a layer's dense matmuls through cuBLASLt, as a share of the open engines'. The
-// rest goes to the SwiGLU, which reads the library's sums in FP32.
-const cuBLASShare = 0.95
 
 // ncclMicroseconds is the estimated latency of one NCCL call.
 const ncclMicroseconds = 18
@@ -48,7 +44,7 @@ func EstimatedKernels(h Hardware, ranks int) Kernels {
 		GathersKeys:      true,
 		RereadsState:     false,
 	}
-	for kind := range h200Estimates {
+	for kind := range h100Prices {
 		k.Quotes[kind] = estimate(kind, h)
 	}
 	if ranks > 1 {
@@ -61,32 +57,37 @@ func EstimatedKernels(h Hardware, ranks int) Kernels {
 	return k
 }
 
-// estimate scales an H200's price to another card.
+// estimate scales an H100's price to another card.
 func estimate(kind backend.KernelKind, h Hardware) Quote {
-	h200 := GPUs["h200"]
-	price := h200Estimates[kind]
-	price.Terabytes *= h.Bandwidth / h200.Bandwidth
-	if kind == backend.DeltaRuleKernel { // it does not use the tensor cores
-		price.Teraflops *= float64(h.SMs) / float64(h200.SMs)
-	} else {
-		price.Teraflops *= h.SyncTeraflops / h200.SyncTeraflops
+	h100 := GPUs["h100"]
+	price := h100Prices[kind]
+	if h.AsFastAs(h100) {
+		return Quote{price, "timed on an H100"}
 	}
-	price.Teraflops = max(price.Teraflops, fastTeraflops(kind, h))
+	price.Terabytes *= h.Bandwidth / h100.Bandwidth
+	price.Teraflops = estimateTeraflops(kind, h)
 	return Quote{price, "estimate"}
 }
 
-// fastTeraflops returns the rate of the kernels that a card may use in place of mma.sync's, or zero if it has none. It
-// assumes that they give their twins' bits there.
-func fastTeraflops(kind backend.KernelKind, h Hardware) float64 {
+// estimateTeraflops assumes that a card's fast kernels give their twins' bits, and so are used.
+func estimateTeraflops(kind backend.KernelKind, h Hardware) float64 {
 	const hopper, b200 = 90, 100 // compute capabilities
+	h100 := GPUs["h100"]
+	timed := h100Prices[kind].Teraflops
+	syncRatio := h.SyncTeraflops / h100.SyncTeraflops
+	twin, hasFastKernel := twinTeraflops[kind]
 	switch {
-	case kind == backend.MatmulKernel:
-		return cuBLASShare * openQuote(kind, h).Teraflops
+	case kind == backend.DeltaRuleKernel: // it does not use the tensor cores
+		return timed * float64(h.SMs) / float64(h100.SMs)
+	case kind == backend.MatmulKernel: // large ones run in cuBLASLt, as the open engines' do
+		return timed * openQuote(kind, h).Teraflops / openQuote(kind, h100).Teraflops
+	case !hasFastKernel:
+		return timed * syncRatio
 	case h.Capability == hopper:
-		return wgmmaTeraflops[kind] * h.Teraflops / GPUs["h200"].Teraflops
+		return timed * h.Teraflops / h100.Teraflops
 	case h.Capability == b200 && kind != backend.SparseAttentionKernel:
 		// Nothing is known of the generated kernels' speed. They are taken to match Hopper's, at a fifth of the peak.
-		return wgmmaTeraflops[kind]
+		return timed
 	}
-	return 0
+	return twin * syncRatio
 }

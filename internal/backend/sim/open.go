@@ -23,7 +23,7 @@ type node struct {
 // the faster one counts.
 func OpenKernels(h Hardware, ranks int) Kernels {
 	k := Kernels{Quotes: map[backend.KernelKind]Quote{}, Sharpness: gpuSharpness, ActivationBytes: 2}
-	for kind := range h200Estimates {
+	for kind := range h100Prices {
 		k.Quotes[kind] = openQuote(kind, h)
 	}
 	for kind, f := range openCollectiveFits[node{h.timedAs, ranks}] {
