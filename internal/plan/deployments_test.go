@@ -31,7 +31,8 @@ func BenchmarkDeployments(b *testing.B) {
 			context := min(32768, 10240*gib)
 			options := sizing.Options{GPUMemoryUtilization: new(2.), CacheBytes: gib << 30, MaxModelLen: context}
 			newComparison(b, shapes.Config("glm-5.3", `"quantization_config": null`), "b200", 8, glm, options).print(b,
-				loads{"sustained": Agents(32, 1800, 1, context, 0), "burst": Agents(96, 0, 1, context, 0)})
+				loads{"sustained": Agents(32, 1800, 1, context, 0), "burst": Agents(96, 0, 1, context, 0)},
+				"sustained")
 		})
 	}
 	b.Run("glm-5.3-flash", func(b *testing.B) {
@@ -39,7 +40,7 @@ func BenchmarkDeployments(b *testing.B) {
 		for n := 1; n <= 256; n *= 4 {
 			sweep[fmt.Sprintf("%3d requests", n)] = Fixed(1024, 256, n, 3*n)
 		}
-		newComparison(b, shapes.Config("glm-5.3-flash", ""), "b200", 4, glm, shortContext).print(b, sweep)
+		newComparison(b, shapes.Config("glm-5.3-flash", ""), "b200", 4, glm, shortContext).print(b, sweep, "256 requests")
 	})
 	b.Run("qwen3.8-flash-next", func(b *testing.B) {
 		longAgent := func(rng *rand.Rand) []workload.Turn {
@@ -55,7 +56,7 @@ func BenchmarkDeployments(b *testing.B) {
 			agents[fmt.Sprintf("%2d agents", n)] = Scripted(n, 300, 2000, 0, longAgent)
 		}
 		options := sizing.Options{MaxModelLen: 131072}
-		newComparison(b, shapes.Config("qwen3.8-flash-next", ""), "h100", 8, qwen, options).print(b, agents)
+		newComparison(b, shapes.Config("qwen3.8-flash-next", ""), "h100", 8, qwen, options).print(b, agents, "16 agents")
 	})
 	b.Run("qwen3.6-35b-a3b", func(b *testing.B) {
 		sweep := loads{}
@@ -63,12 +64,13 @@ func BenchmarkDeployments(b *testing.B) {
 			sweep[fmt.Sprintf("%3d requests", n)] = Fixed(1024, 256, n, 3*n)
 			sweep[fmt.Sprintf("%3d requests in a burst", n)] = Fixed(1024, 256, n, n)
 		}
-		newComparison(b, shapes.Config("qwen3.6-35b-a3b", ""), "rtx-pro-6000", 1, qwen, shortContext).print(b, sweep)
+		newComparison(b, shapes.Config("qwen3.6-35b-a3b", ""), "rtx-pro-6000", 1, qwen, shortContext).
+			print(b, sweep, "256 requests")
 	})
 	b.Run("qwen3.8-27b", func(b *testing.B) {
 		for _, gpu := range []string{"h100", "b200"} {
 			load := loads{gpu: Fixed(1024, 256, 64, 320)}
-			newComparison(b, shapes.Config("qwen3.8-27b", ""), gpu, 1, qwen, shortContext).print(b, load)
+			newComparison(b, shapes.Config("qwen3.8-27b", ""), gpu, 1, qwen, shortContext).print(b, load, gpu)
 		}
 	})
 	// The cases and SGLang's measured output tokens a second are from github.com/runzhliu/aik8s at 0d38ea3, in
@@ -86,7 +88,8 @@ func BenchmarkDeployments(b *testing.B) {
 			cases[name] = Fixed(c.input, c.output, c.concurrency, c.requests)
 		}
 		options := sizing.Options{GPUMemoryUtilization: new(1.), MaxModelLen: 17000, MaxBatchedTokens: 1024}
-		newComparison(b, shapes.Config("glm-5.3", ""), "h20", 8, 0, options).print(b, cases)
+		newComparison(b, shapes.Config("glm-5.3", ""), "h20", 8, 0, options).print(b, cases,
+			" 4096/128 ×  8 (SGLang measured 115 tokens/s)")
 	})
 }
 
@@ -139,8 +142,10 @@ func newComparison(b testing.TB, config []byte, gpu string, gpus int, acceptance
 	return comparison{layouts, baseline.asBaseline()}
 }
 
-// print gives each figure for Lathe and then for the baseline.
-func (c comparison) print(b testing.TB, loads map[string]Workload) {
+// print gives each figure for Lathe and then for the baseline. For the load named tuned, it also says which
+// kernels Lathe would gain most from.
+func (c comparison) print(b testing.TB, loads map[string]Workload, tuned string) {
+	defer c.printLargestGains(b, tuned, loads[tuned])
 	for _, name := range slices.Sorted(maps.Keys(loads)) {
 		ours, baseline := bestRun(b, loads[name], c.layouts...), bestRun(b, loads[name], c.baseline)
 		fmt.Fprintf(b.Output(), "%s: output tokens/s %.0f, %.0f; TPOT p50 ms %.3g, %.3g; TTFT p50 s %.3g, %.3g; "+

@@ -87,6 +87,8 @@ func (m *Model) passSeconds(p *Pass, l Load) (seconds float64) {
 			seconds += m.Kernels.allReduceSeconds(g, rows, p.Ranks)
 		case g.kind == backend.ExchangeKernel && !g.outputRows:
 			seconds += m.Kernels.seconds(g.kind, m.exchangeUsage(p, g, l, rows))
+		case g.kind == backend.SparseAttentionKernel && m.Kernels.SparseGatherRate > 0:
+			seconds += m.sparseAttentionSeconds(g, l)
 		case readsKVCache(g.kind):
 			seconds += m.Kernels.seconds(g.kind, m.attentionUsage(g, l))
 		default:
@@ -170,6 +172,18 @@ func (m *Model) attentionUsage(g *group, l Load) Usage {
 		u.Serial = float64(g.launches * longest / g.tokensPerKey) // one block may select a row's top k
 	}
 	return u
+}
+
+// sparseAttentionSeconds is for kernels that have a SparseGatherRate.
+func (m *Model) sparseAttentionSeconds(g *group, l Load) float64 {
+	u := m.attentionUsage(g, l)
+	gathering := u.Bytes / m.Kernels.SparseGatherRate
+	tokens := 0
+	for _, seq := range l.Seqs {
+		tokens += seq.Computed + seq.Rows
+	}
+	u.Bytes = min(u.Bytes, float64(tokens)*float64(g.tokenState*m.Cache.Size()))
+	return max(gathering, m.Kernels.seconds(g.kind, u))
 }
 
 // pairsUpTo counts the pairs of a row and a key among a sequence's first tokens, if a row attends to at most maxKeys

@@ -30,6 +30,10 @@ var twinTeraflops = map[backend.KernelKind]float64{
 	backend.SparseAttentionKernel: 130,
 }
 
+// h100SparseGatherRate is the most that sparse attention has gathered on an H100, mostly from the L2 cache. It bounds a
+// rank with few heads, which has not been timed.
+const h100SparseGatherRate = 3.9e12
+
 // ncclMicroseconds is the estimated latency of one NCCL call.
 const ncclMicroseconds = 18
 
@@ -41,6 +45,7 @@ func EstimatedKernels(h Hardware, ranks int) Kernels {
 		ActivationBytes:  4,
 		OrderedAllReduce: true,
 		SharesPrefixes:   true,
+		SparseGatherRate: h100SparseGatherRate * h.Bandwidth / GPUs["h100"].Bandwidth,
 		GathersKeys:      true,
 		RereadsState:     false,
 	}
