@@ -177,7 +177,8 @@ func TestTheDrafterIsChosenByWhatThereIsAndWhatFits(t *testing.T) {
 			plain, good, bad)
 	}
 	small := t.TempDir()
-	must(t, os.WriteFile(filepath.Join(small, "config.json"), shapes.Slice("qwen3.8-27b", `"vocab_size": 248320`), 0o600))
+	fourLayers := shapes.Slice("qwen3.8-27b", `"vocab_size": 248320`)
+	must(t, os.WriteFile(filepath.Join(small, "config.json"), fourLayers, 0o600))
 	if separate := rate(speculative, fmt.Sprintf(`{"model": %q}`, small)); separate < 1.5*plain || separate == good {
 		t.Errorf("simulated: %v tokens/s plain, and %v with a draft model", plain, separate)
 	}

@@ -60,7 +60,8 @@ func TestACopyOfTheTargetAsItsDraftModelIsAlwaysAccepted(t *testing.T) {
 			m := tinyModel(t, name)
 			m.Program.RecordDraftModel(tinyModel(t, name).Program)
 			s.drafts = &spec.Config{Depth: 3, FlopsPerByte: 50}
-			if counts := draftingRun(t, s, m, plain, text.Tokens); counts.Tokens < 40 || counts.Accepted < counts.Tokens {
+			counts := draftingRun(t, s, m, plain, text.Tokens)
+			if counts.Tokens < 40 || counts.Accepted < counts.Tokens {
 				t.Errorf("%d of %d drafts were accepted", counts.Accepted, counts.Tokens)
 			}
 		}

@@ -46,7 +46,8 @@ func branchingSteps(shared int) []graph.Batch {
 		return ids
 	}
 	open := func(prompt []int32, computed int) graph.Open {
-		return graph.Open{Tokens: prompt, Computed: computed, Prompt: len(prompt), Limit: len(prompt) + 1, Logprobs: true}
+		return graph.Open{Tokens: prompt, Computed: computed, Prompt: len(prompt), Limit: len(prompt) + 1,
+			Logprobs: true}
 	}
 	prefix := tokens(shared)
 	var pages []int32

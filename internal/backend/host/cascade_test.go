@@ -46,7 +46,8 @@ func TestACascadeNeedsOnePassOfTheSelfDrafterForEachWrongGuess(t *testing.T) {
 	drafters := []*graph.Drafter{draftModel: {Kind: graph.DraftModel}, selfDrafter: {Kind: graph.SelfDrafter}}
 	c := &counters{Slots: NewSlots(backend.Limits{Rows: 16, Outputs: 16, Slots: 1}, drafters)}
 	var result graph.BatchResult
-	seq := graph.Seq{Open: graph.Open{Tokens: []int32{0}, Prompt: 1, Limit: 20}, Rows: 1, Outputs: 1, DeviceDrafts: drafts}
+	seq := graph.Seq{Open: graph.Open{Tokens: []int32{0}, Prompt: 1, Limit: 20}, Rows: 1, Outputs: 1,
+		DeviceDrafts: drafts}
 	c.Step(Job{Batch: &graph.Batch{Seqs: []graph.Seq{seq}, Drafter: selfDrafter}}, &result, c)
 
 	var got []int32

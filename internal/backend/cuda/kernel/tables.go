@@ -19,8 +19,8 @@ type Step struct {
 	Output              Pointer[Output]
 	Seq                 Pointer[Seq]
 
-	// Unfinished says that the slots must not advance yet, because a drafter's Extend or a commit of the logs follows the
-	// target pass. Seeds counts the MTP head's output rows, which accept_tokens.cu lists in Seed. SkipVocab is the
+	// Unfinished says that the slots must not advance yet, because a drafter's Extend or a commit of the logs follows
+	// the target pass. Seeds counts the MTP head's output rows, which accept_tokens.cu lists in Seed. SkipVocab is the
 	// batch's.
 	Unfinished, Seeds int32
 	Seed              Pointer[Output]
