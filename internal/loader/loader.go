@@ -78,7 +78,7 @@ func Load(ctx context.Context, c Config, log *slog.Logger) (*Model, error) {
 	if !tooFewRanks || !c.Sizing.Layout.WholeExperts || c.Engines == 1 {
 		return loaded, err
 	}
-	log.Info("the model does not fit in each data-parallel engine, so the same devices share its experts as ranks",
+	log.Info("the model does not fit in each data-parallel engine, so tensor-parallel ranks share its experts",
 		"asked", c.node().Flags(), "layout", narrow.Widest.Flags())
 	c.Engines = narrow.Widest.Engines
 	c.Sizing.Layout.Ranks = narrow.Widest.Ranks
