@@ -16,7 +16,7 @@ import (
 type speculation sizing.Speculation
 
 // separateMethods are those whose drafter has a checkpoint of its own. That checkpoint's config decides which is used.
-var separateMethods = []string{"draft_model", "eagle3"}
+var separateMethods = []string{"draft_model", "eagle3", "dflash", "dspark"}
 
 func (s *speculation) UnmarshalText(text []byte) error {
 	var keys map[string]json.RawMessage

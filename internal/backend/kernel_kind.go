@@ -45,7 +45,7 @@ func KernelKindOf(op graph.Op) KernelKind {
 		return IndexerKernel
 	case *graph.GatedDeltaRule:
 		return DeltaRuleKernel
-	case *graph.Sample, *graph.DraftSample:
+	case *graph.Sample, *graph.DraftSample, *graph.BlockSample:
 		return SamplerKernel
 	case *graph.AllReduce:
 		return AllReduceKernel

@@ -117,6 +117,12 @@ var largeCases = []namedCase{
 	{"large-fp8-cache", realShape, arith.FP8},
 }
 
+// largeBlockCases give block drafters real heads on the tensor cores, and a real vocabulary to choose candidates from.
+var largeBlockCases = []conformance.Case{
+	{Shape: realShape, Cache: arith.BF16, Seed: 1, MTP: true, Block: conformance.DFlash2},
+	{Shape: realShape, Cache: arith.F32, Seed: 2, MTP: true, Block: conformance.DSpark},
+}
+
 // sandwichCases have Gemma's blocks. The last is too large for the quick checks: it has heads of 256 and 512, and norms
 // that a whole thread block sums.
 var sandwichCases = []namedCase{
@@ -159,6 +165,15 @@ func List(gpu, quick bool) (checks []Check) {
 		return Target(g).Check(conformance.Case{Shape: hybrid(conformance.Gated, arith.BF16, 16, 16, 14), Seed: 1,
 			MTP: true, DraftModel: true})
 	}})
+	for _, c := range conformance.BlockCases() {
+		checks = append(checks, Check{fmt.Sprint("conformance/", c.Block),
+			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})
+	}
+	for i := 0; gpu && !quick && i < len(largeBlockCases); i++ {
+		c := largeBlockCases[i]
+		checks = append(checks, Check{fmt.Sprint("conformance/large-", c.Block),
+			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})
+	}
 	for _, c := range conformance.WindowCases() {
 		checks = append(checks, Check{fmt.Sprint("conformance/window-", c.Shape.Window),
 			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})

@@ -19,7 +19,7 @@ var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "con
 	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized",
 	"conformance/sandwich", "conformance/sandwich-float32", "tensor-cores/widest-attention",
 	"tensor-cores/geglu-experts", "conformance/sinks-10", "conformance/sinks-16", "conformance/sinks-144",
-	"conformance/draft-model"}
+	"conformance/draft-model", "conformance/dflash", "conformance/dflash2", "conformance/dspark"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
 
@@ -61,6 +61,9 @@ func runAll(t *testing.T, g *cuda.GPU, quick bool) {
 
 func everyKernelWasChecked(t *testing.T, g *cuda.GPU) {
 	for name, loaded := range g.Kernels() {
+		if !testenv.Long() && (name == "draft_candidates" || name == "draft_transition") {
+			continue // only slow checks have them
+		}
 		// The checks of ranks open GPUs of their own, and only large MoE layers are permuted for cuBLASLt.
 		if !loaded && !slices.Contains([]string{"all_reduce", "collective_pack", "global_top_k",
 			"merge_attn_states", "moe_permute", "moe_unpermute"}, name) {

@@ -25,6 +25,9 @@ type AttentionSpec struct {
 	// NonCausal makes every row attend to every token of its image. Only a tower has such layers. An earlier WriteKV
 	// has filled the cache, so the layer reads neither K nor V.
 	NonCausal bool
+	// Bidirectional makes every row attend as the last row of its sequence in the pass does, with that row's window.
+	// Only a block drafter has such layers.
+	Bidirectional bool
 	// Latent marks MLA. The cache has one key head and no values: a token's value is the first ValueDim columns of
 	// its key.
 	Latent bool

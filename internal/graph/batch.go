@@ -67,7 +67,13 @@ type Seq struct {
 	HostDrafts []int32
 	// DeviceDrafts is the most drafts that the batch's Drafter may add after HostDrafts. They are verified in the
 	// same way. An MTP head can make them only if the sequence's previous step seeded it.
+	//
+	// A block drafter's drafts and the host drafts are together at most its DraftBlock.Drafts.
 	DeviceDrafts int
+	// Lookahead is how many tokens after the drafts the page tables cover, within the sequence's limit. A block drafter
+	// needs them to compute its whole block when fewer drafts are wanted. Without them it computes a shorter block,
+	// which drafts less well. A batch's blocks have at most Limits.Rows rows together.
+	Lookahead int
 
 	// Masks, if not empty, has an entry for each output row: the tokens that the row may sample, or nil for all.
 	Masks []sample.Mask

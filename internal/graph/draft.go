@@ -19,6 +19,9 @@ const (
 	MTPHead
 	// DraftModel is a smaller model with the same vocabulary.
 	DraftModel
+	// BlockDrafter makes all of a sequence's drafts in one pass, as DFlash and DSpark do. Its KV cache is computed from
+	// the target model's hidden states.
+	BlockDrafter
 )
 
 // A Drafter proposes draft tokens on the device, so that one pass of the target model can verify several tokens. Its
@@ -26,11 +29,14 @@ const (
 type Drafter struct {
 	Kind DrafterKind
 	// Ops make one draft, and end in a DraftSample. They run before the target model, once for each draft in turn.
+	// A block drafter's run once, and end in a BlockSample.
 	Ops []Op
 	// Extend fills the drafter's own KV cache after the target model's pass, from the same rows. It runs in every step,
 	// whichever drafter that step uses. An MTP head's also makes the first draft of the next step. A self-drafter has
 	// none.
 	Extend []Op
+	// Block is set only for a BlockDrafter.
+	Block DraftBlock
 }
 
 // FindDrafter returns the index of the first drafter of a kind, or -1 if there is none.
@@ -70,6 +76,7 @@ func (d *Drafter) Lead() int {
 
 // Rows returns the rows that a sequence has in pass n of Ops. offset is the first row's distance from the sequence's
 // latest token. The last row drafts the token at distance offset+rows+Lead, unless a host draft is already there.
+// For a block drafter, see Outputs and SpareRows.
 func (d *Drafter) Rows(seq *Seq, n int) (offset, rows int) {
 	if seq.DeviceDrafts == 0 {
 		return 0, 0
@@ -83,7 +90,9 @@ func (d *Drafter) Rows(seq *Seq, n int) (offset, rows int) {
 		return 0, 0
 	}
 	switch {
-	case n >= seq.DeviceDrafts:
+	case d.Kind == BlockDrafter && n == 0:
+		return 0, min(d.Block.Rows, 1+seq.SpecRows()+seq.Lookahead)
+	case d.Kind == BlockDrafter, n >= seq.DeviceDrafts:
 		return 0, 0
 	case n == 0:
 		return 0, 1 + len(seq.HostDrafts) // the latest token and all the host drafts at once
@@ -153,11 +162,11 @@ func (d *Drafter) trimLMHeads() {
 		if len(pass) == 0 {
 			continue
 		}
-		if _, samples := pass[len(pass)-1].(*DraftSample); !samples {
-			continue
-		}
-		if op := lmHead(pass); op != nil {
-			op.Trimmed = true
+		switch pass[len(pass)-1].(type) {
+		case *DraftSample, *BlockSample:
+			if op := lmHead(pass); op != nil {
+				op.Trimmed = true
+			}
 		}
 	}
 }

@@ -55,6 +55,8 @@ type RowEnv interface {
 	Vector(w *Weight) []float32
 	// Index returns the index of row r in its sequence.
 	Index(r int) int
+	// RowsBefore returns how many rows the sequence of row r has before that row, in this pass.
+	RowsBefore(r int) int
 	// Images returns the images in the sequence of row r.
 	Images(r int) ImageSpans
 	// Embedding returns the entry of Seq.Embeddings for row r, or nil.

@@ -4,7 +4,7 @@
 //
 // A row is one token of a batch. Every operation computes a row from that row and the earlier tokens of the same
 // sequence alone, in an order that the rest of the batch cannot influence. The exception is a vision Tower, where a
-// row is a patch and sees its whole image.
+// row is a patch and sees its whole image. The rows of a BlockDrafter's block also see each other.
 //
 // Each operation keeps its type, its recorder (a method of Program) and its Traits together, in the file of its
 // subject. A recorder panics if shapes disagree: the model has checked its configuration by then, so that is a bug.

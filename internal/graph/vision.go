@@ -136,7 +136,7 @@ func (op *EmbeddingOutput) Operands() ([]*Value, *Value) { return present(op.In)
 // Traits implements Op.
 func (op *EmbeddingOutput) Traits() Traits { return Traits{Rowwise: true} }
 
-// WriteKV rounds K and V into Cache, for the NonCausal attention of a later segment.
+// WriteKV rounds K and V into Cache, for the NonCausal attention of a later segment, or for a block drafter.
 type WriteKV struct {
 	K, V  *Value
 	Cache *State
@@ -157,6 +157,11 @@ func (op *WriteKV) Operands() ([]*Value, *Value) { return present(op.K, op.V), n
 
 // Traits implements Op.
 func (op *WriteKV) Traits() Traits { return Traits{Rowwise: true, State: op.Cache} }
+
+// PlanShards splits K and V as the Attention that reads the cache does.
+func (op *WriteKV) PlanShards(plan ShardPlan) {
+	splitSharedHeads(plan, op.Cache.Heads, "KV heads", op.K, op.V)
+}
 
 // NonCausalAttention records an Attention over all the keys and values that kv wrote.
 func (p *Program) NonCausalAttention(q *Value, kv *WriteKV, scale float32) *Value {

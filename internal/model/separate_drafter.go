@@ -22,6 +22,9 @@ func (m *Model) AddDrafter(d SeparateDrafter) (method string, err error) {
 	if isEAGLE3(d.Config) {
 		return "eagle3", m.addEAGLE3(d)
 	}
+	if family, ok := blockFamilyOf(d.Config); ok {
+		return family.method(), m.addBlockDrafter(d, family)
+	}
 	return "draft_model", m.addDraftModel(d)
 }
 

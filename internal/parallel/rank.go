@@ -36,7 +36,10 @@ func (p *plan) rankProgram(whole *graph.Program, rank int) *graph.Program {
 	}
 	b.own.Ops = b.pass(whole.Ops)
 	for _, d := range whole.Drafters {
-		b.own.Drafters = append(b.own.Drafters, &graph.Drafter{Kind: d.Kind, Extend: b.pass(d.Extend), Ops: b.pass(d.Ops)})
+		own := *d
+		own.Extend = b.pass(d.Extend)
+		own.Ops = b.pass(d.Ops)
+		b.own.Drafters = append(b.own.Drafters, &own)
 	}
 	return b.own
 }

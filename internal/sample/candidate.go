@@ -39,3 +39,17 @@ func topK(buf []candidate, logits []float32, k int) []candidate {
 	slices.Sort(buf)
 	return buf[:min(k, len(buf))]
 }
+
+// Rerank adds a bias to the logit of each of the k likeliest tokens, and sets all other logits to minus infinity.
+func (s *Sampler) Rerank(logits []float32, k int, bias func(token int32) float32) {
+	kept := topK(s.candidates, logits, k)
+	for i, c := range kept {
+		s.adjusted[i] = logits[c.token()] + bias(c.token())
+	}
+	for token := range logits {
+		logits[token] = arith.NegInf
+	}
+	for i, c := range kept {
+		logits[c.token()] = s.adjusted[i]
+	}
+}

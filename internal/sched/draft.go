@@ -35,6 +35,23 @@ func (s *Scheduler) draft(step *Step) {
 			s.forcedUntil = s.steps + forcedSteps
 		}
 	}
+	s.addLookahead(step, chooser.BlockRows(step.Batch.Drafter))
+}
+
+// addLookahead gives the sequences that have a block drafter's drafts the pages for the rest of their blocks, as far
+// as pages are available and the blocks fit one pass.
+func (s *Scheduler) addLookahead(step *Step, blockRows int) {
+	rowsLeft := step.rowsLeft
+	for i := 0; blockRows > 0 && i < len(step.seqs); i++ {
+		q := step.seqs[i].seq
+		seq := &step.Batch.Seqs[i]
+		lookahead := min(blockRows-1-seq.SpecRows(), q.limit()-q.planned, rowsLeft)
+		if seq.DeviceDrafts > 0 && lookahead > 0 && s.growLeases(q, q.planned+lookahead) {
+			seq.Lookahead = lookahead
+			rowsLeft -= lookahead
+			step.relistPages(q, seq)
+		}
+	}
 }
 
 // Forced text comes in runs, such as the keys of one JSON object. A step that is planned ahead sees a run too late to
@@ -92,8 +109,11 @@ func (s *Scheduler) addDrafts(step *Step, i int, ask *spec.Ask) {
 	step.rowsLeft -= rows
 	step.outputsLeft -= rows
 	q.planned += rows
+	step.relistPages(q, seq)
+}
 
-	// The entry's pages are about to be replaced, so they must be listed again.
+// relistPages is setPagesAndMasks for an entry that already lists some pages, which it must then list again.
+func (step *Step) relistPages(q *Seq, seq *graph.Seq) {
 	q.lease.Synced -= len(seq.Pages)
 	q.window.Synced -= len(seq.WindowPages)
 	step.setPages(q, seq)

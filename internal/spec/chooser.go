@@ -87,7 +87,8 @@ type Chooser struct {
 }
 
 const (
-	// maxAutoDepth is the most device drafts that a sequence gets, unless Config.Depth asks for more.
+	// maxAutoDepth is the most device drafts that a sequence gets, unless Config.Depth asks for more or the
+	// drafter has a larger block.
 	maxAutoDepth = 8
 	// forcedAcceptRate is below 1 because the model may spell forced text with other tokens.
 	forcedAcceptRate = 0.9
@@ -109,6 +110,7 @@ func NewChooser(config Config) *Chooser {
 	for i, drafter := range config.Program.Drafters {
 		c.devices = append(c.devices, newDeviceDrafter(drafter, i))
 		c.costs.drafters[i] = config.Program.PassWork(graph.DraftPass(i))
+		c.costs.blockRows[i] = drafter.Block.Rows
 	}
 	if len(c.devices) > 0 {
 		c.vocab = newVocabTrimmer(config.Program.Vocab())
@@ -121,6 +123,9 @@ func NewChooser(config Config) *Chooser {
 func (c *Chooser) canUse(d *deviceDrafter) bool {
 	return d.Kind != graph.SelfDrafter || !c.DrafterLoading && (!c.hasPrefill || c.config.Depth > 0)
 }
+
+// BlockRows returns the rows of a drafter's block, or zero if it is not a block drafter.
+func (c *Chooser) BlockRows(drafter int) int { return c.costs.blockRows[drafter] }
 
 // SetSeed sets a new batch's SeedMTP and SeedDrafter, so that the step after it can have an MTP head's drafts.
 func (c *Chooser) SetSeed(b *graph.Batch) {
@@ -220,7 +225,7 @@ func (c *Chooser) collectProposals(asks []Ask) {
 		for _, d := range c.devices {
 			first = len(c.proposals)
 			if c.canUse(d) && a.MaxDrafts > 0 {
-				depth := min(a.MaxDrafts, max(c.config.Depth, maxAutoDepth))
+				depth := min(a.MaxDrafts, d.maxDepth(c.config.Depth))
 				c.proposals = d.Propose(c.proposals, a.Sequence, depth)
 			}
 			a.deviceProposals[d.index] = c.proposals[first:]
@@ -275,7 +280,7 @@ func (c *Chooser) Observe(b *graph.Batch, result *graph.BatchResult, contextToke
 			draftingSeqs++
 			// An MTP head's first pass ran in the previous step.
 			d := c.devices[b.Drafter]
-			passes = max(passes, d.passes(hostDrafts, deviceDrafts)-d.Lead())
+			passes = max(passes, d.forwardPasses(d.passes(hostDrafts, deviceDrafts))-d.Lead())
 		}
 	}
 	drafter := b.Drafter

@@ -1,6 +1,7 @@
 package spec
 
 import (
+	"cmp"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -29,6 +30,8 @@ type machine struct {
 	acceptRate float64
 	// second describes the second drafter, if the program has two.
 	second *machine
+	// block, unless it is zero, is the number of drafts that one pass makes.
+	block int
 }
 
 func (m machine) of(drafter int) machine {
@@ -42,13 +45,21 @@ func (m machine) targetSeconds(rows int) float64 {
 	return math.Hypot(m.knee, float64(rows)) / math.Hypot(m.knee, 1)
 }
 
+// draftSeconds returns the time to make some drafts for each of some sequences.
+func (m machine) draftSeconds(drafts, seqs int) float64 {
+	if m.block > 0 {
+		return float64(min(drafts, 1)) * m.passCost * m.targetSeconds(seqs*(1+m.block))
+	}
+	return float64(drafts) * m.passCost * m.targetSeconds(seqs)
+}
+
 // bestSpeedup returns the highest speedup of any fixed depth.
 func (m machine) bestSpeedup(seqs int) (best float64) {
 	plainSeconds := m.targetSeconds(seqs)
 	tokens := 0.
-	for depth := range maxAutoDepth + 1 {
+	for depth := range cmp.Or(m.block, maxAutoDepth) + 1 {
 		tokens += math.Pow(m.acceptRate, float64(depth))
-		seconds := m.targetSeconds(seqs*(1+depth)) + float64(depth)*m.passCost*plainSeconds
+		seconds := m.targetSeconds(seqs*(1+depth)) + m.draftSeconds(depth, seqs)
 		best = max(best, tokens*plainSeconds/seconds)
 	}
 	return best
@@ -106,7 +117,7 @@ func (m machine) run(c *Chooser, seqs, steps int) float64 {
 			rows += 1 + a.DeviceDrafts
 			passes = max(passes, a.DeviceDrafts-c.devices[b.Drafter].Lead())
 		}
-		result.DraftSeconds = float64(passes) * m.of(b.Drafter).passCost * plainSeconds
+		result.DraftSeconds = m.of(b.Drafter).draftSeconds(passes, seqs)
 		seed = Seed{Made: b.SeedMTP, Drafter: b.SeedDrafter}
 		if b.SeedMTP {
 			result.DraftSeconds += m.of(b.SeedDrafter).passCost * plainSeconds
@@ -139,6 +150,46 @@ func TestTheChosenDepthIsNearlyAsFastAsTheBestFixedDepth(t *testing.T) {
 						m, drafter, seqs, got, best)
 				}
 			}
+		}
+	}
+}
+
+// withBlockDrafter returns a program whose drafter makes 15 drafts in a pass.
+func withBlockDrafter() *graph.Program {
+	program := shape.Program()
+	small := shape
+	small.MLP = 512
+	small.RecordBlockDrafter(program, conformance.DFlash)
+	program.Drafters[0].Block.Rows = 16
+	return program
+}
+
+func TestABlockCostsOnePassHoweverManyOfItsDraftsAreVerified(t *testing.T) {
+	program := withBlockDrafter()
+	for _, m := range []machine{
+		{knee: 40, passCost: 0.6, acceptRate: 0.95, block: 15},
+		{knee: 10, passCost: 0.3, acceptRate: 0.8, block: 15},
+		{knee: 3, passCost: 0.1, acceptRate: 0.8, block: 15},
+		{knee: 10, passCost: 0.5, acceptRate: 0.1, block: 15},
+	} {
+		for _, seqs := range []int{1, 4, 32} {
+			got := m.run(NewChooser(Config{Program: program, FlopsPerByte: m.knee}), seqs, 2000)
+			if best := m.bestSpeedup(seqs); got < max(0.97, 0.88*best) {
+				t.Errorf("%+v, %d sequences: the speedup is %.2f, and the best fixed depth gives %.2f",
+					m, seqs, got, best)
+			}
+		}
+	}
+}
+
+func TestForcedDraftsTakeTheFirstPositionsOfABlock(t *testing.T) {
+	c := NewChooser(Config{Program: withBlockDrafter(), Depth: 20, FlopsPerByte: 4})
+	for forced, want := range map[int]int{0: 15, 4: 11, 15: 0, 18: 0} {
+		asks := []Ask{{Sequence: c.NewSequence([]int32{1}, 99, ""), MaxDrafts: 30, Forced: make([]int32, forced)}}
+		c.Choose(&graph.Batch{}, asks, 99, 99)
+		if a := asks[0]; len(a.HostDrafts) != forced || a.DeviceDrafts != want {
+			t.Errorf("%d forced tokens gave %d host drafts and %d from the block",
+				forced, len(a.HostDrafts), a.DeviceDrafts)
 		}
 	}
 }

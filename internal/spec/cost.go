@@ -18,6 +18,8 @@ type costModel struct {
 	target       graph.Work
 	drafters     [graph.MaxDrafters]graph.Work
 	flopsPerByte float64
+	// blockRows is the rows that a sequence has in each drafter's pass, or zero if that is not a block drafter.
+	blockRows [graph.MaxDrafters]int
 
 	// rises define the target model's correction, whose logarithm is piecewise linear in the number of rows. rises[i]
 	// is how much that logarithm grows from knots[i] to knots[i+1].
@@ -107,10 +109,11 @@ func (c *costModel) targetPass(l load, rows int) float64 {
 	return roofline(&c.target, c.flopsPerByte, l, rows) * math.Exp(c.logCorrection(rows))
 }
 
-// drafterPass returns the cost of making one device draft for each of a number of sequences.
+// drafterPass returns the cost of making one device draft, or one block, for each of a number of sequences.
 func (c *costModel) drafterPass(drafter int, l load, seqs int) float64 {
 	l.seqs = seqs
-	return roofline(&c.drafters[drafter], c.flopsPerByte, l, seqs) * math.Exp(c.drafterCorrection(drafter, seqs).log)
+	rows := seqs * max(c.blockRows[drafter], 1)
+	return roofline(&c.drafters[drafter], c.flopsPerByte, l, rows) * math.Exp(c.drafterCorrection(drafter, seqs).log)
 }
 
 // computeBoundRow returns the cost of one more row in a compute-bound step.

@@ -7,7 +7,8 @@ type deviceDrafter struct {
 	*graph.Drafter
 	index           int // in Program.Drafters
 	hasReducedVocab bool
-	// byDepth is indexed by the number of device drafts before a draft, and byMargin by graph.MarginBucket.
+	// byDepth is indexed by the number of device drafts before a draft, or by its position in a block. byMargin is
+	// indexed by graph.MarginBucket.
 	byDepth  [graph.MaxDrafts]acceptRate
 	byMargin [graph.MarginBuckets]acceptRate
 }
@@ -40,9 +41,41 @@ func (d *deviceDrafter) lacksSeed(a *Ask) bool {
 }
 
 // passes returns how many passes the drafter takes to add some drafts to some host drafts. An MTP head spends a pass
-// on each host draft before it can continue from there.
+// on each host draft before it can continue from there. For a block drafter it counts the drafts instead, and
+// forwardPasses corrects that.
 func (d *deviceDrafter) passes(hostDrafts, deviceDrafts int) int {
 	return d.Lead()*hostDrafts + deviceDrafts
+}
+
+// forwardPasses returns how often the drafter really runs, given the most passes that any sequence takes.
+func (d *deviceDrafter) forwardPasses(passes int) int {
+	if d.Kind == graph.BlockDrafter {
+		return min(passes, 1)
+	}
+	return passes
+}
+
+// maxDepth returns the most drafts that a sequence gets from the drafter. fixedDepth is Config.Depth.
+func (d *deviceDrafter) maxDepth(fixedDepth int) int {
+	if d.Kind == graph.BlockDrafter {
+		return d.Block.Drafts()
+	}
+	return max(fixedDepth, maxAutoDepth)
+}
+
+// firstDepth returns the index in byDepth of the draft that follows some host drafts. Those take up a block's first
+// positions.
+func (d *deviceDrafter) firstDepth(hostDrafts int) int {
+	if d.Kind == graph.BlockDrafter {
+		return hostDrafts
+	}
+	return 0
+}
+
+// proposalsAfter returns those of an ask's device proposals that can follow some host drafts.
+func (d *deviceDrafter) proposalsAfter(a *Ask, hostDrafts int) []Draft {
+	proposals := a.deviceProposals[d.index]
+	return proposals[min(d.firstDepth(hostDrafts), len(proposals)):]
 }
 
 // Propose implements Drafter. The drafts have acceptance rates but no tokens.
@@ -59,9 +92,10 @@ func (d *deviceDrafter) Learn(s *Sequence, seq *graph.Seq, result *graph.SeqResu
 	// drafts and the first rejected draft.
 	newTokens := s.Tokens[len(s.Tokens)-len(result.Accepted):]
 	judged := min(len(result.DeviceDrafts), len(newTokens)-len(seq.HostDrafts))
-	for depth := range judged {
-		draft := result.DeviceDrafts[depth]
-		accepted := draft.Token == newTokens[len(seq.HostDrafts)+depth]
+	for i := range judged {
+		draft := result.DeviceDrafts[i]
+		accepted := draft.Token == newTokens[len(seq.HostDrafts)+i]
+		depth := d.firstDepth(len(seq.HostDrafts)) + i
 		s.deviceRecords[d.index].observe(d.byDepth[depth].mean, accepted)
 		d.byMargin[graph.MarginBucket(draft.Margin)].observe(accepted, marginMemory)
 		d.byDepth[depth].observe(accepted, depthMemory)

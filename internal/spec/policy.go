@@ -5,7 +5,8 @@ package spec
 type policy struct {
 	// threshold is what a draft must beat: the chance that it and all the drafts before it are accepted must be higher.
 	threshold float32
-	// drafter is the index of the device's drafter, and passes is the most forward passes that it may run.
+	// drafter is the index of the device's drafter, and passes is the most forward passes that it may run. A block
+	// drafter runs one, and passes is the most drafts that a sequence takes from it.
 	drafter, passes int
 	// ideal treats each sequence as if it had no step in flight and its MTP head were seeded. The best ideal policy
 	// shows whether it would pay to arrange that for the next step.
@@ -145,7 +146,7 @@ func (r *round) search(plain policy, ideal bool) policy {
 func (r *round) searchDrafter(best policy, drafter int, ideal bool) policy {
 	maxPasses := 0
 	if len(r.devices) > 0 {
-		maxPasses = maxAutoDepth
+		maxPasses = r.devices[drafter].maxDepth(0)
 	}
 	previousTop := 0. // the best throughput with one pass fewer
 	for passes := 0; passes <= maxPasses; passes++ {

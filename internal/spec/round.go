@@ -64,6 +64,7 @@ func (r *round) chainFor(a *Ask, p policy, maxDrafts int) chain {
 		return hostOnly
 	}
 
+	device = drafter.proposalsAfter(a, mixed.host)
 	for _, d := range device[:min(len(device), maxDrafts-mixed.host)] {
 		if drafter.passes(mixed.host, mixed.device+1) > p.passes || !mixed.extend(d, p.threshold) {
 			break
@@ -115,6 +116,7 @@ func (r *round) estimate(p policy) (tokens, cost float64) {
 	cost = max(r.costs.targetPass(r.load, rows), r.costs.targetPass(r.load, len(r.asks)))
 	cost += r.costs.stateReplay(seqsWithDrafts)
 	if passes > 0 {
+		passes = r.devices[p.drafter].forwardPasses(passes)
 		cost += float64(passes) * r.costs.drafterPass(p.drafter, r.load, seqsWithDeviceDrafts)
 	}
 	return tokens, cost
@@ -149,7 +151,8 @@ func (r *round) apply(p policy) {
 	for i := range r.asks {
 		if a := &r.asks[i]; a.DeviceDrafts > 0 {
 			extra := max(0, rowsLeft/seqsWithDrafts)
-			a.DeviceDrafts = min(a.DeviceDrafts+extra, len(a.deviceProposals[p.drafter]), a.MaxDrafts-len(a.HostDrafts))
+			proposals := r.devices[p.drafter].proposalsAfter(a, len(a.HostDrafts))
+			a.DeviceDrafts = min(a.DeviceDrafts+extra, len(proposals), a.MaxDrafts-len(a.HostDrafts))
 		}
 	}
 }
@@ -176,7 +179,7 @@ func (r *round) draftBudget(p policy) *graph.DraftBudget {
 	}
 	b.MeanAcceptRate = drafter.byDepth[0].mean
 	b.PassCost = float32(p.throughput * r.costs.drafterPass(p.drafter, r.load, draftingSeqs))
-	for depth := range maxAutoDepth {
+	for depth := range drafter.maxDepth(0) {
 		before := rows + depth*draftingSeqs
 		increase := r.costs.targetPass(r.load, before+draftingSeqs) - r.costs.targetPass(r.load, before)
 		b.RowCost[depth] = float32(p.throughput * max(0, increase) / float64(draftingSeqs))

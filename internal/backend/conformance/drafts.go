@@ -83,6 +83,9 @@ func (s *suite) runWithDrafter(d *device, p *graph.Program, guided bool, tasks [
 			default:
 				drafts := s.draftsFor(replies[i][c.at:][:min(rng.IntN(2)*rng.IntN(4), room)], rng.IntN(8))
 				seq := c.draft(drafts, min(rng.IntN(5), room-len(drafts)))
+				if drafter := p.Drafters[b.Drafter]; drafter.Kind == graph.BlockDrafter {
+					fitBlock(&seq, drafter.Block, min(rng.IntN(8), room-seq.SpecRows()))
+				}
 				if guided && rng.IntN(2) == 0 {
 					guides[len(b.Seqs)] = guide{seq.Masks, len(drafts) + rng.IntN(5)}
 					seq.Guided = true

@@ -40,6 +40,9 @@ func TestTheProgramsUseEveryOperation(t *testing.T) {
 		must(err)
 		programs = append(programs, p, rank)
 	}
+	for _, c := range BlockCases() {
+		programs = append(programs, c.withDrafters())
+	}
 	forced := Shape{Vocab: 24, Hidden: 9, MLP: 12, Heads: 1, KVHeads: 1, Dim: 6, Rotary: 2, Family: Gated, KeyDim: 4,
 		ValueDim: 3, Experts: 5}.Program()
 	must(RecordChoices(forced, 1).Force())

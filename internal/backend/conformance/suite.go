@@ -43,18 +43,24 @@ type Case struct {
 	MTP bool
 	// DraftModel adds a second drafter: a separate model of the same shape. Each step uses either one.
 	DraftModel bool
+	// Block adds a block drafter in that place instead.
+	Block BlockDesign
 }
 
 // withDrafters returns the case's program with its drafters.
 func (c Case) withDrafters() *graph.Program {
-	if !c.DraftModel {
+	if !c.DraftModel && c.Block == 0 {
 		return c.Shape.WithDrafter(c.MTP)
 	}
 	p := c.Shape.record(c.MTP)
 	if !c.MTP {
 		p.RecordSelfDrafter()
 	}
-	p.RecordDraftModel(c.Shape.Program())
+	if c.DraftModel {
+		p.RecordDraftModel(c.Shape.Program())
+	} else {
+		c.Shape.RecordBlockDrafter(p, c.Block)
+	}
 	selfdraft.QuantizeDrafter(p)
 	return p
 }

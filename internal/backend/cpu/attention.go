@@ -164,10 +164,10 @@ func (s *attentionStage) attend(scratch *scratchArena, b block, head int) attend
 		queries: e.inputs(scratch, s.blockRows*op.GroupSize(), dim, e.limits.Cache),
 		weights: e.inputs(scratch, kernel.MaxTileRows, graph.SpanTokens, e.limits.Cache),
 		sums:    scratch.rows(kernel.MaxTileRows, dim)}
-	if !op.NonCausal {
+	if !op.NonCausal && !op.Bidirectional {
 		a.rise = 1
 	}
-	if op.FirstKey(a.index+b.rows-1) > 0 {
+	if op.FirstKey(a.index+(b.rows-1)*a.rise) > 0 {
 		a.window = op.Window
 	}
 	a.keys = kernel.Paged{DType: e.limits.Cache, PageStride: e.pageBytes, Dim: dim,
@@ -240,12 +240,12 @@ func (a *attend) behindWindow(q int) int {
 	if a.window == 0 {
 		return 0
 	}
-	return max(0, a.index+q/a.group+1-a.window-a.spanStart)
+	return max(0, a.index+q/a.group*a.rise+1-a.window-a.spanStart)
 }
 
 // endSeeing returns the query after the last that sees any token of the current span.
 func (a *attend) endSeeing() int {
-	if a.window == 0 {
+	if a.window == 0 || a.rise == 0 {
 		return a.queries.N
 	}
 	return min(a.queries.N, (a.spanStart+graph.SpanTokens-1+a.window-a.index)*a.group)

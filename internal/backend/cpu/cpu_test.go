@@ -54,6 +54,21 @@ func TestSlidingWindowsAndSinks(t *testing.T) {
 	}
 }
 
+func TestBlockDrafters(t *testing.T) {
+	for i, c := range conformance.BlockCases() {
+		if c.Block != conformance.DFlash2 && !testenv.Long() {
+			continue
+		}
+		target := conformance.Target{Reference: ref.Compile,
+			Compile: func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {
+				return Compile(p, limits, Options{Threads: 1 + i%2, ISA: kernel.Available()[0]})
+			}}
+		if err := target.Check(c); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
 // Random cases are too narrow for a matrix to be cut into several strips.
 func TestWideMatricesOnManyThreads(t *testing.T) {
 	onSevenThreads := func(p *graph.Program, limits backend.Limits) (backend.Executor, error) {

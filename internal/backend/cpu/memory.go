@@ -127,6 +127,8 @@ func planPage(p *graph.Program, limits backend.Limits) pageLayout {
 		switch op := op.(type) {
 		case *graph.SparseIndexer:
 			place(op.Cache, op.Cache.PerPage()*limits.Cache.Size())
+		case *graph.WriteKV:
+			place(op.Cache, op.Cache.Heads*headBytes(op.Cache.Width/2, limits.Cache))
 		case *graph.Attention:
 			if tokenMajor(op) {
 				place(op.Cache, op.Cache.PerPage()*limits.Cache.Size())

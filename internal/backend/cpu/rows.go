@@ -63,6 +63,12 @@ func (env *rowEnv) Vector(w *graph.Weight) []float32 { return env.e.vectors[w] }
 
 func (env *rowEnv) Index(r int) int { return env.e.slots.Rows[r].Index }
 
+func (env *rowEnv) RowsBefore(r int) int { return env.e.slots.Rows[r].Before }
+
+func (env *rowEnv) Entry(dst []float32, table *graph.Weight, token int32) {
+	env.e.matrices[table].Output(dst, int(token))
+}
+
 func (env *rowEnv) Images(r int) graph.ImageSpans { return env.e.slots.Rows[r].Images }
 
 func (env *rowEnv) Embedding(r int) []float32 { return env.e.slots.Rows[r].Embedding }
@@ -112,6 +118,8 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 		return e.updateConvState(op)
 	case *graph.DeltaGate:
 		return e.deltaGate(op)
+	case *graph.WriteKV:
+		return e.cacheWrite(op.Cache, op.K, op.V)
 	case *graph.Rotary:
 		return e.rotary(op)
 	case *graph.GatherOutputRows:

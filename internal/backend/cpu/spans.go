@@ -64,7 +64,7 @@ func (s *spanStage) prepare() (tasks int) {
 	for i, b := range s.blocks {
 		first := &s.e.slots.Rows[b.first]
 		last := &s.e.slots.Rows[b.first+b.rows-1]
-		firstSpan := s.op.FirstKey(first.Index) / graph.SpanTokens
+		firstSpan := s.op.FirstKey(first.ContextLen(s.op)-1) / graph.SpanTokens
 		spans := ceilDiv(last.ContextLen(s.op), graph.SpanTokens) - firstSpan
 		size := spans * b.rows * rowPartial(s.op)
 		if last.Before+last.After < maxSplitRows && spans >= minSplitSpans && size <= len(room) {
@@ -73,7 +73,7 @@ func (s *spanStage) prepare() (tasks int) {
 			totalWork += spans * b.rows
 			s.blocks[i].firstSpan = firstSpan
 			r := reader{block: s.blocks[i], spans: spans}
-			if s.op.FirstKey(last.Index) == 0 {
+			if s.op.FirstKey(last.ContextLen(s.op)-1) == 0 {
 				r.pages = s.e.pageTable(s.op.Cache, b.first)[:first.ContextLen(s.op)/graph.PageTokens]
 			}
 			s.readers = append(s.readers, r)

@@ -3,6 +3,7 @@ package cpu
 import (
 	"slices"
 
+	"lathe/internal/backend/host"
 	"lathe/internal/graph"
 )
 
@@ -96,6 +97,9 @@ func (e *executor) bind(ops []graph.Op) {
 			}
 			e.slots.DraftSample(o, w.sampler, e.row(op.Logits, o), hidden)
 		}}
+	case *graph.BlockSample:
+		e.needScratch(2*op.Rank(), 0)
+		s = &blockSampleStage{&rowEnv{ISA: e.isa, e: e}, op}
 	default:
 		rows := &rowStage{e: e, like: graph.Rows(op)}
 		for _, op := range ops {
@@ -115,3 +119,16 @@ type outputStage struct {
 func (s *outputStage) prepare() int { return len(s.e.slots.Outputs) }
 
 func (s *outputStage) run(w *worker, o int) { s.task(w, o) }
+
+// A blockSampleStage has a task for each sequence.
+type blockSampleStage struct {
+	env *rowEnv
+	op  *graph.BlockSample
+}
+
+func (s *blockSampleStage) prepare() int { return len(s.env.e.slots.Runs) }
+
+func (s *blockSampleStage) run(w *worker, run int) {
+	sampler := host.BlockSampler{BlockSample: s.op, Env: s.env, Sampler: w.sampler, Scratch: w.scratch}
+	s.env.e.slots.SampleBlock(run, sampler)
+}

@@ -50,8 +50,6 @@ func (e *executor) towerStep(op graph.Op) func(r int) {
 		return func(r int) { copy(e.row(op.Out, r), e.saved(op.Slot, r, op.Out.Width)) }
 	case *graph.EmbeddingOutput:
 		return func(r int) { copy(e.slots.Rows[r].Embedding, e.row(op.In, r)) }
-	case *graph.WriteKV:
-		return e.cacheWrite(op.Cache, op.K, op.V)
 	case *graph.GELU:
 		return func(r int) { e.gelu(e.row(op.Out, r), e.row(op.In, r), op.Tanh) }
 	}

@@ -112,8 +112,12 @@ func (s attentionShape) partialFloats() int { return s.Heads * (2 + padded(s.Val
 
 // macros returns those that every attention kernel takes.
 func (s attentionShape) macros() string {
-	return fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP_K=%d POOL=%d SHARDS=%d NON_CAUSAL=%t WINDOW=%d SINKS=%t OUT=%s",
-		s.ValueDim, padded(s.ValueDim), s.topK, s.poolTokens, s.shards, s.NonCausal, s.Window, s.HasSinks, cType(s.out))
+	nonCausal := fmt.Sprint(s.NonCausal)
+	if s.Bidirectional {
+		nonCausal = "WITHIN_BLOCK"
+	}
+	return fmt.Sprintf("HEAD_DIM=%d DIM=%d TOP_K=%d POOL=%d SHARDS=%d NON_CAUSAL=%s WINDOW=%d SINKS=%t OUT=%s",
+		s.ValueDim, padded(s.ValueDim), s.topK, s.poolTokens, s.shards, nonCausal, s.Window, s.HasSinks, cType(s.out))
 }
 
 // padded rounds a head's width up to the depth of an mma instruction.

@@ -15,10 +15,14 @@ func addEmbed(p *plan, op *graph.Embed) (finish func()) {
 	out := p.value(op.Out)
 	lead := p.lead()
 	extends := flag(p.pass.Extends())
+	maskToken := int32(-1)
+	if block, ok := p.block(); ok {
+		maskToken = block.MaskToken
+	}
 	spec := p.kernel("embed", "THREADS=%d WEIGHT=%s OUT=%s", threads, cType(op.Table.DType), out.cType())
 	p.add(op.Out, &task{name: "embed", issue: func(q *queue, rows int) {
 		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, table, op.First, op.Table.Shape[0], lead,
-			extends, flag(op.ZeroFirstToken), flag(op.TokensOnly), out, out.width)
+			extends, flag(op.ZeroFirstToken), flag(op.TokensOnly), maskToken, out, out.width)
 	}})
 	return func() {
 		if i := slices.IndexFunc(p.placements, func(at placement) bool { return at.Weight == op.Table }); i >= 0 {

@@ -357,7 +357,7 @@ func inRowKernel(op graph.Op) bool {
 func hasOwnKernel(op graph.Op) bool {
 	switch op.(type) {
 	case *graph.Embed, *graph.LoadDraftHidden, *graph.NGram, *graph.GatedDeltaRule, *graph.Sample, *graph.DraftSample,
-		*graph.AllGather, *mergeOp, *graph.GlobalTopK, *graph.WriteKV:
+		*graph.AllGather, *mergeOp, *graph.GlobalTopK, *graph.WriteKV, *graph.BlockSample:
 		return true
 	default:
 		return false

@@ -48,14 +48,18 @@ func (p *plan) captureAll(capture func(tasks []*task, rows int) driver.Graph) (a
 	for pass, tasks := range p.passes {
 		g := &all.graphs[pass]
 		maxRows := limits.Rows
+		blockRows := 0
 		switch pass := graph.Pass(pass); {
 		case pass == graph.TargetPass:
 			g.output = series([]*task{end.accept}, []int{0}, 0)
 			tasks.output = append(slices.Clip(tasks.output), end.accept)
 		case !pass.Extends():
 			maxRows = limits.SpecRows
+			if len(tasks.body) > 0 { // a block has its rows however few drafts are wanted
+				blockRows = p.drafters[pass.Drafter()].Block.Rows * min(limits.Slots, limits.SpecRows/2)
+			}
 		}
-		g.body = series(tasks.body, buckets(limits.Rows), maxRows)
+		g.body = series(tasks.body, buckets(limits.Rows), max(maxRows, blockRows))
 		g.output = append(g.output, series(tasks.output, buckets(limits.Outputs), maxRows)...)
 	}
 	all.endings = series([]*task{end.advance}, []int{0}, 0)

@@ -188,6 +188,8 @@ func (p *plan) addStage(stage any) {
 		p.sampling.addSample(p, stage)
 	case *graph.DraftSample:
 		p.sampling.addDraftSample(p, stage)
+	case *graph.BlockSample:
+		p.sampling.addBlockSample(p, stage)
 	case *graph.LoadDraftHidden:
 		addLoadDraftHidden(p, stage)
 	default:

@@ -127,6 +127,10 @@ func (p *plan) rowCall(op graph.Op) rowCall {
 
 	case *graph.Conv:
 		c = call("conv", early(p.convWindow(op)), op.Taps)
+	case *graph.BlockConv:
+		c = call("block_conv", workArg, p.views[op.In], op.Deltas, op.Base).with(width, op.GroupSize, op.FirstDelta)
+		c.readsAnyColumn = true
+		c.rereads = true
 	case *graph.KeyPool:
 		c = call("key_pool", p.history(op.ConvState), p.views[op.In], op.Bias)
 	case *graph.UpdateConvState:

@@ -66,6 +66,7 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	hidden := p.views[op.Hidden]
 	outputs := p.outputsOf(op.Logits)
 	lead := p.lead()
+	const noBlockPosition = -1
 	var saved view
 	if op.Hidden != nil {
 		saved = draftHidden(p)
@@ -74,7 +75,8 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	t := &task{name: "draft sample", kind: backend.SamplerKernel, cost: bytesPerRow(logits.rowBytes())}
 	t.issue = func(q *queue, rows int) {
 		sp.launch(q, spec, rows, p.step, p.live(op.Logits), outputs, lead,
-			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, hidden.width)
+			logits, logits.width, graph.BandTokens(logits.width), hidden, saved, hidden.width,
+			noBlockPosition, flag(false))
 	}
 	p.add(op.Logits, t)
 }

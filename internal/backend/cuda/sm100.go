@@ -101,7 +101,7 @@ func (k tritonAttention) residentBlocks(card *driver.Device, _ attentionShape) i
 
 func (k tritonAttention) supports(card *driver.Device, a *attentionLaunch, _ int) bool {
 	dense := !a.Sparse && !a.Latent && !a.NonCausal && a.shards == 1 && a.ValueDim == a.HeadDim
-	if !dense || a.HasSinks {
+	if !dense || a.HasSinks || a.Bidirectional {
 		return false
 	}
 	return a.list == prefillTiles && a.cache.format == arith.BF16 && runsTriton(card, k.kernel(a))

@@ -107,7 +107,8 @@ func (e *Executor) stageDraftPass(f *frame, n int) bool {
 		seq := &f.batch.Seqs[i]
 		log := e.tables.log(seq)
 		if offset, rows := drafter.Rows(seq, n); rows > 0 && f.seqs[i].deviceDrafts > 0 {
-			e.addRows(f, i, run{offset: offset, rows: rows, outputs: 1, log: log, lead: drafter.Lead()}, nil)
+			e.addRows(f, i, run{offset: offset, rows: rows, outputs: drafter.Outputs(seq),
+				spare: drafter.SpareRows(seq), log: log, lead: drafter.Lead()}, nil)
 		}
 	}
 	if len(e.tables.rows) > 0 {
@@ -140,7 +141,6 @@ func (e *Executor) stageTargetPass(f *frame) {
 		seq.slot.certain += seq.certainRows()
 
 		added := &t.seqs[i]
-		added.HostDrafts = int32(len(seq.HostDrafts))
 		added.DeviceDrafts = int32(seq.deviceDrafts)
 		added.Drafted = addressOf(drafts)
 		drafts = drafts[seq.deviceDrafts:]
@@ -237,15 +237,15 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 
 // A run is a sequence's rows in one pass. They start offset tokens past its computed tokens, and outputs is how many of
 // them, counting from the last, give results. log is their place in the logs. A row embeds the token that is lead
-// positions ahead of it.
-type run struct{ offset, rows, outputs, log, lead int }
+// positions ahead of it. spare counts the rows at the end that outputs does not count.
+type run struct{ offset, rows, outputs, spare, log, lead int }
 
 // addRows stages a run of sequence i of the batch.
 func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
 	t := &e.tables
 	seq := &f.batch.Seqs[i]
 	s := f.seqs[i].slot
-	silent := r.rows - r.outputs
+	silent := r.rows - r.outputs - r.spare
 	pages := e.pageTables[seq.Slot] // empty if every layer has a sliding window
 	settled := pages[:min(len(pages), s.certain/graph.PageTokens)]
 	for _, g := range e.attention.groups {
@@ -254,7 +254,8 @@ func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
 	}
 	t.seqs = append(t.seqs, kernel.Seq{Slot: int32(seq.Slot), FirstRow: int32(len(t.rows)), Rows: int32(r.rows),
 		Silent: int32(silent), FirstOutput: int32(len(t.outputs)), Outputs: int32(r.outputs), Log: int32(r.log),
-		Logged: int32(r.offset), Pending: e.pendingRows.pending[seq.Slot], Seed: -1})
+		Logged: int32(r.offset), Pending: e.pendingRows.pending[seq.Slot], Seed: -1,
+		HostDrafts: int32(len(seq.HostDrafts))})
 	images := s.nearbyImages(r.offset + r.rows)
 	bias := pin(f, s.bias)
 	stopTokens := pin(f, s.stopTokens)
@@ -267,7 +268,7 @@ func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
 	}
 	next := embedding(r.offset)
 	for n := range r.rows {
-		if n >= silent {
+		if n >= silent && n < silent+r.outputs {
 			output := kernel.Output{Row: int32(len(t.rows)), Bias: bias, StopTokens: stopTokens}
 			if n-silent < len(masks) {
 				output.Mask = pin(f, masks[n-silent])

@@ -11,9 +11,12 @@ import (
 // draft runs the batch's drafter, until every sequence has its drafts or another pass would not pay.
 func (s *Slots) draft(c Computer) {
 	began := time.Now()
-	if s.drafters[s.job.Batch.Drafter].Kind == graph.SelfDrafter && s.cascade.draftModel >= 0 {
+	switch kind := s.drafters[s.job.Batch.Drafter].Kind; {
+	case kind == graph.BlockDrafter:
+		s.draftBlock(c)
+	case kind == graph.SelfDrafter && s.cascade.draftModel >= 0:
 		s.draftInCascade(c)
-	} else {
+	default:
 		s.draftInTurn(c)
 	}
 	if ranAPass := s.pass != graph.TargetPass; ranAPass {

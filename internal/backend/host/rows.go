@@ -37,6 +37,9 @@ func (r *Row) ContextLen(op *graph.Attention) int {
 	if op.NonCausal {
 		return r.Images[0].Len()
 	}
+	if op.Bidirectional {
+		return r.Index + r.After + 1
+	}
 	return r.Index + 1
 }
 
@@ -74,6 +77,7 @@ type runShape struct {
 	offset  int // from the sequence's computed tokens to the first row
 	rows    int
 	outputs int // how many of the rows, counting from the last, are output rows
+	spare   int // the rows at the end that outputs does not count
 	lead    int // as in graph.Drafter.Lead
 }
 
@@ -100,7 +104,7 @@ func (s *Slots) addRun(q *seqStep, shape runShape) {
 		if offset < len(q.Embeddings) && shape.lead == 0 {
 			row.Embedding = q.Embeddings[offset]
 		}
-		if row.After < shape.outputs {
+		if after := row.After - shape.spare; after >= 0 && after < shape.outputs {
 			s.Outputs = append(s.Outputs, len(s.Rows))
 		}
 		s.Rows = append(s.Rows, row)

@@ -35,6 +35,8 @@ type seqStep struct {
 	acceptChance float32
 	// accepted counts the accepted results. It is zero until the target pass has run.
 	accepted int
+	// firstBlockOutput is the sequence's first output row in a block drafter's pass.
+	firstBlockOutput int
 	cascadeStep
 }
 

@@ -30,6 +30,13 @@ func (e *executor) store(s *graph.State, row host.Row, values []float32) {
 	}
 }
 
+// storeAll stores the keys and values of every row.
+func (e *executor) storeAll(s *graph.State, keys, values *graph.Value) {
+	for r, row := range e.slots.Rows {
+		e.store(s, row, slices.Concat(e.in(keys, r), e.in(values, r)))
+	}
+}
+
 func floats(b []byte) []float32 {
 	out := make([]float32, len(b)/4)
 	for i := range out {
@@ -90,7 +97,7 @@ func (e *executor) attention(op *graph.Attention, r int) []float32 {
 	}
 	var context [][]float32
 	if !op.Sparse {
-		first := op.FirstKey(row.Index)
+		first := op.FirstKey(row.ContextLen(op) - 1)
 		context = make([][]float32, first%graph.SpanTokens)
 		for token := first; token < row.ContextLen(op); token++ {
 			if op.Cache.Holds(token) {

@@ -14,6 +14,12 @@ func (env rowEnv) Vector(w *graph.Weight) []float32 { return env.e.weights[w] }
 
 func (env rowEnv) Index(r int) int { return env.e.slots.Rows[r].Index }
 
+func (env rowEnv) RowsBefore(r int) int { return env.e.slots.Rows[r].Before }
+
+func (env rowEnv) Entry(dst []float32, table *graph.Weight, token int32) {
+	copy(dst, env.e.weights[table][int(token)*len(dst):])
+}
+
 func (env rowEnv) Images(r int) graph.ImageSpans { return env.e.slots.Rows[r].Images }
 
 func (env rowEnv) Embedding(r int) []float32 { return env.e.slots.Rows[r].Embedding }

@@ -132,6 +132,20 @@ func (e *executor) run(op graph.Op) {
 			e.slots.DraftSample(o, e.sampler, e.in(op.Logits, o), e.in(op.Hidden, o))
 		}
 		return
+	case *graph.BlockSample:
+		sampler := host.BlockSampler{BlockSample: op, Env: rowEnv{e}, Sampler: e.sampler,
+			Scratch: make([]float32, 2*op.Rank())}
+		for run := range e.slots.Runs {
+			e.slots.SampleBlock(run, sampler)
+		}
+		return
+	case *graph.WriteKV:
+		e.storeAll(op.Cache, op.K, op.V)
+		return
+	case *graph.Attention:
+		if op.Bidirectional {
+			e.storeAll(op.Cache, op.K, op.V) // a row attends to later rows too
+		}
 	case *graph.UpdateConvState:
 		for r, row := range e.slots.Rows {
 			if row.Log >= 0 {

@@ -52,6 +52,8 @@ func NewPass(p *graph.Program, pass graph.Pass) Pass {
 		multiplied: map[matmulInput]bool{}}
 	if pass == graph.TargetPass {
 		f.keyGather = backend.NewKeyGather(f.ops)
+	} else if f.ops != nil {
+		f.block = p.Drafters[pass.Drafter()].Block
 	}
 	for i, op := range f.ops {
 		in, _ := op.Operands()
@@ -89,6 +91,7 @@ func (p Pass) Uses(kind backend.KernelKind) bool {
 type fuser struct {
 	Pass
 	ops        []graph.Op
+	block      graph.DraftBlock     // of a block drafter
 	lastReader map[*graph.Value]int // an index in ops
 	multiplied map[matmulInput]bool
 	// expertsOut is the output of the latest routed matmul, until the weighted sum has read it.
@@ -139,6 +142,10 @@ func (f *fuser) addKernel(op graph.Op) {
 	switch op.(type) {
 	case *graph.Linear, *graph.GroupedLinear:
 		f.addMatmul(g, in[0], out)
+		return
+	case *graph.BlockSample:
+		g.activations += in[0].Width
+		g.launches += f.block.Drafts() // the positions are sampled in turn
 		return
 	case *graph.Sample, *graph.DraftSample, *graph.AllReduce:
 		g.activations += in[0].Width

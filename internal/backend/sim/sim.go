@@ -122,12 +122,12 @@ func (e *Executor) draftSeconds(b *graph.Batch) (seconds float64) {
 			seq := &b.Seqs[i]
 			if offset, rows := drafter.Rows(seq, n); rows > 0 {
 				l.Seqs = append(l.Seqs, SeqLoad{e.computed[seq.Slot] + offset, rows, e.shared[seq.Slot]})
+				l.Outputs += drafter.Outputs(seq)
 			}
 		}
 		if len(l.Seqs) == 0 {
 			return seconds
 		}
-		l.Outputs = len(l.Seqs)
 		seconds += e.model.passSeconds(&drafter.DraftPass, l)
 	}
 }

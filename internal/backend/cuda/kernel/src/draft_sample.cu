@@ -1,15 +1,21 @@
 // Samples a draft token for each output row, as the Go package sample does, and writes it after the slot's last token.
 // If the row has a hidden state, that is saved for load_draft_hidden.cu.
+//
+// Unless block_position is negative, `live` counts sequences, and the launch takes only that output row of each.
+// has_margins says that draft_transition.cu has written the margins.
 #include "sampling.cuh"
 
-KERNEL(draft_sample, THREADS, Block<THREADS>)(const Step* step, const int* live_outputs, const Output* outputs,
+KERNEL(draft_sample, THREADS, Block<THREADS>)(const Step* step, const int* live, const Output* outputs,
                                               int lead, Rows<float> all_logits, int vocab, int band,
                                               Rows<const float> hidden, Rows<float> saved_hidden, int width,
+                                              int block_position, int has_margins,
                                               Rows<float> adjusted, Rows<SortKey> keys, u32* arrivals, int phases) {
   release_next();
   await_inputs();
   RowSampler sampler(shared_memory<Block<THREADS>>(), vocab, phases, adjusted, keys, arrivals);
-  for (int o = blockIdx.x; o < *live_outputs; o += gridDim.x) {
+  for (int i = blockIdx.x; i < *live; i += gridDim.x) {
+    if (block_position >= 0 && block_position >= step->seq[i].outputs) continue;
+    const int o = block_position < 0 ? i : step->seq[i].first_output + block_position;
     const Row& row = step->row[outputs[o].row];
     Slot& slot = step->slot[row.slot];
     int* tokens = tokens_of(step, row.slot);
@@ -27,14 +33,14 @@ KERNEL(draft_sample, THREADS, Block<THREADS>)(const Step* step, const int* live_
     int token;
     if (!sampler.sample(logits, slot, outputs[o], tokens, next, fmaxf(slot.floor, DRAFT_FLOOR), token)) continue;
     float margin = 0;
-    if (slot.scale == 0 && token != NO_TOKEN) {
+    if (!has_margins && slot.scale == 0 && token != NO_TOKEN) {
       TopTokens likeliest = sampler.likeliest(sampler.logits);
       likeliest.gather(2, [](float) { return true; });
       margin = logit_of(likeliest.best) - logit_of(likeliest.after(likeliest.best));
     }
     if (threadIdx.x == 0) {
       tokens[next] = max(token, 0);
-      slot.margins[next - slot.length] = margin;
+      if (!has_margins) slot.margins[next - slot.length] = margin;
     }
   }
 }

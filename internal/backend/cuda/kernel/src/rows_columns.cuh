@@ -110,3 +110,19 @@ template <int WIDTH, class W>
 DEVICE auto position_lookup(const W& work, const float* table) {
   return in_memory<WIDTH>(table + i64(work.index) * WIDTH);
 }
+
+// A block starts at the sequence's first token that is not yet computed, so a row's offset is its place in the block.
+template <int WIDTH, int GROUP_SIZE, int FIRST_DELTA, class W, class Deltas, class Base>
+DEVICE auto block_conv(const W& work, Rows<float> in, Deltas deltas, Base base) {
+  const int before = work.row->offset;
+  return value<WIDTH>([=](int c) {
+    float sum = 0;
+#pragma unroll
+    for (int tap = 0; tap < Base::WIDTH / WIDTH; tap++) {
+      const float weight = base(tap * WIDTH + c) + deltas(FIRST_DELTA + (tap * WIDTH + c) / GROUP_SIZE);
+      const float x = in[blockIdx.x - min(tap, before)][c];
+      sum = tap <= before ? fmaf(weight, x, sum) : sum;
+    }
+    return sum;
+  });
+}

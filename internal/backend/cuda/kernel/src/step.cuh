@@ -23,8 +23,12 @@ DEVICE int position_of(const Row& row, int index, int axis) {
   return index;
 }
 
-// Returns the index of the last token that a row attends to.
-DEVICE int last_seen(const Step* step, const Row& row, bool non_causal) {
+// The macro NON_CAUSAL is true in a vision tower, and has this value in a block drafter's bidirectional layers.
+constexpr int WITHIN_BLOCK = 2;
+
+// Returns the index of the last token that a row attends to. A sliding window ends there too.
+DEVICE int last_seen(const Step* step, const Row& row, int non_causal) {
+  if (non_causal == WITHIN_BLOCK) return index_of(step, row) + row.after;
   return non_causal ? step->slot[row.slot].length - 1 : index_of(step, row);
 }
 
