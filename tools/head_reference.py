@@ -23,6 +23,8 @@ MODELS += ["glm4_moe_lite", "deepseek_v3", "deepseek_v32"]
 # indexers' budget and of the end of an attention span.
 LENGTHS = [1, 2, 3, 4, 15, 16, 30, 33, 47, 100, 254, 257, 290]
 DEPTH = 4
+# These models also get drafts for the setting index_share_for_mtp_iteration.
+REUSING = ["glm_moe_dsa", "glm5_next"]
 
 
 class MTPHead:
@@ -145,6 +147,17 @@ def drafts(mtp: MTPHead, tokens: list[int]) -> list[dict[str, Any]]:
     return found
 
 
+def drafts_reusing_selection(mtp: MTPHead, tokens: list[int]) -> list[dict[str, Any]]:
+    """Draft as vLLM and SGLang do if a config asks: later drafts attend to the tokens that the first one selected."""
+    first_row = len(tokens) - 2
+
+    def reuse(_indexer: Any, _args: Any, selected: Any) -> None:
+        selected[:, first_row + 1 :] = selected[:, first_row, None]
+
+    with mtp.decoder.layers[0].self_attn.indexer.register_forward_hook(reuse):
+        return drafts(mtp, tokens)
+
+
 def main(out: Path, names: list[str]) -> None:
     torch.set_grad_enabled(False)
     for seed, name in enumerate(MODELS):
@@ -158,8 +171,10 @@ def main(out: Path, names: list[str]) -> None:
             weight.copy_(weight.bfloat16())  # draft with the values that are stored
         mtp.save(out / name, TINY[name].fused)
         tokens = json.loads((out / f"{name}.json").read_text())["tokens"]
-        expected = {length: drafts(mtp, tokens[: length + 1]) for length in LENGTHS}
-        (out / f"{name}-head.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+        files = {"head": drafts} | ({"reusing-head": drafts_reusing_selection} if name in REUSING else {})
+        for suffix, draft in files.items():
+            expected = {length: draft(mtp, tokens[: length + 1]) for length in LENGTHS}
+            (out / f"{name}-{suffix}.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

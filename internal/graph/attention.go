@@ -75,8 +75,10 @@ type Attention struct {
 	// ContextParallel layer, that of a GlobalTopK.
 	Indexer *SparseIndexer
 	Tokens  *Value
-	Cache   *State
-	Out     *Value
+	// ReusesTokens says that Tokens has the list of an earlier row instead. See ReuseFirstSelection.
+	ReusesTokens bool `fingerprint:"-"`
+	Cache        *State
+	Out          *Value
 }
 
 // SpanTokens is the length of an attention span. Changing it changes the bits.
@@ -147,6 +149,9 @@ func (op *Attention) Traits() Traits {
 		traits.Work.Window = op.Window
 		traits.Work.WindowState = traits.Work.TokenState
 	}
+	if op.ReusesTokens {
+		traits.Work.MaxSparseKeys = op.Indexer.Traits().Work.MaxSparseKeys
+	}
 	if !op.NonCausal {
 		traits.State = op.Cache
 	}
@@ -188,7 +193,7 @@ func (op *Attention) recordContextParallel(rank Rank) *Value {
 	merged := op.Out
 	op.Cache.Shards = ranks
 	op.Cache.ShardIndex = rank.Index() % ranks
-	if op.Sparse {
+	if op.Sparse && !op.ReusesTokens {
 		op.Tokens = rank.Once(op.Indexer, func() *Value { return op.Indexer.recordGlobalTopK(rank, op.Cache) })
 	}
 	op.Q = rank.Record(&AllGather{In: op.Q, Ranks: ranks, Queries: true, Out: rank.NewValue(ranks*op.Q.Width, op.Q)})
@@ -200,7 +205,7 @@ func (op *Attention) recordContextParallel(rank Rank) *Value {
 	return rank.Record(&MergeAttnStates{In: partials, Dim: op.ValueDim, Out: merged})
 }
 
-// SelectedTokens returns the defined part of a row of Tokens. index is the row's index in its sequence.
+// SelectedTokens returns the defined part of a row of Tokens. index is that of the row that selected them.
 func (op *Attention) SelectedTokens(row []float32, index int) []float32 {
 	if op.ContextParallel {
 		return row[:int(row[len(row)-1])]

@@ -29,6 +29,7 @@ func (op *Concat) Shard(rank Rank) *Value {
 	local := cloneFor(rank, op)
 	parts, _ := rank.Parts(op.Out)
 	local.Heads /= parts
+	local.Out.Width = local.A.Width + local.B.Width // a rank's selection of tokens may have a width of its own
 	return rank.Record(local)
 }
 

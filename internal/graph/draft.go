@@ -37,6 +37,8 @@ type Drafter struct {
 	Extend []Op
 	// Block is set only for a BlockDrafter.
 	Block DraftBlock
+	// ReusesSelection is set by ReuseFirstSelection.
+	ReusesSelection bool
 }
 
 // FindDrafter returns the index of the first drafter of a kind, or -1 if there is none.
@@ -50,8 +52,10 @@ func (p *Program) HasDrafter(kind DrafterKind) bool { return FindDrafter(p.Draft
 // SavedHiddenWidth returns the width of the hidden state that a slot keeps for whichever MTP head was last seeded.
 func SavedHiddenWidth(drafters []*Drafter) (width int) {
 	for _, d := range drafters {
-		if d.Kind == MTPHead {
-			width = max(width, Rows(d.Ops[0]).Width)
+		for _, op := range d.Ops {
+			if load, ok := op.(*LoadDraftHidden); ok {
+				width = max(width, load.First+load.Out.Width)
+			}
 		}
 	}
 	return width

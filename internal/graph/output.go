@@ -1,7 +1,11 @@
 package graph
 
 // GatherOutputRows keeps only the rows whose logits the batch needs.
-type GatherOutputRows struct{ In, Out *Value }
+type GatherOutputRows struct {
+	In, Out *Value
+	// Indexer is set if In is its selection of tokens. Only drafters gather those.
+	Indexer *SparseIndexer `fingerprint:"-"`
+}
 
 // GatherOutputRows records a GatherOutputRows.
 func (p *Program) GatherOutputRows(x *Value) *Value {
@@ -13,6 +17,16 @@ func (op *GatherOutputRows) Operands() ([]*Value, *Value) { return present(op.In
 
 // Traits implements Op.
 func (op *GatherOutputRows) Traits() Traits { return Traits{Rowwise: true, Elementwise: true} }
+
+// Shard takes a selection of tokens in the form in which the rank's attention, which must come earlier, reads it.
+func (op *GatherOutputRows) Shard(rank Rank) *Value {
+	local := cloneFor(rank, op)
+	if op.Indexer != nil && rank.ContextParallel(op.Indexer) {
+		local.In = rank.Once(local.Indexer, nil)
+		local.Out.Width = local.In.Width
+	}
+	return rank.Record(local)
+}
 
 // Sample turns each output row's logits into a Result, and verifies drafts.
 type Sample struct{ Logits *Value }
@@ -39,7 +53,11 @@ func (op *DraftSample) Operands() ([]*Value, *Value) { return present(op.Logits,
 func (op *DraftSample) Traits() Traits { return Traits{} }
 
 // LoadDraftHidden gives each row the hidden state that its sequence's last DraftSample kept.
-type LoadDraftHidden struct{ Out *Value }
+type LoadDraftHidden struct {
+	// First is zero, unless the operation loads the selection of tokens that follows the hidden state's First columns.
+	First int
+	Out   *Value
+}
 
 // Operands implements Op.
 func (op *LoadDraftHidden) Operands() ([]*Value, *Value) { return nil, op.Out }

@@ -20,6 +20,7 @@ import (
 	"lathe/internal/engine/enginetest"
 	"lathe/internal/graph"
 	"lathe/internal/model"
+	"lathe/internal/parallel"
 	"lathe/internal/sample"
 	"lathe/internal/sched"
 	"lathe/internal/spec"
@@ -30,9 +31,11 @@ import (
 var withMTPHeads = []string{"qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm_moe_dsa", "glm5_next",
 	"glm4_moe_lite", "deepseek_v3", "deepseek_v32", "qwen3_next", "glm4_moe"}
 
-func withMTP(t *testing.T, name string) *model.Model {
+func withMTP(t *testing.T, name string) *model.Model { return withMTPUnder(t, name, nil) }
+
+func withMTPUnder(t *testing.T, name string, overrides []byte) *model.Model {
 	dir := filepath.Join("testdata", name)
-	m, weights := must(open(t, dir)), must(must(checkpoint.Open(dir)).Weights())
+	m, weights := must(openWith(t, dir, overrides)), must(must(checkpoint.Open(dir)).Weights())
 	t.Cleanup(func() { weights.Close() })
 	must(0, m.AddMTP(weights))
 	return m
@@ -120,6 +123,39 @@ func TestMTPHeadsMatchTheirReferences(t *testing.T) {
 			defer gpu.Close()
 			run(t, setup{gpu: gpu})
 		})
+	})
+}
+
+func TestLaterDraftsReuseTheFirstOnesSelection(t *testing.T) {
+	eachOf(t, []string{"glm_moe_dsa", "glm5_next"}, func(t *testing.T, plain *model.Model, text reference, _ bool) {
+		name := filepath.Base(t.Name())
+		setting := `{"index_share_for_mtp_iteration": true}`
+		if name == "glm5_next" {
+			setting = `{"text_config": ` + setting + `}`
+		}
+		m := withMTPUnder(t, name, []byte(setting))
+		if work := m.Program.PassWork(graph.DraftPass(0)); work.IndexFlops > 0 || work.MaxSparseKeys == 0 {
+			t.Errorf("a later draft costs %+v", work)
+		}
+		want := referenceDrafts(name + "-reusing-head.json")
+		run := func(t *testing.T, s setup) { checkDrafts(t, s, m, text.Tokens, want) }
+		replicated := parallel.Layout{Ranks: 2, Context: 1}
+		split := parallel.Layout{Ranks: 2, Context: 2}
+		t.Run("cpu", func(t *testing.T) { run(t, setup{threads: 2}) })
+		t.Run("replicated cache", func(t *testing.T) { run(t, setup{threads: 1, layout: replicated}) })
+		t.Run("split cache", func(t *testing.T) { run(t, setup{threads: 1, layout: split}) })
+		t.Run("replies", func(t *testing.T) {
+			s := setup{threads: 1, layout: split, planAhead: true, drafts: &spec.Config{Depth: 4, FlopsPerByte: 50}}
+			if counts := draftingRun(t, s, m, plain, text.Tokens); counts.Tokens < 40 {
+				t.Errorf("%d tokens were drafted", counts.Tokens)
+			}
+		})
+		if name == "glm_moe_dsa" || testenv.Long() {
+			t.Run("cuda", func(t *testing.T) { run(t, setup{gpu: emulatedGPU(t)}) })
+		}
+		if testenv.Long() {
+			t.Run("two GPUs", func(t *testing.T) { run(t, setup{gpus: emulatedRanks(t, 2), layout: split}) })
+		}
 	})
 }
 

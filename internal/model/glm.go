@@ -35,7 +35,8 @@ type glmConfig struct {
 	MLPTypes []string `json:"mlp_layer_types"`
 
 	// A checkpoint stores its MTP heads as layers after the last one.
-	MTPLayers int `json:"num_nextn_predict_layers"`
+	MTPLayers          int  `json:"num_nextn_predict_layers"`
+	MTPReusesSelection bool `json:"index_share_for_mtp_iteration"`
 }
 
 // An mlaVariant is one of the architectures that have DeepSeek-V3's layers, of which GLM-5.3 is one.
@@ -114,6 +115,7 @@ func (c *glmConfig) mtpHead(
 	attention.SharesIndexer = false
 	mtp := c.appendedMTP(root, vocabulary, &attention, blocks.moe)
 	mtp.targetHidden = targetHidden
+	mtp.reusesSelection = c.MTPReusesSelection && !c.noIndexer
 	return mtp
 }
 

@@ -20,6 +20,8 @@ type mtpHead struct {
 	targetHidden func() *graph.Value
 	// forward records the MTP head. It returns the logits of the output rows, and the hidden state for the next draft.
 	forward func(hidden *graph.Value) (logits, next *graph.Value)
+	// reusesSelection is as in graph.Program.ReuseFirstSelection.
+	reusesSelection bool
 }
 
 // ErrNoMTP says that the architecture or the checkpoint has no MTP head.
@@ -40,6 +42,9 @@ func (m *Model) AddMTP(weights *checkpoint.Weights) error {
 	known := len(m.Program.Weights)
 	knownStates := len(m.Program.States)
 	m.Program.RecordMTP(m.mtp.targetHidden, m.mtp.forward)
+	if m.mtp.reusesSelection {
+		m.Program.ReuseFirstSelection()
+	}
 	m.applyKVScales(m.Program.States[knownStates:])
 	if weights == nil {
 		m.Randomize()

@@ -114,6 +114,7 @@ func (step *Step) add(q *Seq, rows, outputs int) *graph.Seq {
 	seq.Slot = q.slot
 	if q.open != nil {
 		seq.Open = *q.open
+		q.seed = spec.Seed{} // any earlier seed stayed in the sequence's former slot
 	}
 	seq.Rows = rows
 	seq.Outputs = outputs

@@ -133,6 +133,9 @@ func (s Shape) record(mtp bool) *graph.Program {
 				}
 				return vocabulary.Logits(root, y), next
 			})
+		if s.Family == Latent {
+			root.ReuseFirstSelection()
+		}
 	}
 	if s.DType != arith.FP8 && !s.Scheme.Quantized() && s.Schemes == nil {
 		root.Randomize(s.DType)

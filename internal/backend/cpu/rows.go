@@ -98,7 +98,7 @@ func (e *executor) rowStep(op graph.Op) func(r int) {
 			}
 		}
 	case *graph.LoadDraftHidden:
-		return func(r int) { copy(e.row(op.Out, r), e.slots.Hidden(r)) }
+		return func(r int) { copy(e.row(op.Out, r), e.slots.Hidden(r)[op.First:]) }
 	case *graph.NGram:
 		return e.ngram(op)
 	case *graph.Norm:

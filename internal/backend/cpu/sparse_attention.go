@@ -137,7 +137,7 @@ func (s *tokenMajorStage) run(w *worker, task int) {
 	contextLen := op.Cache.HeldEntries(row.ContextLen(op), op.Cache.ShardIndex)
 	var selected []float32
 	if op.Sparse {
-		selected = op.SelectedTokens(e.row(op.Tokens, r), row.Index)
+		selected = op.SelectedTokens(e.row(op.Tokens, r), row.Index-row.Lag)
 		contextLen = len(selected)
 	}
 	for spanStart := 0; spanStart < contextLen; spanStart += graph.SpanTokens {

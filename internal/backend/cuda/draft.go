@@ -12,11 +12,15 @@ import (
 
 func addLoadDraftHidden(p *plan, op *graph.LoadDraftHidden) {
 	const threads = 256
-	out := p.value(op.Out)
+	planOut := p.value
+	if op.First > 0 {
+		planOut = p.indices
+	}
+	out := planOut(op.Out)
 	saved := draftHidden(p)
 	spec := p.kernel("load_draft_hidden", "THREADS=%d OUT=%s", threads, out.cType())
 	p.add(op.Out, &task{name: "load draft hidden", issue: func(q *queue, rows int) {
-		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, saved, out, out.width)
+		q.launch(spec, driver.Grid{rows, ceilDiv(out.width, threads)}, p.step, saved, op.First, out, out.width)
 	}})
 }
 

@@ -108,7 +108,7 @@ func (e *Executor) stageDraftPass(f *frame, n int) bool {
 		log := e.tables.log(seq)
 		if offset, rows := drafter.Rows(seq, n); rows > 0 && f.seqs[i].deviceDrafts > 0 {
 			e.addRows(f, i, run{offset: offset, rows: rows, outputs: drafter.Outputs(seq),
-				spare: drafter.SpareRows(seq), log: log, lead: drafter.Lead()}, nil)
+				spare: drafter.SpareRows(seq), log: log, lead: drafter.Lead(), lag: drafter.Lag(offset)}, nil)
 		}
 	}
 	if len(e.tables.rows) > 0 {
@@ -237,8 +237,9 @@ func (e *Executor) open(f *frame, number int, o *graph.Open) {
 
 // A run is a sequence's rows in one pass. They start offset tokens past its computed tokens, and outputs is how many of
 // them, counting from the last, give results. log is their place in the logs. A row embeds the token that is lead
-// positions ahead of it. spare counts the rows at the end that outputs does not count.
-type run struct{ offset, rows, outputs, spare, log, lead int }
+// positions ahead of it. spare counts the rows at the end that outputs does not count. lag is as in
+// graph.Drafter.Lag.
+type run struct{ offset, rows, outputs, spare, log, lead, lag int }
 
 // addRows stages a run of sequence i of the batch.
 func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
@@ -277,7 +278,7 @@ func (e *Executor) addRows(f *frame, i int, r run, masks []sample.Mask) {
 		}
 		at := r.offset + n
 		row := kernel.Row{Slot: int32(seq.Slot), Offset: int32(at), After: int32(r.rows - 1 - n), Draft: -1, Log: -1,
-			Logged: int32(r.offset),
+			Logged: int32(r.offset), Lag: int32(r.lag),
 			Images: int32(len(images)), Image: pinned}
 		if r.log >= 0 {
 			row.Log = int32(r.log + at)

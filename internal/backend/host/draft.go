@@ -38,7 +38,7 @@ func (s *Slots) draftInTurn(c Computer) {
 		for i := range s.seqs {
 			if q := &s.seqs[i]; !q.doneDrafting {
 				offset, rows := drafter.Rows(q.Seq, n)
-				s.addRun(q, runShape{offset: offset, rows: rows, outputs: 1, lead: drafter.Lead()})
+				s.addRun(q, runShape{offset: offset, rows: rows, outputs: 1, lead: drafter.Lead(), lag: drafter.Lag(offset)})
 			}
 		}
 		s.compute(c, graph.DraftPass(s.job.Batch.Drafter))
@@ -137,7 +137,7 @@ func (s *Slots) extend(c Computer, index int) {
 	}
 }
 
-// Hidden returns the output of the graph.LoadDraftHidden operation for row r. It may have further columns.
+// Hidden returns what the slot of row r keeps for graph.LoadDraftHidden.
 func (s *Slots) Hidden(r int) []float32 { return s.seqs[s.Rows[r].seq].hidden }
 
 // DraftSample computes the graph.DraftSample operation for output row o. It overwrites the logits.

@@ -20,6 +20,8 @@ type Row struct {
 	// Logged counts the sequence's rows in earlier draft passes of this step. In the logs they come directly before the
 	// rows of this pass. They are not yet in the PerSequence state.
 	Logged int
+	// Lag is as in graph.Drafter.Lag.
+	Lag int
 
 	seq int // the index of its sequence in the batch
 }
@@ -79,6 +81,7 @@ type runShape struct {
 	outputs int // how many of the rows, counting from the last, are output rows
 	spare   int // the rows at the end that outputs does not count
 	lead    int // as in graph.Drafter.Lead
+	lag     int // as in graph.Drafter.Lag
 }
 
 // addRun adds a sequence's rows to the current pass.
@@ -96,6 +99,7 @@ func (s *Slots) addRun(q *seqStep, shape runShape) {
 			After:  shape.rows - 1 - r,
 			Log:    -1,
 			Logged: shape.offset,
+			Lag:    shape.lag,
 			seq:    q.index,
 		}
 		if q.firstLog >= 0 {

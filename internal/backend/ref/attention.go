@@ -105,7 +105,7 @@ func (e *executor) attention(op *graph.Attention, r int) []float32 {
 			}
 		}
 	} else {
-		for _, token := range op.SelectedTokens(e.in(op.Tokens, r), row.Index) {
+		for _, token := range op.SelectedTokens(e.in(op.Tokens, r), row.Index-row.Lag) {
 			context = append(context, floats(e.entry(op.Cache, row, int(token))))
 		}
 	}

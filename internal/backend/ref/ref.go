@@ -201,7 +201,7 @@ func (e *executor) row(op graph.Op, r int) []float32 {
 			embed(op, out, e.weights[op.Table], row)
 		}
 	case *graph.LoadDraftHidden:
-		copy(out, e.slots.Hidden(r))
+		copy(out, e.slots.Hidden(r)[op.First:])
 	case *graph.NGram:
 		for head, part := range slices.Collect(slices.Chunk(out, op.Table.Shape[1])) {
 			if entry := op.Entry(head, func(back int) int32 { return e.slots.Token(r, back) }); entry >= 0 {

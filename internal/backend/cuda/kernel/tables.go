@@ -87,6 +87,8 @@ type Row struct {
 	// Log is a speculative row's place in the logs, and otherwise negative. Logged counts the rows ahead of it that
 	// earlier passes computed, which exist only in the logs.
 	Log, Logged int32
+	// Lag is as in graph.Drafter.Lag.
+	Lag int32
 	// Image lists the Images images of the sequence that can affect the row's RoPE position.
 	Images int32
 	Image  Pointer[graph.ImageSpan]

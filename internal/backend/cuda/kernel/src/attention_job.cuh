@@ -84,7 +84,7 @@ struct TileJob {
   DEVICE int clamped(int query) const { return min(tile.first + query, tile.queries - 1); }
   DEVICE const QueryRow& row(int query) const { return work->row[tile.first_row + clamped(query) / GROUP]; }
   DEVICE int head(int query) const { return kv_head * GROUP + clamped(query) % GROUP; }
-  DEVICE int index(int query) const { return last_seen(step, step->row[row(query).row], NON_CAUSAL); }
+  DEVICE int index(int query) const { return last_seen(step, step->row[row(query).row], NON_CAUSAL, TOP_K); }
   // A query attends to the keys from first_key up to end_key.
   DEVICE int first_key(int query) const { return WINDOW ? first_seen(index(query), WINDOW) : 0; }
   DEVICE int end_key(int query) const {

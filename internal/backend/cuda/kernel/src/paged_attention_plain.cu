@@ -22,7 +22,7 @@ KERNEL(paged_attention_plain, 32, Shared)(const Step* step, Rows<const float> qu
   const int lane = threadIdx.x;
   if (row >= step->rows) return;
   const int* pages = pages_of(step, step->row[row].slot) + table_at;
-  const int index = last_seen(step, step->row[row], NON_CAUSAL);
+  const int index = last_seen(step, step->row[row], NON_CAUSAL, TOP_K);
   const int end = listed_count<SHARDS>(token_lists[row], index, TOP_K, POOL, shard);
   const int first = first_seen(end - 1, WINDOW);
   const auto token_of = [&](int n) { return TOP_K ? int(token_lists[row][n]) : n * SHARDS + shard; };

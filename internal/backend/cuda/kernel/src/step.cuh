@@ -26,8 +26,10 @@ DEVICE int position_of(const Row& row, int index, int axis) {
 // The macro NON_CAUSAL is true in a vision tower, and has this value in a block drafter's bidirectional layers.
 constexpr int WITHIN_BLOCK = 2;
 
-// Returns the index of the last token that a row attends to. A sliding window ends there too.
-DEVICE int last_seen(const Step* step, const Row& row, int non_causal) {
+// Returns the index of the last token that a row attends to. A sliding window ends there too. In sparse
+// attention, it is the index of the row that made the selection.
+DEVICE int last_seen(const Step* step, const Row& row, int non_causal, bool sparse = false) {
+  if (sparse) return index_of(step, row) - row.lag;
   if (non_causal == WITHIN_BLOCK) return index_of(step, row) + row.after;
   return non_causal ? step->slot[row.slot].length - 1 : index_of(step, row);
 }
