@@ -165,6 +165,10 @@ func List(gpu, quick bool) (checks []Check) {
 		return Target(g).Check(conformance.Case{Shape: hybrid(conformance.Gated, arith.BF16, 16, 16, 14), Seed: 1,
 			MTP: true, DraftModel: true})
 	}})
+	checks = append(checks, Check{"conformance/reused-selection", func(g *cuda.GPU, _ *Result) error {
+		return Target(g).Check(conformance.Case{Shape: hybrid(conformance.Latent, arith.BF16, 16, 16, 16), Seed: 1,
+			MTP: true})
+	}})
 	for _, c := range conformance.BlockCases() {
 		checks = append(checks, Check{fmt.Sprint("conformance/", c.Block),
 			func(g *cuda.GPU, _ *Result) error { return Target(g).Check(c) }})

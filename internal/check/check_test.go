@@ -19,7 +19,8 @@ var slowChecks = []string{"conformance/attention", "conformance/fp8-cache", "con
 	"conformance/mixed-attention", "conformance/window-5", "conformance/window-33", "conformance/quantized",
 	"conformance/sandwich", "conformance/sandwich-float32", "tensor-cores/widest-attention",
 	"tensor-cores/geglu-experts", "conformance/sinks-10", "conformance/sinks-16", "conformance/sinks-144",
-	"conformance/draft-model", "conformance/dflash", "conformance/dflash2", "conformance/dspark"}
+	"conformance/draft-model", "conformance/dflash", "conformance/dflash2", "conformance/dspark",
+	"conformance/reused-selection"}
 
 var manySteps = regexp.MustCompile(`^(conformance|ranks)/`)
 
