@@ -1,6 +1,8 @@
-"""Train a tiny EAGLE-3 drafter for a minute, for the model that train_head.py writes. The result is committed:
+"""Train a tiny EAGLE-3 drafter for a minute, for the model that train_head.py writes.
 
-python tools/train_eagle.py internal/model/testdata/trained internal/model/testdata/eagle3/trained
+The result is committed:
+
+    python tools/train_eagle.py internal/model/testdata/trained internal/model/testdata/eagle3/trained
 """
 
 import sys

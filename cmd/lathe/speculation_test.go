@@ -21,7 +21,7 @@ import (
 const speculative, noDrafts = "--speculative-config", `{"method": "none"}`
 
 func (p *process) draftCounters(t testing.TB) (drafted, accepted, steps float64) {
-	c, err := client.Connect(t.Context(), p.url, "", "", time.Minute)
+	c, err := client.Connect(t.Context(), p.url, controlKey, "", time.Minute)
 	must(t, err)
 	d := c.SpecDecodeCounters(t.Context())
 	return d.Drafted, d.Accepted, d.Steps
@@ -60,15 +60,19 @@ func TestATrainedMTPHeadIsMostlyRight(t *testing.T) {
 	}
 }
 
+func trainedEAGLE() string {
+	return filepath.Join(testenv.Root(), "internal", "model", "testdata", "eagle3", "trained")
+}
+
 // The drafter has a reduced vocabulary. Suffix drafts are off at a fixed depth, so only it can be right.
 func TestATrainedEAGLE3DrafterIsMostlyRight(t *testing.T) {
 	dir := tinyModel(t, "trained")
-	drafter := filepath.Join("..", "..", "internal", "model", "testdata", "eagle3", "trained")
+	drafter := trainedEAGLE()
 	ask := func(p *process) (replies []string) {
 		for i, prompt := range []string{"Subject to the terms and conditions of this",
 			"You may add Your own copyright statement", "Unless required by applicable law"} {
-			request := object{"prompt": prompt, "max_tokens": 80, "temperature": float64(i) / 2, "seed": 1, "logprobs": 2}
-			_, reply := p.complete(t, request)
+			_, reply := p.complete(t, object{"prompt": prompt, "max_tokens": 80, "temperature": float64(i) / 2,
+				"seed": 1, "logprobs": 2})
 			replies = append(replies, reply.Get("choices").Raw)
 		}
 		return replies
@@ -108,6 +112,31 @@ func TestATrainedEAGLE3DrafterIsMostlyRight(t *testing.T) {
 				t.Error("too few")
 			}
 		})
+	}
+}
+
+func TestAnEAGLE3DrafterIsAsRightAfterSleepAndFromTheDiskCache(t *testing.T) {
+	config := fmt.Sprintf(`{"model": %q, "num_speculative_tokens": 3}`, trainedEAGLE())
+	p := serveControlled(t, tinyModel(t, "trained"), speculative, config, "--kv-disk-cache", t.TempDir())
+	request := object{"prompt": "Subject to the terms and conditions of this License, each Contributor hereby",
+		"max_tokens": 40, "temperature": 0}
+	want := p.expect(t, "POST /v1/completions", request, 200, "").Get("choices").Raw
+	_, first, _ := p.draftCounters(t)
+	p.expect(t, "POST /sleep", nil, 200, "")
+	p.expect(t, "POST /wake_up", nil, 200, "")
+	cached := p.expect(t, "POST /v1/completions", request, 200, want).Get("usage.prompt_tokens_details.cached_tokens")
+	if _, both, _ := p.draftCounters(t); first < 15 || both != 2*first || cached.Int() == 0 {
+		t.Errorf("%v drafts were accepted, and then %v with %d cached tokens", first, both-first, cached.Int())
+	}
+}
+
+func TestADrafterInAPickleIsLeftOutWithAdvice(t *testing.T) {
+	drafter := t.TempDir()
+	must(t, os.CopyFS(drafter, os.DirFS(trainedEAGLE())))
+	must(t, os.Rename(filepath.Join(drafter, "model.safetensors"), filepath.Join(drafter, "pytorch_model.bin")))
+	p := serve(t, tinyModel(t, "trained"), speculative, fmt.Sprintf(`{"model": %q, "method": "eagle3"}`, drafter))
+	if !regexp.MustCompile(`(?s)only PyTorch weights.*save_file.*drafts="mtp`).MatchString(p.log) {
+		t.Error(p.log)
 	}
 }
 

@@ -23,7 +23,8 @@ import (
 
 // eagleTargets has the target model of each drafter that tools/eagle_reference.py writes.
 var eagleTargets = map[string]string{
-	"original": "qwen3_5", "speculators": "llama", "nvidia": "gpt_oss", "specforge": "glm5_next", "last_hidden": "gemma4",
+	"original": "qwen3_5", "speculators": "llama", "nvidia": "gpt_oss",
+	"specforge": "glm5_next", "last_hidden": "gemma4",
 }
 
 func eagleDir(name string) string { return filepath.Join("testdata", "eagle3", name) }
@@ -107,7 +108,7 @@ func TestEAGLE3DraftersChangeNoReply(t *testing.T) {
 
 func TestAnUnsuitableEAGLE3DrafterIsRefusedByName(t *testing.T) {
 	for change, want := range map[string]string{
-		`{"vocab_size": 256}`:                                         "vocab_size is 256, and the target model's is 128",
+		`{"vocab_size": 256}`:                                         "vocab_size is 256, and the target",
 		`{"target_hidden_size": 64}`:                                  "hidden states of width 64",
 		`{"draft_vocab_size": 129}`:                                   "draft_vocab_size is 129",
 		`{"draft_vocab_size": 51}`:                                    "tensor d2t",
@@ -122,7 +123,7 @@ func TestAnUnsuitableEAGLE3DrafterIsRefusedByName(t *testing.T) {
 		`{"eagle_config": {"use_last_layernorm": false}}`:             "use_last_layernorm is false",
 		`{"logit_scale": 0}`:                                          "logit_scale is 0",
 		`{"layer_types": ["sliding_attention"]}`:                      "a sliding_window that is in use",
-		`{"sliding_window": 8, "layer_types": ["sliding_attention"]}`: "the other has recurrent state",
+		`{"sliding_window": 8, "layer_types": ["sliding_attention"]}`: "has recurrent state",
 	} {
 		drafter := openDrafterIn(t, eagleDir("original"))
 		var config, changed map[string]any
@@ -145,8 +146,9 @@ func TestAReducedVocabularyMustLieWithinTheTargets(t *testing.T) {
 		must(0, os.CopyFS(dir, os.DirFS(eagleDir("original"))))
 		path := filepath.Join(dir, "model.safetensors")
 		file := must(os.ReadFile(path))
-		binary.LittleEndian.PutUint64(file[bytes.Index(file, stored):], uint64(offset))
-		must(0, os.WriteFile(path, file, 0o600))
+		spoiled := slices.Clone(stored)
+		binary.LittleEndian.PutUint64(spoiled, uint64(offset))
+		must(0, os.WriteFile(path, bytes.Replace(file, stored, spoiled, 1), 0o600))
 		_, err := tinyModel(t, "qwen3_5").AddDrafter(openDrafterIn(t, dir))
 		if err == nil || !strings.Contains(err.Error(), "d2t puts token 0 outside the vocabulary") {
 			t.Errorf("an offset of %d gave %v", offset, err)

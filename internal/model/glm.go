@@ -101,7 +101,8 @@ func (v mlaVariant) build(config []byte) (*Model, error) {
 	}
 	vocabulary.Sample(s, norm.Of(s.In("model.norm"), s.GatherOutputRows(x)))
 	mtp := c.mtpHead(s, vocabulary, blocks, func() *graph.Value { return norm.Of(s.In("model.norm"), x) })
-	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: c.mtpPrefixes(), mtp: mtp, trunk: trunk}, nil
+	skipped := c.mtpPrefixes()
+	return &Model{Program: s.Program, MaxLen: rope.maxLen, skippedPrefixes: skipped, mtp: mtp, trunk: trunk}, nil
 }
 
 // mtpHead returns the first MTP layer, or nil if there is none. That layer has a plain residual and shares no indexer.

@@ -30,7 +30,8 @@ func (m *Model) auxHiddenStates(after []int) (record func() []*graph.Value, err 
 	t := m.trunk
 	for _, n := range after {
 		if n < 0 || n > t.layers() {
-			return nil, fmt.Errorf("it reads the hidden state after %d layers, and the target model has %d", n, t.layers())
+			return nil, fmt.Errorf("it reads the hidden state after %d layers, and the target model has %d",
+				n, t.layers())
 		}
 	}
 	targetOps := m.Program.Ops

@@ -79,8 +79,8 @@ type residency struct {
 	computed, planned int
 	lastStep          int // the number of the latest step that involves the sequence
 	stepsInFlight     int
-	// seed is the first draft that an MTP head makes in the sequence's latest step, and seedBefore is that of the step
-	// before.
+	// seed is the first draft that an MTP head makes in the sequence's latest step, and seedBefore is that of the
+	// step before.
 	seed, seedBefore spec.Seed
 	// maskLate says that the Guide has reported the mask for the next token as not ready, though it may be ready by now.
 	// A step in flight may then have withheld the sequence's row.

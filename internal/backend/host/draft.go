@@ -38,7 +38,8 @@ func (s *Slots) draftInTurn(c Computer) {
 		for i := range s.seqs {
 			if q := &s.seqs[i]; !q.doneDrafting {
 				offset, rows := drafter.Rows(q.Seq, n)
-				s.addRun(q, runShape{offset: offset, rows: rows, outputs: 1, lead: drafter.Lead(), lag: drafter.Lag(offset)})
+				s.addRun(q, runShape{offset: offset, rows: rows, outputs: 1,
+					lead: drafter.Lead(), lag: drafter.Lag(offset)})
 			}
 		}
 		s.compute(c, graph.DraftPass(s.job.Batch.Drafter))
