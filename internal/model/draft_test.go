@@ -82,12 +82,17 @@ func draftsAfter(e backend.Executor, rng *rand.Rand, p *graph.Program, tokens []
 
 // checkDrafts compares an MTP head's drafts with those wanted after each number of tokens.
 func checkDrafts(t *testing.T, s setup, m *model.Model, tokens []int32, want map[int][]graph.DraftToken) {
+	s.cache = arith.F32
+	checkDraftsWithin(t, s, m, tokens, want, 1e-3)
+}
+
+func checkDraftsWithin(t *testing.T, s setup, m *model.Model, tokens []int32, want map[int][]graph.DraftToken,
+	tolerance float64) {
 	rng := rand.New(rand.NewPCG(1, 1))
 	worst := 0.
 	s.rows = 300
 	s.pages = 20
 	s.states = 10 // which also makes room for whole window tables
-	s.cache = arith.F32
 	s.drafts = &spec.Config{}
 	e, _ := s.compile(t, m)
 	defer e.Close()
@@ -95,7 +100,7 @@ func checkDrafts(t *testing.T, s setup, m *model.Model, tokens []int32, want map
 		for depth, got := range draftsAfter(e, rng, m.Program, tokens[:length+1]) {
 			off := math.Abs(float64(got.Margin - drafts[depth].Margin))
 			worst = max(worst, off)
-			if got.Token != drafts[depth].Token || !(off <= 1e-3) {
+			if got.Token != drafts[depth].Token || !(off <= tolerance) {
 				t.Errorf("draft %d after %d tokens is %v, want %v", depth, length, got, drafts[depth])
 			}
 		}
@@ -155,6 +160,11 @@ func TestLaterDraftsReuseTheFirstOnesSelection(t *testing.T) {
 		}
 		if testenv.Long() {
 			t.Run("two GPUs", func(t *testing.T) { run(t, setup{gpus: emulatedRanks(t, 2), layout: split}) })
+			// Contexts this short select every token, so rounding cannot change the selection.
+			t.Run("tensor cores", func(t *testing.T) {
+				short := map[int][]graph.DraftToken{1: want[1], 3: want[3]}
+				checkDraftsWithin(t, setup{gpu: emulatedGPU(t), cache: arith.BF16}, m, text.Tokens, short, 0.1)
+			})
 		}
 	})
 }
