@@ -14,7 +14,8 @@
 //  3. Opened. It first waits for any of its prefix that is being restored from host memory or disk (restore.go), or
 //     that another sequence, its leader, is computing. It then takes a lease on the longest cached prefix (open.go).
 //  4. Prefill. The rest of its prompt is computed in chunks (plan.go), which are sized to keep steps short (pace.go).
-//  5. Decode. Each step gives it one row, and one more for each draft token to verify (draft.go).
+//  5. Decode. Each step gives it one row, and one more for each draft token to verify (draft.go). Under a grammar,
+//     each row also needs a mask (masks.go).
 //  6. Ended. Commit sees its last token (commit.go). Its pages stay in the prefix cache, and may be pinned until its
 //     conversation returns (pin.go).
 //

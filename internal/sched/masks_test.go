@@ -161,3 +161,22 @@ func TestForcedTextIsDraftedFromItsStartWithDeferredMasks(t *testing.T) {
 		t.Errorf("400 tokens took %d steps with deferred masks, and %d without", steps[true], steps[false])
 	}
 }
+
+func TestASnapshotWaitsForAWithheldRow(t *testing.T) {
+	r := newRig(t, deferring(1), 2)
+	guide := &fakeGuide{rig: r}
+	leader := r.add(&Seq{Tokens: make([]int32, 20), MaxNew: 40, Guide: guide})
+	for leader.replyLen() == 0 {
+		r.tick()
+	}
+	common := len(leader.Tokens)
+	leader.addSnapshotPoint(snapshotPoint{tokens: common})
+	guide.pending = 4
+	r.mustGivePlainResults(leader)
+
+	follower := r.add(&Seq{Tokens: append(slices.Clone(leader.Tokens[:common]), vocab, vocab), MaxNew: 1})
+	r.mustGivePlainResults(follower)
+	if r.withheld == 0 || follower.CachedTokens != common {
+		t.Errorf("%d rows were withheld, and %d of %d tokens were reused", r.withheld, follower.CachedTokens, common)
+	}
+}

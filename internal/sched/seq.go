@@ -82,8 +82,8 @@ type residency struct {
 	// seed is the first draft that an MTP head makes in the sequence's latest step, and seedBefore is that of the
 	// step before.
 	seed, seedBefore spec.Seed
-	// maskLate says that the Guide has reported the mask for the next token as not ready, though it may be ready by now.
-	// A step in flight may then have withheld the sequence's row.
+	// maskLate says that the Guide has reported the mask for the next token as not ready. It may be ready by now.
+	// A step in flight may have withheld the sequence's row.
 	maskLate bool
 	// snapshotPoints lists, in order, where the recurrent state is still to be saved.
 	snapshotPoints []snapshotPoint

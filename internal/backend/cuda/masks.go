@@ -18,7 +18,7 @@ import (
 func (s *stagedSeq) lacksMasks() bool { return s.Guided && len(s.Masks) < s.outputs() }
 
 // downloadDrafts has the upload of the target pass's tables also copy a guided sequence's drafts to the host. Where
-// they lie depends on how many drafts the step in flight will accept, so the copy covers every place that they can have.
+// they lie depends on how many drafts the step in flight will accept, so the copy covers every possible place.
 func (e *Executor) downloadDrafts(f *frame, seq *stagedSeq) {
 	f.lacksMasks = true
 	if seq.deviceDrafts == 0 {

@@ -51,7 +51,7 @@ type maskWatcher struct {
 	depth    int
 	replays  func() int32
 	inFlight int
-	// These describe the last batch, if it was submitted while another was in flight.
+	// These describe the last batch, if it was queued behind unfinished work.
 	queuedReplays int32
 	finished      func() bool
 
@@ -63,9 +63,10 @@ func (w *maskWatcher) Depth() int { return w.depth }
 
 func (w *maskWatcher) Submit(b *graph.Batch, masks backend.MaskSource) {
 	before := w.replays()
+	earlierFinished := w.MarkQueue()
 	w.Executor.Submit(b, masks)
 	w.finished = nil
-	if w.inFlight > 0 {
+	if w.inFlight > 0 && !earlierFinished() {
 		w.queuedReplays = w.replays() - before
 		w.finished = w.MarkQueue()
 	}
