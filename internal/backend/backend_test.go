@@ -117,8 +117,9 @@ func tinyCase(family conformance.Family, window int, mtp bool) conformance.Case 
 }
 
 func TestEveryFieldOfABatchCanBeSent(t *testing.T) {
-	fields := checkRemotely(t, compileForCPU,
-		tinyCase(conformance.Dense, 40, false), tinyCase(conformance.Gated, 0, true))
+	twoDrafters := tinyCase(conformance.Gated, 0, true)
+	twoDrafters.Block = conformance.DFlash
+	fields := checkRemotely(t, compileForCPU, tinyCase(conformance.Dense, 40, false), twoDrafters)
 	for name, used := range fields {
 		if !used {
 			t.Errorf("no batch used %s", name)

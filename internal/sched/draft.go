@@ -110,16 +110,16 @@ func (s *Scheduler) addDrafts(step *Step, i int, ask *spec.Ask) {
 	step.outputsLeft -= rows
 	q.planned += rows
 	step.relistPages(q, seq)
+	if !seq.DefersMasks() {
+		step.setMasks(q, seq)
+	}
 }
 
-// relistPages is setPagesAndMasks for an entry that already lists some pages, which it must then list again.
+// relistPages is setPages for an entry that already lists some pages, which it must then list again.
 func (step *Step) relistPages(q *Seq, seq *graph.Seq) {
 	q.lease.Synced -= len(seq.Pages)
 	q.window.Synced -= len(seq.WindowPages)
 	step.setPages(q, seq)
-	if !seq.DefersMasks() {
-		step.setMasks(q, seq)
-	}
 }
 
 // learnDrafts tells the chooser which tokens a sequence has generated, and so which drafts were accepted.

@@ -146,7 +146,7 @@ func (s *suite) deviceDrafts() {
 	if accepted == 0 && (!s.MTP || s.Shape.Vocab <= smallVocab) {
 		fail("no device draft was accepted")
 	}
-	s.deferredMasks(d, len(p.Drafters))
+	s.deferredMasks(d, p.Drafters)
 }
 
 // drafter compares the drafts themselves with those of the reference back end. Masks dictate the replies, and a logit

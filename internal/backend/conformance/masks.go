@@ -10,8 +10,9 @@ import (
 
 // A deferringStep is a batch whose decodes defer their masks. It is also the batch's MaskSource.
 type deferringStep struct {
-	batch graph.Batch
-	seqs  []deferringSeq // parallel to batch.Seqs
+	batch   graph.Batch
+	drafter *graph.Drafter
+	seqs    []deferringSeq // parallel to batch.Seqs
 	// oldest says that all earlier steps have been waited for, and early that a mask was asked for before that.
 	oldest, early bool
 }
@@ -36,14 +37,17 @@ func (step *deferringStep) Mask(seq int, drafts []int32) (sample.Mask, bool) {
 
 // deferredMasks runs the two short tasks as the scheduler runs replies under a grammar on a GPU. Two steps are in
 // flight, and the decodes defer their masks. Some drafts are refused, and some rows are withheld.
-func (s *suite) deferredMasks(d *device, drafters int) {
+func (s *suite) deferredMasks(d *device, drafters []*graph.Drafter) {
 	const first = 2
 	rng := newRand(s.Seed)
 	d.slots = 0
 	cursors := []*cursor{d.start(s.tasks[first]), d.start(s.tasks[first+1])}
 	var ahead *deferringStep
+	seeded := 0
 	for ahead != nil || !cursors[0].done() || !cursors[1].done() {
-		step := &deferringStep{batch: graph.Batch{SeedMTP: true, Drafter: rng.IntN(drafters)}, oldest: ahead == nil}
+		step := &deferringStep{oldest: ahead == nil, drafter: drafters[seeded]}
+		step.batch = graph.Batch{Drafter: seeded, SeedMTP: true, SeedDrafter: rng.IntN(len(drafters))}
+		seeded = step.batch.SeedDrafter
 		for i, c := range cursors {
 			if !c.done() {
 				s.addDeferring(step, c, s.plain[first+i], rng)
@@ -75,6 +79,9 @@ func (s *suite) addDeferring(step *deferringStep, c *cursor, reply []graph.Resul
 		room := c.open.Limit - 2 - c.at
 		drafts := s.draftsFor(reply[c.at:][:min(rng.IntN(2)*rng.IntN(3), room)], rng.IntN(8))
 		seq = c.draft(drafts, min(rng.IntN(3), room-len(drafts)))
+		if step.drafter.Kind == graph.BlockDrafter {
+			fitBlock(&seq, step.drafter.Block, min(rng.IntN(8), room-seq.SpecRows()))
+		}
 		seq.Guided = true
 		seq.Masks = nil
 		c.at += seq.SpecRows()
