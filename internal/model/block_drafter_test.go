@@ -168,6 +168,71 @@ func TestBlockDraftersChangeNoReply(t *testing.T) {
 	})
 }
 
+// These targets have window tables, only window tables, several residual streams, and a cache that is split by token.
+func TestABlockDrafterServesEveryKindOfTarget(t *testing.T) {
+	targets := []string{"gemma4", "mistral", "qwen4_exp", "glm5_next", "glm_moe_dsa"}
+	eachOf(t, targets, func(t *testing.T, plain *model.Model, text reference, _ bool) {
+		name := filepath.Base(t.Name())
+		m := tinyModel(t, name)
+		must(m.AddDrafter(openDrafterIn(t, blockDir("dflash2-speculators"))))
+		selfdraft.QuantizeDrafter(m.Program)
+		s := setup{threads: 1, planAhead: true, drafts: &spec.Config{Depth: 1, FlopsPerByte: 50}}
+		if name == "glm_moe_dsa" {
+			s.layout = parallel.Layout{Ranks: 4, Context: 2}
+		}
+		if counts := draftingRun(t, s, m, plain, text.Tokens); counts.Tokens < 40 {
+			t.Errorf("%d tokens were drafted", counts.Tokens)
+		}
+	})
+}
+
+// The budget says that a draft is accepted if its margin is over a threshold. DSpark's margin is its confidence.
+func TestABudgetCutsABlockAtItsFirstDoubtfulDraftWithoutAllocating(t *testing.T) {
+	var want blockReference
+	must(0, json.Unmarshal(must(os.ReadFile(blockDir("dspark")+".json")), &want))
+	eachOf(t, []string{want.Target}, func(t *testing.T, m *model.Model, text reference, _ bool) {
+		must(m.AddDrafter(openDrafterIn(t, blockDir("dspark"))))
+		const length, pages = 275, 18
+		e, _ := setup{threads: 2, rows: 300, pages: pages, cache: arith.F32, drafts: &spec.Config{}}.compile(t, m)
+		defer e.Close()
+		drafts := want.Drafts[length]
+		seq := graph.Seq{Open: graph.Open{Tokens: text.Tokens[:length+1], Limit: length + 10}, Rows: length}
+		for page := range int32(pages + e.StatePages()) {
+			seq.Pages = append(seq.Pages, page)
+		}
+		seq.Pages, seq.Open.State = seq.Pages[:pages], seq.Pages[pages:]
+		prefill := &graph.Batch{Seqs: []graph.Seq{seq}}
+		decode := &graph.Batch{Seqs: []graph.Seq{{Rows: 1, Outputs: 1, PagesFrom: pages, DeviceDrafts: len(drafts)}}}
+		var budget graph.DraftBudget
+		var result graph.BatchResult
+		run := func() {
+			e.Submit(prefill, nil)
+			must(0, e.Wait(&result))
+			e.(backend.DraftBudgeter).SubmitWithBudget(decode, nil, &budget)
+			must(0, e.Wait(&result))
+		}
+		counts := map[int]bool{}
+		for threshold := graph.MarginBuckets - 1; threshold >= 0; threshold-- {
+			budget.AcceptRate[threshold] = 1
+			run()
+			confident := 0
+			for confident < len(drafts) && graph.MarginBucket(drafts[confident].Margin) >= threshold {
+				confident++
+			}
+			counts[confident] = true
+			if got := len(result.Seqs[0].DeviceDrafts); got != max(confident, 1) {
+				t.Errorf("from bucket %d on, %d drafts are confident, and %d were verified", threshold, confident, got)
+			}
+		}
+		if len(counts) < 3 {
+			t.Errorf("the thresholds gave only the counts %v", counts)
+		}
+		if n := testing.AllocsPerRun(5, run); n > 0 {
+			t.Errorf("%v allocations", n)
+		}
+	})
+}
+
 // A blockWatcher notes the rows of each block that is submitted.
 type blockWatcher struct {
 	backend.Executor
