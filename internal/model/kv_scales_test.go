@@ -104,7 +104,7 @@ func TestTheTargetAndItsMTPHeadCacheKeysAndValuesDividedByTheirScales(t *testing
 	m, weights, err := withKVScales(t, "qwen3_5", kvScaleCases["qwen3_5"])
 	must(0, err)
 	must(0, m.AddMTP(weights))
-	for pass := range graph.Passes {
+	for _, pass := range []graph.Pass{graph.TargetPass, graph.ExtendPass(0), graph.DraftPass(0)} {
 		layers := 0
 		factors := map[*graph.Value]float32{}
 		for _, op := range m.Program.Pass(pass) {

@@ -40,7 +40,8 @@ func BenchmarkDeployments(b *testing.B) {
 		for n := 1; n <= 256; n *= 4 {
 			sweep[fmt.Sprintf("%3d requests", n)] = Fixed(1024, 256, n, 3*n)
 		}
-		newComparison(b, shapes.Config("glm-5.3-flash", ""), "b200", 4, glm, shortContext).print(b, sweep, "256 requests")
+		newComparison(b, shapes.Config("glm-5.3-flash", ""), "b200", 4, glm, shortContext).
+			print(b, sweep, "256 requests")
 	})
 	b.Run("qwen3.8-flash-next", func(b *testing.B) {
 		longAgent := func(rng *rand.Rand) []workload.Turn {
@@ -56,7 +57,8 @@ func BenchmarkDeployments(b *testing.B) {
 			agents[fmt.Sprintf("%2d agents", n)] = Scripted(n, 300, 2000, 0, longAgent)
 		}
 		options := sizing.Options{MaxModelLen: 131072}
-		newComparison(b, shapes.Config("qwen3.8-flash-next", ""), "h100", 8, qwen, options).print(b, agents, "16 agents")
+		newComparison(b, shapes.Config("qwen3.8-flash-next", ""), "h100", 8, qwen, options).
+			print(b, agents, "16 agents")
 	})
 	b.Run("qwen3.6-35b-a3b", func(b *testing.B) {
 		sweep := loads{}

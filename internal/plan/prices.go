@@ -26,7 +26,8 @@ func printPrices(w io.Writer, d deployment) error {
 	if err := table.Flush(); err != nil {
 		return err
 	}
-	fmt.Fprint(w, "An estimate is scaled from an H100's timings or, for collectives, from none, and may be wrong by half. "+
+	fmt.Fprint(w, "An estimate is scaled from an H100's timings, except for the collectives', "+
+		"and may be wrong by half. "+
 		"A measured price is fitted to the report given as --calibration.\n"+
 		"A fit is to the times of vLLM's and SGLang's kernels in NVIDIA's aiconfigurator. Errors are medians.\n")
 	if d.Model.Cache == arith.F32 {

@@ -112,6 +112,12 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 				add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Latent), arith.F32, 8)
 				add(half, arith.BF16, 8)
 				add(odd, arith.BF16, 8)
+				card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
+				for _, spec := range kernelsOfBlockDrafter(t, card, releasedBlockDrafters[0], 1) {
+					if strings.HasPrefix(spec.Name, "draft_") {
+						specs = append(specs, spec)
+					}
+				}
 			}
 
 			builder, err := kernel.NewBuilder(compiler, capability)

@@ -63,8 +63,8 @@ type Kernels struct {
 	OrderedAllReduce bool
 	// SharesPrefixes says that attention with wide heads reads a prefix once for all the decodes that share it.
 	SharesPrefixes bool
-	// SparseGatherRate, unless it is zero, bounds the bytes a second that sparse attention's rows gather. Its price then
-	// counts each key once, as a report of lathe check does. Otherwise the price counts a key once for each row.
+	// SparseGatherRate, unless it is zero, bounds the bytes a second that sparse attention's rows gather. Its price
+	// then counts each key once, as a report of lathe check does. Otherwise it counts a key once for each row.
 	SparseGatherRate float64
 	// GathersKeys says that long prefills gather the keys of a sharded KV cache, as backend.KeyGather decides.
 	GathersKeys bool
