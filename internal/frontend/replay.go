@@ -1,7 +1,6 @@
 package frontend
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"encoding/base32"
 	"encoding/binary"
@@ -24,8 +23,10 @@ type Replay struct {
 // Replay describes the request's reply. Its fingerprint is that of the weights that produced the reply. Until the first
 // delta, it is that of the weights that are being served.
 func (req *Request) Replay() Replay {
-	r := Replay{Seed: int64(req.EngineRequest.Sampling.Seed), Fingerprint: req.fingerprint, Date: req.templateDate}
-	if r.Fingerprint == "" {
+	r := Replay{Seed: int64(req.EngineRequest.Sampling.Seed), Date: req.templateDate}
+	if noted := req.fingerprint.Load(); noted != nil {
+		r.Fingerprint = *noted
+	} else {
 		r.Fingerprint = req.Frontend.Identity().Fingerprint
 	}
 	return r
@@ -53,8 +54,11 @@ var errWeightsChanged = apierror.Unavailable(
 // noteFingerprint takes the fingerprint of an update. All choices of a request must come from the same weights. A
 // choice that ended without leaving the queue has none.
 func (req *Request) noteFingerprint(fingerprint string) error {
-	req.fingerprint = cmp.Or(req.fingerprint, fingerprint)
-	if fingerprint != "" && fingerprint != req.fingerprint {
+	switch noted := req.fingerprint.Load(); {
+	case fingerprint == "":
+	case noted == nil:
+		req.fingerprint.Store(new(fingerprint))
+	case fingerprint != *noted:
 		return errWeightsChanged
 	}
 	return nil

@@ -2,6 +2,7 @@ package frontend
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"lathe/internal/chat/reply"
 	"lathe/internal/engine"
@@ -37,9 +38,10 @@ type Request struct {
 	plan      *reply.Plan
 	markerIDs []int32
 
-	// These three are for Replay and PartID.
-	fingerprint, templateDate string
-	promptsHash               []byte
+	// fingerprint and templateDate are for Replay. A stream's keep-alive reads the fingerprint on another goroutine.
+	fingerprint  atomic.Pointer[string]
+	templateDate string
+	promptsHash  []byte
 
 	// RetainedBytes is memory that the dialect holds until the reply is sent, such as echoed prompts. Set it before
 	// Admit.
