@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"lathe/internal/engine"
 	"lathe/internal/frontend/apierror"
@@ -97,7 +98,7 @@ func (o *RequestOptions) NewRequest(fe *Frontend, own *ResponseFormat) (req *Req
 		return nil, err
 	}
 	req = &Request{
-		Frontend: fe, ID: o.RequestID, N: int(wire.ValueOr(o.N, 1)),
+		Frontend: fe, ID: o.RequestID, N: int(wire.ValueOr(o.N, 1)), fingerprint: new(atomic.Pointer[string]),
 		truncation: truncation{int(wire.ValueOr(o.Truncate, 0)), o.TruncationSide == "right"},
 		EngineRequest: engine.Request{
 			Sampling:     o.sampling(fe),

@@ -38,8 +38,8 @@ type Request struct {
 	plan      *reply.Plan
 	markerIDs []int32
 
-	// fingerprint and templateDate are for Replay. A stream's keep-alive reads the fingerprint on another goroutine.
-	fingerprint  atomic.Pointer[string]
+	// These three are for Replay and PartID. A keep-alive reads the fingerprint on another goroutine.
+	fingerprint  *atomic.Pointer[string]
 	templateDate string
 	promptsHash  []byte
 
