@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -11,7 +10,6 @@ import (
 	"lathe/internal/backend/cuda/kernel"
 	"lathe/internal/model"
 	"lathe/internal/model/shapes"
-	"lathe/internal/parallel"
 	"lathe/internal/spec/selfdraft"
 	"lathe/internal/testenv"
 )
@@ -30,42 +28,34 @@ func kernelsOfBlockDrafter(t *testing.T, card *driver.Device, settings string, r
 	m, err := model.Build(shapes.Config("qwen3.8-27b", `"num_hidden_layers": 8`))
 	must(t, err)
 	m.Randomize()
-	kernels := func() []kernel.Spec {
-		program, err := parallel.Rank(m.Program, parallel.Layout{Ranks: ranks}, 0)
-		must(t, err)
-		limits := backend.Limits{Rows: 4096, Outputs: 512, SpecRows: 512, Slots: 64, Pages: 10000}
-		p, err := newPlan(card, program, limits, Options{CustomAllReduce: true})
-		must(t, err)
-		return p.specs
-	}
-	targets := kernels()
+	limits := backend.Limits{Rows: 4096, Outputs: 512, SpecRows: 512, Slots: 64, Pages: 10000}
+	targets := planOfRank(t, card, m.Program, ranks, limits).specs
 	_, err = m.AddDrafter(model.SeparateDrafter{Config: []byte(`{"vocab_size": 248320, "hidden_size": 5120,
 		"num_hidden_layers": 2, "num_key_value_heads": 8, "head_dim": 128, "mask_token_id": 248070,
 		"target_layer_ids": [1, 2, 3, 5, 6], ` + settings + `}`)})
 	must(t, err)
 	selfdraft.QuantizeDrafter(m.Program)
-	return slices.DeleteFunc(kernels(), func(s kernel.Spec) bool { return slices.Contains(targets, s) })
+	specs := planOfRank(t, card, m.Program, ranks, limits).specs
+	return slices.DeleteFunc(specs, func(s kernel.Spec) bool { return slices.Contains(targets, s) })
 }
 
 func TestReleasedBlockDraftersCompileWithoutSpills(t *testing.T) {
-	for capability, shared := range map[int]int{80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10} {
-		if capability != 90 && !testenv.Long() {
-			continue
-		}
-		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
-			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-			var specs []kernel.Spec
-			for _, settings := range releasedBlockDrafters {
-				specs = append(specs, kernelsOfBlockDrafter(t, card, settings, 1)...)
-				specs = append(specs, kernelsOfBlockDrafter(t, card, settings, 4)...)
-			}
-			if !testenv.Long() { // other tests compile kernels much like the rest
-				specs = slices.DeleteFunc(specs, func(s kernel.Spec) bool {
-					return s.Name != "draft_candidates" && s.Name != "draft_transition" &&
-						!strings.Contains(s.Generated, "block_conv")
-				})
-			}
-			compileWithoutSpills(t, capability, specs)
-		})
+	capabilities := []int{90}
+	if testenv.Long() {
+		capabilities = mainCapabilities
 	}
+	forCards(t, capabilities, func(t *testing.T, card *driver.Device) {
+		var specs []kernel.Spec
+		for _, settings := range releasedBlockDrafters {
+			specs = append(specs, kernelsOfBlockDrafter(t, card, settings, 1)...)
+			specs = append(specs, kernelsOfBlockDrafter(t, card, settings, 4)...)
+		}
+		if !testenv.Long() { // other tests compile kernels much like the rest
+			specs = slices.DeleteFunc(specs, func(s kernel.Spec) bool {
+				return s.Name != "draft_candidates" && s.Name != "draft_transition" &&
+					!strings.Contains(s.Generated, "block_conv")
+			})
+		}
+		compileWithoutSpills(t, card.Capability, specs)
+	})
 }

@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"fmt"
 	"math/rand/v2"
 	"runtime"
 	"slices"
@@ -35,114 +34,111 @@ func TestEveryKernelCompilesForEveryCardWithoutSpills(t *testing.T) {
 	half.DType = arith.F16
 	half.Dim = 64
 	half.Rotary = 32
-	for capability, shared := range map[int]int{80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10,
-		120: 99 << 10} {
-		if (capability == 89 || capability == 100) && !testenv.Long() {
-			continue // they lie between the others
-		}
-		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
-			var specs []kernel.Spec
-			addProgram := func(program *graph.Program, cache arith.DType, rows int) {
-				card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-				p, err := newPlan(card, program,
-					backend.Limits{Rows: rows, Outputs: rows, SpecRows: rows, Slots: 1, Pages: 10000, Cache: cache},
-					Options{CustomAllReduce: true})
-				must(t, err)
-				for _, spec := range p.specs {
-					if !slices.Contains(specs, spec) {
-						specs = append(specs, spec)
-					}
-				}
-			}
-			add := func(shape conformance.Shape, cache arith.DType, rows int) {
-				addProgram(shape.WithDrafter(false), cache, rows)
-			}
-			add(large, arith.BF16, 4096)
-			add(large, arith.F32, 8)
-			add(grouped, arith.BF16, 8)
-			// addSome keeps only the kernels that are special to an FP8 KV cache or to a tower.
-			addSome := func(program *graph.Program, cache arith.DType) {
-				isTower := program.Tower != nil
-				before := len(specs)
-				addProgram(program, cache, 4096)
-				specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool {
-					if isTower {
-						return s.Name == "matmul"
-					}
-					return !strings.Contains(s.Macros+s.Generated, "cached8")
-				})...)
-			}
-			// Of a model with sliding windows, only the attention kernels are special.
-			for _, dim := range []int{128, 256} {
-				windowed := large
-				windowed.Dim = dim
-				windowed.Window = 4096
-				windowed.WindowOnly = true
-				before := len(specs)
-				addProgram(windowed.Program(), arith.BF16, 4096)
-				specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool {
-					return !strings.Contains(s.Macros, "WINDOW=4096")
-				})...)
-			}
-			if capability == 90 || testenv.Long() {
-				addSome(large.Program(), arith.FP8)
-				addSome(conformance.TowerCase{Heads: 16, Dim: 72, MLP: 4304}.Program(), arith.BF16)
-				for _, name := range []string{"qwen3.8-27b", "qwen3.8-flash-next", "glm-5.3"} {
-					addSome(released(t, name), arith.FP8)
-				}
-			}
-			if capability == 90 || testenv.Long() {
-				// Their dense matmuls differ from large's only in a constant.
-				for _, name := range shapes.Names() {
-					before := len(specs)
-					addProgram(released(t, name), arith.BF16, 4096)
-					specs = append(specs[:before],
-						slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "matmul" })...)
-				}
-			}
-			if capability == 90 {
-				for _, name := range []string{"glm-5.3", "glm-5.3-flash"} {
-					before := len(specs)
-					rank, err := parallel.Rank(released(t, name), parallel.Layout{Ranks: 8}, 1)
-					must(t, err)
-					addProgram(rank, arith.BF16, 4096)
-					specs = append(specs[:before],
-						slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "matmul" })...)
-				}
-				add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Latent), arith.F32, 8)
-				add(half, arith.BF16, 8)
-				add(odd, arith.BF16, 8)
-				card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-				for _, spec := range kernelsOfBlockDrafter(t, card, releasedBlockDrafters[0], 1) {
-					if strings.HasPrefix(spec.Name, "draft_") {
-						specs = append(specs, spec)
-					}
-				}
-			}
-
-			builder, err := kernel.NewBuilder(compiler, capability)
-			must(t, err)
-			builder.CacheDir = ""
-			builder.Strict = true
-			for _, name := range builder.Names() {
-				if capability == 90 && !slices.ContainsFunc(specs, func(s kernel.Spec) bool { return s.Name == name }) {
-					t.Errorf("no program uses %s.cu", name)
-				}
-			}
-			t.Log(len(specs), "kernels")
-			var group errgroup.Group
-			group.SetLimit(runtime.NumCPU())
-			for _, spec := range specs {
-				group.Go(func() error {
-					if _, err := builder.Build(spec); err != nil {
-						t.Error(err)
-					}
-					return nil
-				})
-			}
-			must(t, group.Wait())
-		})
+	capabilities := []int{80, 90, 120} // the others lie between these
+	if testenv.Long() {
+		capabilities = everyCapability
 	}
+	forCards(t, capabilities, func(t *testing.T, card *driver.Device) {
+		var specs []kernel.Spec
+		addProgram := func(program *graph.Program, cache arith.DType, rows int) {
+			p, err := newPlan(card, program,
+				backend.Limits{Rows: rows, Outputs: rows, SpecRows: rows, Slots: 1, Pages: 10000, Cache: cache},
+				Options{CustomAllReduce: true})
+			must(t, err)
+			for _, spec := range p.specs {
+				if !slices.Contains(specs, spec) {
+					specs = append(specs, spec)
+				}
+			}
+		}
+		add := func(shape conformance.Shape, cache arith.DType, rows int) {
+			addProgram(shape.WithDrafter(false), cache, rows)
+		}
+		add(large, arith.BF16, 4096)
+		add(large, arith.F32, 8)
+		add(grouped, arith.BF16, 8)
+		// addSome keeps only the kernels that are special to an FP8 KV cache or to a tower.
+		addSome := func(program *graph.Program, cache arith.DType) {
+			isTower := program.Tower != nil
+			before := len(specs)
+			addProgram(program, cache, 4096)
+			specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool {
+				if isTower {
+					return s.Name == "matmul"
+				}
+				return !strings.Contains(s.Macros+s.Generated, "cached8")
+			})...)
+		}
+		// Of a model with sliding windows, only the attention kernels are special.
+		for _, dim := range []int{128, 256} {
+			windowed := large
+			windowed.Dim = dim
+			windowed.Window = 4096
+			windowed.WindowOnly = true
+			before := len(specs)
+			addProgram(windowed.Program(), arith.BF16, 4096)
+			specs = append(specs[:before], slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool {
+				return !strings.Contains(s.Macros, "WINDOW=4096")
+			})...)
+		}
+		if card.Capability == 90 || testenv.Long() {
+			addSome(large.Program(), arith.FP8)
+			addSome(conformance.TowerCase{Heads: 16, Dim: 72, MLP: 4304}.Program(), arith.BF16)
+			for _, name := range []string{"qwen3.8-27b", "qwen3.8-flash-next", "glm-5.3"} {
+				addSome(released(t, name), arith.FP8)
+			}
+		}
+		if card.Capability == 90 || testenv.Long() {
+			// Their dense matmuls differ from large's only in a constant.
+			for _, name := range shapes.Names() {
+				before := len(specs)
+				addProgram(released(t, name), arith.BF16, 4096)
+				specs = append(specs[:before],
+					slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "matmul" })...)
+			}
+		}
+		if card.Capability == 90 {
+			for _, name := range []string{"glm-5.3", "glm-5.3-flash"} {
+				before := len(specs)
+				rank, err := parallel.Rank(released(t, name), parallel.Layout{Ranks: 8}, 1)
+				must(t, err)
+				addProgram(rank, arith.BF16, 4096)
+				specs = append(specs[:before],
+					slices.DeleteFunc(specs[before:], func(s kernel.Spec) bool { return s.Name == "matmul" })...)
+			}
+			add(conformance.RandomShape(rand.New(rand.NewPCG(1, 1)), conformance.Latent), arith.F32, 8)
+			add(half, arith.BF16, 8)
+			add(odd, arith.BF16, 8)
+			for _, spec := range kernelsOfBlockDrafter(t, card, releasedBlockDrafters[0], 1) {
+				if strings.HasPrefix(spec.Name, "draft_") {
+					specs = append(specs, spec)
+				}
+			}
+		}
+
+		builder, err := kernel.NewBuilder(compiler, card.Capability)
+		must(t, err)
+		builder.CacheDir = ""
+		builder.Strict = true
+		for _, name := range builder.Names() {
+			used := slices.ContainsFunc(specs, func(s kernel.Spec) bool { return s.Name == name })
+			if card.Capability == 90 && !used {
+				t.Errorf("no program uses %s.cu", name)
+			}
+		}
+		t.Log(len(specs), "kernels")
+		var group errgroup.Group
+		group.SetLimit(runtime.NumCPU())
+		for _, spec := range specs {
+			group.Go(func() error {
+				if _, err := builder.Build(spec); err != nil {
+					t.Error(err)
+				}
+				return nil
+			})
+		}
+		must(t, group.Wait())
+	})
 }
 
 // By default, this compiles only the kernels with the most sums, in the formats that take the most registers.

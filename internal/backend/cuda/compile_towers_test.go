@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"fmt"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -28,19 +27,16 @@ func TestReleasedVisionModelsCompileWithoutSpills(t *testing.T) {
 	files, err := checkpoint.Open(testenv.Data(t, filepath.Join("released", qwen)))
 	must(t, err)
 	configs := [][]byte{files.Config, []byte(smolVLMShape)}
-	for capability, shared := range map[int]int{80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10} {
-		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
-			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-			// Only its row kernels set Qwen3-VL's text model apart from Qwen3.
-			specs := slices.DeleteFunc(kernelsOfRelease(t, card, qwen), func(s kernel.Spec) bool {
-				return s.Name != "rows"
-			})
-			for _, config := range configs {
-				specs = append(specs, kernelsOfTower(t, card, config)...)
-			}
-			compileWithoutSpills(t, capability, specs)
+	forCards(t, mainCapabilities, func(t *testing.T, card *driver.Device) {
+		// Only its row kernels set Qwen3-VL's text model apart from Qwen3.
+		specs := slices.DeleteFunc(kernelsOfRelease(t, card, qwen, 4, 1, 4), func(s kernel.Spec) bool {
+			return s.Name != "rows"
 		})
-	}
+		for _, config := range configs {
+			specs = append(specs, kernelsOfTower(t, card, config)...)
+		}
+		compileWithoutSpills(t, card.Capability, specs)
+	})
 }
 
 func kernelsOfTower(t *testing.T, card *driver.Device, config []byte) []kernel.Spec {

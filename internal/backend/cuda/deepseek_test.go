@@ -1,21 +1,16 @@
 package cuda
 
 import (
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
 
-	"lathe/internal/backend"
 	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/backend/cuda/driver"
 	"lathe/internal/backend/cuda/kernel"
-	"lathe/internal/checkpoint"
 	"lathe/internal/graph"
-	"lathe/internal/model"
 	"lathe/internal/nn"
-	"lathe/internal/parallel"
 	"lathe/internal/testenv"
 )
 
@@ -27,35 +22,13 @@ func TestDeepSeeksRelativesCompileWithoutSpills(t *testing.T) {
 	}
 	releases := map[string]int{"zai-org--GLM-4.7-Flash": 1, "deepseek-ai--DeepSeek-R1": 8,
 		"deepseek-ai--DeepSeek-V3.2": 8, "moonshotai--Kimi-K2.5": 8}
-	for capability, shared := range map[int]int{80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10,
-		120: 99 << 10} {
-		t.Run(fmt.Sprint("sm_", capability), func(t *testing.T) {
-			card := &driver.Device{Capability: capability, SMs: 132, SharedBytes: shared, GroupedBLAS: true}
-			var specs []kernel.Spec
-			for release, ranks := range releases {
-				specs = append(specs, releasedSpecs(t, card, release, ranks)...)
-			}
-			compileWithoutSpills(t, capability, specs)
-		})
-	}
-}
-
-// releasedSpecs returns the kernels of one rank of a released model.
-func releasedSpecs(t *testing.T, card *driver.Device, release string, ranks int) []kernel.Spec {
-	files, err := checkpoint.Open(testenv.Data(t, "released/"+release))
-	must(t, err)
-	m, err := model.Build(files.Config)
-	must(t, err)
-	m.Randomize()
-	if m.HasMTP(nil) {
-		must(t, m.AddMTP(nil))
-	}
-	rank, err := parallel.Rank(m.Program, parallel.Layout{Ranks: ranks}, 0)
-	must(t, err)
-	limits := backend.Limits{Rows: 4096, Outputs: 4096, SpecRows: 4096, Slots: 1, Pages: 10000}
-	p, err := newPlan(card, rank, limits, Options{CustomAllReduce: true})
-	must(t, err)
-	return p.specs
+	forCards(t, everyCapability, func(t *testing.T, card *driver.Device) {
+		var specs []kernel.Spec
+		for release, ranks := range releases {
+			specs = append(specs, kernelsOfRelease(t, card, release, allLayers, ranks)...)
+		}
+		compileWithoutSpills(t, card.Capability, specs)
+	})
 }
 
 // oneRow is the environment of a router without a bias.
