@@ -27,28 +27,15 @@ func (s *speculation) UnmarshalText(text []byte) error {
 	if errors.Join(json.Unmarshal(text, &keys), json.Unmarshal(text, &given)) != nil {
 		return fmt.Errorf(`%q is not a JSON object such as {"method": "mtp", "num_speculative_tokens": 3}`, text)
 	}
-	method := strings.ToLower(given.Method)
 	// vLLM also takes these two methods as the name of a model.
-	if name := strings.Trim(strings.ToLower(given.Model), "[]"); method == "" && (name == "ngram" || name == "suffix") {
-		method = name
+	name := strings.Trim(strings.ToLower(given.Model), "[]")
+	if given.Method == "" && (name == "ngram" || name == "suffix") {
+		given.Method = name
 		given.Model = ""
 	}
-	separate := given.Model != "" && (method == "" || method == "auto" || slices.Contains(separateMethods, method))
-	switch {
-	case separate:
-		method = "auto"
-	case slices.Contains(separateMethods, method):
-		*s = speculation{Unavailable: fmt.Sprintf("the method %q needs a model", given.Method)}
-		return nil
-	case method == "":
-		method = "auto"
-	case method == "ngram" || method == "ngram_gpu":
-		method = "suffix"
-	case strings.HasSuffix(method, "_mtp"):
-		method = "mtp"
-	case !slices.Contains([]string{"auto", "mtp", "self", "suffix", "none"}, method):
-		*s = speculation{Unavailable: fmt.Sprintf("the method %q is not one of auto, mtp, self, suffix, %s and none",
-			given.Method, strings.Join(separateMethods, ", "))}
+	method, separate, err := translateMethod(given.Method, given.Model != "")
+	if err != nil {
+		*s = speculation{Unavailable: err.Error()}
 		return nil
 	}
 
@@ -78,4 +65,26 @@ func (s *speculation) UnmarshalText(text []byte) error {
 		s.Depth = valueOr(depth, 0)
 	}
 	return nil
+}
+
+// translateMethod returns Lathe's name for one of vLLM's methods, and whether the given model is its drafter.
+func translateMethod(given string, hasModel bool) (method string, separate bool, err error) {
+	method = strings.ToLower(given)
+	switch {
+	case method == "" || method == "auto":
+		return "auto", hasModel, nil
+	case slices.Contains(separateMethods, method):
+		if !hasModel {
+			return "", false, fmt.Errorf("the method %q needs a model", given)
+		}
+		return "auto", true, nil
+	case method == "ngram" || method == "ngram_gpu":
+		return "suffix", false, nil
+	case strings.HasSuffix(method, "_mtp"):
+		return "mtp", false, nil
+	case slices.Contains([]string{"mtp", "self", "suffix", "none"}, method):
+		return method, false, nil
+	}
+	return "", false, fmt.Errorf("the method %q is not one of auto, mtp, self, suffix, %s and none",
+		given, strings.Join(separateMethods, ", "))
 }

@@ -2,7 +2,6 @@ package loader
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 
 	"lathe/internal/checkpoint"
@@ -14,34 +13,47 @@ import (
 // target model, whose config is given, is refused before its weights are downloaded. The caller must close any weights.
 func (c *Config) openDrafter(ctx context.Context, targetConfig []byte,
 	log *slog.Logger) (*model.SeparateDrafter, error) {
-	asked := c.Sizing.Speculation
-	var drafter model.SeparateDrafter
-	var files *checkpoint.Checkpoint
-	vet := func(dir string) (err error) {
-		files, err = checkpoint.Open(dir)
-		if err != nil {
-			return err
-		}
-		drafter.Config = files.Config
-		target, err := model.Build(targetConfig)
-		if err == nil {
-			_, err = target.AddDrafter(drafter)
-		}
-		return err
-	}
-	dir, err := c.Source.fetch(ctx, asked.Model, hub.Options{
-		Revision:    asked.Revision,
+	var vetted string
+	dir, err := c.Source.fetch(ctx, c.Sizing.Speculation.Model, hub.Options{
+		Revision:    c.Sizing.Speculation.Revision,
 		SkipWeights: c.Source.RandomWeights,
-		Vet:         vet,
+		Vet: func(dir string) error {
+			vetted = dir
+			return checkDrafter(dir, targetConfig)
+		},
 	})
-	if err == nil {
-		err = vet(dir)
-	}
-	if err == nil && !c.Source.RandomWeights {
-		drafter.Weights, err = c.openWeights(ctx, checkpointFiles{Checkpoint: files}, log)
+	if err == nil && dir != vetted { // only a download is vetted
+		err = checkDrafter(dir, targetConfig)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("the drafter %s: %w", asked.Model, err)
+		return nil, err
 	}
-	return &drafter, nil
+	files, err := checkpoint.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	drafter := &model.SeparateDrafter{Config: files.Config}
+	if c.Source.RandomWeights {
+		return drafter, nil
+	}
+	drafter.Weights, err = c.openWeights(ctx, checkpointFiles{Checkpoint: files}, log)
+	if err != nil {
+		return nil, err
+	}
+	return drafter, nil
+}
+
+// checkDrafter says from the configs alone whether the drafter in dir suits the target model. Adding a drafter changes
+// a model, so this builds one to throw away.
+func checkDrafter(dir string, targetConfig []byte) error {
+	files, err := checkpoint.Open(dir)
+	if err != nil {
+		return err
+	}
+	target, err := model.Build(targetConfig)
+	if err != nil {
+		return err
+	}
+	_, err = target.AddDrafter(model.SeparateDrafter{Config: files.Config})
+	return err
 }

@@ -9,6 +9,7 @@ package loader
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"runtime/debug"
@@ -186,6 +187,7 @@ func (c *Config) load(ctx context.Context, loaded *Model, log *slog.Logger) erro
 		case ctx.Err() != nil:
 			return ctx.Err()
 		case err != nil:
+			err = fmt.Errorf("the drafter %s: %w", c.Sizing.Speculation.Model, err)
 			c.Sizing.Speculation = sizing.Speculation{Unavailable: err.Error()}
 		case target.Drafter.Weights == nil:
 		case c.Controllable:
@@ -350,6 +352,9 @@ func (c *Config) size(target sizing.Target, d device, v *Vision, log *slog.Logge
 	options := c.Sizing
 	options.Speculation = options.Speculation.Resolve(target.Model, target.Weights, log)
 	sized, err := options.SizeWithDrafter(target, withTower(d, v), log)
+	if err == nil {
+		sized, err = options.AddSecondDrafter(sized, target, withTower(d, v), log)
+	}
 	if err != nil {
 		return sized, err
 	}

@@ -244,7 +244,7 @@ func (w *weightSet) checkAndHash(ctx context.Context) error {
 		}
 		programs = append(programs, vision.tower.Program)
 	}
-	if !slices.Equal(sized.Methods, w.first.Methods) {
+	if !sized.SameDrafters(w.first) {
 		w.model.log.Warn("the folder has no MTP head, so suffix drafts take its place, which changes no reply")
 	}
 	makeInterruptible(ctx, programs)

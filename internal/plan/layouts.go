@@ -204,8 +204,8 @@ func (c Config) deploy(options sizing.Options, log *slog.Logger) (deployment, er
 	target := sizing.Target{Model: m, Rebuild: c.buildModel}
 	if c.DrafterConfig != nil {
 		target.Drafter = &model.SeparateDrafter{Config: c.DrafterConfig}
-		options.WithoutFallback = true
 	}
+	// A simulation has one drafter, so no second is added.
 	sized, err := options.SizeWithDrafter(target, device, log)
 	if err != nil {
 		return d, err

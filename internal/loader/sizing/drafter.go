@@ -3,7 +3,6 @@ package sizing
 import (
 	"fmt"
 	"log/slog"
-	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -71,13 +70,16 @@ type Target struct {
 	Rebuild func() (*model.Model, error)
 }
 
-// separate stands for Target.Drafter in a list of methods.
-const separate = "separate"
+// A drafterSet is what drafts for a model. Either part may be absent.
+type drafterSet struct {
+	separate *model.SeparateDrafter
+	// method is mtp, self, suffix or empty.
+	method string
+}
 
-// SizeWithDrafter is Size with the drafters that o.Speculation names, which must have been resolved. The method auto
-// takes the first of mtp, self and suffix that leaves the KV cache three quarters of its size without that drafter, and
-// always adds suffix drafts. It skips self if the model's weights already have 4 bits. A separate drafter comes on top
-// of that, if it fits at all.
+// SizeWithDrafter is Size with one drafter: t.Drafter if there is one and it fits at all, or else the method of
+// o.Speculation, which must have been resolved. The method auto takes the first of mtp, self and suffix that leaves
+// enough KV cache, and always adds suffix drafts. It skips self if the model's weights already have 4 bits.
 func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, error) {
 	method := o.Speculation.Method
 	plain, err := o.Size(t.Model, d)
@@ -85,103 +87,122 @@ func (o Options) SizeWithDrafter(t Target, d Device, log *slog.Logger) (Result, 
 		return plain, err
 	}
 	if method != "" && method != "auto" {
-		return o.sizeWithMethods([]string{method}, t, d)
+		return o.sizeWith(drafterSet{method: method}, t, d)
 	}
-	if t.Drafter == nil {
-		return o.addBestDrafter(nil, plain, t, d, log)
-	}
-
-	alone, err := o.sizeWithMethods([]string{separate}, t, d)
-	if err == nil && (o.Speculation.Depth > 0 || o.WithoutFallback) {
-		return alone, nil // a fixed depth uses one drafter
-	}
-	chosen := []string{separate}
-	if err != nil {
-		Speculation{Unavailable: err.Error()}.warnIfUnavailable(log)
-		o.Speculation.Depth = 0
-		chosen, alone = nil, plain
-	}
-	if t.Model, err = t.Rebuild(); err != nil {
-		return Result{}, err
-	}
-	return o.addBestDrafter(chosen, alone, t, d, log)
-}
-
-// addBestDrafter adds auto's choice to the methods already chosen. without is the size with only those.
-func (o Options) addBestDrafter(chosen []string, without Result, t Target, d Device, log *slog.Logger) (Result, error) {
-	// Beside another drafter, a self-drafter is worth its memory only in a cascade, which runs on the CPU.
-	cascades := without.Program.HasDrafter(graph.DraftModel) && d.Defaults().GPUMemory == 0
-	suits := map[string]bool{
-		"mtp":    t.Model.HasMTP(t.Weights),
-		"self":   selfdraft.Shrinks(t.Model.Program) && (len(chosen) == 0 || cascades),
-		"suffix": true,
-	}
-	for _, method := range []string{"mtp", "self", "suffix"} {
-		if !suits[method] {
-			continue
-		}
-		sized, err := o.sizeWithMethods(append(slices.Clip(chosen), method), t, d)
-		switch {
-		case err != nil:
-			log.Warn("leaving a drafter out", "method", method, "cause", err)
-		case 4*sized.cacheBytes() < 3*without.cacheBytes():
-			log.Info("leaving a drafter out, to keep the memory for the KV cache", "method", method)
-		default:
-			sized.Speculation.Suffix = true
+	if t.Drafter != nil {
+		sized, err := o.sizeWith(drafterSet{separate: t.Drafter}, t, d)
+		if err == nil {
 			return sized, nil
 		}
-		t.Model, err = t.Rebuild()
-		if err != nil {
+		Speculation{Unavailable: err.Error()}.warnIfUnavailable(log)
+		o.Speculation.Depth = 0
+		if t.Model, err = t.Rebuild(); err != nil {
+			return Result{}, err
+		}
+	}
+	for _, method := range append(t.ownDrafters(true), "suffix") {
+		if sized, ok := o.tryMethod(method, plain, t, d, log); ok {
+			return sized, nil
+		}
+		if t.Model, err = t.Rebuild(); err != nil {
 			return Result{}, err
 		}
 	}
 	return o.Size(t.Model, d)
 }
 
-// sizeWithMethods records drafters into t.Model, whether or not they then fit.
-func (o Options) sizeWithMethods(methods []string, t Target, d Device) (Result, error) {
+// AddSecondDrafter takes the result of SizeWithDrafter for t. To a separate drafter it adds suffix drafts, and the
+// model's own drafter if that leaves enough KV cache. It adds nothing if the depth is fixed, which uses one drafter.
+func (o Options) AddSecondDrafter(first Result, t Target, d Device, log *slog.Logger) (_ Result, err error) {
+	if first.drafters.separate == nil || o.Speculation.Depth > 0 {
+		return first, nil
+	}
+	// Beside another drafter, a self-drafter is worth its memory only in a cascade, which runs on the CPU.
+	cascades := first.Program.HasDrafter(graph.DraftModel) && d.Defaults().GPUMemory == 0
+	for _, method := range t.ownDrafters(cascades) {
+		if t.Model, err = t.Rebuild(); err != nil {
+			return Result{}, err
+		}
+		if sized, ok := o.tryMethod(method, first, t, d, log); ok {
+			return sized, nil
+		}
+	}
+	first.Speculation.Suffix = true // the rows for verifying drafts are already counted
+	return first, nil
+}
+
+// ownDrafters returns the methods that draft with the model's own weights, the best first.
+func (t Target) ownDrafters(withSelf bool) (methods []string) {
+	if t.Model.HasMTP(t.Weights) {
+		methods = append(methods, "mtp")
+	}
+	if withSelf && selfdraft.Shrinks(t.Model.Program) {
+		methods = append(methods, "self")
+	}
+	return methods
+}
+
+// tryMethod sizes t.Model with base's separate drafter, if any, and with a method and suffix drafts. It reports whether
+// that leaves three quarters of base's KV cache, and logs why if it does not.
+func (o Options) tryMethod(method string, base Result, t Target, d Device, log *slog.Logger) (Result, bool) {
+	sized, err := o.sizeWith(drafterSet{separate: base.drafters.separate, method: method}, t, d)
+	if err != nil {
+		log.Warn("leaving a drafter out", "method", method, "cause", err)
+		return Result{}, false
+	}
+	if 4*sized.cacheBytes() < 3*base.cacheBytes() {
+		log.Info("leaving a drafter out, to keep the memory for the KV cache", "method", method)
+		return Result{}, false
+	}
+	sized.Speculation.Suffix = true
+	return sized, true
+}
+
+// sizeWith records drafters into t.Model, whether or not they then fit.
+func (o Options) sizeWith(drafters drafterSet, t Target, d Device) (Result, error) {
 	m := t.Model
-	drafters, err := o.recordDrafters(methods, t)
+	names, err := o.record(drafters, t)
 	if err != nil {
 		return Result{}, err
 	}
 	sized, err := o.size(m, d, true)
 	if err != nil {
-		return Result{}, fmt.Errorf("with the drafter %s: %w", drafters, err)
+		return Result{}, fmt.Errorf("with the drafter %s: %w", names, err)
 	}
 	sized.Speculation = &spec.Config{
 		Program:      sized.Program,
-		Suffix:       slices.Contains(methods, "suffix"),
+		Suffix:       drafters.method == "suffix",
 		Depth:        o.Speculation.Depth,
 		FlopsPerByte: d.Defaults().FlopsPerByte,
 	}
-	sized.Methods = methods
-	sized.separate = t.Drafter
-	sized.Drafter = drafters
+	sized.drafters = drafters
+	sized.Drafter = names
 	if len(m.Program.Drafters) > 0 {
 		sized.Drafter += fmt.Sprintf(" (%s)", humanize.IBytes(uint64(m.Program.DraftBytes())))
 	}
 	return sized, nil
 }
 
-// recordDrafters adds the methods' drafters to t.Model, and returns their names for the log.
-func (o Options) recordDrafters(methods []string, t Target) (_ string, err error) {
+// record adds drafters to t.Model, and returns their names for the log.
+func (o Options) record(drafters drafterSet, t Target) (string, error) {
 	var names []string
-	for _, method := range methods {
-		switch method {
-		case separate:
-			method, err = t.Model.AddDrafter(*t.Drafter)
-		case "mtp":
-			err = t.Model.AddMTP(t.Weights)
-		case "self":
-			t.Model.Program.RecordSelfDrafter()
-		}
+	if drafters.separate != nil {
+		name, err := t.Model.AddDrafter(*drafters.separate)
 		if err != nil {
 			return "", err
 		}
-		if method != "suffix" || len(methods) == 1 {
-			names = append(names, method)
+		names = append(names, name)
+	}
+	switch drafters.method {
+	case "mtp":
+		if err := t.Model.AddMTP(t.Weights); err != nil {
+			return "", err
 		}
+	case "self":
+		t.Model.Program.RecordSelfDrafter()
+	}
+	if drafters.method != "" {
+		names = append(names, drafters.method)
 	}
 	if !o.UnroundedDrafts {
 		selfdraft.QuantizeDrafter(t.Model.Program)

@@ -3,6 +3,7 @@ package sizing
 import (
 	"log/slog"
 	"reflect"
+	"strings"
 	"testing"
 
 	"lathe/internal/backend"
@@ -27,6 +28,7 @@ func (d tightDevice) Measure(p *graph.Program, limits backend.Limits, demand *ca
 		demand.Working = d.suffix
 	case p.HasDrafter(graph.MTPHead):
 		demand.Working = d.mtp
+	case len(p.Drafters) == 1 && p.HasDrafter(graph.DraftModel):
 	default:
 		demand.Working = d.self
 	}
@@ -104,5 +106,52 @@ func TestWeightsThatHaveFourBitsAreNotCopiedToDraft(t *testing.T) {
 	}
 	if len(copies) != 1 || copies[0] != "lm_head.weight" {
 		t.Errorf("the self-drafter has copies of %v", copies)
+	}
+}
+
+func TestASeparateDrafterIsJoinedByWhatFits(t *testing.T) {
+	config := shapes.Slice("qwen3.8-27b", "")
+	for _, c := range []struct {
+		name     string
+		drafter  []byte
+		depth    int
+		device   tightDevice
+		want     string
+		suffix   bool
+		rebuilds int
+	}{
+		{"room for the MTP head", config, 0, tightDevice{mtp: 250}, "draft_model, mtp", true, 1},
+		{"no room for it", config, 0, tightDevice{mtp: 251}, "draft_model", true, 1},
+		{"a fixed depth", config, 3, tightDevice{}, "draft_model", false, 0},
+		{"an unusable drafter", []byte("{}"), 3, tightDevice{}, "mtp", true, 1},
+	} {
+		builds := 0
+		build := func() (*model.Model, error) {
+			builds++
+			m, err := model.Build(config)
+			if err == nil {
+				m.Randomize()
+			}
+			return m, err
+		}
+		m, err := build()
+		if err != nil {
+			t.Fatal(err)
+		}
+		o := Options{Layout: parallel.Layout{Ranks: 1}, Speculation: Speculation{Method: "auto", Depth: c.depth}}
+		target := Target{Model: m, Rebuild: build, Drafter: &model.SeparateDrafter{Config: c.drafter}}
+		log := slog.New(slog.DiscardHandler)
+		sized, err := o.SizeWithDrafter(target, c.device, log)
+		if err == nil {
+			sized, err = o.AddSecondDrafter(sized, target, c.device, log)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		got, _, _ := strings.Cut(sized.Drafter, " (")
+		if got != c.want || sized.Speculation.Suffix != c.suffix || builds-1 != c.rebuilds {
+			t.Errorf("%s: chose %q, with suffix drafts %v, after %d rebuilds",
+				c.name, got, sized.Speculation.Suffix, builds-1)
+		}
 	}
 }

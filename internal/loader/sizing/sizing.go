@@ -36,8 +36,6 @@ type Options struct {
 	Speculation Speculation
 	// UnroundedDrafts keeps the drafter's weights as released, where they would be quantized to 4 bits.
 	UnroundedDrafts bool
-	// WithoutFallback makes a separate drafter the only one, as a simulation needs.
-	WithoutFallback bool
 	// Without lists the scheduling mechanisms to turn off.
 	Without sched.Mechanisms
 }
@@ -49,12 +47,13 @@ type Result struct {
 	// Model has the whole program, before it is split among ranks, with any drafter recorded in it.
 	Model  *model.Model
 	Demand capacity.Demand
-	// Methods names the drafters, and separate is the Target's Drafter. They are for Repeat.
-	Methods  []string
-	separate *model.SeparateDrafter
 	// Drafter describes the drafter for people, as in "mtp (1.2 GiB)" or "none".
-	Drafter string
+	Drafter  string
+	drafters drafterSet
 }
+
+// SameDrafters reports whether two results have the same drafters.
+func (r Result) SameDrafters(other Result) bool { return r.drafters == other.drafters }
 
 func (r Result) cacheBytes() int { return r.Limits.Pages * r.Demand.Page }
 

@@ -59,7 +59,7 @@ func hasFourBits(w *graph.Weight) bool { return w.Scheme.Quantized() && w.Scheme
 func Shrinks(p *graph.Program) bool {
 	fourBit := 0
 	for _, w := range p.Weights {
-		if hasFourBits(w) {
+		if hasFourBits(w) && !w.Draft {
 			fourBit += w.TotalBytes()
 		}
 	}
