@@ -138,6 +138,7 @@ func TestPlanNeedsOnlyAConfig(t *testing.T) {
 		"--gpu-memory-utilization 0.7":                                  `does not fit.*raise --gpu-memory-utilization`,
 		"--max-model-len 4096":                                          `needs a context of 5612.*lower --scale`,
 		"--workload trace --dataset-path nothing.json":                  `nothing\.json`,
+		"--gpus 8 -tp 4 -dcp=1 -ep --workload none":                     `(?s)fits: 15 GiB`,
 		"--gpu t4": `must be one of .*"h100".*"cpu"`,
 		"--gpu a100 --host-memory 20Gi --workload none":         `(?s)1 × A100.*offloaded to 5\.0 GiB.*taken to have 20 GiB`,
 		"--gpu l40s --gpus 2 --host-memory 0.5 --workload none": `(?s)2 × L40S.*taken to have 512 MiB`,

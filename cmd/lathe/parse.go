@@ -19,6 +19,9 @@ func (c *commands) parse(parser *kong.Kong, words []string) (*kong.Context, erro
 	if words[0] == runBatchName {
 		return c.parseRunBatch(parser, words[1:])
 	}
+	if words[0] == "plan" { // it names layouts by their short flags, so it must read them too
+		return parser.Parse(vllmargs.ExpandShortNames(words))
+	}
 	if words[0] != "serve" {
 		return parser.Parse(words)
 	}

@@ -15,9 +15,9 @@ import (
 
 // sizeFlags are shared by serve and plan. A count is zero unless its flag is given.
 type sizeFlags struct {
-	TensorParallelSize        count `placeholder:"N" help:"Tensor-parallel ranks in each engine: 1, 2, 4 or 8 (serve: -tp)."`
-	EnableExpertParallel      bool  `negatable:"" help:"Give each rank whole experts, instead of a slice of every expert."`
-	DecodeContextParallelSize count `placeholder:"N" help:"Ranks that split an MLA model's KV cache by token; 1 copies it to every rank (default: 1 if a GPU then holds two of the longest contexts, or else all)."`
+	TensorParallelSize        count `placeholder:"N" help:"Tensor-parallel ranks in each engine: 1, 2, 4 or 8 (-tp)."`
+	EnableExpertParallel      bool  `negatable:"" help:"Give each rank whole experts, instead of a slice of every expert (-ep)."`
+	DecodeContextParallelSize count `placeholder:"N" help:"Ranks that split an MLA model's KV cache by token (-dcp); 1 copies it to every rank (default: 1 if a GPU then holds two of the longest contexts, or else all)."`
 
 	Dtype                string           `default:"auto" enum:"auto,float32,float,bfloat16,bf16,float16,half" help:"Precision of the KV cache and matmul inputs: 16 bits (auto) or FP32 (float32). Weights are never rounded, so bfloat16 or float16 must be the checkpoint's own."`
 	KVCacheDtype         string           `default:"auto" enum:"auto,bfloat16,bf16,fp8,fp8_e4m3" help:"fp8 halves the KV cache, and loses precision; auto follows --dtype."`
@@ -28,7 +28,7 @@ type sizeFlags struct {
 	GPUMemoryUtilization *float64         `placeholder:"F" help:"Share of the GPU's memory to use (default: 0.9, or what is free if that is less)."`
 	KVOffloadingSize     *float64         `placeholder:"GiB" help:"Host memory for offloaded KV cache (default: 0 on the CPU; on a GPU, twice its KV cache, up to a quarter of the host's free memory)."`
 	StepLatencyGoal      time.Duration    `placeholder:"TIME" help:"Target time for a step while replies stream, which sizes prefill chunks (default: 50ms, or six times the time to read the weights if that is longer)."`
-	SpeculativeConfig    speculation      `placeholder:"JSON" help:"Speculative decoding, as in {\"method\": \"mtp\", \"num_speculative_tokens\": 3}. Methods are auto, mtp, self, suffix and none (default: serve chooses the method and the number). Replies stay the same."`
+	SpeculativeConfig    speculation      `placeholder:"JSON" help:"Speculative decoding, as in {\"method\": \"mtp\", \"num_speculative_tokens\": 3}. Methods are auto, mtp, self, suffix and none (default: serve chooses the method and the number). {\"model\": NAME} adds a draft model, or an EAGLE-3, DFlash or DSpark drafter. Replies stay the same."`
 	UnroundedDrafts      bool             `hidden:"" help:"Leave the drafter's weights as released, for benchmarks."`
 	Without              sched.Mechanisms `hidden:"" help:"Scheduling mechanisms to turn off, for benchmarks."`
 }

@@ -28,6 +28,19 @@ var shortNames = map[string]string{
 	"dph": "data-parallel-hybrid-lb", "dpe": "data-parallel-external-lb", "dpm": "data-parallel-multi-port-external-lb",
 }
 
+// ExpandShortNames spells out vLLM's short flags of several letters, such as -tp, for a parser that lacks them.
+func ExpandShortNames(words []string) []string {
+	expanded := slices.Clone(words)
+	for i, word := range words {
+		flag, _, _ := strings.Cut(word, "=")
+		short, isFlag := strings.CutPrefix(flag, "-")
+		if long, ok := shortNames[short]; ok && isFlag && len(short) > 1 {
+			expanded[i] = "--" + long + word[len(flag):]
+		}
+	}
+	return expanded
+}
+
 var synonyms = map[string]string{
 	"device-memory-utilization": "gpu-memory-utilization",
 	"enable-uvicorn-access-log": "access-log",
