@@ -33,9 +33,9 @@ func (s *speculation) UnmarshalText(text []byte) error {
 		given.Method = name
 		given.Model = ""
 	}
-	method, separate, err := translateMethod(given.Method, given.Model != "")
-	if err != nil {
-		*s = speculation{Unavailable: err.Error()}
+	method, separate, unavailable := translateMethod(given.Method, given.Model != "")
+	if unavailable != "" {
+		*s = speculation{Unavailable: unavailable}
 		return nil
 	}
 
@@ -67,24 +67,25 @@ func (s *speculation) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// translateMethod returns Lathe's name for one of vLLM's methods, and whether the given model is its drafter.
-func translateMethod(given string, hasModel bool) (method string, separate bool, err error) {
+// translateMethod returns Lathe's name for one of vLLM's methods, and whether the given model is its drafter, or
+// else why the method cannot be used.
+func translateMethod(given string, hasModel bool) (method string, separate bool, unavailable string) {
 	method = strings.ToLower(given)
 	switch {
 	case method == "" || method == "auto":
-		return "auto", hasModel, nil
+		return "auto", hasModel, ""
 	case slices.Contains(separateMethods, method):
 		if !hasModel {
-			return "", false, fmt.Errorf("the method %q needs a model", given)
+			return "", false, fmt.Sprintf("the method %q needs a model", given)
 		}
-		return "auto", true, nil
+		return "auto", true, ""
 	case method == "ngram" || method == "ngram_gpu":
-		return "suffix", false, nil
+		return "suffix", false, ""
 	case strings.HasSuffix(method, "_mtp"):
-		return "mtp", false, nil
+		return "mtp", false, ""
 	case slices.Contains([]string{"mtp", "self", "suffix", "none"}, method):
-		return method, false, nil
+		return method, false, ""
 	}
-	return "", false, fmt.Errorf("the method %q is not one of auto, mtp, self, suffix, %s and none",
+	return "", false, fmt.Sprintf("the method %q is not one of auto, mtp, self, suffix, %s and none",
 		given, strings.Join(separateMethods, ", "))
 }
