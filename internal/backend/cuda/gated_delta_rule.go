@@ -20,15 +20,22 @@ func addGatedDeltaRule(p *plan, op *graph.GatedDeltaRule) {
 		keyDim, op.Decay.Width/heads, blockColumns, out.cType())
 	blocks := heads * ceilDiv(valueDim, blockColumns)
 	stores := p.pass == graph.TargetPass || p.pass.Extends()
-	launch := func(q *queue, seqs int) {
+	launch := func(q *queue, seqs int, pendingCounts *buffer) {
 		q.launch(spec, driver.Grid{blocks, seqs}, p.step, qs, ks, vs, decay, beta, group, valueDim, firstCell,
-			p.logs[op.State], flag(stores), out)
+			p.logs[op.State], flag(stores), pendingCounts, out)
 	}
 	if stores && p.limits.SpecRows > 0 {
-		p.ending.replays = append(p.ending.replays, &task{issue: launch})
+		p.ending.replays = append(p.ending.replays, &task{issue: func(q *queue, seqs int) { launch(q, seqs, nil) }})
+	}
+	var pendingCounts *buffer
+	if p.pass.Extends() {
+		if p.ending.earlierAccepted == nil {
+			p.ending.earlierAccepted = reserve[int32](&p.memory, p.limits.Slots)
+		}
+		pendingCounts = p.ending.earlierAccepted
 	}
 	p.add(op.Out, &task{name: "gated delta rule", kind: backend.DeltaRuleKernel, issue: func(q *queue, rows int) {
-		launch(q, min(rows, p.limits.Slots))
+		launch(q, min(rows, p.limits.Slots), pendingCounts)
 	}, cost: func(size stepSize) (bytes, flops int) {
 		stateBytes := 2 * 4 * size.seqs * op.State.Heads * op.State.Width // read and written
 		return stateBytes + 4*size.rows*(2*qs.width+2*vs.width+decay.width), 7 * size.rows * keyDim * vs.width

@@ -76,6 +76,9 @@ type ending struct {
 	commits         []*task
 	// replays apply the accepted rows to the delta rule's states, where the next step cannot. See pending.go.
 	replays []*task
+	// earlierAccepted is where accept leaves each slot's accepted rows of the step before. It is nil unless a drafter's
+	// Extend has a delta rule, which replays those rows after accept has run.
+	earlierAccepted *buffer
 }
 
 // A task is one unit of a step's work, usually one kernel launch.

@@ -56,8 +56,8 @@ func (sp *samplePlanner) addSample(p *plan, op *graph.Sample) {
 	p.add(op.Logits, &task{name: "sample", kind: backend.SamplerKernel, cost: cost, issue: func(q *queue, rows int) {
 		sp.launch(q, spec, rows, p.step, logits, logits.width)
 	}})
-	p.ending.accept = perSeqTask(p, "accept_tokens")
-	p.ending.advance = perSeqTask(p, "advance_slots")
+	p.ending.accept = perSeqTask(p, "accept_tokens", func() []any { return []any{p.step, p.ending.earlierAccepted} })
+	p.ending.advance = perSeqTask(p, "advance_slots", func() []any { return []any{p.step} })
 }
 
 // addDraftSample must follow addSample.
@@ -81,11 +81,11 @@ func (sp *samplePlanner) addDraftSample(p *plan, op *graph.DraftSample) {
 	p.add(op.Logits, t)
 }
 
-// perSeqTask launches a kernel with one thread for each sequence.
-func perSeqTask(p *plan, name string) *task {
+// perSeqTask launches a kernel with one thread for each sequence. args is called once planning is complete.
+func perSeqTask(p *plan, name string, args func() []any) *task {
 	const threads = 32
 	spec := p.kernel(name, "THREADS=%d", threads)
 	return &task{name: name, issue: func(q *queue, _ int) {
-		q.launch(spec, driver.Grid{ceilDiv(p.limits.Slots, threads), 1}, p.step)
+		q.launch(spec, driver.Grid{ceilDiv(p.limits.Slots, threads), 1}, args()...)
 	}}
 }

@@ -4,6 +4,8 @@
 //
 // It also moves the slot past the accepted rows, unless the step has more to do on those rows. advance_slots.cu then
 // moves it.
+//
+// earlier_accepted, unless it is null, receives each slot's count of accepted rows from the step before.
 #include "step.cuh"
 
 DEVICE bool is_stop_token(const Slot& slot, const Output& output, int token) {
@@ -12,7 +14,7 @@ DEVICE bool is_stop_token(const Slot& slot, const Output& output, int token) {
   return found;
 }
 
-KERNEL(accept_tokens, THREADS, Nothing)(const Step* step) {
+KERNEL(accept_tokens, THREADS, Nothing)(const Step* step, int* earlier_accepted) {
   await_inputs();
   const int i = blockIdx.x * THREADS + threadIdx.x;
   if (i >= step->seqs) return;
@@ -36,6 +38,7 @@ KERNEL(accept_tokens, THREADS, Nothing)(const Step* step) {
     if (!accepts_draft) break;
   }
   slot.length = length;
+  if (earlier_accepted) earlier_accepted[seq.slot] = slot.accepted;
   slot.accepted = step->accepted[i] = next - slot.computed;
   if (!step->unfinished) {
     slot.computed = next;

@@ -12,6 +12,9 @@
 //  3. This pass's rows. If they are speculative, they are logged too.
 //
 // With `stores`, the state is stored before the first speculative row, or else at the end.
+//
+// The slot counts the previous step's accepted rows only until accept_tokens.cu runs. A launch after that gets those
+// counts in pending_counts, which is otherwise null.
 #include "reduce.cuh"
 #include "step.cuh"
 
@@ -96,7 +99,7 @@ struct State {
 KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q, Rows<const float> k,
                                           Rows<const float> v, Rows<const float> decay, Rows<const float> beta,
                                           int group, int value_dim, int first_cell, Rows<float> log, int stores,
-                                          Rows<OUT> out) {
+                                          const int* pending_counts, Rows<OUT> out) {
   release_next();
   if (blockIdx.y >= step->seqs) return;
   const Seq seq = step->seq[blockIdx.y];
@@ -105,7 +108,7 @@ KERNEL(gated_delta_rule, THREADS, Shared)(const Step* step, Rows<const float> q,
   const int head = blockIdx.x / head_blocks;
   const int left = blockIdx.x % head_blocks * BLOCK_COLUMNS;
   const int columns = min(BLOCK_COLUMNS, value_dim - left);
-  const int pending = seq.pending >= 0 ? step->slot[seq.slot].accepted : 0;
+  const int pending = seq.pending < 0 ? 0 : pending_counts ? pending_counts[seq.slot] : step->slot[seq.slot].accepted;
   const bool fresh = step->slot[seq.slot].computed == pending;
   const int own_log = step->log_base + seq.log + seq.logged;
 
