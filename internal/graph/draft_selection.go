@@ -7,14 +7,19 @@ import "slices"
 // selected, and so to no draft, itself included.
 //
 // The slot keeps the list of those tokens after the columns of the hidden state, where later drafts leave it alone.
+//
+// The head stays as it is if an earlier head's hidden state is wider, and so covers that list. A withheld row seeds no
+// head, so the next step could take the numbers of that hidden state for tokens.
 func (p *Program) ReuseFirstSelection() {
 	d := p.Drafters[len(p.Drafters)-1]
-	d.ReusesSelection = true
-	indexer := attentionIn(d.Extend).Indexer
-
 	last := len(d.Extend) - 1
 	seed := d.Extend[last].(*DraftSample)
 	hiddenWidth := seed.Hidden.Width
+	if SavedHiddenWidth(p.Drafters) > hiddenWidth {
+		return
+	}
+	d.ReusesSelection = true
+	indexer := attentionIn(d.Extend).Indexer
 	d.Extend = slices.Insert(d.Extend, last, p.recordApart(func() {
 		gather := &GatherOutputRows{In: indexer.Out, Indexer: indexer, Out: p.value(indexer.Out.Width, true)}
 		seed.Hidden = p.Concat(seed.Hidden, p.record(gather, true), 1)

@@ -14,8 +14,10 @@ import (
 	"lathe/internal/backend/cuda"
 	"lathe/internal/backend/cuda/cudatest"
 	"lathe/internal/checkpoint"
+	"lathe/internal/graph"
 	"lathe/internal/model"
 	"lathe/internal/parallel"
+	"lathe/internal/sample"
 	"lathe/internal/spec"
 	"lathe/internal/spec/selfdraft"
 	"lathe/internal/testenv"
@@ -154,4 +156,47 @@ func TestAReducedVocabularyMustLieWithinTheTargets(t *testing.T) {
 			t.Errorf("an offset of %d gave %v", offset, err)
 		}
 	}
+}
+
+// withholding is a MaskSource that refuses every row.
+type withholding struct{}
+
+func (withholding) Mask(int, []int32) (sample.Mask, bool) { return nil, false }
+
+// A withheld row seeds no head, so the step behind it drafts from what the other head left in the slot. This EAGLE-3
+// drafter's hidden state is wider than the MTP head's, whose list of selected tokens would follow that.
+func TestAnMTPHeadTakesNoHiddenStateForItsSelection(t *testing.T) {
+	const eagle, head, pages = 0, 1, 4
+	eachOf(t, []string{"glm5_next"}, func(t *testing.T, _ *model.Model, text reference, _ bool) {
+		dir := filepath.Join("testdata", "glm5_next")
+		m := must(openWith(t, dir, []byte(`{"text_config": {"index_share_for_mtp_iteration": true}}`)))
+		must(0, withEAGLE(t, m, "specforge").AddMTP(openDrafterIn(t, dir).Weights))
+		for _, w := range m.Program.Weights {
+			if w.Name == "drafter.midlayer.self_attn.o_proj.bias" { // puts the hidden state near 12,000
+				w.Data = bytes.NewReader(bytes.Repeat([]byte{0x46}, w.Bytes()))
+			}
+		}
+		e, _ := setup{threads: 1, rows: 40, pages: pages, drafts: &spec.Config{}}.compile(t, m)
+		defer e.Close()
+
+		prompt := graph.Seq{Open: graph.Open{Tokens: text.Tokens[:40], Prompt: 40, Limit: 50}, Rows: 40, Outputs: 1}
+		for page := range int32(pages + e.StatePages()) {
+			prompt.Pages = append(prompt.Pages, page)
+		}
+		prompt.Pages, prompt.Open.State = prompt.Pages[:pages], prompt.Pages[pages:]
+		withheld := graph.Seq{Rows: 1, Outputs: 1, PagesFrom: pages, Guided: true}
+		drafting := graph.Seq{Rows: 1, Outputs: 1, PagesFrom: pages, DeviceDrafts: 2}
+		var result graph.BatchResult
+		for _, b := range []*graph.Batch{
+			{Seqs: []graph.Seq{prompt}, SeedMTP: true, SeedDrafter: eagle},
+			{Seqs: []graph.Seq{withheld}, SeedMTP: true, SeedDrafter: head},
+			{Seqs: []graph.Seq{drafting}, Drafter: head},
+		} {
+			e.Submit(b, withholding{})
+			must(0, e.Wait(&result))
+		}
+		if got := len(result.Seqs[0].DeviceDrafts); got != drafting.DeviceDrafts {
+			t.Errorf("the head made %d drafts", got)
+		}
+	})
 }
