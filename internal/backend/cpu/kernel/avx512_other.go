@@ -6,6 +6,10 @@ package kernel
 
 const noAVX512 = "kernel: this build has no AVX-512"
 
+const hasVNNI = false
+
+func w4a8RowsVNNI(_ *float32, _ int, _ *byte, _, _ int, _ *byte, _, _, _ int) { panic(noAVX512) }
+
 func addExpsAVX512(_, _ []float32, _, _ float32, _ *[16]float32) { panic(noAVX512) }
 func swigluAVX512(_, _, _ []float32)                             { panic(noAVX512) }
 func narrowAVX512(*byte, []float32)                              { panic(noAVX512) }

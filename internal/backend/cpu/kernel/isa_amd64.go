@@ -12,6 +12,9 @@ var hasAVX512 = hasAVX2 && cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.
 // The AVX512BF16 kernels also use VBMI and VBMI2, to convert FP8 and FP4 to BF16.
 var hasAVX512BF16 = hasAVX512 && cpu.X86.HasAVX512BF16 && cpu.X86.HasAVX512VBMI && cpu.X86.HasAVX512VBMI2
 
+// hasVNNI says that the AVX-512 instruction sets may use INT8 dot products. Skylake lacks them.
+var hasVNNI = cpu.X86.HasAVX512VNNI
+
 func supported() []ISA {
 	switch {
 	case hasAVX512BF16:

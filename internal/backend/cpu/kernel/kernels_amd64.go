@@ -1938,3 +1938,6 @@ func w4a8x4AVX2(dst *float32, x *byte, w *byte, groups int, panels int, streamBy
 
 //go:noescape
 func w4a8x8AVX512(dst *float32, x *byte, w *byte, groups int, panels int, streamBytes int, ahead int)
+
+//go:noescape
+func w4a8RowsVNNI(dst *float32, dstStride int, x *byte, xStride int, rows int, w *byte, groups int, panels int, ahead int)

@@ -68,6 +68,40 @@ func (isa ISA) W4A8Streams() int {
 
 // LinearW4A8 is Linear for quant.DraftInt4. x holds consecutive rows from QuantizeInt8.
 func (isa ISA) LinearW4A8(dst Rows, x []byte, w Panels) {
+	// For one row, the VNNI kernel's two streams read 20% faster than eight on Zen 5. Ice Lake prefers more streams.
+	usesVNNI := hasVNNI && (isa == AVX512BF16 || isa == AVX512 && dst.N > 1)
+	if !usesVNNI {
+		isa.w4a8RowByRow(dst, x, w)
+		return
+	}
+	panels := w.Len()
+	inPairs := panels / 2 * 2
+	if inPairs > 0 {
+		w4a8AllRows(dst, x, w.Slice(0, inPairs))
+	}
+	if inPairs < panels {
+		isa.w4a8RowByRow(dst.FromColumn(inPairs*Width), x, w.Slice(inPairs, panels))
+	}
+}
+
+// w4a8TileRows is the most rows whose sums stay in the L1 cache while w4a8RowsVNNI adds to them.
+const w4a8TileRows = 24
+
+// w4a8AllRows multiplies the rows together, so that their arithmetic overlaps the reading of the weights. The number of
+// panels must be even.
+func w4a8AllRows(dst Rows, x []byte, w Panels) {
+	size := Int8Bytes(w.Inputs)
+	for r := range dst.N {
+		clear(dst.Row(r, w.Len()*Width))
+	}
+	for first := 0; first < dst.N; first += w4a8TileRows {
+		rows := min(w4a8TileRows, dst.N-first)
+		w4a8RowsVNNI(&dst.Row(first, Width)[0], 4*dst.Stride, &x[first*size], size, rows,
+			&w.Data[0], int4Groups(w.Inputs), w.Len()/2, prefetchBytes)
+	}
+}
+
+func (isa ISA) w4a8RowByRow(dst Rows, x []byte, w Panels) {
 	size := Int8Bytes(w.Inputs)
 	panelBytes := w.PanelBytes()
 	groups := int4Groups(w.Inputs)

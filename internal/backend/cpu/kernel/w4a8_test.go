@@ -3,6 +3,7 @@ package kernel
 import (
 	"bytes"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"lathe/internal/arith"
@@ -32,7 +33,7 @@ func TestQuantizeMatchesItsTwin(t *testing.T) {
 func TestW4A8MatchesItsTwin(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	for trial := range 300 {
-		rows := 1 + rng.IntN(3)
+		rows := 1 + rng.IntN([]int{4, 2 * w4a8TileRows}[trial%10/9])
 		panels := 1 + rng.IntN(24)
 		inputs := 1 + rng.IntN(300)
 		size := quant.Int4RowBytes(inputs)
@@ -54,7 +55,7 @@ func TestW4A8MatchesItsTwin(t *testing.T) {
 		w.Data = make([]byte, panels*w.PanelBytes())
 		Plain.mustPack(w, stored, nil)
 		run := func(isa ISA) []float32 {
-			dst := Rows{make([]float32, rows*(panels*Width+1)), panels*Width + 1, rows}
+			dst := Rows{slices.Repeat([]float32{7}, rows*(panels*Width+1)), panels*Width + 1, rows}
 			rounded := make([]byte, rows*Int8Bytes(inputs))
 			for r := range rows {
 				isa.QuantizeInt8(rounded[r*Int8Bytes(inputs):], x[r*inputs:][:inputs])

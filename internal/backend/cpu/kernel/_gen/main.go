@@ -48,6 +48,7 @@ func main() {
 	w4a8(avx2, 1)
 	w4a8(avx2, 4)
 	w4a8(avx512, 8)
+	w4a8Rows()
 	Generate()
 	assemblyFile := flag.Lookup("out").Value.String() // avo's flag
 	if err := errors.Join(encodeBF16(assemblyFile), writeGo(*tilesFile, source), writeNEON(*neonFiles)); err != nil {
