@@ -4,11 +4,15 @@ import "lathe/internal/graph"
 
 // In a cascade, a draft model speculates for the self-drafter, as the self-drafter does for the target model. The draft
 // model makes a few guesses, and one pass of the self-drafter checks them all. The drafts are those that the
-// self-drafter would have made alone, from fewer of its passes.
+// self-drafter would have made alone, from fewer of its passes. When another check would no longer pay, the last
+// guesses become drafts unchecked.
 
 // minGuessChance is how likely the self-drafter must be to keep another guess, for the guess to be worth making. It is
 // about the time of a guess and its row, as a share of the self-drafter's pass.
 const minGuessChance = 0.3
+
+// uncheckedGuessCost is about the time of a guess, as a share of the mean time of a cascade's draft.
+const uncheckedGuessCost = 0.2
 
 // A cascade is what the Slots know of the draft model.
 type cascade struct {
@@ -56,20 +60,53 @@ func (c *cascade) learn(margin float32, wasKept bool) {
 // draftInCascade makes the drafts of a step whose drafter is the self-drafter.
 func (s *Slots) draftInCascade(c Computer) {
 	for s.anotherPassPays() {
-		s.guess(c)
+		s.guess(c, s.worthChecking)
 		s.check(c)
+	}
+	if s.job.Budget != nil {
+		s.guess(c, s.worthVerifying)
+		s.keepGuesses()
 	}
 }
 
-// guess runs the draft model until no sequence should guess further.
-func (s *Slots) guess(c Computer) {
+// worthChecking reports whether a sequence should make another guess for the self-drafter to check.
+func (s *Slots) worthChecking(q *seqStep) bool {
+	hasRoom := q.drafted+q.guesses+1 < q.DeviceDrafts // the check adds a draft of its own
+	return hasRoom && (q.guesses == 0 || q.guessChance*s.cascade.kept >= minGuessChance)
+}
+
+// worthVerifying reports whether a sequence should make another guess that goes straight to the target model.
+func (s *Slots) worthVerifying(q *seqStep) bool {
+	drafts := q.drafted + q.guesses
+	if drafts == q.DeviceDrafts {
+		return false
+	}
+	budget := s.job.Budget
+	acceptChance := q.acceptChance * q.guessChance * s.cascade.kept
+	return acceptChance > budget.RowCost[drafts]+uncheckedGuessCost*budget.PassCost
+}
+
+// keepGuesses makes drafts of the unchecked guesses. They report no margin, because the DraftBudget's acceptance rates
+// are for the self-drafter's margins.
+func (s *Slots) keepGuesses() {
+	for i := range s.seqs {
+		q := &s.seqs[i]
+		for range q.guesses {
+			q.result.DeviceDrafts[q.drafted] = graph.DraftToken{Token: q.Tokens[q.length+q.drafts()]}
+			q.drafted++
+		}
+	}
+}
+
+// guess runs the draft model for as long as another guess is worthwhile for some sequence.
+func (s *Slots) guess(c Computer, worthwhile func(*seqStep) bool) {
 	for i := range s.seqs {
 		q := &s.seqs[i]
 		q.guesses = 0
 		q.guessChance = 1
 		q.doneGuessing = q.doneDrafting
 	}
-	for s.layOutGuesses() {
+	for s.layOutGuesses(worthwhile) {
 		s.compute(c, graph.DraftPass(s.cascade.draftModel))
 		for _, run := range s.Runs {
 			q := &s.seqs[s.Rows[run.First].seq]
@@ -85,13 +122,11 @@ func (s *Slots) guess(c Computer) {
 	}
 }
 
-func (s *Slots) layOutGuesses() (hasRows bool) {
+func (s *Slots) layOutGuesses(worthwhile func(*seqStep) bool) (hasRows bool) {
 	s.clearPass()
 	for i := range s.seqs {
 		q := &s.seqs[i]
-		hasRoom := q.drafted+q.guesses+1 < q.DeviceDrafts // the check adds a draft of its own
-		unlikely := q.guesses > 0 && q.guessChance*s.cascade.kept < minGuessChance
-		if q.doneGuessing || !hasRoom || unlikely {
+		if q.doneGuessing || !worthwhile(q) {
 			continue
 		}
 		rows := q.drafts() + q.guesses + 1 - q.draftModelRows
