@@ -90,6 +90,9 @@ const (
 	// maxAutoDepth is the most device drafts that a sequence gets, unless Config.Depth asks for more or the
 	// drafter has a larger block.
 	maxAutoDepth = 8
+	// maxBudgetedDepth takes its place for an executor that stops drafting by itself. The CPU verifies 12 rows in one
+	// tile, in about the time of one row.
+	maxBudgetedDepth = 11
 	// forcedAcceptRate is below 1 because the model may spell forced text with other tokens.
 	forcedAcceptRate = 0.9
 )
@@ -108,9 +111,16 @@ func NewChooser(config Config) *Chooser {
 		c.host = c.suffix
 	}
 	for i, drafter := range config.Program.Drafters {
-		c.devices = append(c.devices, newDeviceDrafter(drafter, i))
+		device := newDeviceDrafter(drafter, i)
+		if config.UsesDraftBudget {
+			device.autoDepth = maxBudgetedDepth
+		}
+		c.devices = append(c.devices, device)
 		c.costs.drafters[i] = config.Program.PassWork(graph.DraftPass(i))
 		c.costs.blockRows[i] = drafter.Block.Rows
+	}
+	if config.UsesDraftBudget && config.Program.HasDrafter(graph.DraftModel) {
+		c.costs.expectCascade(graph.FindDrafter(config.Program.Drafters, graph.SelfDrafter))
 	}
 	if len(c.devices) > 0 {
 		c.vocab = newVocabTrimmer(config.Program.Vocab())
@@ -152,7 +162,8 @@ func (c *Chooser) gainsBySkipping(b *graph.Batch, p policy) bool {
 func (c *Chooser) WaitsForTokens() bool { return c.waitsForTokens }
 
 // BeginStep reports whether a step with these decodes and spare rows can have any drafts. A step that has prefills is
-// compute-bound, so it gets drafts only with a drafter that is cheap enough to pay, or with a fixed depth.
+// compute-bound, so it gets drafts only from the host, from a drafter that is cheap enough to pay, or with a fixed
+// depth.
 func (c *Chooser) BeginStep(decodes, spareRows int, hasPrefill bool) bool {
 	c.waitsForTokens = false
 	c.hasPrefill = hasPrefill
@@ -163,7 +174,7 @@ func (c *Chooser) BeginStep(decodes, spareRows int, hasPrefill bool) bool {
 		c.wantsMTPSeed = false
 		return false
 	}
-	return !hasPrefill || c.config.Depth > 0 || slices.ContainsFunc(c.devices, c.canUse)
+	return !hasPrefill || c.config.Depth > 0 || c.host != nil || slices.ContainsFunc(c.devices, c.canUse)
 }
 
 // Choose sets each ask's drafts and the batch's Drafter and SkipVocab, and returns the budget to submit the batch with,

@@ -263,7 +263,19 @@ func TestTheVocabularyIsTrimmedToTheLanguagesInUse(t *testing.T) {
 	}
 }
 
-func TestAStepWithPrefillsGetsOnlyMTPDraftsAndFewerOfThem(t *testing.T) {
+func TestAStepWithPrefillsGetsSuffixDrafts(t *testing.T) {
+	c := NewChooser(Config{Program: shape.WithDrafter(selfDrafter), Suffix: true, FlopsPerByte: 16})
+	loop := slices.Repeat([]int32{1, 2, 3, 4, 5}, 20)
+	asks := []Ask{{Sequence: c.NewSequence(loop, 199, ""), MaxDrafts: 20}}
+	if c.BeginStep(1, 999, true) {
+		c.Choose(&graph.Batch{}, asks, 999, 999)
+	}
+	if got := asks[0]; len(got.HostDrafts) == 0 || got.DeviceDrafts > 0 {
+		t.Errorf("a loop got the suffix drafts %v and %d from the self-drafter", got.HostDrafts, got.DeviceDrafts)
+	}
+}
+
+func TestAStepWithPrefillsGetsNoSelfDraftsAndFewerMTPDrafts(t *testing.T) {
 	depth := func(drafter, hasPrefill bool, seqs int) int {
 		c := NewChooser(Config{Program: shape.WithDrafter(drafter), FlopsPerByte: 200})
 		for i := range c.costs.drafterCorrections[0] {

@@ -60,10 +60,7 @@ type load struct {
 // combined with Hypot, which is a smooth maximum.
 func roofline(w *graph.Work, flopsPerByte float64, l load, rows int) float64 {
 	n := float64(rows)
-	keys := w.MeanKeys(l.meanContext)
-	if w.MaxSparseKeys > 0 {
-		keys = min(keys, float64(w.MaxSparseKeys))
-	}
+	keys := meanKeys(w, l)
 
 	weightBytes := w.StepWeights(rows) + float64(w.OutputWeights)
 	matmulFlops := n * float64(w.RowFlops+w.OutputFlops)
@@ -71,12 +68,25 @@ func roofline(w *graph.Work, flopsPerByte float64, l load, rows int) float64 {
 
 	// The KV cache is taken to have two bytes a number.
 	cacheBytes := 2 * float64(l.seqs) * (keys*float64(w.TokenState) + l.meanContext*float64(w.IndexState))
-	attentionFlops := n * (keys*float64(w.PairFlops) + l.meanContext*float64(w.IndexFlops))
-	attention := math.Hypot(cacheBytes, attentionFlops/flopsPerByte)
+	attention := math.Hypot(cacheBytes, n*attentionFlops(w, l)/flopsPerByte)
 
 	// Recurrent state is FP32, and is both read and written.
 	stateBytes := 8 * float64(l.seqs*w.SequenceState)
 	return matmuls + attention + stateBytes
+}
+
+// meanKeys returns the number of keys to which a row attends, averaged over the layers.
+func meanKeys(w *graph.Work, l load) float64 {
+	keys := w.MeanKeys(l.meanContext)
+	if w.MaxSparseKeys > 0 {
+		return min(keys, float64(w.MaxSparseKeys))
+	}
+	return keys
+}
+
+// attentionFlops returns the arithmetic of one row's attention.
+func attentionFlops(w *graph.Work, l load) float64 {
+	return meanKeys(w, l)*float64(w.PairFlops) + l.meanContext*float64(w.IndexFlops)
 }
 
 // knotPosition returns a number of rows as a fractional index into knots.
@@ -116,9 +126,20 @@ func (c *costModel) drafterPass(drafter int, l load, seqs int) float64 {
 	return roofline(&c.drafters[drafter], c.flopsPerByte, l, rows) * math.Exp(c.drafterCorrection(drafter, seqs).log)
 }
 
+// expectCascade starts the estimates of a self-drafter, if there is one, from two drafts a pass. The CPU gets about
+// that many when a draft model guesses for it.
+func (c *costModel) expectCascade(selfDrafter int) {
+	if selfDrafter < 0 {
+		return
+	}
+	for seqs := range c.drafterCorrections[selfDrafter] {
+		c.drafterCorrections[selfDrafter][seqs].log = -math.Ln2
+	}
+}
+
 // computeBoundRow returns the cost of one more row in a compute-bound step.
-func (c *costModel) computeBoundRow() float64 {
-	return float64(c.target.RowFlops+c.target.OutputFlops) / c.flopsPerByte
+func (c *costModel) computeBoundRow(l load) float64 {
+	return (float64(c.target.RowFlops+c.target.OutputFlops) + attentionFlops(&c.target, l)) / c.flopsPerByte
 }
 
 // stateReplay returns the cost of replaying accepted rows into the recurrent state of a number of sequences, which

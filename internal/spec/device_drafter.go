@@ -7,6 +7,7 @@ type deviceDrafter struct {
 	*graph.Drafter
 	index           int // in Program.Drafters
 	hasReducedVocab bool
+	autoDepth       int // the most drafts that a sequence gets, unless the depth is fixed
 	// byDepth is indexed by the number of device drafts before a draft, or by its position in a block. byMargin is
 	// indexed by graph.MarginBucket.
 	byDepth  [graph.MaxDrafts]acceptRate
@@ -22,14 +23,28 @@ const (
 )
 
 func newDeviceDrafter(drafter *graph.Drafter, index int) *deviceDrafter {
-	d := &deviceDrafter{Drafter: drafter, index: index, hasReducedVocab: drafter.HasReducedVocab()}
+	d := &deviceDrafter{Drafter: drafter, index: index, autoDepth: maxAutoDepth,
+		hasReducedVocab: drafter.HasReducedVocab()}
 	for depth := range d.byDepth {
-		d.byDepth[depth] = acceptRate{mean: 0.8, trials: depthPriorTrials}
+		d.byDepth[depth] = acceptRate{mean: initialAcceptRate(drafter.Kind), trials: depthPriorTrials}
 	}
 	for bucket := range d.byMargin {
 		d.byMargin[bucket] = acceptRate{mean: min(0.4+0.08*float32(bucket), 0.98), trials: 4}
 	}
 	return d
+}
+
+// initialAcceptRate is the rate that a drafter is given until it has been tried. The drafter that is not chosen runs
+// seldom, so a wrong start would take hundreds of steps to correct.
+func initialAcceptRate(kind graph.DrafterKind) float32 {
+	switch kind {
+	case graph.SelfDrafter:
+		return 0.9
+	case graph.DraftModel:
+		return 0.7
+	default:
+		return 0.8
+	}
 }
 
 // needsSeed reports whether the drafter can draft for a sequence only if its previous step seeded it.
@@ -60,7 +75,7 @@ func (d *deviceDrafter) maxDepth(fixedDepth int) int {
 	if d.Kind == graph.BlockDrafter {
 		return d.Block.Drafts()
 	}
-	return max(fixedDepth, maxAutoDepth)
+	return max(fixedDepth, d.autoDepth)
 }
 
 // firstDepth returns the index in byDepth of the draft that follows some host drafts. Those take up a block's first

@@ -75,7 +75,7 @@ func (r *round) adaptivePolicy() policy {
 	case r.hasPrefill:
 		// The step is compute-bound, so each draft costs a whole row's flops. The draft must be expected to save at
 		// least that much time in later steps that have only decodes.
-		best.threshold = max(best.threshold, float32(best.throughput*r.costs.computeBoundRow()))
+		best.threshold = max(best.threshold, float32(best.throughput*r.costs.computeBoundRow(r.load)))
 		best.budgeted = false
 		r.waitsForTokens = false
 	case ideal.passes > 0 && len(r.devices) > 1 && r.rounds >= r.nextTrial:
